@@ -1,0 +1,1 @@
+"""MLIR in, native code out. Private: nothing here is a stable interface."""

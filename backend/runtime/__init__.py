@@ -1,0 +1,1 @@
+"""Loads and calls native code, with neither torch nor torch-mlir."""

@@ -1,0 +1,1 @@
+"""PyTorch in, TOSA out. Private: nothing here is a stable interface."""

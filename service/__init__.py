@@ -1,0 +1,1 @@
+"""HTTP, jobs, workers and the store. Private: the routes are the interface."""

@@ -1,0 +1,1 @@
+"""Compile PyTorch models to fast CPU code, and check them against eager."""
