@@ -1,0 +1,138 @@
+"""What a caller may ask of a run, and the limits that it is held to. Imports no torch."""
+
+import difflib
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+
+from torchkiln._errors import TorchKilnError
+
+DType = Literal[
+    "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
+]
+TrialKind = Literal["seeds", "scaled", "zeros", "extreme"]
+TRIAL_KINDS: tuple[TrialKind, ...] = get_args(TrialKind)
+
+_Tolerance = Annotated[FiniteFloat, Field(ge=0)]
+_Bound = Annotated[int, Field(ge=-(2**63), lt=2**63)] | FiniteFloat
+
+
+class _Closed(BaseModel):
+    """Refuses a field that it does not know, listing those that it does."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: Any) -> Any:
+        unknown = (
+            [str(key) for key in given if key not in cls.model_fields] if isinstance(given, dict) else []
+        )
+        if not unknown:
+            return given
+        near = difflib.get_close_matches(unknown[0], cls.model_fields, n=1)
+        guess = f" (did you mean {near[0]!r}?)" if near else ""
+        raise ValueError(
+            f"unknown option {', '.join(map(repr, unknown))}{guess}; "
+            f"the known ones are {', '.join(cls.model_fields)}"
+        )
+
+
+class InputSpec(_Closed):
+    """A random input: uniform from `low` to `high` inclusive; floats without them are standard normal."""
+
+    shape: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=32)
+    dtype: DType | None = Field(None, description="Default: what the model expects, else float32.")
+    low: _Bound | None = None
+    high: _Bound | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise ValueError(f"low ({self.low}) is above high ({self.high})")
+        return self
+
+
+class RunOptions(_Closed):
+    """The `options` part of a run."""
+
+    name: str | None = Field(None, max_length=200, description="Default: the model's file name.")
+    threads: int | None = Field(None, ge=1, le=1024, description="For both sides. Default: all cores.")
+    pipeline: Literal["tuned", "reference"] = "tuned"
+    rtol: _Tolerance | None = Field(None, description="If given, rtol and atol alone decide the verdict.")
+    atol: _Tolerance | None = None
+    input_specs: list[InputSpec] | None = Field(None, description="Random inputs, filled from `seed`.")
+    seed: int = Field(0, ge=0, lt=2**63)
+    dynamic_shapes: dict[str, list[int]] | None = Field(None, description="The dynamic axes of each input.")
+    model_id: str | None = Field(None, description="An earlier upload, in place of the `model` part.")
+    timing_budget_s: FiniteFloat = Field(0.5, ge=0, le=3600, description="0 skips timing.")
+    trials: list[TrialKind] = Field([], description="More inputs to try. The worst decides the verdict.")
+    trial_seeds: int = Field(3, ge=1, le=100, description="How many random inputs the `seeds` trial tries.")
+    wait: bool = True
+
+
+def parse_options(given: str | bytes | dict[str, Any] | None) -> RunOptions:
+    """Options from JSON text or a dict; nothing or blank text gives the defaults."""
+    fields: Any = {} if given is None else given
+    if isinstance(given, str | bytes):
+        try:
+            text = given.removeprefix("\ufeff") if isinstance(given, str) else given
+            fields = json.loads(text) if text.strip() else {}
+        except (ValueError, RecursionError) as error:
+            raise _bad_options(f"The options are not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise _bad_options(f"The options must be a JSON object, but a {type(fields).__name__} came.")
+    try:
+        return RunOptions.model_validate(fields)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors()[:5]:
+            place = ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            came = (
+                "" if problem["type"] in ("value_error", "missing") else f", but got {problem['input']!r:.60}"
+            )
+            problems.append(f"{place}: {message}{came}" if place else message)
+        raise _bad_options(f"The options cannot be used: {'; '.join(problems)}.") from None
+
+
+def _bad_options(message: str) -> TorchKilnError:
+    return TorchKilnError(
+        message, code="invalid_options", hint='Send an object such as {"threads": 1, "timing_budget_s": 2}.'
+    )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a run may read and compile. Each field is the setting TORCHKILN_<FIELD>; None is no limit."""
+
+    max_unpacked_mb: float | None = None
+    max_tensor_mb: float | None = None
+    max_graph_nodes: int | None = None
+    max_json_depth: int | None = 64
+
+    def check_unpacked(self, what: str, size_bytes: int) -> None:
+        self._check("max_unpacked_mb", size_bytes / 2**20, f"{what} unpacks to {size_bytes / 2**20:,.1f} MB")
+
+    def check_tensor(self, what: str, size_bytes: int) -> None:
+        self._check("max_tensor_mb", size_bytes / 2**20, f"{what} takes {size_bytes / 2**20:,.1f} MB")
+
+    def check_graph(self, nodes: int) -> None:
+        self._check("max_graph_nodes", nodes, f"The model has {nodes:,} operations")
+
+    def check_json_depth(self, what: str, depth: int) -> None:
+        self._check("max_json_depth", depth, f"{what} is nested {depth:,} levels deep")
+
+    def _check(self, field: str, amount: float, finding: str) -> None:
+        limit = getattr(self, field)
+        if limit is not None and amount > limit:
+            setting = f"TORCHKILN_{field.upper()}"
+            raise TorchKilnError(
+                f"{finding}, over the limit of {limit:g} set by {setting}.",
+                code="limit_exceeded",
+                stage="load",
+                hint=f"Send something smaller, or raise {setting} on the server.",
+                status=413,
+            )

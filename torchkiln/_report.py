@@ -1,0 +1,226 @@
+"""The report of a run. Imports no torch, so the server can validate what a worker sends.
+
+Stored reports must open in every later release: a new field needs a default, and none is renamed.
+Every float field is finite. Only a `Value` can be NaN or infinite, and then it is a string.
+"""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+
+INLINE_ELEMENTS = 10_000
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+ModelFormat = Literal["export", "torchscript", "fx", "module"]
+Stage = Literal["load", "inputs", "eager", "capture", "import", "compile", "run", "parity", "timing"]
+IrStage = Literal["torch", "tosa", "linalg", "llvm"]
+Value = StrictBool | StrictInt | float | Literal["NaN", "Infinity", "-Infinity"]
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+IR_STAGES: tuple[IrStage, ...] = get_args(IrStage)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class ModelInfo(Record):
+    id: str = Field(description="The file's SHA-256; empty for a model that was never saved.")
+    name: str
+    format: ModelFormat
+
+
+class TensorInfo(Record):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class Output(TensorInfo):
+    data: list[Value] | None = Field(
+        None,
+        description="Flat and row-major; left out above 10,000 elements.",
+        exclude_if=lambda data: data is None,
+    )
+
+
+class Histogram(Record):
+    """`counts[i]` values lie from `edges[i]` up to `edges[i + 1]`. Empty if nothing was counted."""
+
+    edges: list[float] = []
+    counts: list[int] = []
+
+
+class Scatter(Record):
+    """Up to 500 finite pairs: an even sample, and the worst."""
+
+    eager: list[float] = []
+    compiled: list[float] = []
+    mismatched: list[bool] = []
+
+
+class HeatMap(Record):
+    """The output as a matrix (the last axis across, the others down), in at most 32 x 64 blocks."""
+
+    rows: int
+    columns: int
+    rows_per_cell: int
+    columns_per_cell: int
+    max_abs_error: list[list[float]] = Field(description="Each block's largest finite error, row by row.")
+    mismatched: list[list[int]] = Field(description="Each block's count of elements outside the tolerance.")
+
+
+class Element(Record):
+    index: list[int]
+    eager: Value
+    compiled: Value
+    abs_error: Value
+    allowed: float
+    mismatched: bool
+
+
+class ErrorSummary(Record):
+    """Small whatever the output's size. Every element is `exact`, `non_finite` or in the histogram."""
+
+    exact: int = Field(description="Finite and equal on both sides.")
+    non_finite: int = Field(description="NaN or infinite on either side.")
+    histogram: Histogram = Field(
+        description="Absolute errors above zero; the edges are powers of ten or of its root."
+    )
+    scatter: Scatter
+    heat_map: HeatMap | None = Field(description="None for an empty output.")
+    worst: list[Element] = Field(
+        description="Up to 10 that differ, the furthest outside the tolerance first."
+    )
+
+
+class NonFinite(Record):
+    nan: int = 0
+    infinite: int = 0
+
+
+class Float64Errors(Record):
+    """Each side's distance from the same model computed in float64."""
+
+    compiled_rms: float
+    compiled_max: float
+    eager_rms: float
+    eager_max: float
+
+
+class OutputParity(Record):
+    name: str
+    verdict: Verdict
+    reason: str
+    elements: int
+    mismatched: int = Field(
+        description="Elements outside the tolerance; 0 if float64 shows that it is rounding."
+    )
+    max_abs_error: float = Field(description="Over the elements that are finite on both sides.")
+    max_rel_error: float = Field(description="The largest |error| / (|eager| + median non-zero |eager|).")
+    rms_error: float
+    rtol: float = Field(0.0, description="An element may be off by atol + rtol x |eager|.")
+    atol: float = 0.0
+    eager_non_finite: NonFinite = NonFinite()
+    compiled_non_finite: NonFinite = NonFinite()
+    float64: Float64Errors | None = Field(None, description="Computed only when the tolerance is exceeded.")
+    summary: ErrorSummary | None = Field(None, description="None if the shapes differ, and past 32 outputs.")
+
+
+class Trial(Record):
+    """One more input that was tried."""
+
+    name: str = Field(examples=["seed 1", "scaled x100", "zeros"])
+    verdict: Verdict | Literal["skipped"] = Field(description="Skipped: eager itself refuses this input.")
+    reason: str
+    mismatched: int = 0
+    max_abs_error: float = 0.0
+    max_rel_error: float = 0.0
+
+
+class Parity(Record):
+    verdict: Verdict = Field(description="The worst over the outputs, the state and the trials.")
+    reason: str
+    max_abs_error: float = Field(0.0, description="The largest over `outputs`.")
+    max_rel_error: float = 0.0
+    outputs: list[OutputParity]
+    state: list[OutputParity] = Field([], description="Inputs and buffers that the call changed.")
+    trials: list[Trial] = []
+    worst_trial: str | None = None
+
+
+class Latency(Record):
+    """Of one whole Python call, in milliseconds."""
+
+    median: float
+    p05: float
+    p95: float
+    histogram: Histogram = Field(Histogram(), description="The ends also hold the outliers beyond them.")
+
+
+class StageTime(Record):
+    stage: str
+    seconds: float
+
+
+class Timing(Record):
+    """`speedup` and both latencies are None when timing was skipped."""
+
+    threads: int
+    compile_s: float
+    cached: bool
+    speedup: float | None = Field(None, description="Eager's median over the compiled median.")
+    samples: int = Field(0, description="Calls timed on each side.")
+    compiled_ms: Latency | None = None
+    eager_ms: Latency | None = None
+    compile_stages: list[StageTime] = Field([], description="In order; they add up to `compile_s`.")
+    overlapped: bool = Field(False, description="Other work took the cores while timing.")
+    cpu: str = ""
+
+
+class Lowering(Record):
+    tosa: int = Field(description="Operations that went through TOSA.")
+    direct: int = Field(description="Operations that went directly to Linalg.")
+    kernels: int = Field(description="Kernel calls made.")
+    plain_loops: int = Field(description="Kernel calls that no schedule matched.")
+
+
+class Layer(Record):
+    """An operation of the model."""
+
+    node: str
+    op: str
+    module: str = Field(description="The dotted path; empty at the top level.")
+    source: str = Field(description="file:line, or empty.")
+
+
+class KernelTime(Record):
+    name: str
+    kind: str
+    ms: float
+    share_of_time: float
+    gflops: float
+    gigabytes_per_second: float
+    bound: Literal["compute", "memory"] = Field(description="Which of the two peaks it comes nearer to.")
+    share_of_peak: float = Field(description="Of that peak. Above 1 for data that stays in cache.")
+    layers: list[Layer]
+
+
+class Profile(Record):
+    peak_gflops: float
+    peak_gigabytes_per_second: float
+    kernels: list[KernelTime] = Field(description="In the order in which they run.")
+
+
+class Report(Record):
+    """A finished run. The service adds its `id` and `status`."""
+
+    model: ModelInfo
+    inputs: list[TensorInfo] = []
+    outputs: list[Output]
+    eager_outputs: list[Output]
+    parity: Parity
+    timing: Timing
+    lowering: Lowering
+    profile: Profile | None = Field(None, description="None without timing, and on the reference pipeline.")
+    notes: list[str] = []
