@@ -1,0 +1,155 @@
+"""What the HTTP API takes and gives, beside the report of a run (`torchkiln._report`)."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._report import ModelFormat, Report, Verdict
+
+Status = Literal["queued", "running", "done", "failed", "cancelled"]
+SortKey = Literal["created", "name", "max_abs_error", "speedup"]
+
+# No database stores a NUL inside text.
+_Text = Annotated[str, Field(max_length=300, pattern=r"^[^\x00]*$")]
+_ErrorText = Annotated[str | None, Field(exclude_if=lambda text: text is None)]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Problem(Schema):
+    """Every error, on every route."""
+
+    error: str = Field(description="What happened, in a sentence.")
+    code: str
+    stage: str
+    hint: str = Field(description="What to do.")
+    id: _ErrorText = Field(None, description="The stored run that ended in this error, if there is one.")
+
+    @classmethod
+    def of(cls, error: TorchKilnError, run_id: str | None = None) -> Self:
+        hint = error.hint or "See /docs for what the service accepts."
+        return cls(error=error.message, code=error.code, stage=error.stage, hint=hint, id=run_id)
+
+
+class Progress(Schema):
+    """A stage that has begun."""
+
+    stage: str
+    elapsed_s: float = Field(description="Since the job left the queue.")
+
+
+class UploadedModel(Schema):
+    id: str = Field(description="The file's SHA-256.")
+    name: str = Field(description="The run's `name` option, else the file's name.")
+    format: ModelFormat | None = Field(None, description="Known once the run is done.")
+
+
+class _RunBase(Schema):
+    id: str
+    name: str
+    created_at: datetime
+    finished_at: datetime | None = None
+    options: dict[str, Any] = Field(description="As they were posted.")
+    model_filename: str
+    inputs_filename: str | None = Field(None, description="None if no inputs were posted.")
+    example: str | None = Field(None, description="The bundled example that this run came from.")
+    progress: list[Progress] = []
+
+
+class UnfinishedRun(_RunBase):
+    """A run with no report. If it failed, it has the four fields of an error."""
+
+    status: Literal["queued", "running", "failed", "cancelled"]
+    model: UploadedModel
+    stage: str | None = Field(None, description="The stage that is running, or the one that failed.")
+    error: _ErrorText = None
+    code: _ErrorText = None
+    hint: _ErrorText = None
+
+
+class FinishedRun(Report, _RunBase):
+    """A run that is done, whatever its verdict."""
+
+    status: Literal["done"]
+    diagnosed: bool = Field(False, description="A stored diagnosis can be read.")
+
+
+Run = FinishedRun | UnfinishedRun
+
+
+class RunRow(Schema):
+    """A run in a list. The figures are None until it is done, and the times if timing was skipped."""
+
+    id: str
+    name: str
+    status: Status
+    created_at: datetime
+    model: UploadedModel
+    pipeline: str
+    threads: int
+    verdict: Verdict | None
+    max_abs_error: float | None
+    speedup: float | None
+    compiled_ms: float | None = Field(description="The median.")
+    compiled_p05_ms: float | None
+    compiled_p95_ms: float | None
+    eager_ms: float | None = Field(description="The median.")
+    overlapped: bool | None = Field(description="Other work took the cores while timing.")
+    error: _ErrorText = Field(None, description="The start of a failed run's error.")
+
+
+class RunFilter(Schema):
+    q: _Text = Field("", description="Text in the name, in any case; or the start of a run's or model's id.")
+    name: _Text = Field("", description="The exact name. With `model_id`, it gives one model's history.")
+    model_id: _Text = ""
+    status: Status | None = None
+    verdict: Verdict | None = None
+    sort: SortKey = Field("created", description="Runs that lack the figure come last.")
+    order: Literal["asc", "desc"] = "desc"
+
+
+class PageQuery(RunFilter):
+    limit: int = Field(50, ge=1, le=1000)
+    cursor: str = Field("", max_length=4000, description="`next` from the page before.")
+
+
+class ExportQuery(RunFilter):
+    format: Literal["csv", "json"] = "csv"
+
+
+class RunPage(Schema):
+    runs: list[RunRow]
+    next: str | None
+
+
+class Example(Schema):
+    name: str
+    description: str
+
+
+class Examples(Schema):
+    examples: list[Example]
+
+
+class Protections(Schema):
+    """What holds a worker in, as found by confining one at start."""
+
+    seccomp: bool = Field(description="No network, no new programs, no reaching other processes.")
+    landlock: bool = Field(description="No files but the libraries and the job's own.")
+    resource_limits: bool = Field(description="Bounded memory, file size and open files.")
+    missing: list[str] = Field([], description="Why each inactive protection is so.")
+
+
+class Health(Schema):
+    status: Literal["ok"] = "ok"
+    version: str
+    auth: bool = Field(description="Routes under /v1 and /metrics need the API key.")
+    confinement: Protections
+    workers: int
+    threads: int
+    running: int
+    queued: int
