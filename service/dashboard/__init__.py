@@ -1,0 +1,1 @@
+"""The dashboard: static pages that draw what the public REST API returns."""
