@@ -1,0 +1,65 @@
+"""MLIR in, an Executable out."""
+
+import functools
+import hashlib
+import time
+from importlib import metadata
+from pathlib import Path
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend import mlir, plain, steps
+from torchkiln.backend.cache import DiskCache
+from torchkiln.backend.executable import Executable
+from torchkiln.backend.jit import build_native
+from torchkiln.backend.options import PIPELINES, Options
+from torchkiln.backend.pipelines import TO_LINALG
+from torchkiln.backend.signature import read_signature
+from torchkiln.backend.steps import Observer
+from torchkiln.backend.target import Target, find_target
+
+OPTIMISATIONS: tuple[str, ...] = ()
+
+
+def compile_module(source: str | bytes, options: Options, on_step: Observer | None = None) -> Executable:
+    if options.pipeline not in PIPELINES:
+        raise TorchKilnError(
+            f"Unknown pipeline {options.pipeline!r}: expected one of {', '.join(PIPELINES)}.",
+            code="bad_option",
+        )
+    target = find_target(options.target)
+    observer = on_step or (lambda name, seconds: None)
+    if options.cache_dir is None:
+        return _compile(source, options, target, observer)
+    cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)
+    if stored := cache.get(key):
+        return Executable.from_bytes(stored)
+    executable = _compile(source, options, target, observer)
+    cache.put(key, executable.to_bytes())
+    return executable
+
+
+def _compile(source: str | bytes, options: Options, target: Target, observer: Observer) -> Executable:
+    module = mlir.parse(source)
+    signature = read_signature(mlir.entry_function(module))
+    steps.run(TO_LINALG, module, observer)
+    texts = {"linalg": mlir.text(module)}
+    manifest = plain.lower_program(module, signature, target, observer)
+    texts["llvm"] = mlir.text(module, locations=False)
+    start = time.perf_counter()
+    library, code = build_native(module, target, manifest.convention)
+    observer("llvm", time.perf_counter() - start)
+    return Executable(manifest, library, code, texts)
+
+
+def _cache_key(source: str | bytes, options: Options, target: Target) -> str:
+    graph = hashlib.sha256(source.encode() if isinstance(source, str) else source).hexdigest()
+    return repr((graph, options.pipeline, sorted(options.disabled), target, _compiler_version()))
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """The backend's own source stands for its version, so that no edit can meet stale code."""
+    digest = hashlib.sha256(metadata.version("torch-mlir").encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

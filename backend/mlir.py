@@ -1,0 +1,71 @@
+"""Parsing, walking and printing MLIR."""
+
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from torchkiln._errors import TorchKilnError
+
+ENTRY = "main"
+CHECK = "torchkiln_check"
+
+
+def parse(source: str | bytes, context: ir.Context | None = None) -> ir.Module:
+    if context is None:
+        context = ir.Context()
+        # Threads gain little here, and a process that has made them cannot safely fork.
+        context.enable_multithreading(False)
+    try:
+        return ir.Module.parse(source, context)
+    except ir.MLIRError as error:
+        raise TorchKilnError(
+            f"The MLIR does not parse: {error}", code="invalid_mlir", stage="lower"
+        ) from None
+
+
+def text(module: ir.Module, *, locations: bool = True) -> str:
+    return str(module.operation.get_asm(large_elements_limit=16, enable_debug_info=locations))
+
+
+def functions(module: ir.Module) -> dict[str, ir.OpView]:
+    return {
+        op.attributes["sym_name"].value: op
+        for op in module.body.operations
+        if op.operation.name in ("func.func", "llvm.func")
+    }
+
+
+def entry_function(module: ir.Module) -> ir.OpView:
+    found = functions(module)
+    if ENTRY not in found:
+        raise TorchKilnError(f"The module has no function @{ENTRY}.", code="invalid_mlir", stage="lower")
+    return found[ENTRY]
+
+
+def descendants(parent: ir.OpView) -> Iterator[ir.OpView]:
+    """Every operation nested in `parent`, in program order."""
+    for region in parent.regions:
+        for block in region.blocks:
+            for op in block.operations:
+                yield op
+                yield from descendants(op)
+
+
+def is_check(op: ir.OpView) -> bool:
+    name = op.operation.name
+    return bool(name == "cf.assert" or (name == "func.call" and op.attributes["callee"].value == CHECK))
+
+
+def check_message(op: ir.OpView) -> str:
+    return str(op.attributes["msg" if op.operation.name == "cf.assert" else "message"].value)
+
+
+def node_names(location: ir.Location) -> tuple[str, ...]:
+    """The graph nodes that a location stands for: its outermost names."""
+    if isinstance(location, ir.NameLoc):
+        return (location.name_str,)
+    if isinstance(location, ir.FusedLoc):
+        return tuple(dict.fromkeys(name for part in location.locations for name in node_names(part)))
+    if isinstance(location, ir.CallSiteLoc):
+        return node_names(location.callee) or node_names(location.caller)
+    return ()

@@ -1,0 +1,52 @@
+"""The calling convention of tuned code: every entry point takes one array of 64-bit words, the frame."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torchkiln.backend.runtime.manifest import Signature
+
+PLAN = "torchkiln_plan"  # checks the sizes, then writes the results' shapes and the workspace's size
+PREPARE = "torchkiln_prepare"  # reads the weights and fills the constants
+RUN = "torchkiln_run"
+C_INTERFACE = "_mlir_ciface_main"
+ENTRY_POINTS = {"frame": (PLAN, PREPARE, RUN), "memref": (C_INTERFACE,)}
+
+
+class Word(IntEnum):
+    STATUS = 0  # 0, or the failed check's number; the two words after it hold the values that it names
+    THREADS = 3
+    LAUNCHER = 4  # the address of GOMP_parallel
+    THREAD_NUMBER = 5  # of omp_get_thread_num
+    TEAM_SIZE = 6  # of omp_get_num_threads, since a pool may give fewer threads than were asked for
+    CONSTANTS = 7
+    WORKSPACE = 8
+    WORKSPACE_BYTES = 9
+    PREPARE_BYTES = 10  # the workspace that preparing needs
+    FIRST_KERNEL = 11
+    END_KERNEL = 12
+    CLOCKS = 13  # 0, or where to write the cycle counter at the start and after each kernel
+    COSTS = 14  # 0, or where planning writes each kernel's operations and bytes
+    WEIGHTS = 15  # the address of a table of the weights' addresses
+    # Threads spin on the barrier, so its words have cache lines of their own.
+    ARRIVED = 24
+    GENERATION = 32
+    ARGUMENTS = 40
+
+
+@dataclass(frozen=True)
+class FrameLayout:
+    """Where the parts that depend on the signature begin. Shapes are written out one after another."""
+
+    inputs: int
+    results: int
+    input_shapes: int
+    result_shapes: int
+    words: int
+
+    @classmethod
+    def of(cls, signature: Signature) -> "FrameLayout":
+        results = Word.ARGUMENTS + len(signature.inputs)
+        input_shapes = results + len(signature.results)
+        result_shapes = input_shapes + sum(len(spec.shape) for spec in signature.inputs)
+        words = result_shapes + sum(len(spec.shape) for spec in signature.results)
+        return cls(int(Word.ARGUMENTS), results, input_shapes, result_shapes, words)

@@ -1,0 +1,76 @@
+"""Compiled code bound to its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.library import Library, require_level
+from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape, TensorSpec
+
+Array = NDArray[Any]
+Result = TypeVar("Result")
+Allocator = Callable[[int, Shape], tuple[Result, int]]
+
+
+class Instance(ABC):
+    """Safe to call from several threads. Results belong to the caller."""
+
+    def __init__(self, manifest: Manifest, library: Library) -> None:
+        require_level(manifest.level)
+        self._manifest = manifest
+        self._library = library
+
+    @abstractmethod
+    def run(
+        self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]
+    ) -> list[Result]:
+        """Run on contiguous inputs. `allocate(index, shape)` gives a result and its address."""
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        inputs = contiguous(self._manifest.signature.inputs, arrays, "input")
+        return self.run([array.ctypes.data for array in inputs], [a.shape for a in inputs], self._new_array)
+
+    def profile(self, *arrays: Array) -> list[KernelProfile]:
+        """Each kernel's time and cost, where the pipeline has kernels that can be told apart."""
+        return []
+
+    def trace(self, *arrays: Array) -> Iterator[tuple[KernelInfo, dict[str, Array]]]:
+        """After each kernel, the values of the nodes that it stored."""
+        return iter(())
+
+    def _new_array(self, index: int, shape: Shape) -> tuple[Array, int]:
+        array = np.empty(shape, self._manifest.signature.results[index].numpy_type)
+        return array, array.ctypes.data
+
+
+def contiguous(specs: Sequence[TensorSpec], arrays: Sequence[Array], role: str) -> list[Array]:
+    check_shapes(specs, [array.shape for array in arrays], role)
+    for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
+        if array.itemsize != spec.numpy_type.itemsize or not array.dtype.isnative:
+            raise _mismatch(f"Expected {role} {index} to be {spec.dtype}, but it is {array.dtype}.")
+    return [np.require(array, requirements=["C", "A"]) for array in arrays]
+
+
+def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Shape], role: str) -> None:
+    if len(shapes) != len(specs):
+        raise _mismatch(f"Expected {len(specs)} {role}s, but got {len(shapes)}.")
+    named: dict[str, tuple[int, str]] = {}
+    for index, (spec, shape) in enumerate(zip(specs, shapes, strict=True)):
+        if len(shape) != len(spec.shape) or any(
+            wanted not in (None, size) for wanted, size in zip(spec.shape, shape, strict=True)
+        ):
+            expected = ", ".join("?" if size is None else str(size) for size in spec.shape)
+            raise _mismatch(f"Expected {role} {index} to have shape [{expected}], but it has {list(shape)}.")
+        for axis, (name, size) in enumerate(zip(spec.names, shape, strict=False)):
+            place = f"axis {axis} of {role} {index}"
+            first, first_place = named.setdefault(name, (size, place))
+            if name and first != size:
+                raise _mismatch(f"Sizes must agree: {first_place} is {first}, but {place} is {size}.")
+
+
+def _mismatch(message: str) -> TorchKilnError:
+    return TorchKilnError(message, code="bad_input", stage="run")

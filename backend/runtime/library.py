@@ -1,0 +1,56 @@
+"""Native code, loaded into this process."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.runtime.frame import ENTRY_POINTS
+
+
+@dataclass(frozen=True)
+class Library:
+    """Addresses of entry points, valid for as long as `owner` lives.
+
+    Each is the ExecutionEngine's packed wrapper, which takes a table of its arguments' addresses.
+    """
+
+    addresses: dict[str, int]
+    owner: object
+
+    def function(self, name: str) -> Callable[[int], None]:
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.addresses[name])
+
+
+def require_level(level: str) -> None:
+    if missing := missing_features(level):
+        raise TorchKilnError(
+            f"This code was built for {level}, and this processor lacks {', '.join(missing)}.",
+            code="unsupported_cpu",
+            stage="run",
+            hint="Compile it again on this machine.",
+        )
+
+
+@functools.cache
+def load_support_libraries() -> None:
+    """Generated code may call libm, and libgcc where the processor cannot convert half precision."""
+    for name in ("libm.so.6", "libgcc_s.so.1"):
+        ctypes.CDLL(name, mode=ctypes.RTLD_GLOBAL)
+
+
+def load_object(code: bytes, convention: str) -> Library:
+    """Link an object file that the ExecutionEngine left earlier."""
+    from llvmlite import binding
+
+    load_support_libraries()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    linker = binding.create_lljit_compiler()
+    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in ENTRY_POINTS[convention]:
+        builder.export_symbol(f"_mlir_{name}")
+    linked = builder.link(linker, "model")
+    return Library({name: linked[f"_mlir_{name}"] for name in ENTRY_POINTS[convention]}, (linked, linker))

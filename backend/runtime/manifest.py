@@ -1,0 +1,97 @@
+"""What the runtime needs to know about a piece of native code."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from torchkiln._errors import TorchKilnError
+
+Shape = tuple[int, ...]
+
+# MLIR's integers have no sign, and NumPy has no bfloat16.
+NUMPY_TYPES = {
+    "i1": "bool",
+    "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "f16": "float16",
+    "bf16": "uint16",
+    "f32": "float32",
+    "f64": "float64",
+}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """None stands for a dynamic size; `names` ties those that must be equal."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    names: tuple[str, ...] = ()
+
+    @property
+    def numpy_type(self) -> np.dtype[np.generic]:
+        return np.dtype(NUMPY_TYPES[self.dtype])
+
+
+@dataclass(frozen=True)
+class Signature:
+    weights: tuple[TensorSpec, ...]
+    inputs: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One kernel call. `nodes` names the graph nodes that it computes."""
+
+    name: str
+    kind: str
+    nodes: tuple[str, ...]
+    plain_loops: bool
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    kernel: KernelInfo
+    seconds: float
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Where a node's value lies once kernel `after` has run: in a result, or else in the workspace."""
+
+    node: str
+    after: int
+    dtype: str
+    shape: Shape
+    byte_strides: Shape
+    byte_offset: int
+    result: int | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`convention` is "frame" for the tuned pipeline and "memref" for MLIR's standard C interface."""
+
+    convention: Literal["frame", "memref"]
+    level: str
+    signature: Signature
+    kernels: tuple[KernelInfo, ...]
+    messages: tuple[str, ...]
+    constant_bytes: int = 0
+    probes: tuple[Probe, ...] = ()
+
+    def failure(self, status: int, first: int, second: int) -> TorchKilnError:
+        """The error for a failed check. Status n stands for message n - 1."""
+        message = self.messages[status - 1].replace("{0}", str(first)).replace("{1}", str(second))
+        return TorchKilnError(
+            f"A run-time check failed: {message}.",
+            code="check_failed",
+            stage="run",
+            hint="Check the sizes and values of the inputs.",
+        )

@@ -1,0 +1,61 @@
+"""What schedules know about the processor."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.cpu import LEVELS, missing_features
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """`level` is an x86-64 microarchitecture level. Cache sizes are one core's, in bytes."""
+
+    name: str
+    level: str
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in LEVELS[self.level]
+
+
+# Best first: level, vector bytes, vector registers.
+_INSTRUCTION_SETS = {
+    "avx512": ("x86-64-v4", 64, 32),
+    "avx2": ("x86-64-v3", 32, 16),
+    "portable": ("x86-64", 16, 16),
+}
+TARGETS = tuple(_INSTRUCTION_SETS)
+
+
+def find_target(name: str | None = None) -> Target:
+    """The named instruction set, or the best that the host runs, with the host's caches."""
+    if name is None:
+        name = next(key for key, (level, _, _) in _INSTRUCTION_SETS.items() if not missing_features(level))
+    if name not in _INSTRUCTION_SETS:
+        raise TorchKilnError(
+            f"Unknown target {name!r}: expected one of {', '.join(TARGETS)}.", code="bad_option"
+        )
+    return Target(
+        name,
+        *_INSTRUCTION_SETS[name],
+        l1_bytes=_cache_bytes(0, 32 * _KIB),
+        l2_bytes=_cache_bytes(2, 512 * _KIB),
+        cores=len(os.sched_getaffinity(0)),
+    )
+
+
+def _cache_bytes(index: int, default: int) -> int:
+    try:
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
+        return int(size.strip().removesuffix("K")) * _KIB or default
+    except (OSError, ValueError):
+        return default
