@@ -1,0 +1,239 @@
+"""Captures a Model, for one kind of call, as a Program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.exc import UserError
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend import exported, tracing
+from torchkiln.frontend.binding import Binder, check_plain_tensor, rebuilder
+from torchkiln.frontend.dynamic_shapes import Axes, dynamic_axes, enlarged
+from torchkiln.frontend.evaluation import call_eager, reason
+from torchkiln.frontend.functional import arguments_by_name
+from torchkiln.frontend.model import Model
+from torchkiln.frontend.modules import parameters_of
+from torchkiln.frontend.normalising import Normalised, normalise
+from torchkiln.frontend.program import Program, origin_of
+from torchkiln.frontend.signature import Signature
+from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
+from torchkiln.frontend.structure import Layout, bad_input, describe
+from torchkiln.frontend.torchscript.interpreter import traceable_script
+
+_CONSTANT_TYPES = (*tracing.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
+
+
+def capture(
+    model: Model,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    static: bool = False,
+) -> Program:
+    """`static` fixes every size at the given inputs', whatever the export or `dynamic_shapes` say."""
+    args, kwargs, source = tuple(args), kwargs or {}, model.source
+    if isinstance(source, ExportedProgram):
+        layout, variadic = exported.layout_of(source), "args"
+    else:
+        parameters = parameters_of(source)
+        layout, variadic = parameters.layout(args, kwargs), parameters.variadic  # type: ignore[assignment]
+    leaves = layout.leaves(args, kwargs)
+    dims = dynamic_axes(dynamic_shapes, layout, leaves, variadic)
+    if isinstance(source, ExportedProgram):
+        program = _from_export(model, source, layout, leaves, static)
+    else:
+        program = _from_module(model, source, layout, leaves, [{} for _ in dims] if static else dims)
+    _check_weights(program)
+    notes = (*_training_notes(program), *(() if static else _fixed_axis_notes(model, program, dims)))
+    return replace(program, notes=program.notes + notes)
+
+
+def _from_export(
+    model: Model, source: ExportedProgram, layout: Layout, leaves: list[Any], static: bool
+) -> Program:
+    values, weights = exported.user_values(source), exported.weights_of(source)
+    notes: tuple[str, ...] = ()
+    if any(isinstance(value, torch.SymInt) for value in values):
+        notes = ("The model has a dynamic integer argument, so it was specialised to the given inputs.",)
+        call = layout.call(leaves)
+        with restoring(weight.read() for weight in weights.values()):
+            checked = replace(model, eager=source.module())
+            call_eager(
+                checked, *pytree.tree_map_only(torch.Tensor, torch.clone, (call.args, dict(call.kwargs)))
+            )
+    else:
+        with tracing.EXPORT_LOCK:
+            flat = normalise(source, weights, _tensor_names(layout, values))
+        program = _program(flat, source.call_spec.out_spec, layout, values)
+        _check_call(program, layout, leaves)
+        if not (static and flat.sizes.axes):
+            return program
+    run = exported.runner(source, keep_origins=True)
+    traceable = tracing.Traceable(lambda tensors, given: run(*tensors, *given), tuple(weights.values()))
+    return replace(_traced(model, traceable, layout, leaves, []), notes=notes)
+
+
+def _from_module(
+    model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+) -> Program:
+    for name, leaf in zip(layout.leaf_names, leaves, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            check_plain_tensor(name, leaf)
+        elif not isinstance(leaf, _CONSTANT_TYPES):
+            hint = "Convert NumPy arrays with torch.from_numpy."
+            raise bad_input(
+                f"Expected '{name}' to be a tensor, number, string or None, got {describe(leaf)}.", hint
+            )
+
+    def call(_: Sequence[torch.Tensor], given: Sequence[Any]) -> Any:
+        made = layout.call(given)
+        return module(*made.args, **made.kwargs)
+
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    traceable = traceable_script(module, layout) if is_script else tracing.Traceable(call, module=module)
+    larger = enlarged(leaves, dims)
+    try:
+        try:
+            program = _traced(model, traceable, layout, larger, dims)
+            _check_call(program, layout, leaves)
+        except Exception:
+            if all(a is b for a, b in zip(larger, leaves, strict=True)):
+                raise
+            program = _traced(model, traceable, layout, leaves, dims)
+    except Exception as error:
+        raise _explained(error, model, module, layout, leaves) from error
+    if isinstance(module, fx.GraphModule):
+        tracing.restore_fx_lines(program.graph, module)
+    return program
+
+
+def _traced(
+    model: Model, traceable: tracing.Traceable, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+) -> Program:
+    with tracing.EXPORT_LOCK:
+        trace = tracing.trace(traceable, leaves, dims)
+        flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), tracing.PREFIX)
+    return _program(flat, trace.result, layout, leaves, model)
+
+
+def _tensor_names(layout: Layout, leaves: Sequence[Any]) -> list[str]:
+    return [
+        name for name, leaf in zip(layout.leaf_names, leaves, strict=True) if isinstance(leaf, torch.Tensor)
+    ]
+
+
+def _program(
+    flat: Normalised,
+    result: pytree.TreeSpec,
+    layout: Layout,
+    leaves: Sequence[Any],
+    traced: Model | None = None,
+) -> Program:
+    constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+    changed_inputs = tuple(index for index in flat.mutated if index < len(flat.inputs))
+    binder = Binder(layout, constants, flat.inputs, flat.sizes, changed_inputs)
+    signature = Signature(
+        flat.inputs, flat.mutated, binder.flatten, rebuilder(result, flat.leaves, flat.mutated)
+    )
+    program = Program(flat.graph, flat.weights, flat.state, signature, flat.subgraphs)
+    if traced and flat.sizes.axes:
+        binder.verify = SmallSizeCheck(traced, program, layout, constants, flat.sizes)
+    return program
+
+
+def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None:
+    if layout.is_plain:
+        program.signature.flatten(tuple(leaves), {})
+    else:
+        call = layout.call(leaves)
+        program.signature.flatten(call.args, call.kwargs)
+
+
+def _explained(
+    error: Exception, model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]
+) -> TorchKilnError:
+    """Blames the model or its inputs if it fails in eager too, and the capture if not."""
+    if isinstance(error, TorchKilnError):
+        return error
+    call = layout.call([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
+    try:
+        with restoring(module.buffers()):
+            call_eager(model, call.args, call.kwargs)
+    except TorchKilnError as raised:
+        return raised
+    if isinstance(error, UserError) and "onstraint" in str(error):
+        return TorchKilnError(
+            f"The model does not admit these dynamic_shapes. {str(error).split('The error above')[0].strip()}",
+            code="bad_option",
+            stage="capture",
+            hint='List the axes, as in {"x": [0]}, to have their ranges inferred.',
+        )
+    place = tracing.failing_line(error, "The model")
+    return TorchKilnError(
+        f"{place} runs in eager PyTorch but could not be captured: {reason(error)}",
+        code="unsupported_model",
+        stage="capture",
+        hint="The model must be one that torch.export can trace: no NumPy, and no use of a tensor's storage.",
+    )
+
+
+def _check_weights(program: Program) -> None:
+    tensors = [(weight, weight.read()) for weight in (*program.weights, *program.state)]
+    for weight, tensor in tensors:
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+            kind = (
+                f"on {tensor.device}"
+                if not tensor.is_cpu
+                else "quantised"
+                if tensor.is_quantized
+                else "sparse"
+            )
+            raise TorchKilnError(
+                f"Expected the weight '{weight.name}' to be a dense tensor on the CPU, but it is {kind}.",
+                code="unsupported_model",
+                stage="capture",
+                hint="Call .cpu() on the model, with its float weights loaded.",
+            )
+    for changed, tensor in tensors[len(program.weights) :]:
+        for other, shared in tensors:
+            if other is not changed and tensor.numel() and torch._C._is_alias_of(tensor, shared):
+                raise TorchKilnError(
+                    f"The model changes '{changed.name}' in place, and '{other.name}' shares its memory.",
+                    code="unsupported_model",
+                    stage="capture",
+                    hint="Give each buffer that changes a tensor of its own.",
+                )
+
+
+def _training_notes(program: Program) -> tuple[str, ...]:
+    for node in program.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            name, given = node.target._opname, arguments_by_name(node)
+            updates = "norm" in name and given.get("training") and given.get("running_mean") is not None
+            if (
+                updates
+                or ("dropout" in name and given.get("train") and given.get("p"))
+                or given.get("dropout_p")
+            ):
+                return (
+                    f"The model is in training mode ({origin_of(node).module or name}) and runs as it is. "
+                    "For inference, call eval() on it before you save or compile it.",
+                )
+    return ()
+
+
+def _fixed_axis_notes(model: Model, program: Program, dims: Sequence[Axes]) -> tuple[str, ...]:
+    why = "it was exported so" if model.format == "export" else "the model's code requires it"
+    return tuple(
+        f"Axis {axis} of '{spec.name}' stays fixed at {spec.shape[axis]}: {why}."
+        for spec, axes in zip(program.signature.inputs, dims, strict=True)
+        for axis in axes
+        if isinstance(spec.shape[axis], int)
+    )

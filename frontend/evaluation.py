@@ -1,0 +1,174 @@
+"""Runs a Program's graph with PyTorch, as it is or in float64: for judging results, never for giving them."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend import structure
+from torchkiln.frontend.functional import arguments_by_name
+from torchkiln.frontend.model import Model
+from torchkiln.frontend.program import Origin, Program, origin_of
+
+aten = torch.ops.aten
+_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The model's own result. If it raises, that is the caller's fault, and the error says so."""
+    try:
+        with torch.no_grad():
+            return model.eager(*args, **(kwargs or {}))
+    except TorchKilnError:
+        raise
+    except Exception as error:
+        given = [*pytree.tree_leaves(list(args)), *pytree.tree_leaves(dict(kwargs or {}))]
+        came = "; ".join(map(structure.describe, given[:8])) or "no inputs"
+        raise TorchKilnError(
+            f"Expected the model to run in eager PyTorch, but it raised {reason(error)} (it was given {came}).",
+            code="model_raised",
+            stage="eager",
+            hint="Check the count, order, shapes, dtypes and value ranges of the inputs.",
+        ) from error
+
+
+def reason(error: BaseException) -> str:
+    """An exception in one line. TorchScript puts the cause last, after its tracebacks."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    if "TorchScript" in lines[0]:
+        return lines[-1][:500]
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}"
+
+
+def leaves(result: Any) -> list[torch.Tensor]:
+    """A result's tensors in order, without None and text; a number is a 0-d tensor."""
+    values = (
+        v for v in structure.flatten(result)[0] if isinstance(v, torch.Tensor) or type(v) in _NUMBER_TYPES
+    )
+    return [
+        v if isinstance(v, torch.Tensor) else torch.tensor(v, dtype=_NUMBER_TYPES[type(v)]) for v in values
+    ]
+
+
+def random_operations(program: Program) -> list[Origin]:
+    graphs = [program.graph, *(body.graph for body in program.subgraphs.values())]
+    return [origin_of(node) for graph in graphs for node in graph.nodes if is_random(node)]
+
+
+def is_random(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    given = arguments_by_name(node)
+    if given.get("train") is False or given.get("training") is False:
+        return False
+    rate = "p" if "dropout" in node.target._opname else "dropout_p" if "dropout_p" in given else "dropout"
+    return bool(given.get(rate, 1) != 0)
+
+
+def evaluate(
+    program: Program, tensors: Sequence[torch.Tensor], *, float64: bool = False
+) -> list[torch.Tensor]:
+    """The graph's flat results for `tensors`, which are the inputs and then the state."""
+    results = dict.fromkeys(program.results, torch.empty(0))
+    for node, value in walk(program, tensors, float64=float64):
+        if node in results:
+            results[node] = value
+    return [results[node] for node in program.results]
+
+
+def walk(
+    program: Program, tensors: Sequence[torch.Tensor], *, float64: bool = False
+) -> Iterator[tuple[fx.Node, Any]]:
+    """Each node with its value, in order. Weights are widened as they are used, and dead values dropped."""
+    operands = [*(weight.read().detach() for weight in program.weights), *(t.detach() for t in tensors)]
+    yield from _walk(program.graph, operands, program.subgraphs, float64)
+
+
+def _walk(
+    graph: fx.Graph, operands: Sequence[Any], bodies: Mapping[str, Any], float64: bool
+) -> Iterator[tuple[fx.Node, Any]]:
+    values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+    last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            values[node] = _body(bodies[str(node.target)], float64)
+        elif node.op == "call_function":
+            values[node] = run_node(node, values, float64=float64)
+        if node.op != "output":
+            yield node, _widened(values[node]) if float64 and node.op == "placeholder" else values[node]
+        for operand in node.all_input_nodes:
+            if last_use[operand] is node:
+                del values[operand]
+
+
+def _body(module: fx.GraphModule, float64: bool) -> Any:
+    def run(*operands: Any) -> Any:
+        values = dict(_walk(module.graph, operands, dict(module.named_children()), float64))
+        return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+    return run if float64 else module
+
+
+def run_node(node: fx.Node, values: Mapping[fx.Node, Any], *, float64: bool = False) -> Any:
+    args: Any
+    kwargs: Any
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    # An operation that was made out of place may have left other strides than a view needs.
+    op: Any = (
+        aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+    )
+    if not float64 or op is operator.getitem:
+        return op(*args, **kwargs)
+    with _needing_float64(node):
+        return _widened(_run_wide(node, op, _widened(args), _widened(dict(kwargs))))
+
+
+def _run_wide(node: fx.Node, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op is aten.view.dtype:
+        raise TypeError("it reads the bits of a number")
+    if op is aten._softmax.default or op is aten._log_softmax.default:
+        args = [*args[:2], False]  # half_to_float
+    result = node.meta.get("val")
+    has_floats = any(torch.is_tensor(a) and a.is_floating_point() for a in pytree.tree_leaves((args, kwargs)))
+    if (
+        isinstance(op, OpOverload)
+        and torch.is_tensor(result)
+        and result.is_floating_point()
+        and not has_floats
+    ):
+        # Left alone, a factory or a function of integers would compute in the default type.
+        if any(a.name == "dtype" and a.kwarg_only for a in op._schema.arguments):
+            kwargs["dtype"] = torch.float64
+        elif op.overloadpacket is aten.where:
+            args = [a if torch.is_tensor(a) else torch.tensor(a, dtype=torch.float64) for a in args]
+            op = aten.where.self
+        elif torch.Tag.pointwise in op.tags:
+            args = [a.double() if torch.is_tensor(a) else a for a in args]
+    return op(*args, **kwargs)
+
+
+def _widened(tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return tree.double() if tree.is_floating_point() else tree
+    if isinstance(tree, torch.dtype):
+        return torch.float64 if tree.is_floating_point else tree
+    if isinstance(tree, dict):
+        return {key: _widened(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (tuple if isinstance(tree, tuple) else list)(map(_widened, tree))
+    return tree
+
+
+@contextmanager
+def _needing_float64(node: fx.Node) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        message = f"{origin_of(node)} cannot run in float64: {reason(error)}"
+        raise TorchKilnError(message, code="no_float64", stage="parity") from error

@@ -1,0 +1,1 @@
+"""Translates TorchScript by interpreting its inlined graph under a tracer."""

@@ -1,0 +1,88 @@
+"""A trace holds sizes and Python numbers as 0-d tensors. Here they become numbers again.
+
+Left as tensors, a size would seem to depend on data, and `x * 0.5` would seem to have a weight.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "remainder": operator.mod,
+    "floor_divide": operator.floordiv,
+    "div": lambda a, b, mode: a // b if mode == "floor" else _truncated_quotient(a, b),
+    "detach": lambda a: a,
+    "clone": lambda a, *_: a,
+}
+# Each has an overload that takes its second operand as a number.
+TAKES_SCALAR = frozenset(("add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_"))
+
+
+@dataclass
+class Number:
+    """`weak` marks a Python number, which unlike a 0-d tensor never widens another 0-d tensor."""
+
+    value: Any
+    dtype: torch.dtype
+    weak: bool = False
+
+    @staticmethod
+    def of(constant: torch.Tensor) -> "Number":
+        narrow = torch.float16 if constant.is_floating_point() else torch.int8
+        weak = torch.result_type(torch.empty((), dtype=narrow), constant) == narrow
+        return Number(constant.item(), constant.dtype, weak)
+
+    @staticmethod
+    def wrapping(value: Any) -> "Number":
+        is_bool, is_float = isinstance(value, bool | torch.SymBool), isinstance(value, float | torch.SymFloat)
+        return Number(value, torch.bool if is_bool else torch.float64 if is_float else torch.int64)
+
+    def acts_as_scalar_with(self, other: Any) -> bool:
+        if not isinstance(other, torch.Tensor) or self.dtype == torch.bool:
+            return False
+        promotes = self.dtype.is_floating_point and not other.is_floating_point()
+        return self.weak or (not promotes and (other.dim() > 0 or other.dtype == self.dtype))
+
+
+def is_number(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and value.dim() == 0 and value.dtype in (torch.int64, torch.float64)
+    )
+
+
+def as_tensor(value: Any) -> Any:
+    if isinstance(value, Number):
+        return torch.scalar_tensor(value.value, dtype=value.dtype)
+    return [as_tensor(item) for item in value] if isinstance(value, list) else value
+
+
+def whole_arithmetic(name: str, inputs: Sequence[Any]) -> Number | None:
+    """The result of an operation on integers alone, or None if it is not one."""
+    rule = _ARITHMETIC.get(name.removesuffix("_"))
+    values = [item.value if isinstance(item, Number) else item for item in inputs]
+    if (
+        rule is None
+        or not isinstance(inputs[0], Number)
+        or (name.startswith("div") and values[2:] in ([], [None]))
+    ):
+        return None
+    if not all(
+        isinstance(value, int | torch.SymInt | str | None) and type(value) is not bool for value in values
+    ):
+        return None
+    if name.endswith("_"):
+        inputs[0].value = rule(*values)
+        return inputs[0]
+    return Number(rule(*values), torch.int64)
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return a // b if (a >= 0) == (b > 0) else -(-a // b)
