@@ -68,7 +68,7 @@ class RunOptions(_Closed):
     dynamic_shapes: dict[str, list[int]] | None = Field(None, description="The dynamic axes of each input.")
     model_id: str | None = Field(None, description="An earlier upload, in place of the `model` part.")
     timing_budget_s: FiniteFloat = Field(0.5, ge=0, le=3600, description="0 skips timing.")
-    trials: list[TrialKind] = Field([], description="More inputs to try. The worst decides the verdict.")
+    trials: list[TrialKind] = Field([], description="More inputs to try. If one fails, the run fails.")
     trial_seeds: int = Field(3, ge=1, le=100, description="How many random inputs the `seeds` trial tries.")
     wait: bool = True
 

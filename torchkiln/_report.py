@@ -12,7 +12,7 @@ INLINE_ELEMENTS = 10_000
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 ModelFormat = Literal["export", "torchscript", "fx", "module"]
-Stage = Literal["load", "inputs", "eager", "capture", "import", "compile", "run", "parity", "timing"]
+Stage = Literal["load", "inputs", "capture", "import", "compile", "run", "parity", "timing"]
 IrStage = Literal["torch", "tosa", "linalg", "llvm"]
 Value = StrictBool | StrictInt | float | Literal["NaN", "Infinity", "-Infinity"]
 
@@ -139,7 +139,7 @@ class Trial(Record):
 
 
 class Parity(Record):
-    verdict: Verdict = Field(description="The worst over the outputs, the state and the trials.")
+    verdict: Verdict = Field(description="The worst over outputs and state; a failed trial fails it.")
     reason: str
     max_abs_error: float = Field(0.0, description="The largest over `outputs`.")
     max_rel_error: float = 0.0

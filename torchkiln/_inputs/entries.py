@@ -1,0 +1,87 @@
+"""What every reader of inputs produces, before it is matched with a model."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._options import DType
+from torchkiln._values import dtype_name
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in get_args(DType)}
+
+
+def bad_inputs(message: str, hint: str = "", code: str = "invalid_inputs") -> TorchKilnError:
+    return TorchKilnError(message, code=code, stage="inputs", hint=hint)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`value` is a tensor, `Numbers`, or another Python value that the file held."""
+
+    name: str | None
+    value: Any
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """`ordered` is false for a format that does not keep the order in which entries were saved."""
+
+    entries: tuple[Entry, ...]
+    ordered: bool = True
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Numbers from JSON, flat and row-major, that have no dtype yet."""
+
+    shape: tuple[int, ...]
+    values: list[bool | int | float]
+
+    @property
+    def natural_dtype(self) -> torch.dtype:
+        kinds = set(map(type, self.values))
+        if kinds == {bool}:
+            return torch.bool
+        return torch.int64 if kinds and float not in kinds else torch.float32
+
+    def to(self, dtype: torch.dtype, what: str) -> torch.Tensor:
+        """Rounds to a float type, but refuses any other change of value."""
+        if dtype.is_floating_point:
+            try:
+                wide = torch.tensor(self.values, dtype=torch.float64)
+            except OverflowError:
+                raise bad_inputs(f"{what} holds an integer too large for {dtype_name(dtype)}.") from None
+            return round_floats(wide, dtype, what).reshape(self.shape)
+        low, high = integer_range(dtype)
+        for value in self.values:
+            if not low <= value <= high or value != math.floor(value):
+                raise bad_inputs(
+                    f"{what} must be {dtype_name(dtype)} (whole numbers from {low} to {high}), "
+                    f"but holds {value}.",
+                    code="wrong_dtype",
+                )
+        return torch.tensor([int(value) for value in self.values], dtype=dtype).reshape(self.shape)
+
+
+def integer_range(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def round_floats(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+    rounded = tensor.to(dtype)
+    overflowed = rounded.isinf() & tensor.isfinite()
+    if overflowed.any():
+        raise bad_inputs(
+            f"{what} holds {tensor[overflowed][0].item():g}, which is too large for {dtype_name(dtype)}.",
+            code="wrong_dtype",
+        )
+    return rounded
+
+
+def check_shape(what: str, shape: tuple[int, ...]) -> None:
+    """Even an empty tensor needs sizes whose product PyTorch can hold."""
+    if len(shape) > 64 or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**60:
+        raise bad_inputs(f"{what} has the shape {list(shape)!s:.200}, which no tensor can have.")

@@ -1,0 +1,122 @@
+"""Inputs written as JSON."""
+
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._inputs.entries import DTYPES, Entry, Numbers, Supplied, bad_inputs, check_shape
+from torchkiln._options import Limits
+
+_FORM = 'Send a list with one entry for each input, or an object by name: {"x": [[1, 2], [3, 4]]}.'
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_TENSOR_KEYS = {"name", "dtype", "shape", "data"}
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+
+
+def read_json(text: str, limits: Limits) -> Supplied:
+    limits.check_json_depth("The inputs' JSON", _depth(text))
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise bad_inputs(f"The inputs are not valid JSON: {error}.", _FORM) from None
+    if isinstance(document, dict) and "data" in document and isinstance(document.get("dtype"), str):
+        document = [document]
+    if isinstance(document, dict):
+        return Supplied(
+            tuple(_entry(name, f"Input {name!r}", value, limits) for name, value in document.items())
+        )
+    return Supplied(tuple(_entry(None, f"Input {i}", value, limits) for i, value in enumerate(document)))
+
+
+def _depth(text: str) -> int:
+    """Found without parsing, since the parser recurses."""
+    characters = np.frombuffer(_STRING.sub("", text).encode(), np.uint8)
+    brackets = characters[np.isin(characters, list(b"[]{}"))]
+    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise bad_inputs(f"The inputs' JSON gives the key {key!r} {count} times.", "Keep one of them.")
+    return dict(pairs)
+
+
+def _entry(name: str | None, what: str, value: Any, limits: Limits) -> Entry:
+    if value is None:
+        return Entry(name, None)
+    if not isinstance(value, dict):
+        return Entry(name, _numbers(what, value, limits))
+    if "data" not in value or value.keys() - _TENSOR_KEYS:
+        raise bad_inputs(
+            f'{what} must be nested lists or an object with "dtype", "shape" and "data", '
+            f"but has the keys {list(value)!s:.200}.",
+            _FORM,
+        )
+    if name is None and isinstance(value.get("name"), str):
+        name = value["name"]
+    numbers = _numbers(what, value["data"], limits)
+    if "shape" in value:
+        numbers = _reshaped(what, numbers, value["shape"])
+    if "dtype" not in value:
+        return Entry(name, numbers)
+    dtype = DTYPES.get(str(value["dtype"]).removeprefix("torch."))
+    if dtype is None:
+        raise bad_inputs(
+            f"{what} has the dtype {value['dtype']!r:.60}; the known ones are {', '.join(DTYPES)}."
+        )
+    return Entry(name, numbers.to(dtype, what))
+
+
+def _reshaped(what: str, numbers: Numbers, shape: Any) -> Numbers:
+    if not isinstance(shape, list) or any(type(size) is not int for size in shape):
+        raise bad_inputs(f"{what} must have a list of whole numbers as its shape, but has {shape!r:.60}.")
+    check_shape(what, tuple(shape))
+    if math.prod(shape) != len(numbers.values):
+        raise bad_inputs(
+            f"{what} has the shape {shape}, which takes {math.prod(shape):,} values, "
+            f"but its data has {len(numbers.values):,}."
+        )
+    if len(numbers.shape) > 1 and numbers.values and list(numbers.shape) != shape:
+        raise bad_inputs(f"{what} has the shape {shape}, but its data is nested as {list(numbers.shape)}.")
+    return Numbers(tuple(shape), numbers.values)
+
+
+def _numbers(what: str, nested: Any, limits: Limits) -> Numbers:
+    shape: list[int] = []
+    level = [nested]
+    while list in (kinds := set(map(type, level))):
+        if len(kinds) > 1 or len(set(map(len, level))) > 1:
+            raise _ragged(what, level, len(shape))
+        shape.append(len(level[0]))
+        level = list(itertools.chain.from_iterable(level))
+    check_shape(what, tuple(shape))
+    limits.check_tensor(what, 4 * len(level))
+    if not kinds <= {bool, int, float}:
+        level = [_number(what, value) for value in level]
+    return Numbers(tuple(shape), level)
+
+
+def _number(what: str, value: Any) -> bool | int | float:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and value in _NON_FINITE:
+        return _NON_FINITE[value]
+    raise bad_inputs(
+        f"{what} holds {json.dumps(value):.60}, where a number was expected.",
+        'Write numbers without quotes. The only strings are "NaN", "Infinity" and "-Infinity".',
+    )
+
+
+def _ragged(what: str, level: list[Any], axis: int) -> TorchKilnError:
+    found = dict.fromkeys(
+        f"a list of {len(item)}" if isinstance(item, list) else "a single value" for item in level
+    )
+    first, second, *_ = found
+    return bad_inputs(f"{what} is ragged: along axis {axis} it has both {first} and {second}.", _FORM)

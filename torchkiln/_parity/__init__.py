@@ -1,0 +1,1 @@
+"""Whether compiled results agree with eager's, and how closely."""

@@ -1,0 +1,39 @@
+"""Keeping one call from changing what the next one sees."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torchkiln.frontend.evaluation import call_eager, leaves
+from torchkiln.frontend.model import Call, Model
+from torchkiln.frontend.program import Weight
+
+
+def copy_call(call: Call) -> Call:
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().clone(), (call.args, dict(call.kwargs))
+    )
+    return Call(args, kwargs)
+
+
+@contextlib.contextmanager
+def restoring(state: Sequence[Weight]) -> Iterator[None]:
+    """Put the values of this state back afterwards."""
+    saved = [weight.read().detach().clone() for weight in state]
+    try:
+        yield
+    finally:
+        with torch.inference_mode():
+            for weight, values in zip(state, saved, strict=True):
+                weight.read().copy_(values)
+
+
+def eager_results(model: Model, call: Call) -> list[torch.Tensor]:
+    """Run eager and leave no trace, before it is known which buffers the model changes."""
+    buffers = dict(model.source.named_buffers())
+    copy = copy_call(call)
+    with restoring([Weight(name, functools.partial(buffers.__getitem__, name)) for name in buffers]):
+        return leaves(call_eager(model, copy.args, copy.kwargs))

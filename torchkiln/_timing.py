@@ -1,0 +1,132 @@
+"""Timing whole Python calls fairly."""
+
+import contextlib
+import ctypes
+import gc
+import platform
+import resource
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchkiln._report import Histogram, Latency
+
+MIN_SAMPLES = 5
+MAX_SAMPLES = 100_000
+TURN_S = 0.01
+LATENCY_BINS = 40
+# An idle machine takes a core from a busy process a few times a second.
+PREEMPTIONS_PER_S = 40
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Samples:
+    seconds: list[list[float]]  # for each side, equally many
+    overlapped: bool
+
+
+def time_in_turns(sides: Sequence[Call], budget_s: float) -> Samples:
+    """Warm each side up, then let them take short turns until the budget is spent.
+
+    Turns cancel drift in the machine's speed. A turn is several calls of a quick model, so
+    that it is measured with its weights in cache, as it would run alone.
+    """
+    started = time.perf_counter()
+    preempted = _preemptions()
+    slowest = max(_warm_up(side, budget_s / 20) for side in sides)
+    calls = max(1, int(min(TURN_S, budget_s / 10) / slowest))
+    seconds: list[list[float]] = [[] for _ in sides]
+    with gc_paused():
+        while len(seconds[0]) < MIN_SAMPLES or (
+            time.perf_counter() - started < budget_s and len(seconds[0]) < MAX_SAMPLES
+        ):
+            for side, samples in zip(sides, seconds, strict=True):
+                samples += [time_call(side) for _ in range(calls)]
+    allowed = PREEMPTIONS_PER_S * max(0.25, time.perf_counter() - started)
+    return Samples(seconds, overlapped=_preemptions() - preempted > allowed)
+
+
+def time_call(call: Call) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _warm_up(call: Call, budget_s: float) -> float:
+    """Returns the quickest call's time."""
+    deadline = time.perf_counter() + budget_s
+    quickest = time_call(call)
+    while time.perf_counter() < deadline:
+        quickest = min(quickest, time_call(call))
+    return max(quickest, 1e-7)
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+
+def latencies(seconds: Sequence[Sequence[float]]) -> list[Latency]:
+    """Each side's distribution, on shared histogram edges."""
+    sides = [np.asarray(side) * 1e3 for side in seconds]
+    low = min(float(side.min()) for side in sides)
+    high = max(float(np.percentile(side, 99)) for side in sides)
+    edges = np.linspace(low, max(high, low * 1.01), LATENCY_BINS + 1)
+    return [
+        Latency(
+            median=float(np.median(side)),
+            p05=float(np.percentile(side, 5)),
+            p95=float(np.percentile(side, 95)),
+            histogram=Histogram(
+                edges=edges.tolist(), counts=np.histogram(side.clip(low, high), edges)[0].tolist()
+            ),
+        )
+        for side in sides
+    ]
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def torch_threads(threads: int | None) -> Iterator[int]:
+    """Gives the count in force; None keeps PyTorch's own."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield threads or before
+    finally:
+        torch.set_num_threads(before)
+
+
+def keep_heap() -> None:
+    """Stop glibc from handing freed memory back, for the rest of the process.
+
+    Otherwise eager faults its activations in again on every call, which can make it several times slower.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError):  # not glibc
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
