@@ -103,7 +103,7 @@ class RunRow(Schema):
 
 
 class RunFilter(Schema):
-    q: _Text = Field("", description="Text in the name, in any case; or the start of a run's or model's id.")
+    q: _Text = Field("", description="Text in the name, in any case.")
     name: _Text = Field("", description="The exact name. With `model_id`, it gives one model's history.")
     model_id: _Text = ""
     status: Status | None = None

@@ -1,0 +1,64 @@
+"""Who may call: the `Host` and `Origin` of every request, and the key on those that reach data."""
+
+import hmac
+import re
+from typing import Annotated
+
+from fastapi import Depends
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.datastructures import Headers
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.api.dependencies import TheService
+from torchkiln.service.settings import is_loopback
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\s:/@\[\]\\?#]+))(?::([0-9]{1,5}))?")
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
+_BEARER = HTTPBearer(auto_error=False, description="TORCHKILN_API_KEY, where one is set.")
+
+
+def check_source(headers: Headers, *, keyed: bool) -> None:
+    """Stops a web page from using a visitor's browser, directly or by pointing its own name at loopback."""
+    host = headers.get("host", "")
+    name, port = _split(host)
+    if not keyed and not is_loopback(name):
+        raise TorchKilnError(
+            f"The Host {host[:100]!r} is not a loopback name, and no API key is set.",
+            code="foreign_host",
+            hint="Use localhost or 127.0.0.1, or set TORCHKILN_API_KEY on the server.",
+            status=403,
+        )
+    for origin in headers.getlist("origin"):
+        scheme, _, authority = origin.lower().partition("://")
+        default = _DEFAULT_PORTS.get(scheme)
+        its_name, its_port = _split(authority)
+        if not (default and name) or (its_name, its_port or default) != (name, port or default):
+            raise TorchKilnError(
+                f"The Origin {origin[:100]!r} does not match the Host {host[:100]!r}.",
+                code="foreign_origin",
+                hint="Call from the service's own pages or from a program. A proxy must leave Host as it is.",
+                status=403,
+            )
+
+
+async def require_key(
+    service: TheService, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+) -> None:
+    key = service.settings.api_key
+    if key is None:
+        return
+    if given is None or not hmac.compare_digest(
+        given.credentials.encode("latin-1"), key.get_secret_value().encode()
+    ):
+        raise TorchKilnError(
+            "The API key is wrong." if given else "This server needs an API key, and none came.",
+            code="unauthorized",
+            hint="Send the header `Authorization: Bearer KEY`, with the server's TORCHKILN_API_KEY.",
+            status=401,
+        )
+
+
+def _split(authority: str) -> tuple[str, str | None]:
+    """The name is empty if the text is malformed."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2], match[3]) if match else ("", None)

@@ -1,0 +1,45 @@
+"""Gives every error, the framework's included, the one form."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.api.dependencies import service_of
+from torchkiln.service.schemas import Problem
+
+
+def error_response(
+    error: TorchKilnError, run_id: str | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    body = Problem.of(error, run_id).model_dump_json()
+    return Response(body, error.status, headers, media_type="application/json")
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(TorchKilnError)
+    async def ours(request: Request, error: TorchKilnError) -> Response:
+        headers = {}
+        if error.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        if error.status == 429:
+            headers["Retry-After"] = str((await service_of(request)).scheduler.retry_after_s())
+        return error_response(error, headers=headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        problems = [
+            f"{problem['loc'][-1]}: {problem['msg']}, but got {problem.get('input')!r:.60}"
+            for problem in error.errors()[:5]
+        ]
+        return error_response(TorchKilnError(f"{'; '.join(problems)}.", code="invalid_request"))
+
+    @app.exception_handler(HTTPException)
+    async def routing(request: Request, error: HTTPException) -> Response:
+        code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}."
+        return error_response(
+            TorchKilnError(message, code=code, status=error.status_code), headers=error.headers
+        )

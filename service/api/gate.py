@@ -1,0 +1,62 @@
+"""Around every request: its id, the check of its source, the last catch of errors, logs and metrics."""
+
+import re
+import time
+import uuid
+from http import HTTPMethod
+
+import structlog
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from torchkiln.service.api.access import check_source
+from torchkiln.service.api.errors import error_response
+from torchkiln.service.faults import explain
+from torchkiln.service.service import Service
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_POLLED = ("/healthz", "/metrics")
+
+_log = structlog.get_logger()
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        offered = headers.get("x-request-id", "")
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex[:16]
+        started, status = time.monotonic(), 0
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message).update(
+                    {"X-Request-ID": request_id, "X-Content-Type-Options": "nosniff"}
+                )
+            await send(message)
+
+        with structlog.contextvars.bound_contextvars(request_id=request_id):
+            try:
+                check_source(headers, keyed=self._service.settings.api_key is not None)
+                await self._app(scope, receive, send_marked)
+            except Exception as fault:
+                if status:
+                    raise  # the reply has begun, and can only be cut short
+                await error_response(explain(fault, "request"))(scope, receive, send_marked)
+            finally:
+                self._record(scope, status, time.monotonic() - started)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        route = getattr(scope.get("route"), "path", "other")
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        self._service.metrics.requests.labels(method, route, status).inc()
+        self._service.metrics.request_seconds.labels(route).observe(seconds)
+        if route not in _POLLED or status != 200:
+            _log.info(
+                "request", method=method, path=scope["path"], status=status, ms=round(seconds * 1000, 1)
+            )

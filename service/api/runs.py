@@ -1,0 +1,120 @@
+"""Routes that make, read, list and delete runs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from torchkiln._examples import EXAMPLES
+from torchkiln._options import parse_options
+from torchkiln.service import export, views
+from torchkiln.service.api import openapi
+from torchkiln.service.api.dependencies import TheService, ending_of
+from torchkiln.service.api.errors import error_response
+from torchkiln.service.api.forms import posted_form, small_body
+from torchkiln.service.jobs.scheduler import Ticket
+from torchkiln.service.schemas import Example, Examples, ExportQuery, PageQuery, Run, RunPage, Schema
+from torchkiln.service.service import Service
+
+router = APIRouter(tags=["runs"])
+
+
+@router.post("/runs", response_model=Run, responses=openapi.RUN_REPLIES, openapi_extra=openapi.RUN_FORM)
+async def compile_and_run(request: Request, service: TheService) -> Response:
+    """Compiles a model, runs it beside eager PyTorch, and gives outputs, a parity verdict and timing."""
+    service.scheduler.check_room()  # before a byte of the upload is read
+    async with posted_form(request, ("model", "inputs"), service) as form:
+        options = parse_options(form.options)
+        model, inputs = form.files.get("model"), form.files.get("inputs")
+        ticket = await run_in_threadpool(service.runs.submit, model, inputs, options)
+    return await _answer(ticket, service, wait=options.wait)
+
+
+@router.get("/runs", responses=openapi.example_reply("page"))
+def list_runs(query: Annotated[PageQuery, Query()], service: TheService) -> RunPage:
+    """Newest first, unless `sort` and `order` say otherwise."""
+    return service.runs.page(query)
+
+
+@router.get("/runs/export", response_class=Response, responses=openapi.media("text/csv", "application/json"))
+def export_runs(query: Annotated[ExportQuery, Query()], service: TheService) -> Response:
+    """Every run that matches, as one file."""
+    write, media_type = (
+        (export.as_csv, "text/csv") if query.format == "csv" else (export.as_json, "application/json")
+    )
+    headers = {"Content-Disposition": f'attachment; filename="runs.{query.format}"'}
+    return StreamingResponse(write(service.runs.batches(query)), media_type=media_type, headers=headers)
+
+
+@router.get("/runs/{id}", response_model=Run, responses=openapi.example_reply("done"))
+def get_run(id: str, service: TheService) -> Response:
+    return _json(service.runs.get(id))
+
+
+@router.delete("/runs/{id}", response_model=Run, responses={204: {"description": "Removed."}})
+def cancel_or_delete_run(id: str, service: TheService) -> Response:
+    """Cancels a queued or running run, and gives it. Removes any other, with the files that only it used."""
+    run = service.runs.cancel_or_delete(id)
+    return _json(run) if run else Response(status_code=204)
+
+
+@router.get("/runs/{id}/events", response_class=Response, responses=openapi.media("text/event-stream"))
+async def follow_run(id: str, service: TheService) -> Response:
+    """Server-sent events: `stage` as each stage begins, from the first, then `end` with the run."""
+    ticket = service.scheduler.ticket(id)
+    await run_in_threadpool(service.runs.get, id)
+
+    async def events() -> AsyncIterator[str]:
+        sent = 0
+        while ticket and not ticket.ending.done():
+            for step in ticket.execution.progress[sent:]:
+                sent += 1
+                yield _event("stage", step)
+            await asyncio.sleep(0.05)
+        run = await run_in_threadpool(service.runs.get, id)
+        for step in run.progress[sent:]:
+            yield _event("stage", step)
+        yield _event("end", run)
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+
+
+@router.get("/examples")
+async def list_examples() -> Examples:
+    return Examples(
+        examples=[Example(name=each.name, description=each.description) for each in EXAMPLES.values()]
+    )
+
+
+@router.post(
+    "/examples/{name}/runs",
+    response_model=Run,
+    responses=openapi.RUN_REPLIES,
+    openapi_extra=openapi.OPTIONS_BODY,
+)
+async def run_example(name: str, request: Request, service: TheService) -> Response:
+    """Runs a bundled model. The body, if there is one, holds the run's options."""
+    options = parse_options(await small_body(request))
+    ticket = await run_in_threadpool(service.runs.submit_example, name, options)
+    return await _answer(ticket, service, wait=options.wait)
+
+
+async def _answer(ticket: Ticket, service: Service, *, wait: bool) -> Response:
+    if not wait:
+        return _json(views.unfinished_run(ticket.job, []), 202, {"Location": f"/v1/runs/{ticket.job.id}"})
+    if error := await ending_of(ticket):
+        return error_response(error, ticket.job.id)
+    return await run_in_threadpool(get_run, ticket.job.id, service)
+
+
+def _json(body: Schema, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """Serialises in the caller's thread, where FastAPI would hold up the event loop."""
+    return Response(body.model_dump_json(), status, headers, media_type="application/json")
+
+
+def _event(name: str, data: Schema) -> str:
+    return f"event: {name}\ndata: {data.model_dump_json()}\n\n"

@@ -1,0 +1,22 @@
+"""Turns any exception in the server into the one error type."""
+
+import structlog
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.store.database import disk_full, is_disk_full
+
+
+def explain(fault: Exception, stage: str) -> TorchKilnError:
+    """What we did not foresee is logged in full, and the client told only that it is ours."""
+    if isinstance(fault, TorchKilnError):
+        return fault
+    if is_disk_full(fault):
+        return disk_full(stage)
+    structlog.get_logger().error("internal error", exc_info=fault)
+    return TorchKilnError(
+        f"The service failed with {type(fault).__name__}, through no fault of the request.",
+        code="internal_error",
+        stage=stage,
+        hint="The server's log has the cause, under the id in the X-Request-ID header.",
+        status=500,
+    )

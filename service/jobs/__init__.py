@@ -1,0 +1,1 @@
+"""The queue, and the executors that run its jobs. Nothing here trusts a worker."""

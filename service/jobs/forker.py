@@ -1,0 +1,119 @@
+"""The server's end of `torchkiln.service.worker.parent`, the process that workers fork from."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln.service.schemas import Protections
+
+# The parent gets these and no others, so a worker's memory never held the key or the database's URL.
+_PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "OMP_WAIT_POLICY")
+
+
+class Worker:
+    """`channel` leads to the worker. `control` leads to its parent, which sends its id, then its exit code.
+
+    Signals go through the parent, which alone knows that the id has not passed to another process.
+    """
+
+    def __init__(self, channel: socket.socket, control: socket.socket) -> None:
+        self.channel = channel
+        self.control = control
+
+    def signal(self, number: signal.Signals) -> None:
+        with suppress(OSError):
+            self.control.send(bytes([number]))
+
+    def receive_number(self) -> int | None:
+        """None once the parent has no more to say, or has died."""
+        try:
+            return int(self.control.recv(32))
+        except (ValueError, ConnectionError):
+            return None
+
+    def close(self) -> None:
+        """The parent kills a worker whose control socket closes."""
+        self.channel.close()
+        self.control.close()
+
+
+class Forker:
+    """Starts the parent again whenever it has died. Workers can read nothing under `private`."""
+
+    def __init__(self, home: Path, private: list[Path]) -> None:
+        self._home = home
+        self._private = private
+        self._lock = threading.Lock()
+        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # The kernel kills the parent when the *thread* that started it ends, so that thread must last.
+        self._launcher = ThreadPoolExecutor(1, "launcher")
+
+    def start(self) -> Protections:
+        with self._lock:
+            return self._restart()
+
+    def fork(self) -> Worker:
+        channel, their_channel = socket.socketpair()
+        control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with their_channel, their_control, self._lock:
+            if not self._listening():
+                self._restart()
+            assert self._parent is not None
+            with suppress(ConnectionError):  # it has just died: the caller finds `control` closed
+                socket.send_fds(self._parent[1], [b"f"], [their_channel.fileno(), their_control.fileno()])
+        return Worker(channel, control)
+
+    def close(self) -> None:
+        with self._lock:
+            self._kill()
+        self._launcher.shutdown()
+
+    def _listening(self) -> bool:
+        """Goes by the socket, which closes well before a large process has finished dying."""
+        if self._parent is None:
+            return False
+        hang_up = select.poll()
+        hang_up.register(self._parent[1], select.POLLHUP)
+        return not hang_up.poll(0)
+
+    def _restart(self) -> Protections:
+        self._kill()
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._parent = self._launcher.submit(self._launch, theirs).result(), ours
+        report = ours.recv(65536)
+        if not report:
+            self._kill()
+            raise ChildProcessError("the workers' parent process ended as it started")
+        return Protections.model_validate_json(report)
+
+    def _launch(self, requests: socket.socket) -> subprocess.Popen[bytes]:
+        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
+            "HOME": str(Path.home()),
+            "PATH": os.defpath,
+            "TMPDIR": str(self._home),
+            "LANG": "C.UTF-8",
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread pool on import
+        }
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "torchkiln.service.worker.parent", *map(str, self._private)],
+            stdin=requests,
+            stdout=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the server, which then stops workers in order
+        )
+
+    def _kill(self) -> None:
+        if self._parent is not None:
+            process, requests = self._parent
+            self._parent = None
+            requests.close()
+            process.kill()
+            process.wait()

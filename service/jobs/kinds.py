@@ -1,0 +1,92 @@
+"""What each kind of job must leave behind. A new kind is a line here and a line in `worker.tasks`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+
+from torchkiln._report import IR_STAGES, Report
+from torchkiln.service.jobs.executor import invalid_reply
+from torchkiln.service.jobs.folders import plain_files
+from torchkiln.service.settings import MB
+from torchkiln.service.store.files import StagedFile
+from torchkiln.service.store.records import Job, Summary
+
+RUN = "run"
+DIAGNOSIS = "diagnosis"
+
+_RESULT_BYTES = 32 * MB  # the server parses it
+_IR_BYTES = 256 * MB
+_HEADER_BYTES = 8 * MB
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """Roles map to their largest size, or to None where the scratch limit is enough."""
+
+    required: Mapping[str, int | None]
+    optional: Mapping[str, int | None]
+    check: Callable[[Mapping[str, Path]], Summary]
+
+
+def collect(job: Job, made: Path) -> tuple[Summary, dict[str, StagedFile]]:
+    """Checks a dead worker's files. Their names come from the table below, never from the worker."""
+    kind = _KINDS[job.kind]
+    required = {**kind.required, **({} if job.model_id else {"model": None})}
+    found = plain_files(made)
+    if missing := [role for role in required if role not in found]:
+        raise invalid_reply(f"it lacks {', '.join(missing)}", "store")
+    limits = {**required, **kind.optional}
+    kept = {role: found[role] for role in limits if role in found}
+    for role, path in kept.items():
+        limit = limits[role]
+        if limit is not None and path.stat().st_size > limit:
+            raise invalid_reply(f"its {role} is over {limit // MB} MB", "store")
+    try:
+        summary = kind.check(kept)
+    except ValidationError as error:
+        raise invalid_reply(
+            f"its result breaks the schema in {error.error_count()} places", "store"
+        ) from None
+    return summary, {role: StagedFile.of(path) for role, path in kept.items()}
+
+
+def _check_run(made: Mapping[str, Path]) -> Summary:
+    report = Report.model_validate_json(made["result"].read_bytes())
+    for role, outputs in (("outputs.compiled", report.outputs), ("outputs.eager", report.eager_outputs)):
+        if _shapes(made[role]) != {output.name: output.shape for output in outputs}:
+            raise invalid_reply(f"its {role} are not the tensors in its report", "store")
+    compiled, eager = report.timing.compiled_ms, report.timing.eager_ms
+    return Summary(
+        model_format=report.model.format,
+        verdict=report.parity.verdict,
+        max_abs_error=report.parity.max_abs_error,
+        speedup=report.timing.speedup,
+        compiled_ms=compiled.median if compiled else None,
+        compiled_p05_ms=compiled.p05 if compiled else None,
+        compiled_p95_ms=compiled.p95 if compiled else None,
+        eager_ms=eager.median if eager else None,
+        overlapped=report.timing.overlapped if compiled else None,
+    )
+
+
+def _shapes(path: Path) -> dict[str, list[int]] | None:
+    with path.open("rb") as file:
+        if int.from_bytes(file.read(8), "little") > _HEADER_BYTES:
+            return None
+    try:
+        with safe_open(path, framework="numpy") as tensors:  # type: ignore[no-untyped-call]
+            return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    except SafetensorError:
+        return None
+
+
+_KINDS = {
+    RUN: _Kind(
+        required={"result": _RESULT_BYTES, "outputs.compiled": None, "outputs.eager": None},
+        optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES},
+        check=_check_run,
+    ),
+}

@@ -1,0 +1,47 @@
+"""The default executor: one confined process on this machine for each job."""
+
+import selectors
+from contextlib import closing, suppress
+from pathlib import Path
+
+from torchkiln.service.jobs.cores import Cores
+from torchkiln.service.jobs.executor import Execution, Interrupted
+from torchkiln.service.jobs.forker import Forker, Worker
+from torchkiln.service.jobs.protocol import Task
+from torchkiln.service.jobs.supervisor import Supervisor
+from torchkiln.service.resources import available_resources
+from torchkiln.service.schemas import Protections
+from torchkiln.service.settings import Settings
+
+_FORK_ATTEMPTS = 5
+
+
+class LocalExecutor:
+    def __init__(self, settings: Settings, home: Path, private: list[Path]) -> None:
+        self._settings = settings
+        self._forker = Forker(home, private)
+        self._cores = Cores(available_resources().cores)
+
+    def start(self) -> Protections:
+        return self._forker.start()
+
+    def execute(self, task: Task, execution: Execution) -> None:
+        for _ in range(_FORK_ATTEMPTS):
+            with suppress(ChildProcessError), closing(self._forker.fork()) as worker:
+                pid = _await_birth(worker, execution)
+                if pid is not None:
+                    return Supervisor(worker, pid, task, execution, self._cores, self._settings).watch()
+        raise ChildProcessError("the workers' parent process keeps dying; see its output above")
+
+    def close(self) -> None:
+        self._forker.close()
+
+
+def _await_birth(worker: Worker, execution: Execution) -> int | None:
+    """The first job waits here for the parent to import PyTorch, which its time limit does not count."""
+    with selectors.PollSelector() as selector:
+        selector.register(worker.control, selectors.EVENT_READ)
+        while not selector.select(0.1):
+            if execution.interrupt.is_set():
+                raise Interrupted
+    return worker.receive_number()

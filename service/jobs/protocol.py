@@ -1,0 +1,103 @@
+"""What crosses between the server and a worker: lines of JSON, and files in the job's folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from torchkiln._options import Limits, RunOptions
+
+MAX_ERROR_CHARS = 60_000
+MAX_MESSAGE_BYTES = 2**20
+
+_Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """A worker may read what `given` links to, and write under `scratch`."""
+
+    root: Path
+
+    @property
+    def given(self) -> Path:
+        return self.root / "given"
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / "scratch"
+
+    @property
+    def made(self) -> Path:
+        """The job's results, each named by its role."""
+        return self.scratch / "made"
+
+    @property
+    def cache(self) -> Path:
+        return self.scratch / "cache"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "log"
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class Task(_Message):
+    """The server's one message to a worker, but for the newline that grants a lease."""
+
+    kind: str
+    folder: JobFolder
+    options: RunOptions
+    threads: int
+    model_filename: str
+    example: str | None
+    limits: Limits
+    memory_bytes: int
+    scratch_bytes: int
+
+
+class Confined(_Message):
+    """A worker's first message. It alone can be believed: no upload has been loaded yet."""
+
+    type: Literal["confined"] = "confined"
+    inputs_are_data: bool
+
+
+class StageBegan(_Message):
+    type: Literal["stage"] = "stage"
+    stage: _Word
+
+
+class Lease(_Message):
+    """Asks for the job's cores to itself, or gives them back."""
+
+    type: Literal["lease"] = "lease"
+    wanted: bool
+
+
+class Failed(_Message):
+    type: Literal["failed"] = "failed"
+    error: str = Field(max_length=MAX_ERROR_CHARS)
+    code: _Word
+    stage: _Word
+    hint: str = Field(max_length=MAX_ERROR_CHARS)
+    status: Literal[400, 413, 422]
+
+
+class Exhausted(_Message):
+    """The kernel refused the worker something. The server knows the setting to name."""
+
+    type: Literal["exhausted"] = "exhausted"
+    resource: Literal["memory", "scratch", "disk"]
+
+
+class Done(_Message):
+    type: Literal["done"] = "done"
+
+
+Reply = Confined | StageBegan | Lease | Failed | Exhausted | Done
+REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

@@ -1,0 +1,188 @@
+"""Watches one worker from birth to death: checks what it says, and holds it to its limits."""
+
+import selectors
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.jobs import protocol
+from torchkiln.service.jobs.cores import Cores, Tenant
+from torchkiln.service.jobs.executor import Execution, Interrupted, invalid_reply
+from torchkiln.service.jobs.forker import Worker
+from torchkiln.service.settings import Settings
+from torchkiln.service.store.database import disk_full
+
+_TICK_S = 0.05
+_MAX_MESSAGES = 500
+_MAX_LEASE_S = 60  # in all; after it the job times beside the others, so that it cannot starve them
+_OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "annot allocate memory")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        worker: Worker,
+        pid: int,
+        task: protocol.Task,
+        execution: Execution,
+        cores: Cores,
+        settings: Settings,
+    ) -> None:
+        self._worker = worker
+        self._proc = Path("/proc", str(pid))
+        self._task = task
+        self._execution = execution
+        self._cores = cores
+        self._settings = settings
+        self._tenant = Tenant(task.threads, self._set_paused, self._grant)
+        self._inherited_bytes = self._resident_bytes()
+        self._unread = b""
+        self._messages = 0
+        self._ran_s = 0.0
+        self._leased_s = 0.0
+        self._done = False
+
+    def watch(self) -> None:
+        with self._cores.shared_with(self._tenant):
+            try:
+                self._follow()
+            finally:
+                # Only a dead worker's files are safe to read, and its cores safe to lend.
+                self._worker.signal(signal.SIGKILL)
+                exit_code = self._worker.receive_number()
+        if not self._done:
+            raise self._death(exit_code)
+
+    def _follow(self) -> None:
+        channel = self._worker.channel
+        with suppress(ConnectionError):
+            channel.sendall(self._task.model_dump_json().encode() + b"\n")
+        with selectors.PollSelector() as selector:
+            selector.register(channel, selectors.EVENT_READ)
+            selector.register(self._worker.control, selectors.EVENT_READ)
+            before = time.monotonic()
+            while not self._done:
+                ready = [key.fileobj for key, _ in selector.select(_TICK_S)]
+                if self._execution.interrupt.is_set():
+                    raise Interrupted
+                if channel in ready:
+                    if not self._read():
+                        selector.unregister(channel)
+                elif ready:
+                    return
+                now = time.monotonic()
+                self._enforce(now - before)
+                before = now
+
+    def _read(self) -> bool:
+        try:
+            received = self._worker.channel.recv(65536)
+        except ConnectionError:
+            return False
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        if len(self._unread) > protocol.MAX_MESSAGE_BYTES or self._messages + len(lines) > _MAX_MESSAGES:
+            raise invalid_reply("it is too long", self._execution.stage)
+        for line in lines:
+            try:
+                reply = protocol.REPLIES.validate_json(line)
+            except ValidationError:
+                raise invalid_reply("it is no message of ours", self._execution.stage) from None
+            self._handle(reply)
+            self._messages += 1
+        return bool(received)
+
+    def _handle(self, reply: protocol.Reply) -> None:
+        if isinstance(reply, protocol.Confined) != (self._messages == 0):
+            raise invalid_reply("it came out of order", self._execution.stage)
+        match reply:
+            case protocol.Confined():
+                self._execution.inputs_are_data = reply.inputs_are_data
+            case protocol.StageBegan():
+                self._execution.begin(reply.stage)
+            case protocol.Lease(wanted=True):
+                self._cores.request(self._tenant)
+            case protocol.Lease():
+                self._cores.release(self._tenant)
+            case protocol.Failed():
+                raise TorchKilnError(
+                    reply.error, code=reply.code, stage=reply.stage, hint=reply.hint, status=reply.status
+                )
+            case protocol.Exhausted():
+                raise self._exhausted(reply.resource)
+            case protocol.Done():
+                self._done = True
+
+    def _enforce(self, seconds: float) -> None:
+        self._ran_s += 0 if self._tenant.paused else seconds
+        self._leased_s += seconds if self._tenant.holding else 0
+        if self._tenant.holding and self._leased_s > _MAX_LEASE_S:
+            self._cores.release(self._tenant)
+        if self._ran_s > self._settings.job_timeout_s:
+            raise self._over(
+                "job_timeout_s", "timeout", "The job timed out, passing its time limit in seconds"
+            )
+        if self._resident_bytes() - self._inherited_bytes > self._task.memory_bytes:
+            raise self._exhausted("memory")
+        written = self._counters("io")
+        if max(written.get("wchar", 0), written.get("write_bytes", 0)) > self._task.scratch_bytes:
+            raise self._exhausted("scratch")
+
+    def _resident_bytes(self) -> int:
+        status = self._counters("status")
+        return 1024 * sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
+
+    def _counters(self, name: str) -> dict[str, int]:
+        try:
+            rows = [line.split() for line in (self._proc / name).read_text(errors="replace").splitlines()]
+        except OSError:
+            return {}
+        return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+    def _set_paused(self, paused: bool) -> None:
+        self._worker.signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def _grant(self) -> None:
+        with suppress(OSError):
+            self._worker.channel.send(b"\n", socket.MSG_DONTWAIT)
+
+    def _exhausted(self, resource: str) -> TorchKilnError:
+        if resource == "memory":
+            return self._over("job_memory_mb", "memory_limit", "The job passed its memory limit in megabytes")
+        if resource == "scratch":
+            return self._over("max_scratch_mb", "scratch_limit", "The job wrote too many megabytes")
+        return disk_full(self._execution.stage)
+
+    def _over(self, setting: str, code: str, finding: str) -> TorchKilnError:
+        stage = self._execution.stage
+        return self._settings.exceeded(setting, finding, code=code, stage=stage, status=422)
+
+    def _death(self, exit_code: int | None) -> TorchKilnError:
+        last_words = ""
+        with suppress(OSError), self._task.folder.log.open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - 600))
+            last_words = log.read().decode(errors="replace").strip()
+        if any(sign in last_words for sign in _OUT_OF_MEMORY):
+            return self._exhausted("memory")
+        return _worker_died(
+            -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, last_words
+        )
+
+
+def _worker_died(exit_code: int, stage: str, last_words: str) -> TorchKilnError:
+    how = f"exited with status {exit_code}"
+    if exit_code < 0:
+        how = f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    hint = "The model or the compiler crashed it. The pipeline `reference` may get through."
+    if exit_code == -signal.SIGKILL:
+        hint = "The machine may have run out of memory. Try again, or serve with fewer --workers."
+    return TorchKilnError(
+        f"The worker {how} in the stage {stage}." + (f" It last printed: {last_words}" if last_words else ""),
+        code="worker_crashed",
+        stage=stage,
+        hint=hint,
+    )

@@ -1,0 +1,173 @@
+"""Everything that can be done with a run. Knows nothing of HTTP."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationError
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._examples import EXAMPLES
+from torchkiln._options import RunOptions
+from torchkiln.service import views
+from torchkiln.service.jobs.cache import UploadCaches
+from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
+from torchkiln.service.jobs.scheduler import Scheduler, Ticket
+from torchkiln.service.schemas import PageQuery, Run, RunFilter, RunPage, RunRow
+from torchkiln.service.settings import Settings
+from torchkiln.service.store.files import StagedFile
+from torchkiln.service.store.listing import list_jobs
+from torchkiln.service.store.records import Job, JobRequest
+from torchkiln.service.store.store import Store
+
+_HEX = re.compile(r"[0-9a-f]{32,64}")
+
+
+@dataclass(frozen=True)
+class Upload:
+    filename: str
+    file: StagedFile
+
+
+class Runs:
+    def __init__(self, store: Store, scheduler: Scheduler, caches: UploadCaches, settings: Settings) -> None:
+        self._store = store
+        self._scheduler = scheduler
+        self._caches = caches
+        self._settings = settings
+
+    def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> Ticket:
+        uses: dict[str, StagedFile | str] = {"inputs": inputs.file} if inputs else {}
+        if model and options.model_id not in (None, model.file.sha256):
+            raise _bad_request("Both a `model` part and another model's `model_id` came.", "Send only one.")
+        if model:
+            model_id, filename, uses["model"] = model.file.sha256, model.filename, model.file
+        elif options.model_id is not None:
+            uses["model"] = model_id = options.model_id
+            filename = self._uploaded(model_id).request.model_filename
+        else:
+            raise _bad_request(
+                "Expected a `model` part or the option `model_id`, but neither came.",
+                "Post a saved model, as in: curl -F model=@model.pt2 http://127.0.0.1:8000/v1/runs",
+            )
+        request = JobRequest(
+            options=_as_posted(options),
+            model_filename=filename,
+            inputs_filename=inputs.filename if inputs else None,
+        )
+        return self._scheduler.submit(self._new_run(options, request, model_id), uses)
+
+    def submit_example(self, name: str, options: RunOptions) -> Ticket:
+        if name not in EXAMPLES:
+            raise _not_found(
+                f"There is no example named {name!r}.", f"The examples are {', '.join(EXAMPLES)}."
+            )
+        request = JobRequest(
+            options=_as_posted(options), model_filename=EXAMPLES[name].filename, example=name
+        )
+        return self._scheduler.submit(self._new_run(options, request, ""), {})
+
+    def get(self, run_id: str) -> Run:
+        # The ticket is taken first: if it is gone, the row already holds the ending.
+        ticket = self._scheduler.ticket(run_id)
+        job = self._job(run_id)
+        if job.status != "done":
+            live = list(ticket.execution.progress) if ticket and job.active else job.progress
+            return views.unfinished_run(job, live)
+        report = json.loads(self._read(self._file(job, "result", "report")))
+        return views.finished_run(job, report, diagnosed=self._diagnosis(run_id, "done") is not None)
+
+    def page(self, query: PageQuery) -> RunPage:
+        jobs, cursor = list_jobs(self._store.engine, RUN, query, query.limit, query.cursor)
+        return RunPage(runs=[views.row(job) for job in jobs], next=cursor)
+
+    def batches(self, wanted: RunFilter) -> Iterator[list[RunRow]]:
+        """Every matching run. No connection is held between batches, so a slow reader costs nothing."""
+        cursor: str | None = ""
+        while cursor is not None:
+            jobs, cursor = list_jobs(self._store.engine, RUN, wanted, 200, cursor)
+            yield [views.row(job) for job in jobs]
+
+    def cancel_or_delete(self, run_id: str) -> Run | None:
+        """Gives the run if it was still to be cancelled, and None if it is now gone."""
+        job = self._job(run_id)
+        if job.active:
+            self._scheduler.cancel(run_id)
+            return self.get(run_id)
+        for child in self._store.children(run_id):
+            if child.active:
+                self._scheduler.cancel(child.id)
+        self._store.delete(run_id)
+        if job.model_id and not self._store.first_with_model(RUN, job.model_id):
+            self._caches.forget(job.model_id)
+        return None
+
+    def file(self, run_id: str, role: str, what: str) -> tuple[Job, Path]:
+        job = self._job(run_id)
+        return job, self._file(job, role, what)
+
+    def _diagnosis(self, run_id: str, *statuses: str) -> Job | None:
+        children = self._store.children(run_id)
+        return next((job for job in children if job.kind == DIAGNOSIS and job.status in statuses), None)
+
+    def _new_run(self, options: RunOptions, request: JobRequest, model_id: str) -> Job:
+        return Job(
+            kind=RUN,
+            name=(options.name or request.model_filename).replace("\0", "\ufffd"),
+            model_id=model_id,
+            pipeline=options.pipeline,
+            threads=options.threads or self._settings.threads,
+            request=request,
+        )
+
+    def _job(self, run_id: str) -> Job:
+        job = self._store.get(run_id) if _HEX.fullmatch(run_id) else None
+        if job is None or job.kind != RUN:
+            raise _not_found(f"There is no run with the id {run_id[:80]!r}.", "GET /v1/runs lists the runs.")
+        return job
+
+    def _uploaded(self, model_id: str) -> Job:
+        job = self._store.first_with_model(RUN, model_id) if _HEX.fullmatch(model_id) else None
+        if job is None:
+            hint = "Use `model.id` from a run that is still stored, or post the file again."
+            raise _not_found(f"There is no stored model with the id {model_id[:80]!r}.", hint)
+        return job
+
+    def _file(self, job: Job, role: str, what: str) -> Path:
+        sha256 = self._store.files_of(job.id).get(role)
+        if sha256 is None:
+            hint = "Ask again once it is done." if job.active else "GET the run to see what it has."
+            raise _not_found(f"This {job.kind} has no {what}; its status is {job.status}.", hint)
+        return self._store.files.path(sha256)
+
+    def _read(self, path: Path) -> bytes:
+        with reading_stored():
+            return path.read_bytes()
+
+
+def _as_posted(options: RunOptions) -> dict[str, Any]:
+    try:
+        return dict(json.loads(options.model_dump_json(exclude_unset=True)))
+    except PydanticSerializationError:
+        raise _bad_request("The options hold half of a surrogate pair.", "Send valid Unicode.") from None
+
+
+@contextmanager
+def reading_stored() -> Iterator[None]:
+    """Another request may delete a run between the finding of its file and the opening."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise _not_found("The file is no longer stored.", "The run was probably deleted just now.") from None
+
+
+def _bad_request(message: str, hint: str) -> TorchKilnError:
+    return TorchKilnError(message, code="invalid_request", hint=hint)
+
+
+def _not_found(message: str, hint: str) -> TorchKilnError:
+    return TorchKilnError(message, code="not_found", hint=hint, status=404)

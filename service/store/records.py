@@ -1,0 +1,52 @@
+"""A job as it is stored. Documents stay readable: a new field needs a default, and none is renamed."""
+
+import uuid
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import Field
+
+from torchkiln._report import ModelFormat, Verdict
+from torchkiln.service.schemas import Problem, Progress, Schema, Status
+
+
+class JobRequest(Schema):
+    options: dict[str, Any] = Field({}, description="Only those that were posted.")
+    model_filename: str = ""
+    inputs_filename: str | None = None
+    example: str | None = None
+
+
+class Summary(Schema):
+    """The part of a result that lists show, filter and sort by."""
+
+    model_format: ModelFormat | None = None
+    verdict: Verdict | None = None
+    max_abs_error: float | None = None
+    speedup: float | None = None
+    compiled_ms: float | None = None
+    compiled_p05_ms: float | None = None
+    compiled_p95_ms: float | None = None
+    eager_ms: float | None = None
+    overlapped: bool | None = None
+
+
+class Job(Summary):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    kind: str
+    parent_id: str | None = None
+    status: Status = "queued"
+    attempts: int = 0
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    finished_at: datetime | None = None
+    name: str
+    model_id: str = Field("", description="Empty for a bundled example until a worker has built it.")
+    pipeline: str = "tuned"
+    threads: int = 1
+    request: JobRequest = JobRequest()
+    progress: list[Progress] = Field(default_factory=list)
+    problem: Problem | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")

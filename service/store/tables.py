@@ -1,0 +1,87 @@
+"""The schema. A change here needs a new migration; a test compares the two."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """SQLite drops the zone, and PostgreSQL answers in the session's."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return None if value is None else value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+# Each sorting index also holds the filters' columns, so a filter that matches little reads no rows.
+_FILTERED = ("status", "verdict", "folded_name")
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", sa.String(32), nullable=False),
+    sa.Column("kind", sa.String(32), nullable=False),
+    sa.Column("parent_id", sa.String(32)),
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("created_at", UtcTime, nullable=False),
+    sa.Column("finished_at", UtcTime),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column(
+        "folded_name",
+        sa.Text,
+        nullable=False,
+        default=lambda context: context.get_current_parameters()["name"].casefold(),
+    ),
+    sa.Column("model_id", sa.String(64), nullable=False, default=""),
+    sa.Column("pipeline", sa.Text, nullable=False, default="tuned"),
+    sa.Column("threads", sa.Integer, nullable=False, default=1),
+    # Copied from the result, for lists.
+    sa.Column("model_format", sa.String(16)),
+    sa.Column("verdict", sa.String(16)),
+    sa.Column("max_abs_error", sa.Double),
+    sa.Column("speedup", sa.Double),
+    sa.Column("compiled_ms", sa.Double),
+    sa.Column("compiled_p05_ms", sa.Double),
+    sa.Column("compiled_p95_ms", sa.Double),
+    sa.Column("eager_ms", sa.Double),
+    sa.Column("overlapped", sa.Boolean),
+    # Documents, which gain fields with no migration.
+    sa.Column("request", sa.JSON, nullable=False, default=dict),
+    sa.Column("progress", sa.JSON, nullable=False, default=list),
+    sa.Column("problem", sa.JSON(none_as_null=True)),
+    sa.UniqueConstraint("id", name="jobs_id"),
+    sa.Index("jobs_by_parent", "parent_id"),
+    sa.Index("jobs_of_model", "kind", "model_id", "created_at", "seq", *_FILTERED),
+    sa.Index("jobs_of_name", "kind", "name", "created_at", "seq", *_FILTERED),
+    sa.Index("jobs_by_created", "kind", "created_at", "seq", *_FILTERED),
+    sa.Index("jobs_by_name", "kind", "folded_name", "seq", "status", "verdict"),
+    sa.Index("jobs_by_error", "kind", "max_abs_error", "seq", *_FILTERED),
+    sa.Index("jobs_by_speedup", "kind", "speedup", "seq", *_FILTERED),
+)
+
+files = sa.Table(
+    "files",
+    metadata,
+    sa.Column("sha256", sa.String(64), primary_key=True),
+    sa.Column("size", sa.BigInteger, nullable=False),
+)
+
+job_files = sa.Table(
+    "job_files",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey("jobs.id", name="job_files_job", ondelete="CASCADE"), primary_key=True),
+    sa.Column("role", sa.String(64), primary_key=True),
+    sa.Column("sha256", sa.ForeignKey("files.sha256", name="job_files_file"), nullable=False),
+    sa.Index("job_files_by_file", "sha256"),
+)

@@ -1,0 +1,1 @@
+"""The processes that touch uploads. The server never imports this package."""

@@ -1,0 +1,116 @@
+"""Takes from a process, for good, all that a job does not need. None of it takes a privilege."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from torchkiln.service.schemas import Protections
+
+_PR_SET_PDEATHSIG = 1
+_THREAD_STACKS_BYTES = 2**26  # a job's thread has one in each of several pools
+_SYSTEM = (
+    "/dev/null",
+    "/dev/urandom",
+    "/etc/ld.so.cache",
+    "/lib",
+    "/lib64",
+    "/proc/cpuinfo",
+    "/proc/meminfo",
+    "/proc/stat",
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/usr/lib",
+    "/usr/lib64",
+)
+
+
+def die_with_parent(parent_pid: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def library_paths(private: Sequence[Path]) -> list[Path]:
+    """What every worker may read: Python, its packages and the system's libraries, less what is private."""
+    # An editable install keeps these outside every folder on sys.path.
+    specs = [find_spec(f"torchkiln{part}") for part in ("", ".frontend", ".backend", ".service")]
+    own = [folder for spec in specs if spec for folder in spec.submodule_search_locations or ()]
+    roots = {Path(each).resolve() for each in (*_SYSTEM, *sys.path, *own, Path(sys.base_prefix, "lib"))}
+    return [path for root in sorted(roots) if root.exists() for path in _around(root, private)]
+
+
+def _around(root: Path, private: Sequence[Path]) -> Iterator[Path]:
+    """Landlock can only allow, so a folder with a private one inside is allowed piece by piece."""
+    if root in private:
+        return
+    if not any(path.is_relative_to(root) for path in private):
+        yield root
+        return
+    for child in root.iterdir():
+        if not child.is_symlink() and not child.name.startswith("."):
+            yield from _around(child, private)
+
+
+def confine(
+    readable: Iterable[Path], scratch: Path, *, memory_bytes: int, file_bytes: int, threads: int
+) -> Protections:
+    """Applies each protection that the machine has. The process must have only one thread."""
+    steps: dict[str, Callable[[], None]] = {
+        "resource_limits": lambda: _limit_resources(memory_bytes, file_bytes, threads),
+        "landlock": lambda: _restrict_files(readable, scratch),
+        "seccomp": _restrict_syscalls,
+    }
+    missing = {}
+    for name, step in steps.items():
+        try:
+            step()
+        except Exception as error:
+            missing[name] = f"{name}: {' '.join(str(error).split())}"
+    return Protections(**{name: name not in missing for name in steps}, missing=list(missing.values()))
+
+
+def _limit_resources(memory_bytes: int, file_bytes: int, threads: int) -> None:
+    # The server stops a worker by the memory that it really uses. This bound is on memory asked for, much
+    # of which is never touched, so it is looser: it stops what would fill the machine between two looks.
+    asked = psutil.Process().memory_info().data + 2 * memory_bytes + (threads + 4) * _THREAD_STACKS_BYTES
+    for limit, value in (
+        (resource.RLIMIT_DATA, asked),
+        (resource.RLIMIT_FSIZE, file_bytes),
+        (resource.RLIMIT_NOFILE, 256),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        hard = resource.getrlimit(limit)[1]
+        allowed = value if hard == resource.RLIM_INFINITY else min(value, hard)
+        resource.setrlimit(limit, (allowed, allowed))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this and not the server
+
+
+def _restrict_files(readable: Iterable[Path], scratch: Path) -> None:
+    from landlock import FSAccess, Ruleset
+
+    ctypes.set_errno(0)  # the library takes any errno for a failure, even one left by an earlier call
+    rules = Ruleset()
+    for path in (*readable, Path("/proc/self")):
+        with suppress(FileNotFoundError, PermissionError):
+            rules.allow(path, rules=FSAccess.READ_FILE | (FSAccess.READ_DIR if path.is_dir() else 0))
+    writing = FSAccess.READ_FILE | FSAccess.WRITE_FILE | FSAccess.TRUNCATE
+    tidying = FSAccess.READ_DIR | FSAccess.REMOVE_FILE | FSAccess.REMOVE_DIR | FSAccess.REFER
+    making = FSAccess.MAKE_REG | FSAccess.MAKE_DIR
+    rules.allow(os.devnull, rules=writing & rules.restrict_rules)
+    rules.allow(scratch, rules=(writing | tidying | making) & rules.restrict_rules)
+    rules.apply()
+
+
+def _restrict_syscalls() -> None:
+    from torchkiln.service.worker.syscalls import restrict_syscalls  # raises if libseccomp is missing
+
+    restrict_syscalls()

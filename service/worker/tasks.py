@@ -1,0 +1,65 @@
+"""What a confined worker does for each kind of job. `jobs.kinds` checks what it leaves."""
+
+import zipfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from torchkiln._examples import EXAMPLES
+from torchkiln._report import IR_STAGES
+from torchkiln._run import run_files
+from torchkiln.service.jobs.protocol import Task
+
+
+class Server(Protocol):
+    def begin(self, stage: str) -> None: ...
+
+    def lease(self) -> AbstractContextManager[None]: ...
+
+
+def inputs_are_data(task: Task) -> bool:
+    """False if reading the inputs may unpickle, which could put the worker in their author's hands."""
+    inputs = _inputs(task)
+    if inputs is None:
+        return True
+    with inputs.open("rb") as file:
+        head = file.read(2)
+    if head != b"PK":
+        return not head.startswith(b"\x80")
+    try:
+        with zipfile.ZipFile(inputs) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except Exception:  # reading the inputs will say what is wrong with them
+        return False
+
+
+def _inputs(task: Task) -> Path | None:
+    path = task.folder.given / "inputs"
+    return path if path.exists() else None
+
+
+def _run(task: Task, server: Server) -> None:
+    made, model = task.folder.made, task.folder.given / "model"
+    if task.example:
+        server.begin("export")
+        model = made / "model"
+        EXAMPLES[task.example].save(model)
+    result = run_files(
+        model,
+        _inputs(task),
+        task.options,
+        model_name=task.model_filename,
+        limits=task.limits,
+        cache_dir=task.folder.cache,
+        on_stage=server.begin,
+        timing_lease=server.lease,
+    )
+    (made / "result").write_text(result.report.model_dump_json())
+    result.save_outputs(made / "outputs.compiled", of="compiled")
+    result.save_outputs(made / "outputs.eager", of="eager")
+    for stage in IR_STAGES:
+        (made / f"ir.{stage}").write_text(result.ir(stage), errors="replace")
+
+
+TASKS: dict[str, Callable[[Task, Server], None]] = {"run": _run}

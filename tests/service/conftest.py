@@ -1,0 +1,17 @@
+import pytest
+
+from tests import models
+from tests.service.server import Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server") / "data", {"TORCHKILN_WORKERS": 2}) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def mlp_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "mlp.pt2"
+    models.save(*models.mlp(), path, "export")
+    return path
