@@ -1,0 +1,1 @@
+"""Finds the first operation at which a compiled model parts from eager. docs/diagnosis.md tells how."""
