@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError
 
+from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import TorchKilnError
 from torchkiln._examples import EXAMPLES
 from torchkiln._options import RunOptions
@@ -39,6 +41,7 @@ class Runs:
         self._scheduler = scheduler
         self._caches = caches
         self._settings = settings
+        self._diagnosing = threading.Lock()
 
     def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> Ticket:
         uses: dict[str, StagedFile | str] = {"inputs": inputs.file} if inputs else {}
@@ -110,6 +113,40 @@ class Runs:
         job = self._job(run_id)
         return job, self._file(job, role, what)
 
+    def diagnose(self, run_id: str) -> Ticket | None:
+        """Starts a diagnosis, or joins the one under way. None if one is already stored."""
+        with self._diagnosing:
+            run = self._job(run_id)
+            if run.status != "done":
+                raise _bad_request(
+                    f"Only a run that is done can be diagnosed, but this one's status is {run.status}.",
+                    "Wait for it to finish. A failed run's error says where it stopped.",
+                )
+            under_way = self._diagnosis(run_id, "queued", "running")
+            if under_way and (ticket := self._scheduler.ticket(under_way.id)):
+                return ticket
+            if self._diagnosis(run_id, "done"):
+                return None
+            for earlier in self._store.children(run_id):
+                if earlier.kind == DIAGNOSIS:
+                    self._store.delete(earlier.id)
+            inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
+            uses = {
+                role: file
+                for role, file in self._store.files_of(run_id).items()
+                if role in ("model", "inputs")
+            }
+            return self._scheduler.submit(Job(kind=DIAGNOSIS, parent_id=run_id, **inherited), uses)
+
+    def diagnosis(self, run_id: str) -> Diagnosis:
+        return Diagnosis.model_validate_json(self._read(self.diagnosis_file(run_id, "result")))
+
+    def diagnosis_file(self, run_id: str, role: str) -> Path:
+        job = self._diagnosis(self._job(run_id).id, "done")
+        if job is None:
+            raise _not_found("This run has no diagnosis yet.", f"POST /v1/runs/{run_id}/diagnosis makes one.")
+        return self._file(job, role, role)
+
     def _diagnosis(self, run_id: str, *statuses: str) -> Job | None:
         children = self._store.children(run_id)
         return next((job for job in children if job.kind == DIAGNOSIS and job.status in statuses), None)
@@ -140,7 +177,7 @@ class Runs:
     def _file(self, job: Job, role: str, what: str) -> Path:
         sha256 = self._store.files_of(job.id).get(role)
         if sha256 is None:
-            hint = "Ask again once it is done." if job.active else "GET the run to see what it has."
+            hint = "Ask again once it is done." if job.active else f"GET the {job.kind} to see what it has."
             raise _not_found(f"This {job.kind} has no {what}; its status is {job.status}.", hint)
         return self._store.files.path(sha256)
 

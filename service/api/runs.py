@@ -12,7 +12,7 @@ from torchkiln._examples import EXAMPLES
 from torchkiln._options import parse_options
 from torchkiln.service import export, views
 from torchkiln.service.api import openapi
-from torchkiln.service.api.dependencies import TheService, ending_of
+from torchkiln.service.api.dependencies import TheService, ending_of, json_reply
 from torchkiln.service.api.errors import error_response
 from torchkiln.service.api.forms import posted_form, small_body
 from torchkiln.service.jobs.scheduler import Ticket
@@ -51,14 +51,14 @@ def export_runs(query: Annotated[ExportQuery, Query()], service: TheService) -> 
 
 @router.get("/runs/{id}", response_model=Run, responses=openapi.example_reply("done"))
 def get_run(id: str, service: TheService) -> Response:
-    return _json(service.runs.get(id))
+    return json_reply(service.runs.get(id))
 
 
 @router.delete("/runs/{id}", response_model=Run, responses={204: {"description": "Removed."}})
 def cancel_or_delete_run(id: str, service: TheService) -> Response:
     """Cancels a queued or running run, and gives it. Removes any other, with the files that only it used."""
     run = service.runs.cancel_or_delete(id)
-    return _json(run) if run else Response(status_code=204)
+    return json_reply(run) if run else Response(status_code=204)
 
 
 @router.get("/runs/{id}/events", response_class=Response, responses=openapi.media("text/event-stream"))
@@ -105,15 +105,12 @@ async def run_example(name: str, request: Request, service: TheService) -> Respo
 
 async def _answer(ticket: Ticket, service: Service, *, wait: bool) -> Response:
     if not wait:
-        return _json(views.unfinished_run(ticket.job, []), 202, {"Location": f"/v1/runs/{ticket.job.id}"})
+        return json_reply(
+            views.unfinished_run(ticket.job, []), 202, {"Location": f"/v1/runs/{ticket.job.id}"}
+        )
     if error := await ending_of(ticket):
         return error_response(error, ticket.job.id)
     return await run_in_threadpool(get_run, ticket.job.id, service)
-
-
-def _json(body: Schema, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """Serialises in the caller's thread, where FastAPI would hold up the event loop."""
-    return Response(body.model_dump_json(), status, headers, media_type="application/json")
 
 
 def _event(name: str, data: Schema) -> str:

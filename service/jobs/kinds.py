@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._report import IR_STAGES, Report
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files
@@ -72,6 +73,12 @@ def _check_run(made: Mapping[str, Path]) -> Summary:
     )
 
 
+def _check_diagnosis(made: Mapping[str, Path]) -> Summary:
+    if Diagnosis.model_validate_json(made["result"].read_bytes()).has_subgraph != ("subgraph" in made):
+        raise invalid_reply("its subgraph does not match its result", "store")
+    return Summary()
+
+
 def _shapes(path: Path) -> dict[str, list[int]] | None:
     with path.open("rb") as file:
         if int.from_bytes(file.read(8), "little") > _HEADER_BYTES:
@@ -89,4 +96,5 @@ _KINDS = {
         optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES},
         check=_check_run,
     ),
+    DIAGNOSIS: _Kind(required={"result": _RESULT_BYTES}, optional={"subgraph": None}, check=_check_diagnosis),
 }

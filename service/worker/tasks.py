@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
+from torchkiln._diagnosis.engine import diagnose_files
 from torchkiln._examples import EXAMPLES
 from torchkiln._report import IR_STAGES
 from torchkiln._run import run_files
@@ -62,4 +63,19 @@ def _run(task: Task, server: Server) -> None:
         (made / f"ir.{stage}").write_text(result.ir(stage), errors="replace")
 
 
-TASKS: dict[str, Callable[[Task, Server], None]] = {"run": _run}
+def _diagnose(task: Task, server: Server) -> None:
+    folder = task.folder
+    diagnosis = diagnose_files(
+        folder.given / "model",
+        _inputs(task),
+        task.options,
+        limits=task.limits,
+        cache_dir=folder.cache,
+        on_stage=server.begin,
+    )
+    (folder.made / "result").write_text(diagnosis.model_dump_json())
+    if diagnosis.has_subgraph:
+        diagnosis.save_subgraph(folder.made / "subgraph")
+
+
+TASKS: dict[str, Callable[[Task, Server], None]] = {"run": _run, "diagnosis": _diagnose}

@@ -1,6 +1,7 @@
 import pytest
 
 from tests import models
+from tests.service.postgres import running_postgres
 from tests.service.server import Server
 
 
@@ -11,7 +12,11 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
 def mlp_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("models") / "mlp.pt2"
-    models.save(*models.mlp(), path, "export")
-    return path
+    return models.save(*models.mlp(), tmp_path_factory.mktemp("models") / "mlp.pt2")

@@ -22,6 +22,16 @@ def eventually(probe, timeout=120):
     return value
 
 
+def all_dead(processes):
+    def dead(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(dead, processes))
+
+
 class Server:
     """Its output goes to files beside the data folder. Entering it again restarts it on the same data."""
 
@@ -90,3 +100,12 @@ class Server:
         assert self.process.poll() is None, self.stderr.read_text()
         found = re.search(r"serving at (\S+)\n", self.stdout.read_text())
         return found and found[1]
+
+
+def refusal(response, status, code=None):
+    """Checks that a reply is an error in the one form, and gives its text."""
+    body = response.json()
+    assert response.status_code == status, body
+    assert all(isinstance(body[key], str) and body[key] for key in ("error", "code", "stage", "hint")), body
+    assert code in (None, body["code"]), body
+    return body["error"]
