@@ -12,7 +12,7 @@ from torchkiln._errors import TorchKilnError
 
 def safetensors_to_npz(source: Path, target: IO[bytes]) -> None:
     """Copy one tensor at a time, with output_2 before output_10."""
-    with safe_open(source, framework="numpy") as tensors:  # type: ignore[no-untyped-call]
+    with safe_open(source, framework="numpy") as tensors:
         names = sorted(tensors.keys(), key=lambda name: (len(name), name))
         for name in names:
             dtype = tensors.get_slice(name).get_dtype()

@@ -44,7 +44,7 @@ class InputSpec(_Closed):
     """A random input: uniform from `low` to `high` inclusive; floats without them are standard normal."""
 
     shape: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=32)
-    dtype: DType | None = Field(None, description="Default: what the model expects, else float32.")
+    dtype: DType | None = Field(default=None, description="Default: what the model expects, else float32.")
     low: _Bound | None = None
     high: _Bound | None = None
 
@@ -58,18 +58,30 @@ class InputSpec(_Closed):
 class RunOptions(_Closed):
     """The `options` part of a run."""
 
-    name: str | None = Field(None, max_length=200, description="Default: the model's file name.")
-    threads: int | None = Field(None, ge=1, le=1024, description="For both sides. Default: all cores.")
+    name: str | None = Field(default=None, max_length=200, description="Default: the model's file name.")
+    threads: int | None = Field(
+        default=None, ge=1, le=1024, description="For both sides. Default: all cores."
+    )
     pipeline: Literal["tuned", "reference"] = "tuned"
-    rtol: _Tolerance | None = Field(None, description="If given, rtol and atol alone decide the verdict.")
+    rtol: _Tolerance | None = Field(
+        default=None, description="If given, rtol and atol alone decide the verdict."
+    )
     atol: _Tolerance | None = None
-    input_specs: list[InputSpec] | None = Field(None, description="Random inputs, filled from `seed`.")
-    seed: int = Field(0, ge=0, lt=2**63)
-    dynamic_shapes: dict[str, list[int]] | None = Field(None, description="The dynamic axes of each input.")
-    model_id: str | None = Field(None, description="An earlier upload, in place of the `model` part.")
-    timing_budget_s: FiniteFloat = Field(0.5, ge=0, le=3600, description="0 skips timing.")
-    trials: list[TrialKind] = Field([], description="More inputs to try. If one fails, the run fails.")
-    trial_seeds: int = Field(3, ge=1, le=100, description="How many random inputs the `seeds` trial tries.")
+    input_specs: list[InputSpec] | None = Field(
+        default=None, description="Random inputs, filled from `seed`."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    dynamic_shapes: dict[str, list[int]] | None = Field(
+        default=None, description="The dynamic axes of each input."
+    )
+    model_id: str | None = Field(default=None, description="An earlier upload, in place of the `model` part.")
+    timing_budget_s: FiniteFloat = Field(default=0.5, ge=0, le=3600, description="0 skips timing.")
+    trials: list[TrialKind] = Field(
+        default=[], description="More inputs to try. If one fails, the run fails."
+    )
+    trial_seeds: int = Field(
+        default=3, ge=1, le=100, description="How many random inputs the `seeds` trial tries."
+    )
     wait: bool = True
 
 

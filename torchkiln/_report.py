@@ -38,7 +38,7 @@ class TensorInfo(Record):
 
 class Output(TensorInfo):
     data: list[Value] | None = Field(
-        None,
+        default=None,
         description="Flat and row-major; left out above 10,000 elements.",
         exclude_if=lambda data: data is None,
     )
@@ -119,12 +119,16 @@ class OutputParity(Record):
     max_abs_error: float = Field(description="Over the elements that are finite on both sides.")
     max_rel_error: float = Field(description="The largest |error| / (|eager| + median non-zero |eager|).")
     rms_error: float
-    rtol: float = Field(0.0, description="An element may be off by atol + rtol x |eager|.")
+    rtol: float = Field(default=0.0, description="An element may be off by atol + rtol x |eager|.")
     atol: float = 0.0
     eager_non_finite: NonFinite = NonFinite()
     compiled_non_finite: NonFinite = NonFinite()
-    float64: Float64Errors | None = Field(None, description="Computed only when the tolerance is exceeded.")
-    summary: ErrorSummary | None = Field(None, description="None if the shapes differ, and past 32 outputs.")
+    float64: Float64Errors | None = Field(
+        default=None, description="Computed only when the tolerance is exceeded."
+    )
+    summary: ErrorSummary | None = Field(
+        default=None, description="None if the shapes differ, and past 32 outputs."
+    )
 
 
 class Trial(Record):
@@ -141,10 +145,10 @@ class Trial(Record):
 class Parity(Record):
     verdict: Verdict = Field(description="The worst over outputs and state; a failed trial fails it.")
     reason: str
-    max_abs_error: float = Field(0.0, description="The largest over `outputs`.")
+    max_abs_error: float = Field(default=0.0, description="The largest over `outputs`.")
     max_rel_error: float = 0.0
     outputs: list[OutputParity]
-    state: list[OutputParity] = Field([], description="Inputs and buffers that the call changed.")
+    state: list[OutputParity] = Field(default=[], description="Inputs and buffers that the call changed.")
     trials: list[Trial] = []
     worst_trial: str | None = None
 
@@ -155,7 +159,9 @@ class Latency(Record):
     median: float
     p05: float
     p95: float
-    histogram: Histogram = Field(Histogram(), description="The ends also hold the outliers beyond them.")
+    histogram: Histogram = Field(
+        default=Histogram(), description="The ends also hold the outliers beyond them."
+    )
 
 
 class StageTime(Record):
@@ -169,12 +175,12 @@ class Timing(Record):
     threads: int
     compile_s: float
     cached: bool
-    speedup: float | None = Field(None, description="Eager's median over the compiled median.")
-    samples: int = Field(0, description="Calls timed on each side.")
+    speedup: float | None = Field(default=None, description="Eager's median over the compiled median.")
+    samples: int = Field(default=0, description="Calls timed on each side.")
     compiled_ms: Latency | None = None
     eager_ms: Latency | None = None
-    compile_stages: list[StageTime] = Field([], description="In order; they add up to `compile_s`.")
-    overlapped: bool = Field(False, description="Other work took the cores while timing.")
+    compile_stages: list[StageTime] = Field(default=[], description="In order; they add up to `compile_s`.")
+    overlapped: bool = Field(default=False, description="Other work took the cores while timing.")
     cpu: str = ""
 
 
@@ -222,5 +228,7 @@ class Report(Record):
     parity: Parity
     timing: Timing
     lowering: Lowering
-    profile: Profile | None = Field(None, description="None without timing, and on the reference pipeline.")
+    profile: Profile | None = Field(
+        default=None, description="None without timing, and on the reference pipeline."
+    )
     notes: list[str] = []

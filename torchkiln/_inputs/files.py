@@ -76,7 +76,7 @@ def _read_text(path: Path, limits: Limits) -> Supplied:
 
 
 def _read_safetensors(path: Path, limits: Limits) -> Supplied:
-    with safetensors.safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+    with safetensors.safe_open(path, framework="pt") as file:
         names = file.keys()
         entries = [
             Entry(name, _checked(f"Input {name!r}", file.get_tensor(name), limits).clone()) for name in names

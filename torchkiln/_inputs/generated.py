@@ -125,7 +125,7 @@ def _extreme(large: bool) -> _Change:
         if not tensor.is_floating_point():
             return (tensor.max() if large else tensor.min()).expand_as(tensor).clone()
         limits = torch.finfo(tensor.dtype)
-        target = (limits.max if large else limits.tiny) ** 0.4
+        target = math.pow(limits.max if large else limits.tiny, 0.4)
         peak = float(tensor.nan_to_num(0, 0, 0).abs().max())
         return (tensor.double() / peak * target).to(tensor.dtype) if peak else tensor + target
 

@@ -1,0 +1,61 @@
+"""Each field case, saved in the form that it names, matches eager or is refused with its source line."""
+
+import re
+
+import pytest
+import torch
+
+import torchkiln
+from tests.field_cases import CASES
+from torchkiln import TorchKilnError
+
+REFUSED = {
+    "boolean_mask_selects_rows": "index",
+    "cond_on_tensor_value": "cond",
+    "scripted_branch_on_data": "prim::If",
+    "scripted_while_on_data": "prim::Loop",
+}
+
+
+def saved(case, path):
+    if case.form == "export":
+        torch.export.save(
+            torch.export.export(case.module, case.args, dynamic_shapes=case.dynamic_shapes), path
+        )
+    else:
+        script = (
+            torch.jit.script(case.module)
+            if case.form == "script"
+            else torch.jit.trace(case.module, case.args)
+        )
+        script.save(path)
+    return path
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
+def test_matches_eager(name, tmp_path):
+    eager, ours = CASES[name](), CASES[name]()
+    path = saved(CASES[name](), tmp_path / "case.pt2")
+    parity = torchkiln.compare(path, ours.args, timing_budget_s=0).parity
+    assert parity.verdict == "pass", parity.reason
+
+    compiled = torchkiln.compile(path, ours.args)
+    for _ in range(2):  # the second call sees what the first one changed
+        got, expected = compiled(*ours.args), eager.module(*eager.args)
+        torch.testing.assert_close((got, ours.args), (expected, eager.args), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_is_refused_by_name(name, tmp_path):
+    case = CASES[name]()
+    with pytest.raises(TorchKilnError, match=REFUSED[name]) as caught:
+        torchkiln.compile(saved(case, tmp_path / "case.pt2"), case.args)
+    assert re.search(r" at \S+:\d+", caught.value.message)
+
+
+@pytest.mark.parametrize("index", [7, -1, 2**32])
+def test_an_index_outside_the_table_raises(index):
+    case = CASES["embedding_first_and_last_rows"]()
+    compiled = torchkiln.compile(case.module, case.args)
+    with pytest.raises(TorchKilnError, match=f"{index} is out of range"):
+        compiled(torch.full((2, 3), index))

@@ -1,0 +1,154 @@
+"""The functions that `torchkiln` exports."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from torchkiln._build import build
+from torchkiln._cache_dir import default_cache_dir
+from torchkiln._compiled import CompiledModel
+from torchkiln._diagnosis.engine import diagnose_job
+from torchkiln._diagnosis.report import Diagnosis
+from torchkiln._errors import TorchKilnError
+from torchkiln._inputs.matching import describe_all
+from torchkiln._options import Limits, RunOptions, TrialKind, parse_options
+from torchkiln._report import ModelInfo, Report
+from torchkiln._run import Job, open_model, run_job
+from torchkiln.backend.options import Options
+from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.model import Call, Model
+
+ModelSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
+Inputs = Sequence[Any] | torch.Tensor | None
+
+
+def compile(
+    model: ModelSource,
+    example_inputs: Inputs = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    pipeline: str = "tuned",
+) -> CompiledModel:
+    """Compile `model` for calls like `model(*example_inputs, **example_kwargs)`.
+
+    `model` is an `nn.Module`, `ScriptModule`, `GraphModule`, `ExportedProgram` or the path of a saved one;
+    an export brings its own examples. `dynamic_shapes` is as for `torch.export`, or `{"x": [0]}`.
+    `threads` defaults to `torch.get_num_threads()`. The weights are copied: `refresh()` takes them again.
+    """
+    options = _options(threads=threads, pipeline=pipeline)
+    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    built = build(
+        job.model, job.call, Options(options.pipeline, cache_dir=default_cache_dir()), dynamic_shapes
+    )
+    for note in dict.fromkeys((*job.model.notes, *built.notes)):
+        logging.getLogger("torchkiln").warning(note)
+    return CompiledModel(built, options.threads or torch.get_num_threads())
+
+
+def compare(
+    model: ModelSource,
+    example_inputs: Inputs = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    pipeline: str = "tuned",
+    rtol: float | None = None,
+    atol: float | None = None,
+    timing_budget_s: float = 0.5,
+    trials: Sequence[TrialKind] = (),
+    trial_seeds: int = 3,
+    seed: int = 0,
+) -> Report:
+    """Compile `model` as `compile` does, then report its parity with eager and the time of each.
+
+    `rtol` and `atol`, if given, alone decide the verdict. `trials` adds more inputs: any of "seeds",
+    "scaled", "zeros" and "extreme". The model and the inputs are left as they were.
+    """
+    options = _options(
+        threads=threads,
+        pipeline=pipeline,
+        rtol=rtol,
+        atol=atol,
+        timing_budget_s=timing_budget_s,
+        trials=trials,
+        trial_seeds=trial_seeds,
+        seed=seed,
+    )
+    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    return run_job(job, options, cache_dir=default_cache_dir()).report
+
+
+def diagnose(
+    model: ModelSource,
+    example_inputs: Inputs = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    pipeline: str = "tuned",
+    rtol: float | None = None,
+    atol: float | None = None,
+    trials: Sequence[TrialKind] = (),
+    trial_seeds: int = 3,
+    seed: int = 0,
+) -> Diagnosis:
+    """Compare every operation with eager and float64. `first_divergence` is None if all agree.
+
+    The arguments are those of `compare`. If only a trial fails, the worst one is diagnosed.
+    """
+    options = _options(
+        threads=threads,
+        pipeline=pipeline,
+        rtol=rtol,
+        atol=atol,
+        trials=trials,
+        trial_seeds=trial_seeds,
+        seed=seed,
+    )
+    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    return diagnose_job(job, options, cache_dir=default_cache_dir())
+
+
+def _options(**given: Any) -> RunOptions:
+    return parse_options(given)
+
+
+def _job(source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Job:
+    if isinstance(source, str | os.PathLike):
+        model, info = open_model(Path(source), Limits())
+    else:
+        model = adopt(source)
+        info = ModelInfo(id="", name=type(source).__name__, format=model.format)
+    return Job(model, info, _example_call(model, args, kwargs), dynamic_shapes)
+
+
+def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) -> Call:
+    if args is None and kwargs is None:
+        if model.examples is not None:
+            return model.examples
+        if model.variadic or any(argument.required for argument in model.arguments):
+            raise _bad_examples(f"The model takes {describe_all(model)}, but no example_inputs were given.")
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise _bad_examples(f"example_inputs must be a tuple, but a {type(args).__name__} came.")
+    if not isinstance(kwargs, Mapping | None):
+        raise _bad_examples(f"example_kwargs must be a dict, but a {type(kwargs).__name__} came.")
+    return Call(tuple(args or ()), dict(kwargs or {}))
+
+
+def _bad_examples(message: str) -> TorchKilnError:
+    return TorchKilnError(
+        message,
+        code="invalid_inputs",
+        stage="inputs",
+        hint='Pass tensors as example_inputs=(x,), and named ones as example_kwargs={"mask": mask}.',
+    )

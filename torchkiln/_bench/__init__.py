@@ -1,0 +1,1 @@
+"""The benchmark: TorchKiln beside eager, ONNX Runtime, OpenVINO and Inductor."""

@@ -1,0 +1,99 @@
+"""One side of the benchmark with one model, as it lives in a process of its own."""
+
+import copy
+import ctypes
+import functools
+import gc
+import time
+from pathlib import Path
+
+import torch
+
+from torchkiln._bench import sides
+from torchkiln._bench.models import build_model
+from torchkiln._bench.results import Memory
+from torchkiln._compiled import CompiledModel
+from torchkiln._parity.judge import judge_output
+from torchkiln._profile import profile_kernels
+from torchkiln._report import OutputParity, Profile
+from torchkiln._timing import gc_paused, keep_heap, time_call
+from torchkiln.frontend.model import Call
+
+SETTLE_STEP_S, SETTLE_LIMIT_S = 0.02, 2.0
+
+
+class Contender:
+    def __init__(self, side: str, model: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        self._threads = threads
+        self._prepare = sides.load(side)
+        self._model, self._args = build_model(model)
+        self._loaded_mb = restart_peak_mb()
+
+    def compile(self) -> float:
+        """Seconds from the module to its first result."""
+        started = time.perf_counter()
+        self._call = self._prepare(self._model, self._args, self._threads)
+        with torch.inference_mode():
+            self._call()
+        seconds = time.perf_counter() - started
+        self._compiling_mb = status_mb("VmHWM")
+        restart_peak_mb()
+        keep_heap()
+        _settle()
+        return seconds
+
+    def take_turn(self, seconds: float) -> list[float]:
+        """The first call is not timed: it wakes the threads and refills the caches."""
+        with torch.inference_mode(), gc_paused():
+            self._call()
+            deadline = time.perf_counter() + seconds
+            samples = [time_call(self._call)]
+            while time.perf_counter() < deadline:
+                samples.append(time_call(self._call))
+        _settle()
+        return samples
+
+    def memory(self) -> Memory:
+        return Memory(
+            compiling_mb=max(0.0, self._compiling_mb - self._loaded_mb),
+            running_mb=max(0.0, status_mb("VmHWM") - self._loaded_mb),
+        )
+
+    def check(self) -> OutputParity:
+        def exact() -> torch.Tensor:
+            wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in self._args]
+            return torch.as_tensor(copy.deepcopy(self._model).double()(*wide))
+
+        with torch.inference_mode():
+            output = torch.as_tensor(self._call())
+            return judge_output("output_0", output, self._model(*self._args), exact=exact, summarise=False)
+
+    def profile(self) -> Profile | None:
+        if isinstance(self._call, functools.partial) and isinstance(self._call.func, CompiledModel):
+            return profile_kernels(self._call.func, Call(self._args), cache_dir=None)
+        return None
+
+
+def _settle() -> None:
+    """Wait until this process's threads stop spinning, so that the next side has the cores to itself."""
+    deadline = time.perf_counter() + SETTLE_LIMIT_S
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(SETTLE_STEP_S)
+        if time.process_time() - used < SETTLE_STEP_S / 10:
+            return
+
+
+def status_mb(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def restart_peak_mb() -> float:
+    """Hand back freed memory and start the kernel's record of the peak afresh. Gives what is resident."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_mb("VmRSS")

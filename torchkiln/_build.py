@@ -1,0 +1,112 @@
+"""From a model and one call of it to native code."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._options import Limits
+from torchkiln._report import IR_STAGES, Lowering, Stage, StageTime
+from torchkiln.backend.compiler import compile_module
+from torchkiln.backend.executable import Executable
+from torchkiln.backend.options import Options
+from torchkiln.frontend.capture import capture
+from torchkiln.frontend.lowering import Lowered, lower
+from torchkiln.frontend.model import Call, Model
+from torchkiln.frontend.program import Program
+
+OnStage = Callable[[Stage], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    program: Program
+    lowered: Lowered
+    executable: Executable
+    stages: tuple[StageTime, ...]
+    notes: tuple[str, ...]
+
+    def ir(self, stage: str) -> str:
+        if stage not in IR_STAGES:
+            raise TorchKilnError(
+                f"There is no IR stage {stage!r}: expected one of {', '.join(IR_STAGES)}.",
+                code="unknown_stage",
+            )
+        return self.lowered.ir(stage) if stage in ("torch", "tosa") else self.executable.ir(stage)
+
+    @property
+    def counts(self) -> Lowering:
+        kernels = self.executable.kernels
+        return Lowering(
+            tosa=self.lowered.tosa,
+            direct=self.lowered.direct,
+            kernels=len(kernels),
+            plain_loops=sum(kernel.plain_loops for kernel in kernels),
+        )
+
+
+def build(
+    model: Model,
+    call: Call,
+    options: Options,
+    dynamic_shapes: Any = None,
+    limits: Limits | None = None,
+    on_stage: OnStage = lambda stage: None,
+) -> Build:
+    """A dynamic program that cannot be compiled as such is specialised to this call, with a note."""
+    clock = _Clock()
+
+    def captured(static: bool) -> Program:
+        program = capture(model, call.args, call.kwargs, dynamic_shapes, static=static)
+        clock.lap("capture")
+        _check_size(program, limits or Limits())
+        return program
+
+    def compiled(program: Program, *notes: str) -> Build:
+        on_stage("import")
+        lowered = lower(program)
+        clock.lap("import")
+        on_stage("compile")
+        executable = compile_module(lowered.mlir, options, clock.step)
+        clock.lap("load from cache" if executable.cached else "other")
+        return Build(program, lowered, executable, clock.stages(), (*program.notes, *notes))
+
+    on_stage("capture")
+    program = captured(static=False)
+    try:
+        return compiled(program)
+    except TorchKilnError as error:
+        if not any(isinstance(size, str) for spec in program.signature.inputs for size in spec.shape):
+            raise
+        clock.lap("dynamic attempt")
+        cause = " ".join(error.message.split())[:300]
+    return compiled(captured(static=True), f"The dynamic sizes were fixed at those of these inputs. {cause}")
+
+
+def _check_size(program: Program, limits: Limits) -> None:
+    limits.check_graph(sum(node.op == "call_function" for node in program.graph.nodes))
+    for index, node in enumerate(program.results):
+        value = node.meta["val"]
+        if isinstance(value, torch.Tensor) and isinstance(value.numel(), int):
+            limits.check_tensor(f"Output {index}", value.numel() * value.element_size())
+
+
+class _Clock:
+    """Shares out the time since it was made among named stages."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._accounted_until = time.perf_counter()
+
+    def step(self, name: str, seconds: float) -> None:
+        self._seconds[name] = self._seconds.get(name, 0.0) + seconds
+        self._accounted_until += seconds
+
+    def lap(self, name: str) -> None:
+        self.step(name, max(0.0, time.perf_counter() - self._accounted_until))
+
+    def stages(self) -> tuple[StageTime, ...]:
+        return tuple(StageTime(stage=name, seconds=seconds) for name, seconds in self._seconds.items())

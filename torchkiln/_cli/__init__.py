@@ -1,0 +1,43 @@
+"""The `torchkiln` command. A subcommand's module is imported only when it runs, so that start-up is quick."""
+
+import importlib
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+
+from torchkiln._cli.parser import make_parser
+from torchkiln._errors import TorchKilnError
+
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["serve"]:
+            # By name, because the service imports this package and never the other way round.
+            status: int = importlib.import_module("torchkiln.service.main").main(words[1:])
+        else:
+            arguments = make_parser().parse_args(words)
+            status = importlib.import_module(f"torchkiln._cli.{arguments.command}").main(arguments)
+    except TorchKilnError as error:
+        return _report_error(error, as_json="--json" in words)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except Exception as error:  # Python's own status, 1, would read as "parity fails"
+        traceback.print_exc()
+        return _report_error(TorchKilnError(repr(error), code="internal_error"), as_json="--json" in words)
+    return status
+
+
+def _report_error(error: TorchKilnError, as_json: bool) -> int:
+    from torchkiln._cli.terminal import printable
+
+    if as_json:
+        print(
+            json.dumps({"error": error.message, "code": error.code, "stage": error.stage, "hint": error.hint})
+        )
+    print(f"error: {printable(str(error))}", file=sys.stderr)
+    return EXIT_ERROR

@@ -1,0 +1,33 @@
+"""What `run` and `diagnose` do alike with their arguments."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._options import TRIAL_KINDS, RunOptions, parse_options
+
+
+def options_from(arguments: argparse.Namespace) -> RunOptions:
+    flags = {key: value for key, value in vars(arguments).items() if key in RunOptions.model_fields}
+    if trials := flags.get("trials"):
+        flags["trials"] = TRIAL_KINDS if trials == "all" else [kind.strip() for kind in trials.split(",")]
+    given = parse_options(arguments.options).model_dump(exclude_unset=True)
+    return parse_options(given | {key: value for key, value in flags.items() if value is not None})
+
+
+def check_files(arguments: argparse.Namespace) -> None:
+    """Before the seconds that importing torch takes."""
+    for role, path in (("model", arguments.model), ("inputs", arguments.inputs)):
+        if path is not None and not path.is_file():
+            problem = "is not a regular file" if path.exists() else "does not exist"
+            raise TorchKilnError(f"The {role} file {path} {problem}.", code="missing_file")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TorchKilnError(f"{path} cannot be written: {error.strerror}.", code="unwritable_file") from None

@@ -1,0 +1,84 @@
+"""Every subcommand's flags."""
+
+import argparse
+from importlib import metadata
+from pathlib import Path
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torchkiln", description="Compile PyTorch models to fast CPU code, and check them against eager."
+    )
+    parser.add_argument("--version", action="version", version=f"torchkiln {metadata.version('torchkiln')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_run(
+        commands.add_parser(
+            "run",
+            help="compile a model, check it against eager and time both",
+            epilog="Exit status: 0 parity passes, 1 it fails, 2 an error, 3 inconclusive.",
+        )
+    )
+    _add_diagnose(
+        commands.add_parser(
+            "diagnose",
+            help="find the first operation that differs from eager",
+            epilog="Exit status: 0 none does, 1 one does, 2 an error.",
+        )
+    )
+    _add_bench(commands.add_parser("bench", help="benchmark beside eager and the installed peers"))
+    commands.add_parser("serve", help="start the HTTP service and its dashboard")
+    return parser
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model", type=Path, metavar="MODEL", help="from torch.export.save, torch.jit.save or torch.save of FX"
+    )
+    add("--inputs", type=Path, metavar="FILE", help=".npz, .npy, safetensors, JSON or torch.save")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
+    add("--pipeline", help="tuned (default) or reference")
+    add("--rtol", type=float, help="with --atol, alone decides the verdict")
+    add("--atol", type=float)
+    add("--trials", metavar="KINDS", help="more inputs: all, or some of seeds,scaled,zeros,extreme")
+    add("--seed", type=int, help="for input_specs and trials")
+    add("--options", metavar="JSON", help="any of a run's options, such as input_specs; flags override it")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    _add_job(parser)
+    add = parser.add_argument
+    add("--server", metavar="URL", help="run on this service; its key is read from TORCHKILN_API_KEY")
+    add("--name", help="what the run is called on the server")
+    add(
+        "--timing-budget",
+        dest="timing_budget_s",
+        type=float,
+        metavar="SECONDS",
+        help="default 0.5; 0 skips it",
+    )
+    add("--profile", action="store_true", help="also list the kernels, slowest first")
+    add("--outputs", type=Path, metavar="FILE", help="save the compiled outputs as .npz or .safetensors")
+
+
+def _add_diagnose(parser: argparse.ArgumentParser) -> None:
+    _add_job(parser)
+    add = parser.add_argument
+    add("--all", action="store_true", help="list every operation, not only those that matter")
+    add("--subgraph", type=Path, metavar="FILE", help="save the smallest failing subgraph as a .pt2")
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="names from --list (default: the standard eight)")
+    add("--list", action="store_true", help="list the models")
+    add(
+        "--peers",
+        metavar="NAMES",
+        help="none, or some of onnxruntime,openvino,inductor (default: all installed)",
+    )
+    add("--threads", metavar="COUNTS", help="such as 1,8 (default: all cores)")
+    add("--seconds", type=float, default=2.0, help="timed for each side and model (default: 2)")
+    add("--profile", action="store_true", help="also list each model's kernels, slowest first")
+    add("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="for the JSON and the plot")

@@ -1,0 +1,98 @@
+"""A run's report, for reading."""
+
+from torchkiln._cli.terminal import milliseconds, say, show_table
+from torchkiln._report import KernelTime, Output, Parity, Profile, Report, Timing
+
+SHOWN_VALUES = 4
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+
+
+def show_report(report: Report, with_profile: bool) -> None:
+    counts = report.lowering
+    say(f"\n{report.model.name} ({report.model.format})", "bold")
+    say(
+        f"{counts.tosa} operations through TOSA and {counts.direct} directly to Linalg; "
+        f"{counts.kernels} kernels, {counts.plain_loops} of them plain loops"
+    )
+    _show_outputs(report)
+    _show_worst(report.parity)
+    if report.parity.trials:
+        rows = [
+            [t.name, t.verdict, f"{t.max_abs_error:.2g}", f"{t.mismatched:,}"] for t in report.parity.trials
+        ]
+        show_table(["Trial", "Parity", ">Max error", ">Mismatched"], rows)
+        say(f"The worst trial is {report.parity.worst_trial!r}.")
+    _show_timing(report.timing)
+    if with_profile and report.profile:
+        show_profile(report.profile)
+    for note in report.notes:
+        say(f"Note: {note}")
+    say(f"\nParity: {report.parity.verdict}. {report.parity.reason}", _STYLES[report.parity.verdict])
+
+
+def _show_outputs(report: Report) -> None:
+    outputs = {output.name: output for output in report.outputs}
+    rows = []
+    for one in (*report.parity.outputs, *report.parity.state):
+        output = outputs.get(one.name)
+        described = (
+            [f"{output.dtype}{output.shape}", _first_values(output)] if output else ["changed in place", ""]
+        )
+        rows.append([one.name, *described, f"{one.max_abs_error:.2g}", f"{one.mismatched:,}", one.verdict])
+    show_table(["Output", "Type", "Values", ">Max error", ">Mismatched", "Parity"], rows)
+
+
+def _first_values(output: Output) -> str:
+    data = output.data or []
+    shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in data[:SHOWN_VALUES]]
+    return " ".join(shown + ["..."] * (output.data is None or len(data) > SHOWN_VALUES))
+
+
+def _show_worst(parity: Parity) -> None:
+    rows = [
+        [f"{one.name}{element.index}", str(element.eager), str(element.compiled), f"{element.allowed:.2g}"]
+        for one in (*parity.outputs, *parity.state)
+        if one.verdict != "pass" and one.summary
+        for element in one.summary.worst[:3]
+        if element.mismatched
+    ]
+    if rows:
+        show_table(["Worst elements", ">Eager", ">Compiled", ">Allowed error"], rows)
+
+
+def _show_timing(timing: Timing) -> None:
+    if timing.compiled_ms and timing.eager_ms:
+        rows = [
+            [side, *map(milliseconds, (latency.median, latency.p05, latency.p95))]
+            for side, latency in (("compiled", timing.compiled_ms), ("eager", timing.eager_ms))
+        ]
+        show_table(["Latency (ms)", ">Median", ">5%", ">95%"], rows)
+        threads = f"{timing.threads} thread{'s' * (timing.threads != 1)}"
+        say(f"\nSpeed-up: {timing.speedup:.2f}x on {threads}, from {timing.samples:,} calls a side", "bold")
+    say(f"Compiled in {timing.compile_s:.2f} s{' from the cache' * timing.cached}")
+
+
+def show_profile(profile: Profile) -> None:
+    rows = [
+        [
+            kernel.name,
+            kernel.kind,
+            milliseconds(kernel.ms),
+            f"{kernel.share_of_time:.1%}",
+            f"{kernel.gflops:.1f}",
+            f"{kernel.gigabytes_per_second:.1f}",
+            f"{kernel.share_of_peak:.0%} {kernel.bound}",
+            _layers(kernel),
+        ]
+        for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.ms)
+    ]
+    show_table(["Kernel", "Kind", ">ms", ">Time", ">GFLOP/s", ">GB/s", ">Of peak", "Layers"], rows)
+    say(f"Measured peak: {profile.peak_gflops:.0f} GFLOP/s and {profile.peak_gigabytes_per_second:.0f} GB/s")
+
+
+def _layers(kernel: KernelTime) -> str:
+    """The last parts of each module path, which tell the layers apart."""
+    names = list(
+        dict.fromkeys(".".join(layer.module.split(".")[-4:]) or layer.node for layer in kernel.layers)
+    )
+    return ", ".join(names[:2]) + (f" +{len(names) - 2}" if len(names) > 2 else "")

@@ -1,0 +1,70 @@
+"""`torchkiln run`."""
+
+import argparse
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchkiln._cache_dir import default_cache_dir
+from torchkiln._cli.job import check_files, options_from, writing
+from torchkiln._cli.report_view import show_report
+from torchkiln._cli.terminal import say, stages
+from torchkiln._errors import TorchKilnError
+from torchkiln._options import RunOptions
+from torchkiln._report import Report
+
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def main(arguments: argparse.Namespace) -> int:
+    options = options_from(arguments)
+    check_files(arguments)
+    if arguments.outputs and arguments.outputs.suffix not in (".npz", ".safetensors"):
+        raise TorchKilnError(f"--outputs must end in .npz or .safetensors, but is {arguments.outputs}.")
+    # A model may print, and standard output is for the result alone.
+    with stages() as begin, contextlib.redirect_stdout(sys.stderr):
+        reply = (_on_server if arguments.server else _here)(arguments, options, begin)
+    report = Report.model_validate(reply)
+    if arguments.json:
+        print(json.dumps(reply))
+    else:
+        show_report(report, arguments.profile)
+        if arguments.server:
+            say(f"Run {reply['id']} on {arguments.server}")
+    return EXIT_CODES[report.parity.verdict]
+
+
+def _here(arguments: argparse.Namespace, options: RunOptions, begin: Callable[[str], None]) -> dict[str, Any]:
+    begin("start")
+    from torchkiln._npz import safetensors_to_npz
+    from torchkiln._run import run_files
+
+    result = run_files(
+        arguments.model, arguments.inputs, options, cache_dir=default_cache_dir(), on_stage=begin
+    )
+    if arguments.outputs:
+        with writing(arguments.outputs), tempfile.TemporaryDirectory() as folder:
+            made = Path(folder) / "outputs"
+            result.save_outputs(made.with_suffix(".safetensors"))
+            if arguments.outputs.suffix == ".npz":
+                with made.with_suffix(".npz").open("wb") as archive:
+                    safetensors_to_npz(made.with_suffix(".safetensors"), archive)
+            shutil.copyfile(made.with_suffix(arguments.outputs.suffix), arguments.outputs)
+    return {"status": "done", **result.report.model_dump(mode="json")}
+
+
+def _on_server(
+    arguments: argparse.Namespace, options: RunOptions, begin: Callable[[str], None]
+) -> dict[str, Any]:
+    from torchkiln._cli.remote import Server
+
+    with Server(arguments.server) as server:
+        reply = server.run(arguments.model, arguments.inputs, options, begin)
+        if arguments.outputs:
+            server.save_outputs(reply["id"], arguments.outputs)
+    return reply

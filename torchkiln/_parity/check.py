@@ -1,0 +1,165 @@
+"""Running both sides on one call, and the verdict on all that they produced."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torchkiln._compiled import CompiledModel
+from torchkiln._errors import TorchKilnError
+from torchkiln._parity.evidence import Evidence
+from torchkiln._parity.judge import Tolerance, judge_output
+from torchkiln._report import OutputParity, Parity, Trial
+from torchkiln._snapshots import copy_call, restoring
+from torchkiln.frontend.evaluation import call_eager, leaves, random_operations
+from torchkiln.frontend.model import Call, Model
+
+SUMMARISED_OUTPUTS = 32
+SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one side returned, and its inputs and state as it left them."""
+
+    outputs: list[torch.Tensor]
+    tensors: list[torch.Tensor]
+
+
+def output_name(index: int) -> str:
+    return f"output_{index}"
+
+
+class Checker:
+    """Every call starts from the same state, and leaves both the model and the call as they were."""
+
+    def __init__(self, model: Model, compiled: CompiledModel, tolerance: Tolerance | None) -> None:
+        self._model, self._compiled, self._tolerance = model, compiled, tolerance
+        self._program = compiled._build.program
+
+    def run_eager(self, call: Call) -> Side:
+        copy = copy_call(call)
+        inputs = self._program.signature.flatten(copy.args, copy.kwargs)
+        with restoring(self._program.state):
+            outputs = leaves(call_eager(self._model, copy.args, copy.kwargs))
+            if self._program.state:  # an output may be a buffer, which is about to be put back
+                outputs = [output.clone() for output in outputs]
+            return Side(
+                outputs, [*inputs, *(weight.read().detach().clone() for weight in self._program.state)]
+            )
+
+    def run_compiled(self, call: Call) -> Side:
+        tensors = self._fresh_tensors(call)
+        return Side(leaves(self._compiled._run(tensors)), tensors)
+
+    def _fresh_tensors(self, call: Call) -> list[torch.Tensor]:
+        inputs = self._program.signature.flatten(call.args, call.kwargs)
+        return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self._program.state))]
+
+    def judge(self, call: Call, compiled: Side, eager: Side, summarise: bool = True) -> Parity:
+        if len(compiled.outputs) != len(eager.outputs):
+            counts = (
+                f"Eager gives {len(eager.outputs)} outputs, but the compiled model {len(compiled.outputs)}."
+            )
+            return Parity(verdict="fail", reason=counts, outputs=[])
+        before = self._fresh_tensors(call)
+        evidence = Evidence(self._program, before, eager.outputs + eager.tensors)
+        ours, theirs = compiled.outputs + compiled.tensors, eager.outputs + eager.tensors
+        count = len(eager.outputs)
+        names = [*map(output_name, range(count)), *(spec.name for spec in self._program.signature.inputs)]
+        names += [weight.name for weight in self._program.state]
+        changed = [
+            count + i
+            for i, tensor in enumerate(before)
+            if i in self._program.signature.mutated or not _identical(tensor, eager.tensors[i])
+        ]
+        compared = [*range(count), *changed]
+        judged = [
+            judge_output(
+                names[i],
+                ours[i],
+                theirs[i],
+                self._tolerance,
+                functools.partial(evidence.exact, i),
+                functools.partial(evidence.near_ties, i),
+                summarise=summarise and position < SUMMARISED_OUTPUTS,
+            )
+            for position, i in enumerate(compared)
+        ]
+        if random := random_operations(self._program):
+            reason = f"The model draws random numbers ({random[0]}), so the two sides cannot be compared."
+            judged = [
+                one.model_copy(update={"verdict": "inconclusive", "reason": reason})
+                if one.verdict == "fail"
+                and (ours[i].shape, ours[i].dtype) == (theirs[i].shape, theirs[i].dtype)
+                else one
+                for i, one in zip(compared, judged, strict=True)
+            ]
+        return combine(judged[:count], judged[count:])
+
+    def trial(self, name: str, call: Call) -> Trial:
+        try:
+            eager = self.run_eager(call)
+        except TorchKilnError as error:
+            return Trial(name=name, verdict="skipped", reason=error.message)
+        try:
+            compiled = self.run_compiled(call)
+        except TorchKilnError as error:
+            return Trial(
+                name=name,
+                verdict="fail",
+                reason=f"Eager runs, but the compiled model raises. {error.message}",
+            )
+        parity = self.judge(call, compiled, eager, summarise=False)
+        return Trial(
+            name=name,
+            verdict=parity.verdict,
+            reason=parity.reason,
+            mismatched=sum(one.mismatched for one in parity.outputs + parity.state),
+            max_abs_error=parity.max_abs_error,
+            max_rel_error=parity.max_rel_error,
+        )
+
+
+def combine(outputs: Sequence[OutputParity], state: Sequence[OutputParity]) -> Parity:
+    judged = [*outputs, *state]
+    worst = max(judged, key=lambda one: (SEVERITY[one.verdict], one.max_rel_error), default=None)
+    if worst is None or (
+        worst.verdict == "pass" and all(one.elements == one.eager_non_finite.nan for one in judged)
+    ):
+        return Parity(
+            verdict="inconclusive",
+            reason="There is nothing to compare: the model returns no elements, or only NaN on both sides.",
+            outputs=list(outputs),
+            state=list(state),
+        )
+    reason = worst.reason
+    if len(judged) > 1:
+        alike = sum(one.verdict == worst.verdict for one in judged)
+        outcome = {"pass": "match eager", "fail": "fail", "inconclusive": "cannot be judged"}[worst.verdict]
+        reason = f"{alike} of {len(judged)} results {outcome}. The worst is {worst.name}: {reason}"
+    return Parity(
+        verdict=worst.verdict,
+        reason=reason,
+        max_abs_error=max((one.max_abs_error for one in outputs), default=0.0),
+        max_rel_error=max((one.max_rel_error for one in outputs), default=0.0),
+        outputs=list(outputs),
+        state=list(state),
+    )
+
+
+def with_trials(parity: Parity, trials: Iterable[Trial]) -> Parity:
+    """A failed trial fails the run. An inconclusive one takes nothing from what the real input showed."""
+    tried = list(trials)
+    if not tried:
+        return parity
+    worst = max(tried, key=lambda trial: (SEVERITY[trial.verdict], trial.max_rel_error))
+    update: dict[str, object] = {"trials": tried, "worst_trial": worst.name}
+    if worst.verdict == "fail" and parity.verdict != "fail":
+        update |= {"verdict": "fail", "reason": f"The trial {worst.name!r} fails. {worst.reason}"}
+    return parity.model_copy(update=update)
+
+
+def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,0 +1,65 @@
+"""Further runs of the captured graph, made only when the judge asks, to tell rounding from a fault."""
+
+import functools
+
+import torch
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._parity.judge import judge_output
+from torchkiln._parity.ties import shaken_results
+from torchkiln.frontend.evaluation import evaluate, leaves
+from torchkiln.frontend.program import Program
+
+
+class Evidence:
+    """An index counts the outputs, then the inputs and state as the call leaves them.
+
+    The graph is our own conversion of the model. If that is faulty, the graph agrees with the compiled
+    code and makes eager look like the side that errs, so it testifies only where it agrees with eager.
+    """
+
+    def __init__(self, program: Program, tensors: list[torch.Tensor], eager: list[torch.Tensor]) -> None:
+        self._program, self._tensors, self._eager = program, tensors, eager
+
+    def exact(self, index: int) -> torch.Tensor | None:
+        if self._float64 is None:
+            return None
+        exact = self._float64[index]
+        faithful = judge_output(
+            "", self._eager[index], self._plain[index], exact=lambda: exact, summarise=False
+        )
+        return exact if faithful.verdict == "pass" else None
+
+    def near_ties(self, index: int) -> torch.Tensor | None:
+        plain = self._plain[index]
+        if plain.shape != self._eager[index].shape:
+            return None
+        turned = torch.zeros_like(plain, dtype=torch.bool)
+        for run in (self._float64, *self._shaken):
+            if run and run[index].shape == plain.shape:
+                turned |= run[index] != plain
+        return turned
+
+    @functools.cached_property
+    def _plain(self) -> list[torch.Tensor]:
+        return self._observed(evaluate(self._program, self._tensors), self._tensors)
+
+    @functools.cached_property
+    def _float64(self) -> list[torch.Tensor] | None:
+        try:
+            results = evaluate(self._program, self._tensors, float64=True)
+        except TorchKilnError:
+            return None
+        return self._observed(results, [t.double() if t.is_floating_point() else t for t in self._tensors])
+
+    @functools.cached_property
+    def _shaken(self) -> list[list[torch.Tensor]]:
+        try:
+            runs = shaken_results(self._program, self._tensors)
+            return [self._observed(results, self._tensors) for results in runs]
+        except (RuntimeError, IndexError):  # a turned tie can make an index invalid
+            return []
+
+    def _observed(self, results: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = [tensor.clone() for tensor in tensors]
+        return [*leaves(self._program.signature.rebuild(results, tensors)), *tensors]

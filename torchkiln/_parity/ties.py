@@ -1,0 +1,66 @@
+"""Finding the integers that rounding can change, such as the argmax of two nearly equal scores."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from torchkiln._parity.errors import typical_magnitude
+from torchkiln._parity.judge import RELATIVE_TOLERANCE
+from torchkiln.frontend.evaluation import run_node
+from torchkiln.frontend.program import Program
+
+NOISE_SEEDS = 4
+_STEP_FUNCTIONS = {"ceil", "floor", "floor_divide", "round", "sign", "trunc"}
+
+
+def shaken_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """The graph's results with noise the size of the tolerance on the floats behind each decision.
+
+    Each noise comes with its negation, so one of the two turns a tie that is much closer than the noise.
+    """
+    operands = [tensor.detach() for tensor in (*(weight.read() for weight in program.weights), *tensors)]
+    for seed in range(NOISE_SEEDS):
+        for sign in (1, -1):
+            yield _run_shaken(program, operands, torch.Generator().manual_seed(seed), sign)
+
+
+def _run_shaken(
+    program: Program, operands: Sequence[torch.Tensor], generator: torch.Generator, sign: int
+) -> list[torch.Tensor]:
+    values: dict[fx.Node, Any] = dict(zip(program.placeholders, operands, strict=True))
+    for node in program.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = program.subgraphs[str(node.target)]
+        elif node.op == "call_function":
+            given = {source: values[source] for source in node.all_input_nodes}
+            if _decides(node):
+                given |= {
+                    source: _shake(values[source], generator, sign) for source in filter(_computed, given)
+                }
+            values[node] = run_node(node, given)
+    return [values[node] for node in program.results]
+
+
+def _shake(value: Any, generator: torch.Generator, sign: int) -> Any:
+    if not isinstance(value, torch.Tensor) or value.dtype not in RELATIVE_TOLERANCE:
+        return value
+    noise = sign * (2 * torch.rand(value.shape, generator=generator) - 1)
+    shaken = value + noise * RELATIVE_TOLERANCE[value.dtype] * (value.abs() + typical_magnitude(value))
+    # Whole numbers (a ReLU's zeros, a count) and infinities were not rounded, so a tie of them is real.
+    return torch.where(value == value.round(), value, shaken.to(value.dtype))
+
+
+def _decides(node: fx.Node) -> bool:
+    values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name in _STEP_FUNCTIONS or any(not value.is_floating_point() for value in values)
+
+
+def _computed(node: fx.Node) -> bool:
+    """False for an input or weight, and for a view of one: both sides see the same bits there."""
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function"

@@ -1,0 +1,89 @@
+"""Where a compiled model's time goes, against what the machine can do."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from torchkiln._compiled import CompiledModel, as_array
+from torchkiln._report import KernelTime, Layer, Profile
+from torchkiln._timing import cpu_name
+from torchkiln.backend.cache import DiskCache
+from torchkiln.backend.runtime.manifest import KernelProfile
+from torchkiln.frontend.model import Call
+from torchkiln.frontend.program import origin_of
+
+if TYPE_CHECKING:
+    from torchkiln.backend.peak import Peak
+
+
+def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:
+    """None for a pipeline whose kernels cannot be told apart."""
+    tensors = [*compiled._flatten(call.args, call.kwargs), *compiled._state]
+    measured = compiled._instance.profile(*map(as_array, tensors))
+    if not measured:
+        return None
+    peak = machine_peak(compiled._threads, cache_dir)
+    layers = _layers(compiled._build.program.graph)
+    total = sum(kernel.seconds for kernel in measured)
+    return Profile(
+        peak_gflops=peak.gflops,
+        peak_gigabytes_per_second=peak.gigabytes_per_second,
+        kernels=[
+            _kernel_time(
+                kernel, [layers[node] for node in kernel.kernel.nodes if node in layers], total, peak
+            )
+            for kernel in measured
+        ],
+    )
+
+
+@functools.cache
+def machine_peak(threads: int, cache_dir: Path | None) -> Peak:
+    """Measured once for each processor and thread count."""
+    from torchkiln.backend.peak import Peak, measure_peak
+
+    if cache_dir is None:
+        return measure_peak(threads)
+    cache, key = DiskCache(cache_dir), f"peak of {threads} threads on {cpu_name()}"
+    if stored := cache.get(key):
+        return Peak(*json.loads(stored))
+    peak = measure_peak(threads)
+    cache.put(key, json.dumps(dataclasses.astuple(peak)).encode())
+    return peak
+
+
+def _layers(graph: torch.fx.Graph) -> dict[str, Layer]:
+    origins = {node.name: origin_of(node) for node in graph.nodes if node.op == "call_function"}
+    return {
+        name: Layer(
+            node=name,
+            op=origin.op,
+            module=origin.module,
+            source=f"{origin.file}:{origin.line}" * bool(origin.file),
+        )
+        for name, origin in origins.items()
+    }
+
+
+def _kernel_time(measured: KernelProfile, layers: Sequence[Layer], total_s: float, peak: Peak) -> KernelTime:
+    nanoseconds = max(measured.seconds * 1e9, 1.0)
+    gflops, gigabytes = measured.flops / nanoseconds, measured.bytes / nanoseconds
+    of_compute, of_memory = gflops / peak.gflops, gigabytes / peak.gigabytes_per_second
+    return KernelTime(
+        name=measured.kernel.name,
+        kind=measured.kernel.kind,
+        ms=measured.seconds * 1e3,
+        share_of_time=measured.seconds / total_s if total_s else 0.0,
+        gflops=gflops,
+        gigabytes_per_second=gigabytes,
+        bound="compute" if of_compute >= of_memory else "memory",
+        share_of_peak=max(of_compute, of_memory),
+        layers=list(layers),
+    )

@@ -1,0 +1,209 @@
+"""One whole run: compile, compare with eager, time. The CLI, the service and `compare` all come here."""
+
+import contextlib
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+
+from torchkiln._build import Build, OnStage, build
+from torchkiln._compiled import CompiledModel
+from torchkiln._errors import TorchKilnError
+from torchkiln._inputs.binding import choose_call
+from torchkiln._inputs.files import unpacked_size
+from torchkiln._inputs.generated import variations
+from torchkiln._options import Limits, RunOptions
+from torchkiln._parity.check import Checker, output_name, with_trials
+from torchkiln._parity.judge import Tolerance
+from torchkiln._profile import profile_kernels
+from torchkiln._report import ModelInfo, Output, Profile, Report, StageTime, Timing
+from torchkiln._snapshots import copy_call, restoring
+from torchkiln._timing import Samples, cpu_name, keep_heap, latencies, time_in_turns, torch_threads
+from torchkiln._values import inline_output, tensor_info
+from torchkiln.backend.options import Options
+from torchkiln.frontend.loading import load
+from torchkiln.frontend.model import Call, Model
+
+Lease = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A loaded model, with the call to run it on."""
+
+    model: Model
+    info: ModelInfo
+    call: Call
+    dynamic_shapes: Any = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunResult:
+    report: Report
+    build: Build
+    outputs: list[torch.Tensor]
+    eager_outputs: list[torch.Tensor]
+
+    @property
+    def mlir(self) -> str:
+        """What the backend was given. It holds no weights."""
+        return self.build.lowered.mlir
+
+    def ir(self, stage: str) -> str:
+        return self.build.ir(stage)
+
+    def save_outputs(self, path: Path, of: Literal["compiled", "eager"] = "compiled") -> None:
+        outputs = self.outputs if of == "compiled" else self.eager_outputs
+        # safetensors refuses tensors that share memory, as eager's results may.
+        named = {
+            output_name(i): t.detach().clone(memory_format=torch.contiguous_format)
+            for i, t in enumerate(outputs)
+        }
+        path.write_bytes(safetensors.torch.save(named))
+
+
+def run_files(
+    model: Path,
+    inputs: Path | None,
+    options: RunOptions,
+    *,
+    model_name: str = "",
+    limits: Limits | None = None,
+    cache_dir: Path | None = None,
+    on_stage: OnStage = lambda stage: None,
+    timing_lease: Lease = contextlib.nullcontext,
+) -> RunResult:
+    """`on_stage` hears of each stage as it begins. `timing_lease` is held while anything is being timed."""
+    with torch_threads(options.threads):
+        job = open_job(model, inputs, options, limits or Limits(), model_name, on_stage)
+    return run_job(
+        job, options, limits=limits, cache_dir=cache_dir, on_stage=on_stage, timing_lease=timing_lease
+    )
+
+
+def open_job(
+    path: Path,
+    inputs: Path | None,
+    options: RunOptions,
+    limits: Limits,
+    name: str = "",
+    on_stage: OnStage = lambda stage: None,
+) -> Job:
+    on_stage("load")
+    model, info = open_model(path, limits, name)
+    on_stage("inputs")
+    call, notes = choose_call(model, inputs, options, limits)
+    return Job(model, info, call, options.dynamic_shapes, tuple(notes))
+
+
+def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, ModelInfo]:
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise TorchKilnError(
+            f"The model file {path} cannot be read: {error.strerror}.", code="unreadable_model", stage="load"
+        ) from None
+    limits.check_unpacked("The model file", unpacked_size(path))
+    model = load(path)
+    return model, ModelInfo(id=digest, name=name or path.name, format=model.format)
+
+
+def run_job(
+    job: Job,
+    options: RunOptions,
+    *,
+    limits: Limits | None = None,
+    cache_dir: Path | None = None,
+    on_stage: OnStage = lambda stage: None,
+    timing_lease: Lease = contextlib.nullcontext,
+) -> RunResult:
+    with torch_threads(options.threads) as threads:
+        backend = Options(pipeline=options.pipeline, cache_dir=cache_dir)
+        built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
+        started = time.perf_counter()
+        compiled = CompiledModel(built, threads)
+        stages = [*built.stages, StageTime(stage="pack weights", seconds=time.perf_counter() - started)]
+        notes = [*job.model.notes, *job.notes, *built.notes]
+
+        on_stage("run")
+        checker = Checker(job.model, compiled, Tolerance.given(options.rtol, options.atol))
+        eager = checker.run_eager(job.call)
+        ours = checker.run_compiled(job.call)
+
+        on_stage("parity")
+        trials = (checker.trial(name, call) for name, call in variations(job.call, options))
+        parity = with_trials(checker.judge(job.call, ours, eager), trials)
+
+        timing = Timing(
+            threads=threads,
+            compile_s=sum(stage.seconds for stage in stages),
+            cached=built.executable.cached,
+            compile_stages=stages,
+            cpu=cpu_name(),
+        )
+        profile: Profile | None = None
+        if options.timing_budget_s:
+            on_stage("timing")
+            with timing_lease():
+                profile = profile_kernels(compiled, job.call, cache_dir)
+                timing = _timed(timing, job, compiled, options.timing_budget_s, notes)
+
+    signature = built.program.signature
+    inputs = zip(signature.inputs, signature.flatten(job.call.args, job.call.kwargs), strict=True)
+    report = Report(
+        model=job.info,
+        inputs=[tensor_info(spec.name, tensor) for spec, tensor in inputs],
+        outputs=_inline(ours.outputs),
+        eager_outputs=_inline(eager.outputs),
+        parity=parity,
+        timing=timing,
+        lowering=built.counts,
+        profile=profile,
+        notes=list(dict.fromkeys(notes)),
+    )
+    return RunResult(report, built, ours.outputs, eager.outputs)
+
+
+def _inline(outputs: Sequence[torch.Tensor]) -> list[Output]:
+    return [inline_output(output_name(index), tensor) for index, tensor in enumerate(outputs)]
+
+
+def _timed(timing: Timing, job: Job, compiled: CompiledModel, budget_s: float, notes: list[str]) -> Timing:
+    program = compiled._build.program
+    try:
+        samples = _sample(job, compiled, budget_s)
+    except Exception as error:
+        if not program.signature.mutated:
+            raise
+        notes.append(f"Timing was skipped: the model changes its state, and a repeated call raised: {error}")
+        return timing
+    if samples.overlapped:
+        notes.append("Other work used the same cores during timing, so the times are uncertain.")
+    ours, theirs = latencies(samples.seconds)
+    measured = {
+        "compiled_ms": ours,
+        "eager_ms": theirs,
+        "speedup": theirs.median / ours.median,
+        "samples": len(samples.seconds[0]),
+        "overlapped": samples.overlapped,
+    }
+    return timing.model_copy(update=measured)
+
+
+def _sample(job: Job, compiled: CompiledModel, budget_s: float) -> Samples:
+    keep_heap()
+    ours, theirs = copy_call(job.call), copy_call(job.call)
+    sides = [
+        functools.partial(compiled, *ours.args, **ours.kwargs),
+        functools.partial(job.model.eager, *theirs.args, **theirs.kwargs),
+    ]
+    with restoring(compiled._build.program.state), torch.inference_mode():
+        return time_in_turns(sides, budget_s)
