@@ -1,0 +1,69 @@
+"""From a captured program to the MLIR that the backend compiles.
+
+Program --decompose--> steps --+-- tosa.py allows it: Torch dialect --torch-mlir--> TOSA
+                               +-- otherwise: its rule in rules/ -----------------> Linalg
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import fx
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.lowering.decompose import decompose
+from torchkiln.frontend.lowering.emit import emit_module, torch_text
+from torchkiln.frontend.lowering.steps import Decomposed
+from torchkiln.frontend.program import Program, origin_of
+
+__all__ = ["Lowered", "lower"]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`routes` gives "tosa" or "direct" for each of the model's operations, by FX node name.
+
+    An operation is "tosa" only if all its steps are. One that needs no code, such as dropout in evaluation
+    mode, has no route.
+    """
+
+    mlir: str
+    routes: dict[str, str]
+    _decomposed: Decomposed
+
+    @property
+    def tosa(self) -> int:
+        return sum(route == "tosa" for route in self.routes.values())
+
+    @property
+    def direct(self) -> int:
+        return len(self.routes) - self.tosa
+
+    def ir(self, stage: Literal["torch", "tosa"]) -> str:
+        return torch_text(self._decomposed) if stage == "torch" else self.mlir
+
+
+def lower(program: Program) -> Lowered:
+    """Raises one error that lists every operation that cannot be compiled."""
+    decomposed = decompose(program)
+    emitted = emit_module(decomposed)
+    if emitted.refusals:
+        raise _unsupported(
+            [(node, emitted.refusals[node]) for node in program.graph.nodes if node in emitted.refusals]
+        )
+    return Lowered(emitted.text, emitted.routes, decomposed)
+
+
+def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:
+    lines = dict.fromkeys(
+        f"- {origin_of(node)}" + (f" ({reason})" if reason else "") for node, reason in refusals
+    )
+    count = "1 operation" if len(lines) == 1 else f"{len(lines)} operations"
+    hint = "Replace these operations, or move them out of the model. docs/operators.md lists what compiles."
+    if any("random" in reason for _, reason in refusals):
+        hint = f"If the model was left in training mode, call eval() before saving it. {hint}"
+    return TorchKilnError(
+        "\n".join([f"The model has {count} that cannot be compiled:", *lines]),
+        code="unsupported_operation",
+        stage="import",
+        hint=hint,
+    )

@@ -1,0 +1,28 @@
+"""Our own decompositions, written in PyTorch. They go before PyTorch's, which give forms that fuse badly.
+
+One takes the operation's arguments and calls simpler operations on them. It may return NotImplemented to leave
+the operation to its direct rule or to PyTorch's decomposition, or raise `Unsupported`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchkiln.frontend.lowering.decompositions import (
+    activations,
+    attention,
+    convolution,
+    indexing,
+    normalisation,
+    recurrent,
+    shapes,
+)
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **activations.DECOMPOSITIONS,
+    **attention.DECOMPOSITIONS,
+    **convolution.DECOMPOSITIONS,
+    **indexing.DECOMPOSITIONS,
+    **normalisation.DECOMPOSITIONS,
+    **recurrent.DECOMPOSITIONS,
+    **shapes.DECOMPOSITIONS,
+}

@@ -1,0 +1,80 @@
+"""Linear layers and attention, in terms of `matmul`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchkiln.frontend.lowering.decompositions.normalisation import safe_softmax
+from torchkiln.frontend.lowering.decompositions.precision import in_float32
+from torchkiln.frontend.lowering.steps import Unsupported
+
+aten = torch.ops.aten
+
+
+@in_float32
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = x @ weight.t()
+    return product if bias is None else product + bias
+
+
+@in_float32
+def _add_product(addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if not left.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
+    product = left @ right if alpha == 1 else (left @ right) * alpha
+    if beta == 0:  # the addend is then ignored, NaN and all
+        return product
+    return product + (addend if beta == 1 else addend * beta)
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    *batch, own, length, width = x.shape
+    return (
+        x
+        if own == heads
+        else x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).flatten(-4, -3)
+    )
+
+
+@in_float32
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout > 0:
+        raise Unsupported("it is random")
+    if enable_gqa:
+        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
+    scores = (query @ key.transpose(-1, -2)) * (
+        1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
+    )
+    if causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, scores.new_zeros(()), -math.inf)
+        scores = scores + mask
+    return safe_softmax(scores, -1) @ value  # type: ignore[no-any-return]
+
+
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, attn_mask: Any, scale: Any
+) -> tuple[Tensor, None]:
+    return _attention(query, key, value, attn_mask, dropout, causal, scale, enable_gqa=True), None
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.linear: _linear,
+    **dict.fromkeys((aten.addmm.default, aten.baddbmm.default, aten.addmv.default), _add_product),
+    aten.scaled_dot_product_attention: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu: _flash_attention,
+}

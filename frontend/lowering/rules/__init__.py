@@ -1,0 +1,68 @@
+"""Direct lowerings to Linalg, one rule for each primitive operation.
+
+A rule is `rule(builder, out, *arguments)`. `out` has the shape and dtype of the first result, and the arguments
+are the operation's own, with a `Tensor` for each tensor. It returns a Tensor or a tuple of them, or raises
+`Unsupported`. Tables are keyed by one overload, or by a whole operator where all its overloads fit.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch._ops import OpOverload
+
+from torchkiln.frontend.lowering.builder import Builder, Tensor
+from torchkiln.frontend.lowering.rules import (
+    contractions,
+    factories,
+    gathers,
+    pointwise,
+    pooling,
+    reductions,
+    resizing,
+    scans,
+    scatters,
+    views,
+)
+from torchkiln.frontend.lowering.steps import Step, Unsupported, leaves, unbind
+
+Entry = TypeVar("Entry")
+
+RULES: dict[Any, Callable[..., Any]] = {
+    **contractions.RULES,
+    **factories.RULES,
+    **gathers.RULES,
+    **pointwise.RULES,
+    **pooling.RULES,
+    **reductions.RULES,
+    **resizing.RULES,
+    **scans.RULES,
+    **scatters.RULES,
+    **views.RULES,
+}
+
+# `out` already has the dtype, and values have no place or layout in memory until the backend gives them one.
+_STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+def find(table: Mapping[Any, Entry], op: OpOverload) -> Entry | None:
+    return table.get(op) or table.get(op.overloadpacket)
+
+
+def rule_for(op: OpOverload) -> Callable[..., Any] | None:
+    return find(RULES, op)
+
+
+def apply_rule(builder: Builder, step: Step, args: dict[str, Any]) -> list[Tensor]:
+    """`args` is `step.args` with a Tensor for each value."""
+    rule = rule_for(step.op)
+    assert rule is not None
+    positional, keywords = unbind(step.op, args)
+    keywords = {name: value for name, value in keywords.items() if name not in _STORAGE_KEYWORDS}
+    returned = rule(builder, step.results[0] if step.results else None, *positional, **keywords)
+    results = []
+    for found, wanted in zip(leaves(returned), step.results, strict=True):
+        sizes = zip(found.shape, wanted.shape, strict=True)
+        if any(isinstance(one, int) and isinstance(other, int) and one != other for one, other in sizes):
+            raise Unsupported(f"its rule gives shape {found.shape}, not {wanted.shape}")
+        results.append(builder.retype(builder.cast(found, wanted.dtype), wanted.shape))
+    return results

@@ -1,0 +1,137 @@
+"""Reads at positions that a tensor gives. Every position is checked, and none is read out of bounds."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.rules.pointwise import common_type
+from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.sizes import require, smaller
+from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+
+aten = torch.ops.aten
+
+
+def checked(b: Builder, positions: Tensor, size: Size, *, from_end: bool = False) -> Tensor:
+    """Positions that are safe to use on an axis of `size`. Negative ones are errors unless `from_end`."""
+    if positions.dtype in (torch.bool, torch.uint8):
+        raise Unsupported("the number of elements that a mask selects depends on the data")
+    if size == 0 and not positions.empty:
+        raise Unsupported("it indexes an axis with no elements")
+    if not isinstance(size, int):
+        require(b, smaller(math.prod(positions.shape), 1) - 1, size, "index {0} is out of range for size {1}")
+
+    def element(index: Index) -> Scalar:
+        given, limit = b.load(positions, index).to(torch.int64), b.scalar(size)
+        position = where(given < 0, given + limit, given) if from_end else given
+        valid = (position >= 0) & (position < limit)
+        check(valid, "index {0} is out of range for size {1}", given, limit)
+        return where(valid, position, 0)
+
+    return b.tabulate(positions.shape, torch.int64, element)
+
+
+def at_least_1d(b: Builder, x: Tensor) -> Tensor:
+    return x if x.rank else b.reshape(x, [1])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What `x[indices]` selects: its shape, and for each index into it the index into `x`."""
+
+    shape: list[Size]
+    source: Callable[[Index], Index]
+
+
+def select(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Selection:
+    """The indices broadcast together. Their axes replace the indexed ones if those are adjacent, or else lead."""
+    given = {
+        n: checked(b, each, x.shape[n], from_end=True) for n, each in enumerate(indices) if each is not None
+    }
+    rank = max(each.rank for each in given.values())
+    shapes = [[1] * (rank - each.rank) + list(each.shape) for each in given.values()]
+    common = [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True)]
+    first = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    others = [size for axis, size in enumerate(x.shape) if axis not in given]
+
+    def source(index: Index) -> Index:
+        shared, rest = index[first : first + rank], index[:first] + index[first + rank :]
+        return [
+            b.broadcast(given[n], shared, torch.int64) if n in given else rest.pop(0) for n in range(x.rank)
+        ]
+
+    return Selection(others[:first] + common + others[first:], source)
+
+
+def _index(b: Builder, out: Value, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    selection = select(b, x, indices)
+    return b.tabulate(out.shape, x.dtype, lambda index: b.load(x, selection.source(index)))
+
+
+def _embedding(b: Builder, out: Value, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    rows = checked(b, ids, table.shape[0])
+    return b.tabulate(
+        out.shape, out.dtype, lambda index: b.load(table, [b.load(rows, index[:-1]), index[-1]])
+    )
+
+
+def _index_select(b: Builder, out: Value, x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    x = at_least_1d(b, x)
+    safe = checked(b, at_least_1d(b, positions), x.shape[axis])
+    shape = replaced(x.shape, axis, safe.shape[0])
+    return b.reshape(
+        b.tabulate(shape, x.dtype, lambda i: b.load(x, replaced(i, axis, b.load(safe, [i[axis]])))), out.shape
+    )
+
+
+def _gather(b: Builder, out: Value, x: Tensor, axis: int, positions: Tensor, sparse_grad: bool) -> Tensor:
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    x = at_least_1d(b, x)
+    safe = checked(b, at_least_1d(b, positions), x.shape[axis])
+    return b.reshape(
+        b.tabulate(safe.shape, x.dtype, lambda i: b.load(x, replaced(i, axis, b.load(safe, i)))), out.shape
+    )
+
+
+def _search_sorted(
+    b: Builder,
+    out: Value,
+    edges: Tensor,
+    wanted: Any,
+    right: bool,
+    side: Any = None,
+    sorter: Any = None,
+    **_: Any,
+) -> Tensor:
+    """Binary search, unrolled for the longest row that the sizes allow."""
+    if sorter is not None:
+        raise Unsupported("a sorter is not supported")
+    length = edges.shape[-1]
+    dtype = common_type(edges, wanted)
+
+    def element(index: Index) -> Scalar:
+        number, low, high = b.broadcast(wanted, index, dtype), b.scalar(0), b.scalar(length)
+        for _ in range(length.bit_length() if isinstance(length, int) else 40):
+            middle = (low + high) / 2
+            row = index[: edges.rank - 1]
+            edge = b.load(edges, [*row, middle.minimum(b.scalar(length - 1))]).to(dtype)
+            before = (edge > number) if right or side == "right" else (edge >= number)
+            low, high = where(~before & (low < high), middle + 1, low), where(before, middle, high)
+        return low
+
+    return b.tabulate(out.shape, out.dtype, element)
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.index.Tensor, aten._unsafe_index), _index),
+    aten.embedding: _embedding,
+    aten.index_select.default: _index_select,
+    aten.gather.default: _gather,
+    aten.searchsorted: _search_sorted,
+    aten.bucketize: lambda b, out, wanted, edges, **options: _search_sorted(b, out, edges, wanted, **options),
+}

@@ -1,0 +1,215 @@
+"""Max and average pooling over the last one, two or three axes."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
+from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
+from torchkiln.frontend.lowering.sizes import floor_divide, smaller
+from torchkiln.frontend.lowering.steps import Size, Value
+
+aten = torch.ops.aten
+
+
+def per_axis(numbers: Any, count: int) -> list[Any]:
+    """One number may stand for all the axes."""
+    numbers = list(numbers) if isinstance(numbers, Sequence) else [numbers]
+    return numbers * count if len(numbers) == 1 else numbers
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A window that slides along one axis."""
+
+    size: Size
+    stride: Size
+    padding: int
+    dilation: int
+
+    def place(self, position: Any, tap: Any) -> Any:
+        """In the padded input."""
+        return position * self.stride + tap * self.dilation
+
+    def overhang(self, length: Size, positions: Size) -> Size:
+        """Padding after the input that is enough for the last window, which in ceiling mode may stick out."""
+        needed = self.place(positions - 1, self.size - 1) + 1 - length - self.padding
+        return max(needed, 0) if isinstance(needed, int) else self.padding + self.stride - 1
+
+
+def _windows(count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[_Window]:
+    lists = [per_axis(numbers, count) for numbers in (size, stride or size, padding or 0, dilation or 1)]
+    return [_Window(*numbers) for numbers in zip(*lists, strict=True)]
+
+
+def _padded(
+    b: Builder, out: Value, x: Tensor, windows: list[_Window], number: float
+) -> Callable[..., Scalar]:
+    """A function that reads one tap of one window."""
+    lead = x.rank - len(windows)
+    after = [window.overhang(x.shape[n], out.shape[n]) for n, window in enumerate(windows, lead)]
+    before = [window.padding for window in windows]
+    padded = b.pad(b.cast(x, widened(x.dtype)), [0] * lead + before, [0] * lead + after, number)
+    return lambda index, taps: b.load(
+        padded, index[:lead] + list(map(_Window.place, windows, index[lead:], taps))
+    )
+
+
+def _flat(places: Sequence[Scalar], lengths: Sequence[Scalar]) -> Scalar:
+    flat = places[0]
+    for place, length in zip(places[1:], lengths[1:], strict=True):
+        flat = flat * length + place
+    return flat
+
+
+def _with_indices(
+    b: Builder,
+    x: Tensor,
+    best: Tensor,
+    extents: Sequence[Size],
+    tap: Callable[[Index, Index], tuple[Any, ...]],
+) -> tuple[Tensor, Tensor]:
+    """`tap` gives an element, its place on each pooled axis and whether that is inside the window.
+
+    Eager keeps the first of equal numbers, but the last NaN.
+    """
+
+    def rank(index: Index, taps: Index) -> Scalar:
+        element, places, inside = tap(index, taps)
+        flat = _flat(places, [b.scalar(length) for length in x.shape[-len(extents) :]])
+        chosen = inside & (element.eq(b.load(best, index)) | element.is_nan())
+        return where(chosen, where(element.is_nan(), -flat, flat), highest(torch.int64))
+
+    ranks = b.reduce(best.shape, torch.int64, extents, rank, Scalar.minimum, highest(torch.int64))
+    return best, b.tabulate(best.shape, torch.int64, lambda index: abs(b.load(ranks, index)))
+
+
+def _max_pool(count: int, indices: bool = False) -> Callable[..., Any]:
+    def rule(
+        b: Builder, out: Value, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, _: bool
+    ) -> Any:
+        windows = _windows(count, size, stride, padding, dilation)
+        read, extents = _padded(b, out, x, windows, lowest(x.dtype)), [window.size for window in windows]
+        best = b.reduce(out.shape, widened(x.dtype), extents, read, Scalar.maximum, lowest(x.dtype))
+
+        def tap(index: Index, taps: Index) -> tuple[Scalar, list[Scalar], Scalar]:
+            axes = zip(windows, index[-count:], taps, strict=True)
+            places = [
+                b.scalar(window.place(position, tap) - window.padding) for window, position, tap in axes
+            ]
+            inside = [
+                (p >= 0) & (p < b.scalar(length)) for p, length in zip(places, x.shape[-count:], strict=True)
+            ]
+            return read(index, taps), places, functools.reduce(operator.and_, inside)
+
+        return _with_indices(b, x, best, extents, tap) if indices else best
+
+    return rule
+
+
+def _average_pool(count: int) -> Callable[..., Tensor]:
+    def rule(
+        b: Builder,
+        out: Value,
+        x: Tensor,
+        size: Any,
+        stride: Any,
+        padding: Any,
+        ceiling: bool,
+        count_padding: bool,
+        divisor: Size | None = None,
+    ) -> Tensor:
+        windows = _windows(count, size, stride, padding)
+        extents = [window.size for window in windows]
+        total = b.reduce(out.shape, widened(x.dtype), extents, _padded(b, out, x, windows, 0))
+        if not divisor and not ceiling and (count_padding or not any(window.padding for window in windows)):
+            divisor = math.prod(extents)
+
+        def covered(window: _Window, position: Any, length: Size) -> Scalar:
+            start, margin = (
+                b.scalar(position * window.stride - window.padding),
+                window.padding * count_padding,
+            )
+            return (start + b.scalar(window.size)).minimum(b.scalar(length + margin)) - start.maximum(-margin)
+
+        def mean(index: Index) -> Scalar:
+            sides = map(covered, windows, index[-count:], x.shape[-count:])
+            return b.load(total, index) / b.scalar(
+                divisor or functools.reduce(operator.mul, sides), total.dtype
+            )
+
+        return b.tabulate(out.shape, out.dtype, mean)
+
+    return rule
+
+
+class _Adaptive:
+    """Windows of uneven length that together cover the input."""
+
+    def __init__(self, b: Builder, out: Value, x: Tensor, count: int) -> None:
+        self._b, self._x, self._count = b, x, count
+        self._axes = list(zip(x.shape[-count:], out.shape[-count:], strict=True))
+        self.extents = [
+            smaller(floor_divide(length, max(parts, 1)) + 2, length) for length, parts in self._axes
+        ]
+
+    def spans(self, index: Index) -> list[tuple[Scalar, Scalar]]:
+        """Where the window starts and ends on each axis."""
+        scalar = self._b.scalar
+        return [
+            (scalar(i * length) / scalar(parts), scalar((i + 1) * length + parts - 1) / scalar(parts))
+            for i, (length, parts) in zip(index[-self._count :], self._axes, strict=True)
+        ]
+
+    def tap(self, index: Index, taps: Index) -> tuple[Scalar, list[Scalar], Scalar]:
+        spans = self.spans(index)
+        wanted = [(start + self._b.scalar(tap), end) for (start, end), tap in zip(spans, taps, strict=True)]
+        places = [place.minimum(end - 1) for place, end in wanted]
+        inside = functools.reduce(operator.and_, [place < end for place, end in wanted])
+        element = self._b.load(self._x, index[: -self._count] + places).to(widened(self._x.dtype))
+        return element, places, inside
+
+
+def _adaptive_average(count: int) -> Callable[..., Tensor]:
+    def rule(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
+        windows = _Adaptive(b, out, x, count)
+
+        def term(index: Index, taps: Index) -> Scalar:
+            element, _, inside = windows.tap(index, taps)
+            return where(inside, element, 0)
+
+        def mean(index: Index) -> Scalar:
+            area = functools.reduce(operator.mul, [end - start for start, end in windows.spans(index)])
+            return b.load(total, index) / area.to(total.dtype)
+
+        total = b.reduce(out.shape, widened(x.dtype), windows.extents, term)
+        return b.tabulate(out.shape, out.dtype, mean)
+
+    return rule
+
+
+def _adaptive_max(count: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    def rule(b: Builder, out: Value, x: Tensor, _: Any) -> tuple[Tensor, Tensor]:
+        windows = _Adaptive(b, out, x, count)
+        wide, extents = widened(x.dtype), windows.extents
+        best = b.reduce(
+            out.shape, wide, extents, lambda *at: windows.tap(*at)[0], Scalar.maximum, lowest(wide)
+        )
+        return _with_indices(b, x, best, extents, windows.tap)
+
+    return rule
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    **{getattr(aten, f"max_pool{n}d"): _max_pool(n) for n in (1, 2, 3)},
+    **{getattr(aten, f"max_pool{n}d_with_indices"): _max_pool(n, indices=True) for n in (1, 2, 3)},
+    **{getattr(aten, f"avg_pool{n}d"): _average_pool(n) for n in (1, 2, 3)},
+    **{getattr(aten, f"adaptive_avg_pool{n}d"): _adaptive_average(n) for n in (1, 2, 3)},
+    **{getattr(aten, f"_adaptive_avg_pool{n}d"): _adaptive_average(n) for n in (2, 3)},
+    **{getattr(aten, f"adaptive_max_pool{n}d"): _adaptive_max(n) for n in (1, 2, 3)},
+}

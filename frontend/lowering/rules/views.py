@@ -1,0 +1,240 @@
+"""Operations that move elements without computing."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.sizes import larger, require, smaller
+from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+# The shape of the result says all that there is to know about these.
+RESHAPES = (
+    *(
+        aten.view.default,
+        aten._unsafe_view,
+        aten.view_as,
+        aten.view_copy.default,
+        aten.reshape,
+        aten.reshape_as,
+    ),
+    *(aten._reshape_alias, aten.flatten.using_ints, aten.unflatten.int, aten.ravel),
+    *(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy),
+    *(prims.reshape, prims.squeeze, prims.split_dim, prims.collapse, prims.collapse_view),
+)
+# And of these, the result's dtype does.
+_COPIES = (
+    *(
+        aten.to,
+        aten._to_copy,
+        aten.type_as,
+        aten.clone,
+        aten.contiguous,
+        aten.alias,
+        aten.alias_copy,
+        aten.detach,
+    ),
+    *(
+        aten.detach_copy,
+        aten.lift_fresh,
+        aten.lift_fresh_copy,
+        aten.resolve_conj,
+        aten.resolve_neg,
+        aten.conj,
+    ),
+    *(prims.convert_element_type, prims.clone, prims.view_of, prims.device_put),
+)
+
+
+def _expand(b: Builder, out: Value, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    if x.shape == out.shape:
+        return x
+    return b.tabulate(out.shape, out.dtype, lambda index: b.broadcast(x, index, out.dtype))
+
+
+def _broadcast_in_dim(b: Builder, out: Value, x: Tensor, _: Any, axes: list[int]) -> Tensor:
+    return b.tabulate(
+        out.shape, x.dtype, lambda index: b.broadcast(x, [index[axis] for axis in axes], x.dtype)
+    )
+
+
+def _permute(b: Builder, out: Value, x: Tensor, axes: list[int]) -> Tensor:
+    axes = [axis % x.rank for axis in axes]
+    if axes == sorted(axes):
+        return x
+    return b.tabulate(
+        out.shape, x.dtype, lambda index: b.load(x, [index[axes.index(n)] for n in range(x.rank)])
+    )
+
+
+def from_end(position: Size, size: Size) -> Size:
+    """A position that counts from the end if it is negative."""
+    if isinstance(position, int):
+        return position + size if position < 0 else position
+    if position.is_nonnegative:
+        return position
+    return position + size * smaller(larger(-position, 0), 1)
+
+
+def slice_start(start: Size | None, size: Size) -> Size:
+    return smaller(larger(from_end(start or 0, size), 0), size)
+
+
+def _slice(b: Builder, out: Value, x: Tensor, axis: int, start: Size | None, _: Any, step: Size) -> Tensor:
+    if out.shape == x.shape:
+        return x
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    start = slice_start(start, x.shape[axis])
+    require(b, start + (out.shape[axis] - 1) * step, x.shape[axis], "a slice reaches index {0} of size {1}")
+    return b.slice(x, replaced([0] * x.rank, axis, start), out.shape, replaced([1] * x.rank, axis, step))
+
+
+def _slice_scatter(
+    b: Builder, out: Value, x: Tensor, source: Tensor, axis: int, start: Size | None, _: Any, step: Size
+) -> Tensor:
+    if source.empty:
+        return x
+    if source.shape == x.shape:
+        return source
+    first = slice_start(start, x.shape[axis])
+
+    def element(index: Index) -> Scalar:
+        offset, stride = b.scalar(index[axis] - first), b.scalar(step)
+        place = offset / stride
+        inside = (offset >= 0) & (place < b.scalar(source.shape[axis])) & (offset % stride).eq(0)
+        new = b.load(source, replaced(index, axis, where(inside, place, 0)))
+        return where(inside, new.to(x.dtype), b.load(x, index))
+
+    return b.tabulate(out.shape, x.dtype, element)
+
+
+def _concatenate(b: Builder, out: Value, tensors: list[Tensor], axis: int) -> Tensor:
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    axis %= out.rank
+    filled = [b.cast(x, out.dtype) for x in tensors if not x.empty]
+    parts = [b.retype(x, tuple(replaced(out.shape, axis, x.shape[axis]))) for x in filled]
+    return parts[0] if len(parts) == 1 else b.concatenate(parts, axis, out.shape)
+
+
+def _flip(b: Builder, out: Value, x: Tensor, axes: list[int]) -> Tensor:
+    flipped = {axis % max(x.rank, 1) for axis in axes}
+
+    def element(index: Index) -> Scalar:
+        return b.load(x, [x.shape[axis] - 1 - i if axis in flipped else i for axis, i in enumerate(index)])
+
+    return b.tabulate(out.shape, x.dtype, element)
+
+
+def _repeat(b: Builder, out: Value, x: Tensor, counts: list[Size]) -> Tensor:
+    x = b.reshape(x, [1] * (len(counts) - x.rank) + list(x.shape))
+    pairs = list(itertools.chain(*zip(counts, x.shape, strict=True)))
+    return b.reshape(b.tabulate(pairs, x.dtype, lambda index: b.load(x, index[1::2])), out.shape)
+
+
+def _diagonal(b: Builder, out: Value, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    def element(index: Index) -> Scalar:
+        *others, along = index
+        placed = {first % x.rank: along + max(-offset, 0), second % x.rank: along + max(offset, 0)}
+        return b.load(x, [placed[axis] if axis in placed else others.pop(0) for axis in range(x.rank)])
+
+    return b.tabulate(out.shape, x.dtype, element)
+
+
+def _unfold(b: Builder, out: Value, x: Tensor, axis: int, _: int, step: int) -> Tensor:
+    if x.rank == 0:
+        return _expand(b, out, x)
+    axis %= x.rank
+    return b.tabulate(out.shape, x.dtype, lambda i: b.load(x, replaced(i[:-1], axis, i[axis] * step + i[-1])))
+
+
+def _amounts(x: Tensor, pairs: Sequence[Size]) -> tuple[list[Size], list[Size]]:
+    """PyTorch lists padding in pairs, from the last axis back."""
+    rest = [0] * (x.rank - len(pairs) // 2)
+    return rest + list(pairs[-2::-2]), rest + list(pairs[::-2])
+
+
+def _constant_pad(b: Builder, out: Value, x: Tensor, pairs: list[Size], number: Any) -> Tensor:
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    before, after = _amounts(x, pairs)
+    padded = b.pad(x, [larger(size, 0) for size in before], [larger(size, 0) for size in after], number)
+    if all(larger(size, 0) == size for size in pairs):
+        return padded
+    return b.slice(padded, [larger(-size, 0) for size in before], out.shape, [1] * x.rank)
+
+
+def _edge_pad(fold: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Tensor]:
+    """`fold(position, last)` brings a position outside an axis back into it."""
+
+    def rule(b: Builder, out: Value, x: Tensor, pairs: list[Size]) -> Tensor:
+        before, after = _amounts(x, pairs)
+
+        def source(axis: int, position: Any) -> Any:
+            if before[axis] == after[axis] == 0:
+                return position
+            last = b.scalar(x.shape[axis] - 1)
+            return fold(b.scalar(position - before[axis]), last).minimum(last).maximum(0)
+
+        return b.tabulate(
+            out.shape, x.dtype, lambda index: b.load(x, [source(*each) for each in enumerate(index)])
+        )
+
+    return rule
+
+
+def _reinterpret(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
+    if x.dtype.itemsize != out.dtype.itemsize or torch.bool in (x.dtype, out.dtype):
+        raise Unsupported("only number types of one width can be viewed as each other")
+    return b.tabulate(out.shape, out.dtype, lambda index: b.load(x, index).bits_as(out.dtype))
+
+
+def _assert_sizes(b: Builder, out: None, condition: Any, message: str) -> tuple[()]:
+    if condition is not True:
+        sides = [side for side in getattr(condition, "args", ()) if getattr(side, "is_integer", False)]
+        shown = " ({0} against {1})" if len(sides) == 2 else ""
+        text = f"the model needs {condition}".replace("{", "(").replace("}", ")")
+        check(b.scalar(condition, torch.bool), text + shown, *map(b.scalar, sides[:2]))
+    return ()
+
+
+def _assert_tensor(b: Builder, out: None, x: Tensor, message: str = "an assertion failed") -> tuple[()]:
+    def element(_: Index) -> Scalar:
+        holds = b.load(x, [0] * x.rank).to(torch.bool)
+        check(holds, message.replace("{", "(").replace("}", ")"))
+        return holds
+
+    b.tabulate((), torch.bool, element)
+    return ()
+
+
+_reflect = _edge_pad(lambda position, last: last - abs(last - abs(position)))
+_replicate = _edge_pad(lambda position, _: position)
+
+RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(RESHAPES, lambda b, out, x, *_: b.reshape(x, out.shape)),
+    **dict.fromkeys(_COPIES, lambda b, out, x, *_, **__: x),
+    **dict.fromkeys((aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to), _expand),
+    **dict.fromkeys((aten.permute, aten.permute_copy, prims.transpose), _permute),
+    **dict.fromkeys((aten.slice.Tensor, aten.slice_copy.Tensor), _slice),
+    **dict.fromkeys((aten.cat.default, prims.cat), _concatenate),
+    **dict.fromkeys((aten.flip, prims.rev), _flip),
+    **dict.fromkeys((aten.diagonal.default, aten.diagonal_copy), _diagonal),
+    **dict.fromkeys((aten.unfold, aten.unfold_copy), _unfold),
+    **dict.fromkeys((aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d), _reflect),
+    **dict.fromkeys((aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d), _replicate),
+    aten.copy.default: lambda b, out, _, source, *__: _expand(b, out, source),
+    prims.broadcast_in_dim: _broadcast_in_dim,
+    aten.slice_scatter: _slice_scatter,
+    aten.repeat: _repeat,
+    aten.constant_pad_nd: _constant_pad,
+    aten.view.dtype: _reinterpret,
+    aten._assert_scalar: _assert_sizes,
+    aten._assert_async: _assert_tensor,
+}

@@ -1,0 +1,117 @@
+"""The decomposed program: a list of steps, each one operation that has a rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+Size: TypeAlias = Any  # an int, or a sympy expression over the inputs' dynamic sizes
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Unsupported(Exception):
+    """An operation cannot be compiled with these arguments. The text says why, and may be empty."""
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in the program. Two are the same tensor only if they are the same object."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    def like(cls, tensor: torch.Tensor) -> "Value":
+        return cls(tuple(plain(size) for size in tensor.shape), tensor.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def static(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape
+
+
+@dataclass(frozen=True)
+class Step:
+    """`args` holds every argument of `op` by name, in the schema's order, with defaults filled in."""
+
+    op: OpOverload
+    args: dict[str, Any]
+    results: tuple[Value, ...]
+
+    @property
+    def operands(self) -> list[Value]:
+        return [leaf for leaf in leaves(list(self.args.values())) if isinstance(leaf, Value)]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation of the model and the steps that it became."""
+
+    node: fx.Node
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Decomposed:
+    """`refusals` gives the reason for each node that could not be decomposed."""
+
+    arguments: tuple[Value, ...]
+    weight_count: int
+    operations: tuple[Operation, ...]
+    results: tuple[Value, ...]
+    refusals: dict[fx.Node, str]
+
+
+def plain(number: Any) -> Any:
+    """A symbolic number as a sympy expression, or as a Python number if it is constant."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        number = number.node.expr
+    if isinstance(number, sympy.Basic) and not number.free_symbols:
+        if number.is_Boolean:
+            return bool(number)
+        return int(number) if number.is_integer else float(number)
+    return number
+
+
+def bind(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    """All of the operation's arguments by name."""
+    return {
+        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        for place, argument in enumerate(op._schema.arguments)
+    }
+
+
+def unbind(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Positional and keyword-only arguments."""
+    arguments = op._schema.arguments
+    return (
+        [named[argument.name] for argument in arguments if not argument.kwarg_only],
+        {argument.name: named[argument.name] for argument in arguments if argument.kwarg_only},
+    )
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, item) for name, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [map_leaves(function, item) for item in tree]
+    return function(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple):
+        for item in tree:
+            yield from leaves(item)
+    else:
+        yield tree

@@ -1,0 +1,175 @@
+"""Record the operations that a decomposition calls, by running it on fake tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from torchkiln.frontend.lowering.steps import (
+    Step,
+    Unsupported,
+    Value,
+    bind,
+    leaves,
+    map_leaves,
+    plain,
+    unbind,
+)
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """What is known of a dynamic size: its value in the example, and its range."""
+
+    example: int
+    bounds: ValueRanges[Any]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`steps` compute `results` from `operands`. A result that the decomposition left out is None."""
+
+    operands: tuple[Value, ...]
+    steps: tuple[Step, ...]
+    results: tuple[Value | None, ...]
+
+
+def check_step(condition: Any, message: str) -> Step:
+    return Step(aten._assert_scalar.default, {"self": condition, "assert_msg": message}, ())
+
+
+def depends_on_data(op: OpOverload, args: Mapping[str, Any]) -> bool:
+    """Whether a size, or a Python number, would have to be read from a tensor's elements."""
+    if op is aten.index.Tensor:
+        return any(
+            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args["indices"]
+        )
+    if op is aten.one_hot.default:
+        return bool(args["num_classes"] == -1)
+    if op is aten.repeat_interleave.Tensor:
+        return args["output_size"] is None
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+class Tracer:
+    def __init__(self, symbols: Mapping[sympy.Symbol, Symbol]) -> None:
+        self._symbols = symbols
+        self._examples = {symbol: sympy.Integer(known.example) for symbol, known in symbols.items()}
+
+    def trace(self, op: OpOverload, decomposition: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
+        """None if the decomposition declines these arguments by returning NotImplemented."""
+        try:
+            return self._trace(op, decomposition, args)
+        except _Mutation:
+            return self._trace(op, torch.func.functionalize(decomposition), args)
+
+    def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
+        sizes = self._fresh_sizes()
+        recorder = _Recorder()
+        operands: list[Value] = []
+
+        def number(leaf: Any) -> Any:
+            if not isinstance(leaf, sympy.Basic):
+                return leaf
+            assert sizes is not None
+            example = plain(leaf.xreplace(self._examples))
+            if isinstance(example, float):
+                return sizes.create_symfloatnode(leaf, hint=example)
+            return sizes.create_symintnode(leaf, hint=example)
+
+        def fake(leaf: Any) -> Any:
+            if not isinstance(leaf, Value):
+                return number(leaf)
+            tensor = torch.empty([number(size) for size in leaf.shape], dtype=leaf.dtype)
+            operands.append(recorder.define(tensor))
+            return tensor
+
+        # Below autograd, composite operations reach the recorder whole.
+        with (
+            FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            positional, keywords = unbind(op, map_leaves(fake, args))
+            with recorder:
+                returned = function(*positional, **keywords)
+        if returned is NotImplemented:
+            return None
+        results = tuple(None if leaf is None else recorder.value_of(leaf) for leaf in leaves(returned))
+        checks = _assumptions(sizes) if sizes else []
+        return Trace(tuple(operands), (*checks, *recorder.steps), results)
+
+    def _fresh_sizes(self) -> ShapeEnv | None:
+        """A decomposition that branches on a size leaves a guard; it must not land in the user's program."""
+        if not self._symbols:
+            return None
+        sizes = ShapeEnv()
+        for symbol, known in self._symbols.items():
+            sizes.add_backed_var_to_val(symbol, known.example)
+            sizes.var_to_range[symbol] = known.bounds
+            sizes.var_to_sources[symbol] = []
+        return sizes
+
+
+def _assumptions(sizes: ShapeEnv) -> list[Step]:
+    """Checks for what a decomposition took for granted about dynamic sizes."""
+    if any(size.is_number for size in sizes.replacements.values()):
+        raise Unsupported("it needs a size that is dynamic here to be fixed")
+    # Stride bookkeeping asks whether sizes are 0 or 1; as in torch.export, the general case covers both.
+    guards = [guard.expr for guard in sizes.guards]
+    kept = [guard for guard in guards if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1))]
+    return [check_step(guard, "the sizes are outside what was compiled") for guard in kept]
+
+
+class _Mutation(Exception):
+    """The decomposition works in place, so it has to be traced again through functionalisation."""
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # holds the tensor, so its id stays unique
+
+    def define(self, tensor: torch.Tensor) -> Value:
+        value = Value.like(tensor)
+        self._values[id(tensor)] = tensor, value
+        return value
+
+    def value_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return plain(leaf)
+        if id(leaf) not in self._values:
+            self._define_literal(leaf)
+        return self._values[id(leaf)][1]
+
+    def _define_literal(self, tensor: torch.Tensor) -> None:
+        data = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+        if data is None or data.numel() != 1:
+            raise Unsupported("its decomposition holds a table of constants")
+        with torch.utils._python_dispatch._disable_current_modes():
+            args = bind(aten.full.default, (list(data.shape), data.item()), {})
+        self.steps.append(Step(aten.full.default, args, (self.define(tensor),)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op._schema.is_mutable:
+            raise _Mutation
+        if op.namespace == "prim":  # a question about a tensor, such as its device
+            return op(*args, **kwargs)
+        named = map_leaves(self.value_of, bind(op, args, kwargs))
+        if depends_on_data(op, named):
+            raise Unsupported("a size or a number in it depends on the data")
+        returned = op(*args, **kwargs)
+        tensors = [leaf for leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
+        if tensors:
+            self.steps.append(Step(op, named, tuple(self.define(tensor) for tensor in tensors)))
+        return returned
