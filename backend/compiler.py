@@ -2,22 +2,22 @@
 
 import functools
 import hashlib
-import time
 from importlib import metadata
 from pathlib import Path
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.backend import mlir, plain, steps
+from torchkiln.backend import mlir, plain, steps, tuned
 from torchkiln.backend.cache import DiskCache
 from torchkiln.backend.executable import Executable
 from torchkiln.backend.jit import build_native
 from torchkiln.backend.options import PIPELINES, Options
-from torchkiln.backend.pipelines import TO_LINALG
+from torchkiln.backend.pipelines import OPTIMISE, TO_LINALG
+from torchkiln.backend.runtime.frame import ENTRY_POINTS
 from torchkiln.backend.signature import read_signature
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.target import Target, find_target
 
-OPTIMISATIONS: tuple[str, ...] = ()
+OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
 
 def compile_module(source: str | bytes, options: Options, on_step: Observer | None = None) -> Executable:
@@ -27,7 +27,7 @@ def compile_module(source: str | bytes, options: Options, on_step: Observer | No
             code="bad_option",
         )
     target = find_target(options.target)
-    observer = on_step or (lambda name, seconds: None)
+    observer = on_step or steps.unobserved
     if options.cache_dir is None:
         return _compile(source, options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)
@@ -43,11 +43,15 @@ def _compile(source: str | bytes, options: Options, target: Target, observer: Ob
     signature = read_signature(mlir.entry_function(module))
     steps.run(TO_LINALG, module, observer)
     texts = {"linalg": mlir.text(module)}
-    manifest = plain.lower_program(module, signature, target, observer)
+    lowered = (
+        tuned.lower_program(module, signature, target, options, observer)
+        if options.pipeline == "tuned"
+        else None
+    )
+    module, manifest = lowered or (module, plain.lower_program(module, signature, target, observer))
     texts["llvm"] = mlir.text(module, locations=False)
-    start = time.perf_counter()
-    library, code = build_native(module, target, manifest.convention)
-    observer("llvm", time.perf_counter() - start)
+    with steps.timed("llvm", observer):
+        library, code = build_native(module, target, ENTRY_POINTS[manifest.convention])
     return Executable(manifest, library, code, texts)
 
 

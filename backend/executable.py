@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.frame_instance import FrameInstance
 from torchkiln.backend.runtime.instance import Array, Instance
 from torchkiln.backend.runtime.library import Library, load_object
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
@@ -37,7 +38,9 @@ class Executable:
 
     def bind(self, weights: Sequence[Array], threads: int) -> Instance:
         """Take a snapshot of the weights, packed as the kernels want them."""
-        return MemrefInstance(self.manifest, self.library, weights)
+        if self.manifest.convention == "memref":
+            return MemrefInstance(self.manifest, self.library, weights)
+        return FrameInstance(self.manifest, self.library, weights, threads)
 
     def to_bytes(self) -> bytes:
         stream = io.BytesIO()

@@ -1,6 +1,7 @@
 """From the LLVM dialect to native code, by MLIR's ExecutionEngine."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch_mlir import ir
@@ -10,14 +11,13 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.half_support import add_bfloat16_conversions
 from torchkiln.backend.runtime.cpu import LEVELS
-from torchkiln.backend.runtime.frame import ENTRY_POINTS
 from torchkiln.backend.runtime.library import Library, load_support_libraries
 from torchkiln.backend.target import Target
 
 _OPTIMISATION_LEVEL = 2
 
 
-def build_native(module: ir.Module, target: Target, convention: str) -> tuple[Library, bytes]:
+def build_native(module: ir.Module, target: Target, entry_points: Sequence[str]) -> tuple[Library, bytes]:
     """The loaded code, and the object file that holds it."""
     load_support_libraries()
     add_bfloat16_conversions(module)
@@ -26,7 +26,7 @@ def build_native(module: ir.Module, target: Target, convention: str) -> tuple[Li
         engine = ExecutionEngine(module, opt_level=_OPTIMISATION_LEVEL)
     except RuntimeError:
         raise _not_native(module) from None
-    addresses = {name: engine.raw_lookup(name) for name in ENTRY_POINTS[convention]}
+    addresses = {name: engine.raw_lookup(name) for name in entry_points}
     if not all(addresses.values()):
         raise _not_native(module)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,10 @@
 
 import torch_mlir._mlir_libs._torchMlir  # noqa: F401 (registers torch-mlir's own passes)
 
-from torchkiln.backend.steps import passes
+from torchkiln.backend.graph.program import Program
+from torchkiln.backend.rewrites import borders, chunks, fusion, hoisting, layout, scales, sums
+from torchkiln.backend.schedules import packing, tilings
+from torchkiln.backend.steps import Step, passes
 
 TO_LINALG = (
     passes("tosa-to-scf", on_functions=True),
@@ -13,6 +16,32 @@ TO_LINALG = (
     passes("canonicalize,cse"),
 )
 
+# The tuned pipeline reads Linalg into loop nests, applies these, and writes vector code.
+OPTIMISE: tuple[Step[Program], ...] = (
+    Step("fold-views", fusion.fold_views),
+    Step("drop-unread", fusion.drop_unread),
+    Step("share-borders", borders.share_borders, optional=True),
+    Step("find-constants", hoisting.mark_fixed, optional=True),
+    Step("fuse-elementwise", fusion.fuse_elementwise, optional=True),
+    Step("fuse-epilogues", fusion.fuse_epilogues, optional=True),
+    Step("fold-scales", scales.fold_scales, optional=True),
+    Step("split-off-preparation", hoisting.split_off_preparation),
+    Step("choose-layouts", layout.choose_layouts),
+    Step("widen-long-sums", sums.widen_long_sums),
+    Step("pack-operands", packing.pack_operands, optional=True),
+    Step("hoist-expressions", hoisting.hoist_expressions, optional=True),
+    Step("form-kernels", chunks.one_kernel_each),
+    Step("fuse-chunks", chunks.fuse_chunks, optional=True),
+    Step("fill-borders", borders.fill_borders),
+    Step("vectorise", tilings.vectorise, optional=True),
+)
+
+VECTORS_TO_LLVM = (
+    passes("arith-expand"),
+    passes("convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"),
+)
+
+# The reference pipeline applies these instead.
 TO_LOOPS = (
     passes("convert-tensor-to-linalg"),
     passes(
@@ -25,8 +54,8 @@ TO_LOOPS = (
     passes("expand-strided-metadata,lower-affine,convert-scf-to-cf"),
 )
 
-TO_LLVM = (
+LOOPS_TO_LLVM = (
     passes("math-extend-to-supported-types,math-expand-ops{ops=rsqrt},convert-math-to-libm"),
-    passes("arith-expand"),
-    passes("convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts"),
+    passes("convert-math-to-funcs"),
+    *VECTORS_TO_LLVM,
 )

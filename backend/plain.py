@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.checks import return_on_failure
-from torchkiln.backend.pipelines import TO_LLVM, TO_LOOPS
+from torchkiln.backend.pipelines import LOOPS_TO_LLVM, TO_LOOPS
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Signature
 from torchkiln.backend.steps import Observer, Step
 from torchkiln.backend.target import Target
@@ -22,7 +22,7 @@ def lower_functions(module: ir.Module, names: Sequence[str], messages: list[str]
         if mlir.CHECK in found:
             found[mlir.CHECK].erase()
 
-    steps.run([*TO_LOOPS, Step("lower-checks", lower_checks), *TO_LLVM], module, observer)
+    steps.run([*TO_LOOPS, Step("lower-checks", lower_checks), *LOOPS_TO_LLVM], module, observer)
 
 
 def lower_program(module: ir.Module, signature: Signature, target: Target, observer: Observer) -> Manifest:

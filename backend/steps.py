@@ -1,7 +1,8 @@
 """A pipeline is a list of named steps, applied by one runner."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -46,8 +47,17 @@ def run(
     disabled: frozenset[str] = frozenset(),
 ) -> None:
     for step in steps:
-        if step.optional and step.name in disabled:
-            continue
-        start = time.perf_counter()
-        step.apply(subject)
-        observer(step.name, time.perf_counter() - start)
+        if not (step.optional and step.name in disabled):
+            with timed(step.name, observer):
+                step.apply(subject)
+
+
+@contextmanager
+def timed(name: str, observer: Observer) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    observer(name, time.perf_counter() - start)
+
+
+def unobserved(name: str, seconds: float) -> None:
+    pass

@@ -24,9 +24,11 @@ class Word(IntEnum):
     PREPARE_BYTES = 10  # the workspace that preparing needs
     FIRST_KERNEL = 11
     END_KERNEL = 12
-    CLOCKS = 13  # 0, or where to write the cycle counter at the start and after each kernel
+    CLOCKS = 13  # 0, or where to write the time at the start and after each kernel
     COSTS = 14  # 0, or where planning writes each kernel's operations and bytes
     WEIGHTS = 15  # the address of a table of the weights' addresses
+    OWN_ADDRESS = 16  # the frame's; with the next word, which points here, it is the packed argument list
+    ARGUMENT_TABLE = 17
     # Threads spin on the barrier, so its words have cache lines of their own.
     ARRIVED = 24
     GENERATION = 32

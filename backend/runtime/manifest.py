@@ -84,6 +84,8 @@ class Manifest:
     kernels: tuple[KernelInfo, ...]
     messages: tuple[str, ...]
     constant_bytes: int = 0
+    copied_weights: tuple[tuple[int, int], ...] = ()  # each one's number, and its offset among the constants
+    preparation_kernels: int = 0
     probes: tuple[Probe, ...] = ()
 
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:

@@ -1,0 +1,1 @@
+"""Scheduled loop nests written out as vector MLIR."""

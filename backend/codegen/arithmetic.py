@@ -1,0 +1,52 @@
+"""One scalar operation, on scalars or on vectors."""
+
+from collections.abc import Sequence
+
+from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
+from torchkiln.backend.codegen.writer import Value, Writer
+from torchkiln.backend.graph.scalar_ops import CASTS, LIBM
+
+MULTIPLY_ADD = "multiply_add"
+# The maximum or minimum with a second operand that is known not to be NaN.
+BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
+
+
+def compute(writer: Writer, op: str, dtype: str, operands: Sequence[Value]) -> Value:
+    lanes = max(operand.lanes for operand in operands)
+    if op == "arith.select":
+        condition, chosen, other = operands
+        return writer.select(condition, writer.spread(chosen, lanes), writer.spread(other, lanes))
+    values = [writer.spread(operand, lanes) for operand in operands]
+    if op in CASTS:
+        return writer.cast(op, values[0], dtype)
+    if op.startswith("arith.cmp"):
+        return writer.compare(op.split()[1], *values)
+    if op == MULTIPLY_ADD:
+        return writer.multiply_add(*values)
+    if op in BOUNDS.values():
+        return (at_least if op == "at_least" else at_most)(writer, *values)
+    if op in BOUNDS:
+        # LLVM's own maximum also orders the two zeros, at twice the cost.
+        left, right = values
+        return writer.select(
+            writer.compare("uno", right, right), right, compute(writer, BOUNDS[op], dtype, values)
+        )
+    if op in LIBM or op == "math.rsqrt":
+        return _function(writer, op, values)
+    return writer.op(op, *values)
+
+
+def _function(writer: Writer, op: str, values: Sequence[Value]) -> Value:
+    dtype, lanes = values[0].dtype, values[0].lanes
+    if dtype in ("f16", "bf16"):
+        wide = [writer.cast("arith.extf", value, "f32") for value in values]
+        return writer.cast("arith.truncf", _function(writer, op, wide), dtype)
+    if op == "math.rsqrt":
+        return writer.op("arith.divf", writer.constant(1, dtype, lanes), writer.op("math.sqrt", values[0]))
+    if dtype == "f32" and op in EXPANSIONS:
+        return EXPANSIONS[op](writer, values[0])
+    name = ("pow" if op == "math.powf" else op.removeprefix("math.")) + ("f" if dtype == "f32" else "")
+    results = [
+        writer.call(name, [writer.lane(value, n) for value in values], dtype) for n in range(max(lanes, 1))
+    ]
+    return writer.gather(results, lanes) if lanes else results[0]

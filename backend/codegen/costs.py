@@ -1,0 +1,54 @@
+"""What a kernel costs: to decide on threads, and for the profile."""
+
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
+from torchkiln.backend.graph.expr import Apply, Expr, is_float, walk
+from torchkiln.backend.graph.index import ONE, Index, minimum, product, total
+from torchkiln.backend.graph.program import Kernel
+from torchkiln.backend.graph.scalar_ops import LIBM
+
+_INSTRUCTIONS_PER_FUNCTION = 16
+
+
+def operations(kernel: Kernel) -> Index:
+    """Floating-point operations, with a function such as exp counted as one."""
+
+    def count(roots: list[Expr]) -> int:
+        return sum(isinstance(expr, Apply) and is_float(expr.dtype) for expr in walk(roots))
+
+    return _chunks(kernel) * total(
+        nest.points
+        * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
+        for nest in kernel.nests
+        if not nest.condition
+    )
+
+
+def traffic(kernel: Kernel) -> Index:
+    """Bytes that must be read or written at least once."""
+    touched = {}
+    for nest in (nest for nest in kernel.nests if not nest.condition):
+        for access in nest.accesses:
+            if access.buffer.role is not Role.SCRATCH:
+                elements = product(var.extent for var in access.free)
+                touched.setdefault(access.buffer, []).append(elements * ITEM_BYTES[access.dtype])
+    return total(minimum(total(parts), buffer.bytes) for buffer, parts in touched.items())
+
+
+def instructions(kernel: Kernel) -> int:
+    """A rough count of scalar instructions."""
+
+    def count(roots: list[Expr]) -> int:
+        return sum(
+            _INSTRUCTIONS_PER_FUNCTION if isinstance(e, Apply) and e.op in LIBM else 1 for e in walk(roots)
+        )
+
+    work = total(
+        nest.points
+        * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
+        for nest in kernel.nests
+    )
+    return (_chunks(kernel) * work).estimate()
+
+
+def _chunks(kernel: Kernel) -> Index:
+    return kernel.chunk.extent if kernel.chunk else ONE

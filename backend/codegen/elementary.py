@@ -1,0 +1,87 @@
+"""exp, erf and tanh in float32, on whole vectors. The coefficients are minimax fits of relative error."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from torchkiln.backend.codegen.writer import Value, Writer
+
+_EXP = (1.0, 1.0, 0.4999923, 0.16667116, 0.041890275, 0.008312508)
+_EXP_UNDERFLOWS, _EXP_OVERFLOWS = -104.0, 89.0
+# The first part has few enough bits for its product with an exponent to be exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves a small number's nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+_ERF_LIMIT = 3.92
+_ERF_ABOVE = (1.1283792, 0.1889203, 0.05138997, 0.0035461278, 0.00022939956)
+_ERF_BELOW = (1.0, 0.500759, 0.11246668, 0.014356664, 0.001045012, 2.3132807e-05, -1.1251835e-07)
+_TANH_LIMIT = 9.0
+_TANH_ABOVE = (1.0, 0.1338398, 0.0034989961, 2.0661262e-05, 1.3419823e-08)
+_TANH_BELOW = (1.0, 0.467173, 0.025890207, 0.00032910384, 7.8047293e-07)
+
+
+def at_most(writer: Writer, x: Value, limit: Value) -> Value:
+    """One instruction on x86, and a NaN in `x` survives it."""
+    return writer.select(writer.compare("olt", limit, x), limit, x)
+
+
+def at_least(writer: Writer, x: Value, limit: Value) -> Value:
+    return writer.select(writer.compare("ogt", limit, x), limit, x)
+
+
+def _polynomial(writer: Writer, coefficients: Sequence[float], x: Value) -> Value:
+    result = writer.constant(coefficients[-1], "f32", x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        result = writer.multiply_add(result, x, writer.constant(coefficient, "f32", x.lanes))
+    return result
+
+
+def _exp(writer: Writer, x: Value) -> Value:
+    """2**n * exp(r), with n the integer nearest x / ln 2."""
+
+    def real(value: float) -> Value:
+        return writer.constant(value, "f32", x.lanes)
+
+    def whole(value: int) -> Value:
+        return writer.constant(value, "i32", x.lanes)
+
+    clamped = at_most(writer, at_least(writer, x, real(_EXP_UNDERFLOWS)), real(_EXP_OVERFLOWS))
+    shifted = writer.multiply_add(clamped, real(1 / math.log(2)), real(_ROUNDER))
+    n = writer.op("arith.subf", shifted, real(_ROUNDER))
+    rest = writer.multiply_add(n, real(-_LN2_LOW), writer.multiply_add(n, real(-_LN2_HIGH), clamped))
+    # 2**n is applied in two halves, which reach both the subnormal numbers and infinity.
+    exponent = writer.op("arith.shli", writer.cast("arith.bitcast", shifted, "i32"), whole(22))
+    half = writer.op("arith.andi", exponent, whole(-1 << 23))
+    other = writer.op("arith.subi", writer.op("arith.addi", exponent, exponent), half)
+    first, second = (
+        writer.cast("arith.bitcast", writer.op("arith.addi", part, whole(127 << 23)), "f32")
+        for part in (half, other)
+    )
+    # Masked scores underflow all the time, and getting zero by way of a subnormal product is slow.
+    second = writer.select(writer.compare("olt", x, real(_EXP_UNDERFLOWS)), real(0), second)
+    return writer.op("arith.mulf", writer.op("arith.mulf", _polynomial(writer, _EXP, rest), first), second)
+
+
+def _sigmoidal(
+    limit: float, above: Sequence[float], below: Sequence[float]
+) -> Callable[[Writer, Value], Value]:
+    """x * P(x**2) / Q(x**2). Past `limit` the ratio stays put, so the result grows until it is cut to 1."""
+
+    def expand(writer: Writer, x: Value) -> Value:
+        square = at_most(
+            writer, writer.op("arith.mulf", x, x), writer.constant(limit * limit, "f32", x.lanes)
+        )
+        numerator = writer.op("arith.mulf", x, _polynomial(writer, above, square))
+        ratio = writer.op("arith.divf", numerator, _polynomial(writer, below, square))
+        one, minus_one = (writer.constant(value, "f32", x.lanes) for value in (1, -1))
+        return at_least(writer, at_most(writer, ratio, one), minus_one)
+
+    return expand
+
+
+EXPANSIONS: dict[str, Callable[[Writer, Value], Value]] = {
+    "math.exp": _exp,
+    "math.erf": _sigmoidal(_ERF_LIMIT, _ERF_ABOVE, _ERF_BELOW),
+    "math.tanh": _sigmoidal(_TANH_LIMIT, _TANH_ABOVE, _TANH_BELOW),
+}

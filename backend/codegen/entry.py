@@ -1,0 +1,177 @@
+"""Writes the entry points, which take a frame and call the kernels."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen import costs
+from torchkiln.backend.codegen.evaluator import Evaluator, Outside
+from torchkiln.backend.codegen.kernel import KernelCode, write_check
+from torchkiln.backend.codegen.memory import Workspace
+from torchkiln.backend.codegen.timeline import Slot
+from torchkiln.backend.codegen.writer import POINTER, Value, Writer, listed
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.index import Index, Symbol, product
+from torchkiln.backend.graph.program import Call, Program
+from torchkiln.backend.runtime.frame import PLAN, FrameLayout, Word
+
+_FRAME = Value("%frame", POINTER)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The kernels of preparation or of a call. `functions` names each one's function, unless it is plain loops."""
+
+    slots: Sequence[Slot]
+    functions: Sequence[tuple[str, KernelCode] | None]
+    workspace: Workspace
+
+
+class EntryWriter:
+    """One function of the frame. `constants` gives the offsets of what is kept between calls."""
+
+    def __init__(self, program: Program, layout: FrameLayout, constants: dict[Buffer, Index]) -> None:
+        self._program = program
+        self._layout = layout
+        self._constants = constants
+        self._writer = Writer()
+        self._evaluator = Evaluator(self._writer, Outside(self._pointer, self._size))
+        self._workspace: Workspace | None = None
+        self._thread = self._writer.constant(0)
+
+    def plan(self, prepare: Phase, run: Phase, messages: list[str]) -> str:
+        writer, evaluator = self._writer, self._evaluator
+        for check in self._program.size_checks:
+            with writer.when(self._is(Word.STATUS, "eq", 0)):
+                write_check(evaluator, check, {}, _FRAME, messages)
+        threads = self._word(Word.THREADS)
+        for word, phase in ((Word.PREPARE_BYTES, prepare), (Word.WORKSPACE_BYTES, run)):
+            scratch = writer.op("arith.muli", evaluator.index(phase.workspace.scratch_bytes), threads)
+            self._set(word, writer.op("arith.addi", evaluator.index(phase.workspace.shared_bytes), scratch))
+        sizes = [size for result in self._program.results for size in result.shape]
+        for number, size in enumerate(sizes):
+            self._set(self._layout.result_shapes + number, evaluator.index(size))
+        with writer.when(self._is(Word.COSTS, "ne", 0)):
+            table = self._word(Word.COSTS, POINTER)
+            figures = [cost(slot.kernel) for slot in run.slots for cost in (costs.operations, costs.traffic)]
+            for number, figure in enumerate(figures):
+                writer.store(evaluator.index(figure), writer.offset(table, number, "i64"))
+        return self._function(f"func.func @{PLAN}({_FRAME}: {POINTER})")
+
+    def team_body(self, name: str, phase: Phase) -> str:
+        """What each thread runs: the kernels from FIRST_KERNEL up to END_KERNEL."""
+        writer = self._writer
+        self._workspace = phase.workspace
+        self._thread, threads = Value("%thread", "i64"), Value("%threads", "i64")
+        is_first = writer.compare("eq", self._thread, writer.constant(0))
+        is_team = writer.compare("ne", threads, writer.constant(1))
+        is_timed = self._is(Word.CLOCKS, "ne", 0)
+
+        def clock(number: Value) -> None:
+            with writer.when(writer.op("arith.andi", is_timed, is_first)):
+                place = writer.offset(self._word(Word.CLOCKS, POINTER), number, "!llvm.array<2 x i64>")
+                writer.call("clock_gettime", [writer.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
+
+        def step(number: Value, _: list[Value]) -> list[Value]:
+            waits = self._switch(number, len(phase.slots), lambda n: self._call(phase, n, is_first, threads))
+            with writer.when(writer.op("arith.andi", is_team, writer.op("arith.ori", waits, is_timed))):
+                writer.line(f"llvm.call @barrier({_FRAME}, {threads}) : ({POINTER}, i64) -> ()")
+            clock(writer.op("arith.addi", number, writer.constant(1)))
+            return []
+
+        first = self._word(Word.FIRST_KERNEL)
+        clock(first)
+        writer.loop(first, self._word(Word.END_KERNEL), [], step)
+        arguments = f"{_FRAME}: {POINTER}, {self._thread}: i64, {threads}: i64"
+        return self._function(f"func.func private @{name}_kernels({arguments}) attributes {{no_inline}}")
+
+    @property
+    def declarations(self) -> set[str]:
+        return self._writer.declarations
+
+    def _function(self, header: str) -> str:
+        return "\n".join([f"{header} {{", *self._writer.lines, "return", "}"])
+
+    def _switch(self, number: Value, count: int, case: Callable[[int], bool]) -> Value:
+        writer = self._writer
+        position, result = writer.cast("arith.index_cast", number, "index"), writer.fresh("i1")
+        writer.line(f"{result} = scf.index_switch {position} -> i1")
+        for n in range(count):
+            with writer.block(f"case {n}"):
+                writer.line(f"scf.yield {writer.constant(case(n), 'i1')} : i1")
+        with writer.block("default"):
+            writer.line(f"scf.yield {writer.constant(0, 'i1')} : i1")
+        return result
+
+    def _call(self, phase: Phase, number: int, is_first: Value, threads: Value) -> bool:
+        """Call one kernel, and say whether a barrier follows."""
+        writer, slot, function = self._writer, phase.slots[number], phase.functions[number]
+        with nullcontext() if slot.shared else writer.when(is_first):
+            if function is None:
+                assert slot.kernel.nests[0].call is not None
+                self._call_loops(slot.kernel.nests[0].call)
+            else:
+                name, code = function
+                team = [self._thread, threads if slot.shared else writer.constant(1), _FRAME]
+                names, types = listed(
+                    [*team, *map(self._pointer, code.buffers), *map(self._size, code.sizes)]
+                )
+                writer.line(f"func.call @{name}({names}) : ({types}) -> ()")
+        return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
+
+    def _call_loops(self, call: Call) -> None:
+        """MLIR passes a memref as its allocation, address, offset, sizes and strides."""
+
+        def memref(pointer: Value, shape: Sequence[Index]) -> list[Value]:
+            strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
+            return [
+                pointer,
+                pointer,
+                self._writer.constant(0),
+                *map(self._evaluator.index, (*shape, *strides)),
+            ]
+
+        with self._writer.when(self._is(Word.STATUS, "eq", 0)):
+            arguments = [self._evaluator.value(scalar) for scalar in call.scalars]
+            for buffer in call.reads + call.writes:
+                arguments += memref(self._pointer(buffer), buffer.shape)
+            names, types = listed(arguments + memref(_FRAME, [Index.of(3)]))
+            self._writer.line(f"llvm.call @{call.function}({names}) : ({types}) -> ()")
+
+    def _word(self, number: int, dtype: str = "i64") -> Value:
+        return self._writer.load(self._writer.offset(_FRAME, int(number), "i64"), dtype)
+
+    def _is(self, word: Word, predicate: str, value: int) -> Value:
+        return self._writer.compare(predicate, self._word(word), self._writer.constant(value))
+
+    def _set(self, number: int, value: Value) -> None:
+        self._writer.store(value, self._writer.offset(_FRAME, int(number), "i64"))
+
+    def _size(self, symbol: Symbol) -> Value:
+        sizes = [size for shape in self._program.input_shapes for size in shape]
+        return self._writer.once(
+            symbol, lambda: self._word(self._layout.input_shapes + sizes.index(symbol.index))
+        )
+
+    def _pointer(self, buffer: Buffer) -> Value:
+        writer, index = self._writer, self._evaluator.index
+        if buffer in self._constants:
+            return writer.offset(self._word(Word.CONSTANTS, POINTER), index(self._constants[buffer]), "i8")
+        if buffer.role is Role.WEIGHT:
+            return writer.load(
+                writer.offset(self._word(Word.WEIGHTS, POINTER), buffer.number, "i64"), POINTER
+            )
+        if buffer.role is Role.LITERAL:
+            return writer.pure(f"llvm.mlir.addressof @literal_{buffer.number} : {POINTER}", POINTER)
+        if buffer.role in (Role.INPUT, Role.RESULT):
+            first = self._layout.inputs if buffer.role is Role.INPUT else self._layout.results
+            return self._word(first + buffer.number, POINTER)
+        assert self._workspace is not None
+        start = self._word(Word.WORKSPACE, POINTER)
+        if buffer.role is Role.SCRATCH:
+            own = writer.op("arith.muli", self._thread, index(self._workspace.scratch_bytes))
+            start = writer.offset(
+                start, writer.op("arith.addi", index(self._workspace.shared_bytes), own), "i8"
+            )
+        return writer.offset(start, index(self._workspace.offsets[buffer]), "i8")

@@ -1,0 +1,230 @@
+"""Turns indices and expressions into MLIR values, as vectors wherever they depend on a lane."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
+from torchkiln.backend.codegen.writer import POINTER, Value, Writer, type_name
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.graph.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter
+from torchkiln.backend.graph.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
+from torchkiln.backend.graph.scalar_ops import INTEGER_DIVISIONS
+
+# The runtime leaves room after these, so a last, partial vector may be read whole.
+_OWN_MEMORY = (Role.TEMPORARY, Role.CONSTANT, Role.SCRATCH)
+
+
+class Lane(Var):
+    """Counts along a vector of `width` elements, of which the first `active` (at least one) are in use."""
+
+    def __init__(self, width: int, active: Index) -> None:
+        super().__init__(active.static or width)
+        self.width = width
+        self.active = active
+
+    @property
+    def is_full(self) -> bool:
+        return self.active == self.width
+
+    def positions(self) -> list[Index]:
+        """Each lane in use. Where their number is dynamic, the rest repeat the last."""
+        if self.active.static is not None:
+            return [Index.of(n) for n in range(self.active.static)]
+        return [minimum(Index.of(n), self.active - 1) for n in range(self.width)]
+
+
+class Known(Expr):
+    """A value that has already been computed."""
+
+    def __init__(self, value: Value, lane: Lane | None = None) -> None:
+        super().__init__(value.dtype)
+        self.value = value
+        self.free = frozenset([lane] if lane and value.lanes else [])
+
+
+@dataclass(frozen=True)
+class Outside:
+    """How a function gets what is defined outside it."""
+
+    pointer: Callable[[Buffer], Value]
+    size: Callable[[Symbol], Value]
+
+
+def _lane_of(part: Expr | Index) -> Lane | None:
+    return next((var for var in part.free if isinstance(var, Lane)), None)
+
+
+def _stored_type(dtype: str) -> str:
+    return "i8" if dtype == "i1" else dtype
+
+
+class Evaluator:
+    def __init__(self, writer: Writer, outside: Outside) -> None:
+        self.writer = writer
+        self._outside = outside
+        self._variables: dict[Var, Value] = {}
+
+    def named(self, value: Value, extent: Index) -> Index:
+        """An index for a value that lies below `extent`."""
+        var = Var(extent)
+        self._variables[var] = value
+        return var.index
+
+    def loop(
+        self,
+        extent: Index,
+        body: Callable[[Index, list[Value]], Sequence[Value]],
+        carried: Sequence[Value] = (),
+        limits: tuple[Value, Value] | None = None,
+    ) -> list[Value]:
+        """Over all of `extent`, or over the part within `limits`."""
+        if limits is None and extent.static in (0, 1):
+            return list(body(Index.of(0), list(carried)) if extent == 1 else carried)
+        start, stop = limits or (self.writer.constant(0), self.index(extent))
+        return self.writer.loop(start, stop, carried, lambda n, values: body(self.named(n, extent), values))
+
+    def index(self, index: Index) -> Value:
+        writer, result = self.writer, None
+        for atoms, factor in index.terms:
+            factors = [
+                *map(self._atom, atoms),
+                *([writer.constant(factor)] if factor != 1 or not atoms else []),
+            ]
+            term = factors[0]
+            for value in factors[1:]:
+                term = writer.op("arith.muli", term, value)
+            result = term if result is None else writer.op("arith.addi", result, term)
+        return result or writer.constant(0)
+
+    def value(self, expr: Expr) -> Value:
+        if isinstance(expr, Known):
+            return expr.value
+        return self.writer.once(expr, lambda: self._compute(expr))
+
+    def pointer(self, buffer: Buffer, address: Index) -> Value:
+        """Outer loops' terms come first, so that LLVM finds the part that inner loops leave alone."""
+        levels: dict[int, dict[tuple[Atom, ...], int]] = {}
+        for atoms, factor in address.terms:
+            if atoms:
+                depth = max((var.serial for atom in atoms for var in atom.free), default=-1)
+                levels.setdefault(depth, {})[atoms] = factor
+        pointer, dtype = self._outside.pointer(buffer), _stored_type(buffer.dtype)
+        for depth in sorted(levels):
+            pointer = self.writer.offset(pointer, self.index(Index(levels[depth])), dtype)
+        return self.writer.offset(pointer, address.offset, dtype)
+
+    def mask(self, lane: Lane) -> Value:
+        active = self.writer.spread(self.index(lane.active), lane.width)
+        return self.writer.compare("slt", self._steps(lane.width), active)
+
+    def store(self, place: Load, value: Value) -> None:
+        writer, address, lane = self.writer, place.indices[0], _lane_of(place)
+        if value.dtype == "i1":
+            value = writer.cast("arith.extui", value, "i8")
+        if lane is None:
+            writer.store(value, self.pointer(place.buffer, address))
+        elif address.stride(lane) != 1:
+            for number, position in enumerate(lane.positions()):
+                pointer = self.pointer(place.buffer, Rewriter({lane: position}).index(address))
+                if lane.active.static is None:
+                    with writer.when(writer.compare("slt", writer.constant(number), self.index(lane.active))):
+                        writer.store(writer.lane(value, number), pointer)
+                else:
+                    writer.store(writer.lane(value, number), pointer)
+        else:
+            self._store_vector(
+                writer.spread(value, lane.width), self.pointer(place.buffer, address - lane.index), lane
+            )
+
+    def _store_vector(self, vector: Value, pointer: Value, lane: Lane) -> None:
+        writer = self.writer
+        if lane.active.static is not None:
+            writer.store(
+                vector if lane.is_full else writer.shuffle(vector, vector, range(lane.active.static)), pointer
+            )
+            return
+        mask = self.mask(lane)
+        writer.line(
+            f"llvm.intr.masked.store {vector}, {pointer}, {mask} {{alignment = {ITEM_BYTES[vector.dtype]} : i32}}"
+            f" : {vector.type}, {mask.type} into {POINTER}"
+        )
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Var):
+            return self._variables[atom]
+        if isinstance(atom, Symbol):
+            return self._outside.size(atom)
+        if isinstance(atom, Data):
+            return self.value(atom.expr)
+        return self.writer.once(atom, lambda: self._compound(atom))
+
+    def _compound(self, atom: Atom) -> Value:
+        writer = self.writer
+        left, right = map(self.index, atom.operands)
+        if not isinstance(atom, Quotient):
+            return writer.op("arith.minsi" if isinstance(atom, Minimum) else "arith.maxsi", left, right)
+        if atom.operands[1].static is None:
+            # An empty tensor's size may divide an index that is worked out but never used.
+            right = writer.select(writer.compare("eq", right, writer.constant(0)), writer.constant(1), right)
+        return writer.op("arith.divui" if atom.is_natural() else "arith.floordivsi", left, right)
+
+    def _steps(self, width: int) -> Value:
+        return self.writer.pure(
+            f"arith.constant dense<{list(range(width))}> : vector<{width}xi64>", "i64", width
+        )
+
+    def _compute(self, expr: Expr) -> Value:
+        if isinstance(expr, Constant):
+            return self.writer.constant(expr.value, expr.dtype)
+        if isinstance(expr, Apply):
+            return self._apply(expr)
+        (index,), lane = expr.indices, _lane_of(expr)
+        if lane and index.stride(lane) != 1:
+            scalars = [self.value(Rewriter({lane: position})(expr)) for position in lane.positions()]
+            return self.writer.gather(scalars, lane.width)
+        start = index - lane.index if lane else index
+        if isinstance(expr, IndexValue):
+            first = self.index(start)
+            return (
+                compute(self.writer, "arith.addi", "i64", (first, self._steps(lane.width))) if lane else first
+            )
+        assert isinstance(expr, Load)
+        loaded = self._load(expr.buffer, self.pointer(expr.buffer, start), lane)
+        if expr.dtype == "i1":
+            return self.writer.compare("ne", loaded, self.writer.constant(0, "i8", loaded.lanes))
+        return loaded
+
+    def _load(self, buffer: Buffer, pointer: Value, lane: Lane | None) -> Value:
+        writer, dtype = self.writer, _stored_type(buffer.dtype)
+        if lane is None or lane.is_full or buffer.role in _OWN_MEMORY:
+            return writer.load(pointer, dtype, lane.width if lane else 0)
+        if (active := lane.active.static) is not None:
+            part = writer.load(pointer, dtype, active)
+            return writer.shuffle(
+                part, writer.constant(0, dtype, active), [min(n, active) for n in range(lane.width)]
+            )
+        mask, zero, kind = (
+            self.mask(lane),
+            writer.constant(0, dtype, lane.width),
+            type_name(dtype, lane.width),
+        )
+        return writer.effect(
+            f"llvm.intr.masked.load {pointer}, {mask}, {zero} {{alignment = {ITEM_BYTES[dtype]} : i32}}"
+            f" : ({POINTER}, {mask.type}, {kind}) -> {kind}",
+            dtype,
+            lane.width,
+        )
+
+    def _apply(self, expr: Apply) -> Value:
+        op, args = expr.op, list(expr.args)
+        if op in BOUNDS:
+            args.sort(key=lambda arg: isinstance(arg, Constant))
+            if isinstance(args[1], Constant) and not math.isnan(args[1].value):
+                op = BOUNDS[op]
+        values = [self.value(arg) for arg in args]
+        if op in INTEGER_DIVISIONS and (lane := _lane_of(expr)) and not lane.is_full:
+            # An idle lane could hold a zero, and dividing by it would trap.
+            one = self.writer.constant(1, expr.dtype, lane.width)
+            values[1] = self.writer.select(self.mask(lane), self.writer.spread(values[1], lane.width), one)
+        return compute(self.writer, op, expr.dtype, values)

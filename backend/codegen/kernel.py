@@ -1,0 +1,90 @@
+"""Writes a kernel as a function of its thread, its buffers and the dynamic sizes."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen.evaluator import Evaluator, Outside
+from torchkiln.backend.codegen.sweeps import write_swept
+from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tile import SPILL, SPILL_BYTES, Point, at
+from torchkiln.backend.codegen.tiles import write_tiled
+from torchkiln.backend.codegen.writer import POINTER, Value, Writer
+from torchkiln.backend.graph.buffer import Buffer
+from torchkiln.backend.graph.index import Index, Symbol
+from torchkiln.backend.graph.program import Check, Kernel, Nest
+from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
+
+_PLAIN_LOOPS = Tiling(Panel(1, 1))
+_STATUS = Value("%status", POINTER)
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """`text` follows the function's name. Its arguments are the thread, the team's size, the status,
+    `buffers` and `sizes`. Kernels with equal texts share one function."""
+
+    text: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Symbol, ...]
+    declarations: frozenset[str]
+
+
+def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
+    buffers: dict[Buffer, Value] = {}
+    sizes: dict[Symbol, Value] = {}
+    outside = Outside(
+        lambda buffer: buffers.setdefault(buffer, Value(f"%buffer{len(buffers)}", POINTER)),
+        lambda symbol: sizes.setdefault(symbol, Value(f"%size{len(sizes)}", "i64")),
+    )
+    writer = Writer()
+    evaluator, team = Evaluator(writer, outside), Team(Value("%thread", "i64"), Value("%threads", "i64"))
+    room = writer.constant(SPILL_BYTES)
+    writer.line(f"{SPILL} = llvm.alloca {room} x i8 {{alignment = 64 : i64}} : (i64) -> {POINTER}")
+    for nest in kernel.borders:
+        _write_nest(evaluator, nest, team, {}, messages)
+    if chunk := kernel.chunk:
+
+        def write_chunk(digits: list[Index]) -> None:
+            for nest in kernel.nests:
+                _write_nest(evaluator, nest, None, {chunk: digits[0]}, messages)
+
+        for_each_task(evaluator, [chunk.extent], team, write_chunk)
+    else:
+        _write_nest(evaluator, kernel.nests[0], team, {}, messages)
+    arguments = [
+        f"{team.thread}: i64, {team.size}: i64, {_STATUS}: {POINTER}",
+        *(f"{value}: {POINTER} {{llvm.noalias}}" for value in buffers.values()),
+        *(f"{value}: i64" for value in sizes.values()),
+    ]
+    text = "\n".join([f"({', '.join(arguments)}) attributes {{no_inline}} {{", *writer.lines, "return", "}"])
+    return KernelCode(text, tuple(buffers), tuple(sizes), frozenset(writer.declarations))
+
+
+def _write_nest(
+    evaluator: Evaluator, nest: Nest, team: Team | None, fixed: Point, messages: list[str]
+) -> None:
+    with evaluator.writer.when(evaluator.value(nest.condition)) if nest.condition else nullcontext():
+        if check := nest.check:
+
+            def check_point(digits: list[Index]) -> None:
+                write_check(evaluator, check, dict(zip(nest.loops, digits, strict=True)), _STATUS, messages)
+
+            for_each_task(evaluator, [var.extent for var in nest.loops], team, check_point)
+        elif isinstance(nest.schedule, Sweep):
+            write_swept(evaluator, nest, nest.schedule, team, fixed)
+        else:
+            write_tiled(evaluator, nest, nest.schedule or _PLAIN_LOOPS, team, fixed)
+
+
+def write_check(evaluator: Evaluator, check: Check, point: Point, status: Value, messages: list[str]) -> None:
+    """Record the first failure, with its values."""
+    writer, bound = evaluator.writer, at(point)
+    messages.append(check.message)
+    with writer.when(writer.compare("eq", evaluator.value(bound(check.condition)), writer.constant(0, "i1"))):  # noqa: SIM117
+        with writer.when(writer.compare("eq", writer.load(status, "i64"), writer.constant(0))):
+            words = [
+                writer.constant(len(messages)),
+                *(evaluator.value(bound(value)) for value in check.values),
+            ]
+            for number, word in enumerate(words):
+                writer.store(word, writer.offset(status, number, "i64"))

@@ -1,0 +1,85 @@
+"""Gives every buffer its offset. Buffers whose lives do not overlap share memory."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen.timeline import Slot
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.index import ZERO, Index, maximum
+
+_ALIGNMENT = 64
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`shared_bytes` for all threads, followed by `scratch_bytes` for each. Offsets count from the part's start."""
+
+    offsets: dict[Buffer, Index]
+    shared_bytes: Index
+    scratch_bytes: Index
+
+
+def _aligned(size: Index, alignment: int = _ALIGNMENT) -> Index:
+    return size.ceil_div(alignment) * alignment
+
+
+def end_to_end(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], Index]:
+    offsets, end = {}, ZERO
+    for buffer in buffers:
+        offsets[buffer], end = end, end + _aligned(buffer.bytes)
+    return offsets, end
+
+
+def plan_workspace(slots: Sequence[Slot]) -> Workspace:
+    lives: dict[Buffer, tuple[int, int]] = {}
+    offsets: dict[Buffer, Index] = {}
+    scratch = ZERO
+    for slot in slots:
+        for buffer in slot.kernel.writes + slot.kernel.reads:
+            if buffer.role is Role.TEMPORARY:
+                lives[buffer] = lives.get(buffer, (slot.epoch,))[0], slot.epoch
+        private, size = end_to_end(buffer for buffer in slot.kernel.writes if buffer.role is Role.SCRATCH)
+        offsets |= private
+        scratch = maximum(scratch, size)
+    static = {buffer: life for buffer, life in lives.items() if buffer.bytes.static is not None}
+    end = Index.of(_place_static(static, offsets))
+    end = _place_dynamic(
+        {buffer: life for buffer, life in lives.items() if buffer not in static}, end, offsets
+    )
+    # A page apart, so that one core's prefetcher does not take another's lines.
+    return Workspace(offsets, _aligned(end, _PAGE), _aligned(scratch, _PAGE) + _PAGE)
+
+
+def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, Index]) -> int:
+    """The lowest gap that fits, which is also the memory most likely to be in a cache."""
+    alive: list[tuple[int, int, int]] = []
+    highest = 0
+    for buffer, (first, last) in lives.items():
+        alive = sorted(block for block in alive if block[2] >= first)
+        size, start = _aligned(buffer.bytes).offset, 0
+        for begin, end, _ in alive:
+            if begin - start >= size:
+                break
+            start = max(start, end)
+        alive.append((start, start + size, last))
+        offsets[buffer] = Index.of(start)
+        highest = max(highest, start + size)
+    return highest
+
+
+def _place_dynamic(lives: dict[Buffer, tuple[int, int]], start: Index, offsets: dict[Buffer, Index]) -> Index:
+    """In bins, each as large as its largest tenant turns out to be."""
+    bins: list[list[Buffer]] = []
+    for buffer, (first, _) in lives.items():
+        free = [tenants for tenants in bins if lives[tenants[-1]][1] < first]
+        size = buffer.bytes.estimate()
+        if free:
+            min(free, key=lambda tenants: abs(tenants[0].bytes.estimate() - size)).append(buffer)
+        else:
+            bins.append([buffer])
+    for tenants in bins:
+        offsets |= dict.fromkeys(tenants, start)
+        start += _aligned(functools.reduce(maximum, dict.fromkeys(tenant.bytes for tenant in tenants)))
+    return start

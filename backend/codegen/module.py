@@ -1,0 +1,141 @@
+"""Puts a scheduled program together as one MLIR module, with the manifest that describes it."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir
+from torchkiln.backend.codegen.entry import EntryWriter, Phase
+from torchkiln.backend.codegen.kernel import KernelCode, write_kernel
+from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
+from torchkiln.backend.codegen.probes import probes
+from torchkiln.backend.codegen.threads import BARRIER, write_launcher
+from torchkiln.backend.codegen.timeline import arrange
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.program import Kernel, Program
+from torchkiln.backend.runtime.frame import PREPARE, RUN, FrameLayout
+from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Signature
+
+
+def write_module(
+    program: Program,
+    signature: Signature,
+    literals: Sequence[ir.Attribute],
+    loops: ir.Module,
+    messages: list[str],
+) -> tuple[ir.Module, Manifest]:
+    """`loops` holds the functions in plain loops, already in the LLVM dialect. They are moved out of it."""
+    kept = _kept_buffers(program)
+    constants, constant_bytes = end_to_end(kept)
+    names: dict[str, str] = {}
+    parts = [BARRIER]
+    declarations: set[str] = set()
+
+    def function(kernel: Kernel) -> tuple[str, KernelCode] | None:
+        if kernel.nests[0].call:
+            return None
+        code = write_kernel(kernel, messages)
+        if code.text not in names:
+            names[code.text] = f"{_kind(kernel)}_{len(names)}"
+            parts.append(f"func.func private @{names[code.text]}{code.text} loc({_location(kernel)})")
+            declarations.update(code.declarations)
+        return names[code.text], code
+
+    def phase(kernels: list[Kernel]) -> Phase:
+        slots = arrange(kernels)
+        return Phase(slots, [function(kernel) for kernel in kernels], plan_workspace(slots))
+
+    run, prepare = phase(program.kernels), phase(program.prepare_kernels)
+    layout = FrameLayout.of(signature)
+    parts.append(EntryWriter(program, layout, constants).plan(prepare, run, messages))
+    for name, kernels in ((PREPARE, prepare), (RUN, run)):
+        entry = EntryWriter(program, layout, constants)
+        parts += [
+            entry.team_body(name, kernels),
+            write_launcher(name, any(slot.shared for slot in kernels.slots)),
+        ]
+        declarations.update(entry.declarations)
+
+    module = _link([*sorted(declarations), *parts], literals, loops)
+    return module, Manifest(
+        "frame",
+        program.target.level,
+        signature,
+        tuple(map(_describe, program.kernels, run.functions)),
+        tuple(messages),
+        constant_bytes=constant_bytes.offset,
+        copied_weights=tuple((b.number, constants[b].offset) for b in kept if b.role is Role.WEIGHT),
+        preparation_kernels=len(prepare.slots),
+        probes=probes(program, run.workspace),
+    )
+
+
+def _kept_buffers(program: Program) -> list[Buffer]:
+    """What calls read and preparation made, in the order of use, which prefetching relies on."""
+    read = dict.fromkeys(buffer for kernel in program.kernels for buffer in kernel.reads)
+    kept = [buffer for buffer in read if buffer.fixed and buffer.role is not Role.LITERAL]
+    for buffer in kept:
+        if buffer.role is Role.TEMPORARY:
+            buffer.role = Role.CONSTANT
+    return kept
+
+
+def _kind(kernel: Kernel) -> str:
+    kinds = [nest.kind or ("check" if nest.check else "loops") for nest in kernel.nests]
+    if len(kinds) == 1:
+        return kinds[0]
+    if "winograd" in kinds:
+        return "winograd"
+    return "attention" if kinds.count("contraction") > 1 else "rows"
+
+
+def _nodes(kernel: Kernel) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node for nest in kernel.nests for node in nest.nodes))
+
+
+def _location(kernel: Kernel) -> str:
+    quoted = (
+        '"' + "".join(c if c.isalnum() and c.isascii() else "_" for c in node) + '"'
+        for node in _nodes(kernel)
+    )
+    return f"fused[{', '.join(quoted)}]"
+
+
+def _describe(kernel: Kernel, function: tuple[str, KernelCode] | None) -> KernelInfo:
+    call = kernel.nests[0].call
+    name = function[0] if function else call.function if call else ""
+    return KernelInfo(name, _kind(kernel), _nodes(kernel), plain_loops=_kind(kernel) == "loops")
+
+
+def _link(parts: list[str], literals: Sequence[ir.Attribute], loops: ir.Module) -> ir.Module:
+    defined = mlir.functions(loops)
+    # The parser verifies each call, so it is shown the signature of every function that will join it.
+    signatures = [
+        _declaration(name, function) for name, function in defined.items() if name.startswith("loops_")
+    ]
+    globals_ = [
+        f"llvm.mlir.global private constant @literal_{number}(dense<false> : tensor<1xi1>) : {_array_type(value.type)}"
+        for number, value in enumerate(literals)
+    ]
+    module = mlir.parse("\n".join([*globals_, *signatures, *parts]), loops.context)
+    for op, value in zip(module.body.operations, literals, strict=False):
+        op.attributes["value"] = value
+    present = mlir.functions(module)
+    for op in list(loops.body.operations):
+        name = op.attributes["sym_name"].value
+        if name in present:
+            present[name].erase()
+        module.body.append(op)
+    return module
+
+
+def _declaration(name: str, function: ir.OpView) -> str:
+    types = ", ".join(str(argument.type) for argument in function.regions[0].blocks[0].arguments)
+    return f"llvm.func @{name}({types})"
+
+
+def _array_type(tensor: ir.RankedTensorType) -> str:
+    kind = str(tensor.element_type).replace("index", "i64")
+    for size in reversed(tensor.shape):
+        kind = f"!llvm.array<{size} x {kind}>"
+    return kind

@@ -1,0 +1,34 @@
+"""Finds the graph nodes whose values lie in memory after each kernel."""
+
+from torchkiln.backend.codegen.memory import Workspace
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
+from torchkiln.backend.graph.expr import Load
+from torchkiln.backend.graph.index import ZERO, Index, Var
+from torchkiln.backend.graph.program import Program
+from torchkiln.backend.runtime.manifest import Probe
+
+
+def probes(program: Program, workspace: Workspace) -> tuple[Probe, ...]:
+    last_writer = {
+        buffer: number for number, kernel in enumerate(program.kernels) for buffer in kernel.writes
+    }
+    found = []
+    for node, value in program.node_values.items():
+        place = value.place
+        if not isinstance(place, Load) or place.buffer not in last_writer:
+            continue
+        buffer, item = place.buffer, ITEM_BYTES[place.dtype]
+        address = buffer.address(place.indices) * item + workspace.offsets.get(buffer, ZERO)
+        strides = [
+            address.stride(index.atom) if isinstance(index.atom, Var) else ZERO for index in value.indices
+        ]
+        shape, steps = _numbers(list(value.shape)), _numbers(strides)
+        if shape is not None and steps is not None and all(isinstance(atom, Var) for atom in address.atoms()):
+            result = buffer.number if buffer.role is Role.RESULT else None
+            found.append(Probe(node, last_writer[buffer], place.dtype, shape, steps, address.offset, result))
+    return tuple(found)
+
+
+def _numbers(indices: list[Index | None]) -> tuple[int, ...] | None:
+    numbers = tuple(index.static for index in indices if index is not None and index.static is not None)
+    return numbers if len(numbers) == len(indices) else None

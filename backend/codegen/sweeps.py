@@ -1,0 +1,84 @@
+"""Writes a nest that has a Sweep: a reduction along contiguous memory."""
+
+import math
+from collections.abc import Sequence
+
+from torchkiln.backend.codegen.arithmetic import compute
+from torchkiln.backend.codegen.evaluator import Evaluator, Lane
+from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tile import Point, at, updates_of, write_stores
+from torchkiln.backend.codegen.writer import Value, Writer
+from torchkiln.backend.graph.contraction import combiner_of
+from torchkiln.backend.graph.index import ONE, Index, Var, minimum
+from torchkiln.backend.graph.program import Nest
+from torchkiln.backend.graph.schedule import Sweep
+
+
+def _neutral(op: str, dtype: str) -> float:
+    """The value that `op` ignores."""
+    sign = 1 << int(dtype.lstrip("bfi")) - 1
+    values = {"addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -math.inf, "minimumf": math.inf}
+    return (values | {"andi": -1, "minui": -1, "maxsi": -sign, "minsi": sign - 1}).get(
+        op.removeprefix("arith."), 0
+    )
+
+
+def write_swept(evaluator: Evaluator, nest: Nest, sweep: Sweep, team: Team | None, fixed: Point) -> None:
+    writer, combiner = evaluator.writer, combiner_of(nest)
+    assert combiner is not None
+    dtype, panel = combiner.term.dtype, sweep.panel
+
+    def task(digits: list[Index]) -> None:
+        point = fixed | dict(zip(nest.loops, digits, strict=True))
+        partials = [writer.constant(_neutral(combiner.op, dtype), dtype, panel.lanes)] * panel.vectors
+        result = _across(writer, combiner.op, _loops(evaluator, nest, sweep, nest.reduced, point, partials))
+        initial = evaluator.value(at(point)(nest.reductions[0].initial))
+        write_stores(evaluator, nest, at(point, [compute(writer, combiner.op, dtype, (initial, result))]))
+
+    for_each_task(evaluator, [var.extent for var in nest.loops], team, task)
+
+
+def _loops(
+    evaluator: Evaluator, nest: Nest, sweep: Sweep, loops: Sequence[Var], point: Point, partials: list[Value]
+) -> list[Value]:
+    var, *inner = loops
+    if inner:
+        return evaluator.loop(
+            var.extent,
+            lambda n, values: _loops(evaluator, nest, sweep, inner, point | {var: n}, values),
+            partials,
+        )
+    (update,), lanes, width = updates_of(nest), sweep.panel.lanes, sweep.panel.width
+    full = Lane(lanes, Index.of(lanes))
+
+    def step(start: Index, lane: Lane, partial: Value) -> Value:
+        result = evaluator.value(at(point | {var: start + lane.index}, [partial], lane)(update))
+        return result if lane.is_full else evaluator.writer.select(evaluator.mask(lane), result, partial)
+
+    partials = evaluator.loop(
+        var.extent // width,
+        lambda n, values: [step(n * width + k * lanes, full, value) for k, value in enumerate(values)],
+        partials,
+    )
+    done, vectors, rest = var.extent // width * width, var.extent % width // lanes, var.extent % lanes
+    first = partials[:1]
+    if width > lanes:
+        first = evaluator.loop(vectors, lambda n, values: [step(done + n * lanes, full, values[0])], first)
+    if rest != 0:
+        last = Lane(lanes, rest)
+        start = var.extent - rest
+        first = evaluator.loop(minimum(rest, ONE), lambda _, values: [step(start, last, values[0])], first)
+    return first + partials[1:]
+
+
+def _across(writer: Writer, op: str, partials: list[Value]) -> Value:
+    """Combine the vectors in pairs, then the halves of the one that is left."""
+    dtype = partials[0].dtype
+    while len(partials) > 1:
+        partials = [*partials[2:], compute(writer, op, dtype, partials[:2])]
+    (vector,) = partials
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        halves = [writer.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
+        vector = compute(writer, op, dtype, halves)
+    return writer.lane(vector, 0)

@@ -1,0 +1,194 @@
+"""Writes one register tile: its starting values, its reduction loops and its stores."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen.arithmetic import MULTIPLY_ADD
+from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
+from torchkiln.backend.codegen.writer import POINTER, Value
+from torchkiln.backend.graph.buffer import ITEM_BYTES
+from torchkiln.backend.graph.contraction import combiner_of, factors_of
+from torchkiln.backend.graph.expr import Accumulator, Apply, Expr, Load, Rewriter, accumulator, apply, walk
+from torchkiln.backend.graph.index import ZERO, Index, Var, flatten
+from torchkiln.backend.graph.program import Nest
+from torchkiln.backend.graph.scalar_ops import LIBM
+from torchkiln.backend.graph.schedule import Tiling
+from torchkiln.backend.rewrites.layout import main_load
+from torchkiln.backend.schedules.panels import operands
+
+_CACHE_LINE = 64
+_LARGEST_UNROLLED_EPILOGUE = 8
+SPILL_BYTES = 4096
+SPILL = Value("%spill", POINTER)
+
+Point = dict[Var, Index]
+
+
+@dataclass(frozen=True)
+class Column:
+    start: Index
+    lane: Lane | None
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`row` gives the other loops' values at an offset in the tile. `number` is its place in its task."""
+
+    height: int
+    row: Callable[[Index], Point]
+    columns: list[Column]
+    number: Index
+
+
+def at(point: Point, running: Sequence[Value] = (), lane: Lane | None = None) -> Rewriter:
+    """Binds an expression's loops and running values."""
+    known = [Known(value, lane) for value in running]
+    return Rewriter(point, before=lambda expr: known[expr.number] if isinstance(expr, Accumulator) else None)
+
+
+def updates_of(nest: Nest) -> list[Expr]:
+    if factors := factors_of(nest):
+        return [apply(MULTIPLY_ADD, *factors, accumulator(factors[0].dtype))]
+    return [reduction.update for reduction in nest.reductions]
+
+
+def write_stores(evaluator: Evaluator, nest: Nest, bound: Rewriter) -> None:
+    for store in nest.stores:
+        place = bound(store.place)
+        assert isinstance(place, Load)
+        value = evaluator.value(bound(store.value))
+        with evaluator.writer.when(evaluator.value(bound(store.guard))) if store.guard else nullcontext():
+            evaluator.store(place, value)
+
+
+def write_tile(evaluator: Evaluator, nest: Nest, tiling: Tiling, tile: Tile) -> None:
+    rows = [tile.row(Index.of(offset)) for offset in range(tile.height)]
+    cells = [(_in_column(nest, row, column), column.lane) for row in rows for column in tile.columns]
+    running = [
+        _widened(evaluator, evaluator.value(at(point)(reduction.initial)), lane)
+        for point, lane in cells
+        for reduction in nest.reductions
+    ]
+    if nest.reductions:
+        running = _Reducer(evaluator, nest, tiling, cells, tile.number).loops(nest.reduced, {}, running)
+    count = len(nest.reductions)
+    if tile.height > 1 and count == 1 and _has_long_epilogue(nest):
+        _store_row_by_row(evaluator, nest, tile, running)
+        return
+    for number, (point, lane) in enumerate(cells):
+        write_stores(evaluator, nest, at(point, running[number * count : (number + 1) * count], lane))
+
+
+def _in_column(nest: Nest, row: Point, column: Column) -> Point:
+    if not nest.loops:
+        return row
+    return row | {nest.loops[-1]: column.start + column.lane.index if column.lane else column.start}
+
+
+def _widened(evaluator: Evaluator, value: Value, lane: Lane | None) -> Value:
+    return evaluator.writer.spread(value, lane.width if lane else 0)
+
+
+def _has_long_epilogue(nest: Nest) -> bool:
+    exprs = walk([*(store.value for store in nest.stores), *(store.place for store in nest.stores)])
+    ops = [expr.op for expr in exprs if isinstance(expr, Apply)]
+    is_scattered = any(index.stride(nest.loops[-1]) not in (0, 1) for expr in exprs for index in expr.indices)
+    return is_scattered or len(ops) > _LARGEST_UNROLLED_EPILOGUE or any(op in LIBM for op in ops)
+
+
+def _store_row_by_row(evaluator: Evaluator, nest: Nest, tile: Tile, sums: list[Value]) -> None:
+    """Through the stack, so that a long epilogue is written once and has the registers to itself."""
+    writer, width = evaluator.writer, len(tile.columns)
+    for number, value in enumerate(sums):
+        writer.store(value, writer.offset(SPILL, number, value.type))
+
+    def store_row(offset: Index, _: list[Value]) -> list[Value]:
+        row = tile.row(offset)
+        for number, column in enumerate(tile.columns):
+            pointer = writer.offset(SPILL, evaluator.index(offset * width + number), sums[0].type)
+            value = writer.load(pointer, sums[0].dtype, sums[0].lanes)
+            write_stores(evaluator, nest, at(_in_column(nest, row, column), [value], column.lane))
+        return []
+
+    evaluator.loop(Index.of(tile.height), store_row)
+
+
+class _Reducer:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        nest: Nest,
+        tiling: Tiling,
+        cells: list[tuple[Point, Lane | None]],
+        number: Index,
+    ) -> None:
+        self._evaluator = evaluator
+        self._nest = nest
+        self._tiling = tiling
+        self._cells = cells
+        self._number = number
+        self._updates = updates_of(nest)
+        # A window's steps are put in the order of memory, so that each load is used up at once.
+        self._window = main_load(self._updates) if combiner_of(nest) and not nest.panel else None
+
+    def loops(self, loops: Sequence[Var], outer: Point, running: list[Value]) -> list[Value]:
+        evaluator, unroll = self._evaluator, self._tiling.unroll
+        if len(loops) <= self._tiling.unrolled:
+            ranges = [map(Index.of, range(var.extent.static or 0)) for var in loops]
+            return self._steps(
+                [outer | dict(zip(loops, at, strict=True)) for at in itertools.product(*ranges)], running
+            )
+        var, *inner = loops
+        if inner or unroll == 1:
+            return evaluator.loop(
+                var.extent, lambda n, values: self.loops(inner, outer | {var: n}, values), running
+            )
+
+        def several(n: Index, values: list[Value]) -> list[Value]:
+            return self._steps([outer | {var: n * unroll + step} for step in range(unroll)], values)
+
+        running = evaluator.loop(var.extent // unroll, several, running)
+        done = var.extent // unroll * unroll
+        return evaluator.loop(
+            var.extent - done, lambda n, values: self._steps([outer | {var: done + n}], values), running
+        )
+
+    def _steps(self, steps: list[Point], running: list[Value]) -> list[Value]:
+        if self._tiling.prefetch and steps:
+            self._prefetch(steps)
+        work = [(point | step, number) for step in steps for number, (point, _) in enumerate(self._cells)]
+        if window := self._window:
+            work.sort(key=lambda item: Rewriter(item[0]).index(window.indices[0]).offset)
+        running, count = list(running), len(self._updates)
+        for point, number in work:
+            lane, span = self._cells[number][1], slice(number * count, (number + 1) * count)
+            bound = at(point, running[span], lane)
+            running[span] = [
+                _widened(self._evaluator, self._evaluator.value(bound(u)), lane) for u in self._updates
+            ]
+        return running
+
+    def _prefetch(self, steps: list[Point]) -> None:
+        """The tiles of a task each fetch their share of the next panel, a little at each step."""
+        evaluator, nest = self._evaluator, self._nest
+        _, packed = operands(nest)
+        point, lane = self._cells[0]
+        if not isinstance(packed, Load) or lane is None:
+            return
+        width = self._tiling.panel.width
+        corner = Rewriter(point | dict.fromkeys(nest.reduced, ZERO)).index(packed.indices[0])
+        following = evaluator.pointer(
+            packed.buffer, Rewriter({lane: ZERO}).index(corner) + nest.depth * width
+        )
+        share = math.ceil(width * ITEM_BYTES[packed.dtype] / self._tiling.tiles)
+        step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])
+        writer = evaluator.writer
+        start = writer.offset(following, evaluator.index((self._number * nest.depth + step) * share), "i8")
+        for offset in range(0, share * len(steps), _CACHE_LINE):
+            line = writer.offset(start, offset, "i8")
+            writer.line(
+                f'"llvm.intr.prefetch"({line}) <{{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}}> : ({POINTER}) -> ()'
+            )

@@ -1,0 +1,138 @@
+"""Writes a nest that has a Tiling: its tasks, and the versions of its tile that the edges need."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+from torchkiln.backend.codegen.evaluator import Evaluator, Lane
+from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tile import Column, Tile, write_tile
+from torchkiln.backend.codegen.writer import Value
+from torchkiln.backend.graph.index import ONE, ZERO, Index, Var, minimum, product, unflatten
+from torchkiln.backend.graph.program import Nest
+from torchkiln.backend.graph.schedule import Tiling
+
+# Up to this share of rows may be computed twice, to spare a second version of the tile.
+_TOLERATED_OVERLAP = 0.015
+
+_Version = tuple[AbstractContextManager[None], list[Column]]
+
+
+def write_tiled(
+    evaluator: Evaluator, nest: Nest, tiling: Tiling, team: Team | None, fixed: dict[Var, Index]
+) -> None:
+    row_loops = [nest.loops[position] for position in tiling.row_loops]
+    row_count = product(var.extent for var in row_loops)
+    tiles = row_count.ceil_div(tiling.rows)
+    length = nest.loops[-1].extent if nest.loops else ONE
+    panels = length.ceil_div(tiling.panel.width)
+    # Tasks go in the order of the loops, with a block of tiles in the place of the first row loop.
+    split = min(tiling.row_loops, default=0)
+    before = list(nest.loops[:split])
+    after = [var for var in nest.loops[split:-1] if var not in row_loops]
+    counts = [
+        *(var.extent for var in before),
+        tiles.ceil_div(tiling.tiles),
+        *(var.extent for var in after),
+        panels.ceil_div(tiling.panels),
+    ]
+
+    def task(digits: list[Index]) -> None:
+        tile_block, panel_block = digits.pop(len(before)), digits.pop()
+        point = fixed | dict(zip(before + after, digits, strict=True))
+
+        def panel(number: Index, _: Index) -> None:
+            for guard, columns in _panel_versions(evaluator, tiling, length, number):
+
+                def tile(position: Index, within: Index, columns: list[Column] = columns) -> None:
+                    for row_guard, height, row_at in _row_versions(
+                        evaluator, tiling.rows, row_count, position
+                    ):
+
+                        def row(offset: Index, row_at: Callable[[Index], Index] = row_at) -> dict[Var, Index]:
+                            values = unflatten(row_at(offset), [var.extent for var in row_loops])
+                            return point | dict(zip(row_loops, values, strict=True))
+
+                        with row_guard:
+                            write_tile(evaluator, nest, tiling, Tile(height, row, columns, within))
+
+                with guard:
+                    _for_block(evaluator, tile_block, tiling.tiles, tiles, tile)
+
+        _for_block(evaluator, panel_block, tiling.panels, panels, panel)
+
+    for_each_task(evaluator, counts, team, task)
+
+
+def _for_block(
+    evaluator: Evaluator, block: Index, size: int, count: Index, body: Callable[[Index, Index], None]
+) -> None:
+    """`body` takes each number in the block, and its place within it."""
+    if size == 1 or count == 1:
+        body(block, ZERO)
+        return
+    first = block * size
+    stop = first + size if count % size == 0 else minimum(first + size, count)
+
+    def step(number: Index, _: list[Value]) -> list[Value]:
+        body(number, number - first)
+        return []
+
+    evaluator.loop(count, step, limits=(evaluator.index(first), evaluator.index(stop)))
+
+
+def _when(evaluator: Evaluator, predicate: str, left: Index, right: Index) -> AbstractContextManager[None]:
+    return evaluator.writer.when(
+        evaluator.writer.compare(predicate, evaluator.index(left), evaluator.index(right))
+    )
+
+
+def _panel_versions(evaluator: Evaluator, tiling: Tiling, length: Index, number: Index) -> Iterator[_Version]:
+    """A whole panel, and what may be left at the end."""
+    lanes, width = tiling.panel.lanes, tiling.panel.width
+    if lanes == 1 == width:
+        yield nullcontext(), [Column(number, None)]
+        return
+    full = Lane(lanes, Index.of(lanes))
+
+    def columns(panel: Index, vectors: int, last: Lane) -> list[Column]:
+        return [Column(panel * width + n * lanes, last if n == vectors - 1 else full) for n in range(vectors)]
+
+    whole, rest = length // width, length % width
+    if whole != 0:
+        guard = nullcontext() if rest == 0 else _when(evaluator, "slt", number, whole)
+        yield guard, columns(number, tiling.panel.vectors, full)
+    if rest.static:
+        vectors = math.ceil(rest.static / lanes)
+        active = rest - (vectors - 1) * lanes
+        guard = nullcontext() if whole == 0 else _when(evaluator, "eq", number, whole)
+        yield guard, columns(whole, vectors, full if active == lanes else Lane(lanes, active))
+    elif rest != 0:
+        left = length - number * width
+        for vectors in range(1, tiling.panel.vectors + 1):
+            needed = minimum(left // width, ONE) * width + left.ceil_div(lanes)
+            partial = Lane(lanes, left - (vectors - 1) * lanes)
+            yield _when(evaluator, "eq", needed, Index.of(vectors)), columns(number, vectors, partial)
+
+
+def _row_versions(
+    evaluator: Evaluator, height: int, count: Index, tile: Index
+) -> Iterator[tuple[AbstractContextManager[None], int, Callable[[Index], Index]]]:
+    """Each version's guard, its height and the row at each offset. A row made twice is only stored twice."""
+
+    def named(row: Index) -> Index:
+        return row if row.static is not None else evaluator.named(evaluator.index(row), count)
+
+    def starting(row: Index) -> Callable[[Index], Index]:
+        return named(row).__add__
+
+    if height == 1 or count % height == 0:
+        yield nullcontext(), height, (tile * height).__add__
+    elif count.static is None:
+        yield nullcontext(), height, lambda offset: named(minimum(tile * height + offset, count - 1))
+    elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static:
+        yield nullcontext(), height, starting(minimum(tile * height, count - height))
+    else:
+        tall = count.ceil_div(height) - spare
+        yield _when(evaluator, "slt", tile, tall), height, (tile * height).__add__
+        yield _when(evaluator, "sge", tile, tall), height - 1, (tile * (height - 1) + tall).__add__

@@ -1,0 +1,53 @@
+"""Decides which kernels use every thread, and where threads must wait for each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torchkiln.backend.codegen.costs import instructions
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.program import Kernel
+
+# In scalar instructions. Less work than this is done before a barrier has been passed, or a pool woken.
+_WORTH_SHARING = 100_000
+_WORTH_WAKING = 1_000_000
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A kernel's place in a call. Threads meet at a barrier wherever `epoch` changes."""
+
+    kernel: Kernel
+    shared: bool
+    epoch: int
+
+
+def arrange(kernels: Sequence[Kernel]) -> list[Slot]:
+    work = [instructions(kernel) for kernel in kernels]
+    threaded = sum(work) >= _WORTH_WAKING or any(map(_is_dynamic, kernels))
+    slots, epoch = [], 0
+    # For each buffer used since the last barrier, whether any thread but the first has used it so.
+    read: dict[Buffer, bool] = {}
+    written: dict[Buffer, bool] = {}
+    for kernel, size in zip(kernels, work, strict=True):
+        divisible = all(nest.stores for nest in kernel.nests)
+        shared = threaded and divisible and (size >= _WORTH_SHARING or _is_dynamic(kernel))
+        reads, writes = (
+            [b for b in group if b.role is not Role.SCRATCH] for group in (kernel.reads, kernel.writes)
+        )
+        hazards = [written[b] for b in reads + writes if b in written] + [
+            read[b] for b in writes if b in read
+        ]
+        # Without threads a barrier is free, and each one lets memory be reused.
+        if hazards and (shared or any(hazards) or not threaded):
+            epoch, read, written = epoch + 1, {}, {}
+        read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
+        written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
+        slots.append(Slot(kernel, shared, epoch))
+    return slots
+
+
+def _is_dynamic(kernel: Kernel) -> bool:
+    loops = [var for nest in kernel.nests for var in nest.loops + nest.reduced] + list(
+        filter(None, [kernel.chunk])
+    )
+    return any(var.extent.static is None for var in loops)

@@ -1,0 +1,207 @@
+"""Writes the body of an MLIR function.
+
+Kernels are tens of thousands of operations. Parsing them from text is several times quicker than
+creating each through the bindings, and equal texts show at no cost which kernels are the same.
+"""
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from torchkiln.backend.graph.expr import is_float
+
+_Kept = TypeVar("_Kept")
+# The schedule has chosen the unrolling and the vectors; LLVM's own attempts only cost time.
+_AS_WRITTEN = (
+    "{loop_annotation = #llvm.loop_annotation<vectorize = <disable = true>, "
+    "interleave = <count = 1 : i32>, unroll = <disable = true>>}"
+)
+
+
+@dataclass(frozen=True)
+class Value:
+    """`lanes` is 0 for a scalar."""
+
+    name: str
+    dtype: str
+    lanes: int = 0
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def type_name(dtype: str, lanes: int) -> str:
+    return f"vector<{lanes}x{dtype}>" if lanes else dtype
+
+
+def listed(values: Sequence[Value]) -> tuple[str, str]:
+    return ", ".join(value.name for value in values), ", ".join(value.type for value in values)
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    def fresh(self, dtype: str, lanes: int = 0) -> Value:
+        self._count += 1
+        return Value(f"%{self._count}", dtype, lanes)
+
+    def once(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gave for this key in an enclosing block, or else what it gives now."""
+        for scope in reversed(self._scopes):
+            if key in scope:
+                found: _Kept = scope[key]
+                return found
+        self._scopes[-1][key] = made = make()
+        return made
+
+    def effect(self, text: str, dtype: str, lanes: int = 0) -> Value:
+        result = self.fresh(dtype, lanes)
+        self.lines.append(f"{result.name} = {text}")
+        return result
+
+    def pure(self, text: str, dtype: str, lanes: int = 0) -> Value:
+        return self.once(text, lambda: self.effect(text, dtype, lanes))
+
+    def constant(self, value: float, dtype: str = "i64", lanes: int = 0) -> Value:
+        literal = _literal(value, dtype)
+        typed = f"dense<{literal}> : {type_name(dtype, lanes)}" if lanes else f"{literal} : {dtype}"
+        return self.pure(f"arith.constant {typed}", dtype, lanes)
+
+    def op(self, name: str, *operands: Value) -> Value:
+        """An operation whose operands and result have one type."""
+        first = operands[0]
+        return self.pure(f"{name} {listed(operands)[0]} : {first.type}", first.dtype, first.lanes)
+
+    def cast(self, name: str, value: Value, dtype: str) -> Value:
+        return self.pure(
+            f"{name} {value} : {value.type} to {type_name(dtype, value.lanes)}", dtype, value.lanes
+        )
+
+    def compare(self, predicate: str, left: Value, right: Value) -> Value:
+        name = "arith.cmpf" if is_float(left.dtype) else "arith.cmpi"
+        return self.pure(f"{name} {predicate}, {left}, {right} : {left.type}", "i1", left.lanes)
+
+    def select(self, condition: Value, chosen: Value, other: Value) -> Value:
+        types = f"{condition.type}, {chosen.type}" if condition.lanes else chosen.type
+        return self.pure(f"arith.select {condition}, {chosen}, {other} : {types}", chosen.dtype, chosen.lanes)
+
+    def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
+        """Fused where the target can, and two operations elsewhere."""
+        names, types = listed((left, right, addend))
+        return self.pure(f"llvm.intr.fmuladd({names}) : ({types}) -> {left.type}", left.dtype, left.lanes)
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        kind = type_name(value.dtype, lanes)
+        return self.pure(f"vector.broadcast {value} : {value.type} to {kind}", value.dtype, lanes)
+
+    def lane(self, vector: Value, number: int) -> Value:
+        if not vector.lanes:
+            return vector
+        return self.pure(
+            f"vector.extract {vector}[{number}] : {vector.dtype} from {vector.type}", vector.dtype
+        )
+
+    def gather(self, scalars: Sequence[Value], lanes: int) -> Value:
+        """A vector of `scalars`, the last repeated to fill it."""
+        names, _ = listed([*scalars, *[scalars[-1]] * (lanes - len(scalars))])
+        dtype = scalars[0].dtype
+        return self.pure(f"vector.from_elements {names} : {type_name(dtype, lanes)}", dtype, lanes)
+
+    def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:
+        return self.pure(
+            f"llvm.shufflevector {left}, {right} {list(picks)} : {left.type}", left.dtype, len(picks)
+        )
+
+    def offset(self, pointer: Value, count: Value | int, dtype: str) -> Value:
+        if count == 0:
+            return pointer
+        step = self.constant(count) if isinstance(count, int) else count
+        return self.pure(
+            f"llvm.getelementptr {pointer}[{step}] : (!llvm.ptr, i64) -> !llvm.ptr, {dtype}", POINTER
+        )
+
+    def load(self, pointer: Value, dtype: str, lanes: int = 0) -> Value:
+        kind = type_name(dtype, lanes)
+        return self.effect(f"llvm.load {pointer} {_aligned(dtype)} : !llvm.ptr -> {kind}", dtype, lanes)
+
+    def store(self, value: Value, pointer: Value) -> None:
+        self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")
+
+    def call(self, name: str, arguments: Sequence[Value], result: str | None = None) -> Value:
+        """Call a function of the C library."""
+        names, types = listed(arguments)
+        self.declarations.add(f"llvm.func @{name}({types})" + (f" -> {result}" if result else ""))
+        text = f"llvm.call @{name}({names}) : ({types}) -> {result or '()'}"
+        if result is None:
+            self.line(text)
+            return arguments[0]
+        return self.effect(text, result)
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(f"{opening} {{")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.line(closing)
+
+    def when(self, condition: Value) -> Any:
+        return self.block(f"scf.if {condition}")
+
+    def loop(
+        self,
+        start: Value,
+        stop: Value,
+        carried: Sequence[Value],
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """`body` takes the counter and the carried values, and gives their next ones."""
+        step, counter = self.constant(1), self.fresh("i64")
+        inside = [self.fresh(value.dtype, value.lanes) for value in carried]
+        results = [self.fresh(value.dtype, value.lanes) for value in carried]
+        opening = f"scf.for {counter} = {start} to {stop} step {step}"
+        if carried:
+            pairs = ", ".join(f"{a} = {b}" for a, b in zip(inside, carried, strict=True))
+            opening = f"{listed(results)[0]} = {opening} iter_args({pairs}) -> ({listed(carried)[1]})"
+        with self.block(f"{opening} : i64", f"}} {_AS_WRITTEN}"):
+            following = body(counter, inside)
+            if carried:
+                self.line("scf.yield {} : {}".format(*listed(following)))
+        return results
+
+
+POINTER = "!llvm.ptr"
+
+
+def _aligned(dtype: str) -> str:
+    return f"{{alignment = {8 if dtype == POINTER else max(1, int(dtype.lstrip('bfi')) // 8)} : i64}}"
+
+
+def _literal(value: float, dtype: str) -> str:
+    if not is_float(dtype):
+        bits = int(dtype[1:])
+        return str(
+            int(value) & 1 if bits == 1 else (int(value) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+        )
+    if dtype == "f64":
+        return "0x" + struct.pack(">d", value).hex()
+    with np.errstate(over="ignore"):
+        digits = np.array(value, ">f2" if dtype == "f16" else ">f4").tobytes().hex()
+    return "0x" + (digits[:4] if dtype == "bf16" else digits)

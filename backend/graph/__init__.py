@@ -1,0 +1,1 @@
+"""Linalg read into loop nests over buffers, the form that the tuned pipeline rewrites."""

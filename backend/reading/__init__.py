@@ -1,0 +1,1 @@
+"""Reads Linalg on tensors into loop nests."""

@@ -1,0 +1,91 @@
+"""Reads the entry function, one operation at a time."""
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.expr import constant, loads
+from torchkiln.backend.graph.index import Index, Symbol
+from torchkiln.backend.graph.program import Check, Nest, NodeValue, Program, loops_over
+from torchkiln.backend.reading.generic import read_generic, read_scalar_or_element
+from torchkiln.backend.reading.outline import outline
+from torchkiln.backend.reading.state import Reading
+from torchkiln.backend.reading.tensors import TENSOR_READERS
+from torchkiln.backend.reading.values import NotANest, Unplannable, View
+from torchkiln.backend.runtime.manifest import Signature
+from torchkiln.backend.target import Target
+
+
+def read_function(function: ir.OpView, signature: Signature, target: Target) -> Reading:
+    """Leaves `function` as it is. Raises Unplannable where sizes depend on data."""
+    if len(function.body.blocks) != 1:
+        raise Unplannable("branches between blocks")
+    declaration = f"func.func private @{mlir.CHECK}(i1, i64, i64)"
+    reading = Reading(Program(target), mlir.parse(declaration, function.context))
+    for argument, buffer in zip(
+        function.arguments, _argument_buffers(reading.program, signature), strict=True
+    ):
+        reading.views[argument] = View.of(buffer)
+    *operations, end = function.entry_block.operations
+    last_views: dict[str, View] = {}
+    for op in operations:
+        reading.nodes = mlir.node_names(op.location)
+        try:
+            _read_operation(reading, op)
+        except NotANest:
+            outline(reading, op)
+        if len(reading.nodes) == len(op.results) == 1 and op.result in reading.views:
+            last_views[reading.nodes[0]] = reading.views[op.result]
+
+    reading.nodes = ()
+    for number, value in enumerate(end.operands):
+        view = reading.views[value]
+        result = reading.copy(view, Buffer(view.dtype, view.shape, Role.RESULT, number))
+        reading.program.results.append(result)
+        last_views |= {node: View.of(result) for node, last in last_views.items() if last is view}
+    for node, view in last_views.items():
+        _, indices = loops_over(view.shape)
+        reading.program.node_values[node] = NodeValue(view.shape, indices, view.at(indices))
+    return reading
+
+
+def _argument_buffers(program: Program, signature: Signature) -> list[Buffer]:
+    buffers = [
+        Buffer(spec.dtype, tuple(Index.of(size or 0) for size in spec.shape), Role.WEIGHT, number, fixed=True)
+        for number, spec in enumerate(signature.weights)
+    ]
+    symbols: dict[str, Symbol] = {}
+    for number, spec in enumerate(signature.inputs):
+        shape = []
+        for axis, size in enumerate(spec.shape):
+            name = (spec.names and spec.names[axis]) or f"input{number}.{axis}"
+            shape.append(symbols.setdefault(name, Symbol(name)).index if size is None else Index.of(size))
+        program.input_shapes.append(tuple(shape))
+        buffers.append(Buffer(spec.dtype, tuple(shape), Role.INPUT, number))
+    program.symbols = list(symbols.values())
+    return buffers
+
+
+def _read_operation(reading: Reading, op: ir.OpView) -> None:
+    name = op.operation.name
+    if name == "linalg.generic":
+        reading.views.update(zip(op.results, read_generic(reading, op), strict=True))
+    elif mlir.is_check(op):
+        _read_check(reading, op)
+    elif name in TENSOR_READERS and isinstance(op.result.type, ir.RankedTensorType):
+        reading.views[op.result] = TENSOR_READERS[name](reading, op)
+    else:
+        value = read_scalar_or_element(reading, op, reading.scalars)
+        reading.scalars[op.result] = value
+
+
+def _read_check(reading: Reading, op: ir.OpView) -> None:
+    condition, *values = (reading.scalars[operand] for operand in op.operands)
+    first, second = values or [constant("i64", 0)] * 2
+    check = Check(condition, (first, second), mlir.check_message(op))
+    if not loads((condition, first, second)):
+        reading.program.size_checks.append(check)
+    elif values:
+        reading.add(Nest((), check=check, nodes=reading.nodes))
+    else:
+        raise Unplannable("an assertion on data, which must stop the call at once")

@@ -1,0 +1,126 @@
+"""A linalg.generic, read as loop nests."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir
+from torchkiln.backend.graph.buffer import Buffer
+from torchkiln.backend.graph.expr import (
+    Accumulator,
+    Constant,
+    Expr,
+    accumulator,
+    as_index,
+    index_value,
+    load,
+    walk,
+)
+from torchkiln.backend.graph.index import ONE, Index, Var, maximum, minimum, product
+from torchkiln.backend.graph.program import Check, Nest, Reduction, Store, loops_over
+from torchkiln.backend.reading.scalars import affine_index, read_scalar
+from torchkiln.backend.reading.state import Reading
+from torchkiln.backend.reading.values import NotANest, View
+
+
+def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
+    maps = [list(attribute.value.results) for attribute in op.indexing_maps]
+    is_reduced = ["reduction" in str(kind) for kind in op.iterator_types]
+    operands = list(op.operands)
+    first_output = len(operands) - len(op.results)
+    parallel_axes = [axis for axis, reduced in enumerate(is_reduced) if not reduced]
+    if not op.results or any(sorted(map(_axis, results)) != parallel_axes for results in maps[first_output:]):
+        raise NotANest("an output that is not written once at each point")
+
+    variables, indices = loops_over(_extents(reading, operands, maps, len(is_reduced)))
+    reduced = tuple(var for var in variables if is_reduced[indices.index(var.index)])
+    loops = tuple(var for var in variables if var not in reduced)
+    places = [[affine_index(result, indices) for result in results] for results in maps]
+    arguments = [_element(reading, *pair, variables) for pair in zip(operands, places, strict=True)]
+    initials = arguments[first_output:]
+    if reduced:
+        arguments[first_output:] = [accumulator(value.dtype, number) for number, value in enumerate(initials)]
+    values = _read_body(reading, op.region.blocks[0], arguments, indices, variables)
+
+    buffers = [Buffer(reading.views[output].dtype, reading.views[output].shape) for output in op.outputs]
+    targets = [load(buffer, *place) for buffer, place in zip(buffers, places[first_output:], strict=True)]
+    if reduced:
+        stores = tuple(map(Store, targets, arguments[first_output:]))
+        reading.add(
+            Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=reading.nodes)
+        )
+    else:
+        for target, value in zip(targets, values, strict=True):
+            reading.add(Nest(loops, (Store(target, value),), nodes=reading.nodes))
+    return list(map(View.of, buffers))
+
+
+def read_scalar_or_element(reading: Reading, op: ir.OpView, scalars: Mapping[ir.Value, Expr]) -> Expr:
+    name = op.operation.name
+    if name == "tensor.extract":
+        return reading.views[op.tensor].at([as_index(scalars[index]) for index in op.indices])
+    if name == "tensor.dim" and isinstance(axis := scalars[op.index], Constant):
+        return index_value(reading.views[op.source].shape[int(axis.value)])
+    if op.regions or any(isinstance(value.type, ir.ShapedType) for value in [*op.operands, *op.results]):
+        raise NotANest(name)
+    return read_scalar(op, [scalars[operand] for operand in op.operands])
+
+
+def _axis(result: ir.AffineExpr) -> int:
+    return int(result.position) if isinstance(result, ir.AffineDimExpr) else -1
+
+
+def _extents(
+    reading: Reading, operands: Sequence[ir.Value], maps: Sequence[Sequence[ir.AffineExpr]], count: int
+) -> list[Index]:
+    extents: dict[int, Index] = {}
+    for operand, results in zip(operands, maps, strict=True):
+        for position, axis in enumerate(map(_axis, results)):
+            if axis >= 0:
+                size = reading.views[operand].shape[position]
+                extents[axis] = reading.same_size(extents.get(axis, size), size)
+    return [extents[axis] for axis in range(count)]
+
+
+def _element(reading: Reading, operand: ir.Value, place: Sequence[Index], variables: Sequence[Var]) -> Expr:
+    if operand not in reading.views:
+        return reading.scalars[operand]
+    view = reading.views[operand]
+    for index, size in zip(place, view.shape, strict=True):
+        last = None if isinstance(index.atom, Var) else index.bound(upper=True)
+        if last is not None and not (size - last - 1).is_natural():
+            # Nothing is read where a loop is empty.
+            runs = minimum(product(var.extent for var in variables), ONE)
+            reading.require(
+                "sge", size, maximum(last + 1, ONE) * runs, "a size of {0} is below the {1} needed"
+            )
+    return view.at(place)
+
+
+def _read_body(
+    reading: Reading,
+    body: ir.Block,
+    arguments: Sequence[Expr],
+    indices: Sequence[Index],
+    variables: Sequence[Var],
+) -> list[Expr]:
+    scalars = ChainMap(dict(zip(body.arguments, arguments, strict=True)), reading.scalars)
+    *operations, end = body.operations
+    checks = []
+    for op in operations:
+        if op.operation.name == "linalg.index":
+            scalars[op.result] = index_value(indices[op.dim.value])
+        elif mlir.is_check(op) and len(op.operands) == 3:
+            condition, first, second = (scalars[operand] for operand in op.operands)
+            if any(isinstance(expr, Accumulator) for expr in walk((condition, first, second))):
+                raise NotANest("a check on a running value")
+            checks.append(Check(condition, (first, second), mlir.check_message(op)))
+        else:
+            value = read_scalar_or_element(reading, op, scalars)
+            scalars[op.result] = value
+    # A check gets a nest of its own, which leaves the arithmetic free to be fused and vectorised.
+    for check in checks:
+        used = check.condition.free.union(*(value.free for value in check.values))
+        reading.add(Nest(tuple(var for var in variables if var in used), check=check, nodes=reading.nodes))
+    return [scalars[operand] for operand in end.operands]

@@ -1,0 +1,1 @@
+"""Rewrites of the whole program: fusion, layout and hoisting."""

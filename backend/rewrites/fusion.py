@@ -1,0 +1,164 @@
+"""Fusion: views vanish, elementwise nests move into their reader, and what follows a reduction joins it."""
+
+from dataclasses import replace
+
+from torchkiln.backend.graph.buffer import Buffer
+from torchkiln.backend.graph.expr import Constant, Expr, Load, Rewriter, loads, walk
+from torchkiln.backend.graph.index import ONE, Index, Var, flatten, product, total, unflatten
+from torchkiln.backend.graph.loops import digits, split_divisions
+from torchkiln.backend.graph.program import Nest, Program, readers_of, writers_of
+
+# Past this many operations a fused body costs more to compile than it saves.
+_LARGEST_BODY = 160
+
+
+def axis_loops(nest: Nest) -> list[Var | None] | None:
+    """The loop along each axis of the buffer, if the nest does no more than visit each element once."""
+    if len(nest.stores) != 1 or nest.stores[0].guard:
+        return None
+    place = nest.stores[0].place
+    found: list[Var | None] = []
+    for index, size in zip(place.indices, place.buffer.shape, strict=True):
+        if isinstance(index.atom, Var) and index.atom.extent == size:
+            found.append(index.atom)
+        elif index == 0 and size == 1:
+            found.append(None)
+        else:
+            return None
+    return found
+
+
+def element_of(producer: Nest, read: Load) -> Expr:
+    """What an elementwise nest would have stored at the place that `read` names."""
+    pairs = zip(axis_loops(producer) or (), read.indices, strict=True)
+    return Rewriter({var: index for var, index in pairs if var})(producer.stores[0].value)
+
+
+def inliner(producers: dict[Buffer, Nest]) -> Rewriter:
+    def inline(expr: Expr) -> Expr:
+        return (
+            element_of(producers[expr.buffer], expr)
+            if isinstance(expr, Load) and expr.buffer in producers
+            else expr
+        )
+
+    return Rewriter(after=inline)
+
+
+def redirect_node_values(program: Program, producers: dict[Buffer, Nest]) -> None:
+    """Update the record of nodes' values after `producers` have been dropped."""
+    inline = inliner(producers)
+    for node, value in program.node_values.items():
+        program.node_values[node] = replace(value, place=inline(value.place))
+
+
+def _can_vanish(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
+    if axis_loops(nest) is None:
+        return False
+    buffer = nest.writes[0]
+    return buffer.is_movable and buffer.border is None and len(writers[buffer]) == 1
+
+
+def fold_views(program: Program) -> None:
+    """Transposes, broadcasts, slices and fills become the indices or constants of their readers."""
+    writers = writers_of(program.nests)
+    views: dict[Buffer, Nest] = {}
+    kept = []
+    for original in program.nests:
+        nest = original.rewritten(inliner(views)) if any(b in views for b in original.reads) else original
+        value = nest.stores[0].value if nest.is_elementwise else None
+        if isinstance(value, Constant | Load) and not value.children and _can_vanish(nest, writers):
+            views[nest.writes[0]] = nest
+        else:
+            kept.append(nest)
+    program.nests = kept
+    redirect_node_values(program, views)
+
+
+def drop_unread(program: Program) -> None:
+    needed: set[Buffer] = set(program.results)
+    kept = []
+    for nest in reversed(program.nests):
+        stores = tuple(store for store in nest.stores if store.place.buffer in needed)
+        if stores or nest.check or nest.call:
+            kept.append(nest if len(stores) == len(nest.stores) else replace(nest, stores=stores))
+            needed.update(kept[-1].reads, kept[-1].writes)
+    program.nests = kept[::-1]
+
+
+def fuse_elementwise(program: Program) -> None:
+    """Last to first, so that a value read twice along one chain has a single reader when its turn comes."""
+    nests: list[Nest | None] = list(program.nests)
+    writers = writers_of(program.nests)
+    readers: dict[Buffer, set[int]] = {}
+    for position in reversed(range(len(nests))):
+        producer, home = program.nests[position], position
+        if producer.is_elementwise and _can_vanish(producer, writers):
+            found = readers.get(producer.writes[0], set())
+            reader = nests[min(found)] if len(found) == 1 else None
+            if reader and _is_worth_inlining(producer, reader):
+                home = min(found)
+                inline = inliner({producer.writes[0]: producer})
+                nests[home] = reader.rewritten(inline, nodes=_joined(producer, reader))
+                nests[position] = None
+        for buffer in producer.reads:
+            readers.setdefault(buffer, set()).add(home)
+    program.nests = [nest for nest in nests if nest]
+
+
+def _is_worth_inlining(producer: Nest, reader: Nest) -> bool:
+    """Only if no element is then computed twice."""
+    buffer = producer.writes[0]
+    if len(walk(reader.roots + producer.roots)) > _LARGEST_BODY:
+        return False
+    in_reduction = set(loads(reduction.update for reduction in reader.reductions))
+    evaluations = total(
+        reader.depth if read in in_reduction else ONE for read in reader.loads if read.buffer is buffer
+    )
+    return (evaluations * reader.points).estimate() <= producer.points.estimate()
+
+
+def fuse_epilogues(program: Program) -> None:
+    """An elementwise nest that alone reads a reduction, each element once, runs on its registers."""
+    readers, writers = readers_of(program.nests), writers_of(program.nests)
+    nests: list[Nest | None] = list(program.nests)
+    roots: dict[Buffer, int] = {}
+    for position, nest in enumerate(program.nests):
+        if nest.reductions and _can_vanish(nest, writers) and len(readers[nest.writes[0]]) == 1:
+            roots[nest.writes[0]] = position
+        elif nest.is_elementwise:
+            fusible = [b for b in nest.reads if b in roots and b.fixed == nest.writes[0].fixed]
+            for place in sorted((roots[buffer] for buffer in fusible), reverse=True):
+                if fused := _with_epilogue(program.nests[place], nest):
+                    nests[place], nests[position] = None, fused
+                    break
+    program.nests = [nest for nest in nests if nest]
+
+
+def _with_epilogue(root: Nest, epilogue: Nest) -> Nest | None:
+    buffer = root.writes[0]
+
+    def positions(nest: Nest) -> list[Index]:
+        return [flatten(read.indices, buffer.shape) for read in nest.loads if read.buffer is buffer]
+
+    if len(positions(epilogue)) != 1:
+        return None
+    epilogue = split_divisions(epilogue, positions)
+    (position,) = positions(epilogue)
+    found = digits(position, epilogue.loops, product(buffer.shape))
+    is_complete = len(found) == len(epilogue.loops) and epilogue.points == root.points
+    if not is_complete or position != total(var.index * stride for var, stride in found):
+        return None
+    stored = flatten(root.stores[0].place.indices, buffer.shape)
+    values = unflatten(stored, [var.extent for var, _ in found])
+    rewriter = Rewriter(
+        {var: value for (var, _), value in zip(found, values, strict=True)},
+        before=lambda expr: (
+            root.stores[0].value if isinstance(expr, Load) and expr.buffer is buffer else None
+        ),
+    )
+    return replace(root, stores=epilogue.rewritten(rewriter).stores, nodes=_joined(root, epilogue))
+
+
+def _joined(first: Nest, second: Nest) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(first.nodes + second.nodes))

@@ -1,0 +1,87 @@
+"""Moves whatever depends on the weights alone into the program's preparation."""
+
+from collections.abc import Sequence
+
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.expr import Accumulator, Expr, Load, Rewriter, load, loads, walk
+from torchkiln.backend.graph.fixed import fixed_among, hoistable, varying_indices
+from torchkiln.backend.graph.index import Index, Var, flatten, product
+from torchkiln.backend.graph.loops import merge_contiguous, split_divisions
+from torchkiln.backend.graph.program import Nest, Program, Store, writers_of
+
+# A table may have this many elements even if it is made from fewer, or from none.
+_SMALL_TABLE = 1 << 18
+
+
+def mark_fixed(program: Program) -> None:
+    writers = writers_of(program.nests)
+    for nest in program.nests:
+        for buffer in nest.writes:
+            # A buffer's writers all come before its readers, so the last one decides.
+            if buffer.role is Role.TEMPORARY and nest is writers[buffer][-1]:
+                buffer.fixed = all(map(_needs_no_input, writers[buffer]))
+
+
+def _needs_no_input(nest: Nest) -> bool:
+    places = [store.place for store in nest.stores]
+    sizes = [var.extent for var in nest.loops + nest.reduced] + [buffer.elements for buffer in nest.writes]
+    if nest.call or any(size.static is None for size in sizes):
+        return False
+    fixed = fixed_among(nest.roots)
+    leaves = [expr for expr in walk(nest.roots) if not expr.args and not isinstance(expr, Accumulator)]
+    is_placed = all(atom.free for place in places for index in place.indices for atom in index.atoms())
+    return is_placed and all(leaf in fixed for leaf in leaves)
+
+
+def split_off_preparation(program: Program) -> None:
+    program.prepare = [nest for nest in program.nests if nest.is_fixed]
+    program.nests = [nest for nest in program.nests if not nest.is_fixed]
+
+
+def hoist_expressions(program: Program) -> None:
+    program.nests = [_with_tables(nest, program) for nest in program.nests]
+
+
+def _with_tables(nest: Nest, program: Program) -> Nest:
+    if not nest.stores:
+        return nest
+    # The vector loop goes last.
+    is_swept = not nest.panel and any(
+        read.indices[0].stride(var) == 1
+        for var in nest.reduced[-1:]
+        for read in nest.loads
+        if not read.buffer.fixed
+    )
+    order = nest.loops + nest.reduced if is_swept else (*nest.loops[:-1], *nest.reduced, *nest.loops[-1:])
+    tables: dict[Expr, Expr] = {}
+    pending = hoistable(nest)
+    while pending:
+        expr = pending.pop()
+        loops = [var for var in order if var in expr.free]
+        if expr in tables or not _is_worth_a_table(expr, order[-1:]):
+            continue
+        sources = [read.buffer.elements.estimate() for read in loads([expr])]
+        if product(var.extent for var in loops).estimate() <= max([_SMALL_TABLE, *sources]):
+            tables[expr] = _table(expr, loops, nest.nodes, program)
+        else:
+            pending += expr.children
+    return nest.rewritten(Rewriter(before=tables.get)) if tables else nest
+
+
+def _is_worth_a_table(expr: Expr, vector: Sequence[Var]) -> bool:
+    if not isinstance(expr, Load):
+        return bool(expr.children) and (bool(expr.free) or bool(loads([expr])))
+    if expr.buffer.role is Role.CONSTANT:
+        return False
+    address = expr.indices[0]
+    is_affine = all(address.stride(var) is not None for var in address.free)
+    return not is_affine or any(address.stride(var) not in (0, 1) for var in vector)
+
+
+def _table(expr: Expr, loops: Sequence[Var], nodes: tuple[str, ...], program: Program) -> Load:
+    shape: list[Index] = [var.extent for var in loops]
+    buffer = Buffer(expr.dtype, (product(shape),), Role.CONSTANT, fixed=True)
+    place = load(buffer, flatten([var.index for var in loops], shape))
+    nest = Nest(tuple(loops), (Store(place, expr),), nodes=nodes)
+    program.prepare.append(merge_contiguous(split_divisions(nest, varying_indices)))
+    return place

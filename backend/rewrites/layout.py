@@ -1,0 +1,118 @@
+"""Chooses the order of each nest's loops and of each buffer's axes, and turns indices into addresses.
+
+A nest's output is laid out in the order that the nest makes it. A convolution makes channels last, and
+every other nest follows its largest input, so one layout runs through the graph with no transposes.
+"""
+
+from dataclasses import replace
+
+from torchkiln.backend.graph.buffer import Buffer
+from torchkiln.backend.graph.contraction import combiner_of, factors_of
+from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
+from torchkiln.backend.graph.fixed import is_fixed, varying_indices
+from torchkiln.backend.graph.index import Index, Var, product
+from torchkiln.backend.graph.loops import merge_contiguous, split_divisions
+from torchkiln.backend.graph.program import Nest, Program, Store
+from torchkiln.backend.schedules.panels import choose_panel
+from torchkiln.backend.target import Target
+
+# Up to this depth, scattering a tile into a result would cost a good part of computing it.
+_SHALLOW = 256
+_FEWEST_ROWS_TO_PACK = 4
+
+
+def choose_layouts(program: Program) -> None:
+    program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
+    program.nests = [_laid_out(nest, program.target) for nest in program.nests]
+
+
+def _addressed(expr: Expr) -> Expr:
+    return load(expr.buffer, expr.buffer.address(expr.indices)) if isinstance(expr, Load) else expr
+
+
+def _is_settled(buffer: Buffer) -> bool:
+    return buffer.order is not None or not buffer.is_movable
+
+
+def _laid_out(nest: Nest, target: Target) -> Nest:
+    nest = split_divisions(nest.rewritten(Rewriter(after=_addressed)), varying_indices)
+    if not nest.stores:
+        return nest
+    nest, is_contraction = _ordered(nest, target)
+    stores = []
+    for store in nest.stores:
+        buffer = store.place.buffer
+        if not _is_settled(buffer):
+            buffer.order = _axis_order(store.place, nest.loops)
+        stores.append(Store(load(buffer, buffer.address(store.place.indices)), store.value, store.guard))
+    nest = merge_contiguous(split_divisions(replace(nest, stores=tuple(stores)), varying_indices))
+    return choose_panel(nest, target) if is_contraction else nest
+
+
+def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
+    """The nest with its vector loop last, and whether it is to be tiled as a contraction."""
+    place = nest.stores[0].place
+    stored = place.buffer.address(place.indices) if _is_settled(place.buffer) else None
+    updates = [reduction.update for reduction in nest.reductions]
+    source = main_load(updates or nest.roots)
+    read = source.indices[0] if source else None
+    factors = factors_of(nest)
+    columns = _columns(nest, factors, stored, target) if factors else []
+    if factors and columns and not any(map(is_fixed, factors)):
+        loops = nest.loops
+    else:
+        loops = _by_stride(nest.loops, (read or stored) if updates else (stored or read))
+    loops = (*(var for var in loops if var not in columns), *columns)
+    reduced = _by_stride(nest.reduced, read) if combiner_of(nest) else nest.reduced
+    return replace(nest, loops=loops, reduced=reduced), bool(columns)
+
+
+def main_load(roots: list[Expr]) -> Load | None:
+    """The load that moves the most data in each call."""
+
+    def weight(read: Load) -> tuple[bool, int]:
+        return not read.buffer.fixed, product(var.extent for var in read.free).estimate()
+
+    return max(loads(roots), key=weight, default=None)
+
+
+def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]:
+    """Longest stride first. A loop that has none keeps its place."""
+    if address is None:
+        return loops
+    strides = {
+        var: abs(stride.estimate()) for var in loops if (stride := address.stride(var)) and stride != 0
+    }
+    ordered = iter(sorted(strides, key=strides.__getitem__, reverse=True))
+    return tuple(next(ordered) if var in strides else var for var in loops)
+
+
+def _columns(nest: Nest, factors: tuple[Expr, Expr], stored: Index | None, target: Target) -> list[Var]:
+    """Loops that move one factor and not the other. The last becomes the vector."""
+    left, right = sorted(factors, key=is_fixed)
+    own = {
+        factor: [var for var in nest.loops if var in factor.free and var not in other.free]
+        for factor, other in ((left, right), (right, left))
+    }
+
+    def is_contiguous(factor: Expr, var: Var) -> bool:
+        return isinstance(factor, Load) and factor.indices[0].stride(var) == 1
+
+    if is_fixed(right) and not is_fixed(left):
+        for var in own[left] if own[right] and stored and nest.depth.estimate() <= _SHALLOW else ():
+            is_long = var.extent.estimate() >= target.vector_bytes // 2
+            if stored and stored.stride(var) == 1 and is_contiguous(left, var) and is_long:
+                return [var]
+        return own[right]
+    for var in reversed(nest.loops):
+        for factor, other in ((left, right), (right, left)):
+            rows = product(row.extent for row in own[other]).estimate()
+            if var in own[factor] and (is_contiguous(factor, var) or rows >= _FEWEST_ROWS_TO_PACK):
+                return [var]
+    return []
+
+
+def _axis_order(place: Load, loops: tuple[Var, ...]) -> tuple[int, ...]:
+    """Axes by the innermost loop that moves each. One that no loop moves goes first."""
+    depth = [max((loops.index(var) for var in index.free), default=-1) for index in place.indices]
+    return tuple(sorted(range(len(depth)), key=depth.__getitem__))

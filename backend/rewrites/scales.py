@@ -1,0 +1,48 @@
+"""Folds the constant scales and shifts that follow a contraction, such as batch norm, into its weights."""
+
+from dataclasses import replace
+
+from torchkiln.backend.graph.contraction import factors_of, sum_of_products
+from torchkiln.backend.graph.expr import Apply, Constant, Expr, Rewriter, accumulator, apply, walk
+from torchkiln.backend.graph.fixed import is_fixed
+from torchkiln.backend.graph.program import Nest, Program
+
+
+def fold_scales(program: Program) -> None:
+    program.nests = [_folded(nest) for nest in program.nests]
+
+
+def _folded(nest: Nest) -> Nest:
+    factors = factors_of(nest)
+    if factors is None or len(nest.stores) != 1:
+        return nest
+    data, weight = sorted(factors, key=is_fixed)
+    initial, value = nest.reductions[0].initial, nest.stores[0].value
+    if not is_fixed(weight) or not is_fixed(initial):
+        return nest
+    body = walk([value])
+    running = current = accumulator(initial.dtype)
+    while step := _only_user(current, body):
+        other = step.args[1 - step.args.index(current)]
+        is_left = step.args[0] is current
+        if not is_fixed(other) or not other.free <= weight.free or _is_degenerate(other):
+            break
+        if step.op == "arith.mulf" or (step.op == "arith.divf" and is_left):
+            weight = apply(step.op, weight, other)
+        elif step.op != "arith.addf" and not (step.op == "arith.subf" and is_left):
+            break
+        initial, current = apply(step.op, initial, other), step
+    folded = nest.rewritten(Rewriter(before=lambda expr: running if expr is current else None))
+    return replace(folded, reductions=sum_of_products(initial, data, weight))
+
+
+def _only_user(value: Expr, body: list[Expr]) -> Apply | None:
+    match [expr for expr in body if value in expr.children]:
+        case [Apply(args=(_, _)) as user]:
+            return user
+    return None
+
+
+def _is_degenerate(scale: Expr) -> bool:
+    """Products with so large or small a number could overflow, or vanish, where their sum would not."""
+    return isinstance(scale, Constant) and scale.value != 0 and not 1e-12 < abs(scale.value) < 1e12

@@ -1,0 +1,1 @@
+"""How each loop nest is tiled and vectorised."""

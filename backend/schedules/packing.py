@@ -1,0 +1,80 @@
+"""Stores a contraction's vector factor panel by panel, in the order that its tiles read it."""
+
+from dataclasses import replace
+
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.graph.contraction import sum_of_products
+from torchkiln.backend.graph.expr import Expr, Load, Rewriter, constant, load, loads
+from torchkiln.backend.graph.fixed import is_fixed, varying_indices
+from torchkiln.backend.graph.index import Index, Var, flatten, minimum, product
+from torchkiln.backend.graph.loops import split_divisions
+from torchkiln.backend.graph.program import Nest, Program, Store
+from torchkiln.backend.schedules.panels import operands, row_loops
+from torchkiln.backend.target import Target
+
+# Copying a contiguous factor on each call pays only if this many rows then read it.
+_ROWS_TO_REPAY = 48
+
+
+def pack_operands(program: Program) -> None:
+    prepare: list[Nest] = []
+    for nest in program.prepare:
+        prepare.append(_packed(nest, program.target, prepare, prepare))
+    nests: list[Nest] = []
+    for nest in program.nests:
+        nests.append(_packed(nest, program.target, prepare, nests))
+    program.prepare, program.nests = prepare, nests
+
+
+def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest]) -> Nest:
+    if nest.panel is None:
+        return nest
+    scalar, vector = operands(nest)
+    once = is_fixed(vector)
+    if not once and not _is_worth_packing(nest, vector, target):
+        return nest
+    *outer, column = [var for var in nest.loops if var in vector.free]
+    inner = [var for var in nest.reduced if var in vector.free]
+    width = nest.panel.width
+    shape = [
+        *(v.extent for v in outer),
+        column.extent.ceil_div(width),
+        *(v.extent for v in inner),
+        Index.of(width),
+    ]
+    role = Role.CONSTANT if once and not nest.is_fixed else Role.TEMPORARY
+    buffer = Buffer(vector.dtype, (product(shape),), role, fixed=once)
+
+    def place(panel: Index, lane: Index) -> Load:
+        return load(
+            buffer, flatten([*(v.index for v in outer), panel, *(v.index for v in inner), lane], shape)
+        )
+
+    def fill(first_panel: Index, panels: Index, first_lane: Index, lanes: Index, value: Expr) -> None:
+        if panels != 0 and lanes != 0:
+            panel, lane = Var(panels), Var(lanes)
+            at = first_panel + panel.index, first_lane + lane.index
+            store = Store(place(*at), Rewriter({column: at[0] * width + at[1]})(value))
+            copy = Nest((*outer, panel, *inner, lane), (store,), nodes=nest.nodes, kind="pack")
+            (prepare if once else before).append(split_divisions(copy, varying_indices))
+
+    whole, rest, zero = column.extent // width, column.extent % width, Index.of(0)
+    partial = minimum(rest, Index.of(1))
+    fill(zero, whole, zero, Index.of(width), vector)
+    fill(whole, partial, zero, rest, vector)
+    # Stale memory would do for the lanes past the end, but subnormal numbers in it would be slow.
+    fill(whole, partial, rest, -rest + width, constant(vector.dtype, 0))
+    packed = place(column.index // width, column.index % width)
+    return replace(nest, reductions=sum_of_products(nest.reductions[0].initial, scalar, packed))
+
+
+def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:
+    size = product(var.extent for var in vector.free).estimate()
+    if size > max((read.buffer.elements.estimate() for read in loads([vector])), default=size):
+        return False  # overlapping windows, which packing would multiply
+    column = nest.loops[-1]
+    if not isinstance(vector, Load) or vector.indices[0].stride(column) != 1:
+        return True
+    rows = product(var.extent for var in row_loops(nest)).estimate()
+    matrix_bytes = (nest.depth * column.extent).estimate() * ITEM_BYTES[vector.dtype]
+    return rows >= _ROWS_TO_REPAY and matrix_bytes > target.l1_bytes // 2

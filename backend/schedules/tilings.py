@@ -1,0 +1,177 @@
+"""Gives each nest its schedule, from its accesses and the target alone."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
+from torchkiln.backend.graph.contraction import combiner_of
+from torchkiln.backend.graph.expr import Load, walk
+from torchkiln.backend.graph.index import Var, product
+from torchkiln.backend.graph.program import Kernel, Nest, Program
+from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.rewrites.layout import main_load
+from torchkiln.backend.schedules.panels import lanes_for, most_rows, operands, row_loops, tile_cycles
+from torchkiln.backend.target import Target
+
+# With this many tasks for each core, an uneven split costs little.
+_TASKS_PER_CORE = 12
+_PARTIAL_SUMS = 4
+_LARGEST_UNROLLED_WINDOW = 9
+_LARGEST_UNROLLED_ROW = 11
+_CONTRACTION_UNROLL = 4
+
+
+def vectorise(program: Program) -> None:
+    def scheduled(kernel: Kernel) -> Kernel:
+        shared = 1 if kernel.chunk else _TASKS_PER_CORE * program.target.cores
+        return replace(
+            kernel,
+            nests=tuple(_scheduled(nest, program.target, shared) for nest in kernel.nests),
+            borders=tuple(_scheduled(nest, program.target, 1) for nest in kernel.borders),
+        )
+
+    program.kernels = list(map(scheduled, program.kernels))
+    program.prepare_kernels = list(map(scheduled, program.prepare_kernels))
+
+
+def _scheduled(nest: Nest, target: Target, tasks: int) -> Nest:
+    if nest.stores:
+        for kind, schedule in SCHEDULES:
+            if found := schedule(nest, target, tasks):
+                return replace(nest, schedule=found, kind=nest.kind or kind)
+    return nest
+
+
+def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    if nest.panel is None:
+        return None
+    scalar, vector = operands(nest)
+    height = most_rows(nest.panel.vectors, target)
+    loops = _tiled_rows(nest, row_loops(nest), height, nest.panel.vectors)
+    count = max(1, product(var.extent for var in loops).estimate())
+    tiles = math.ceil(count / height)
+    rows = math.ceil(count / tiles) if all(var.extent.static is not None for var in loops) else height
+    positions = tuple(map(nest.loops.index, loops))
+    tiling = Tiling(nest.panel, rows, positions, **_unrolling(nest, _CONTRACTION_UNROLL))
+
+    item, depth = ITEM_BYTES[vector.dtype], nest.depth.estimate()
+    panels = _panel_count(nest, nest.panel)
+    outer = max(1, nest.points.estimate() // max(1, count * nest.loops[-1].extent.estimate()))
+    if panels * nest.panel.width * depth * item <= target.l1_bytes // 2 or tiles == 1:
+        # Every panel stays in the cache, or is read only once: go along the rows of the output.
+        return replace(tiling, panels=_share(panels, math.ceil(tasks / (outer * tiles))))
+    # A block of rows stays in L2 while the panels stream past it.
+    sources = sum(read.buffer.bytes.estimate() for read in walk([scalar]) if isinstance(read, Load))
+    row_bytes = max(1, min(depth * item, sources // (count * outer)))
+    blocks = max(
+        math.ceil(count * row_bytes / (target.l2_bytes // 2)), math.ceil(tasks / (outer * panels * 2))
+    )
+    block = max(_share(tiles, blocks), min(tiles, 4))
+    streams = isinstance(vector, Load) and (vector.buffer.role is Role.CONSTANT or panels * block > 64)
+    return replace(tiling, tiles=block, prefetch=streams)
+
+
+def _tiled_rows(nest: Nest, loops: list[Var], height: int, vectors: int) -> list[Var]:
+    """The innermost row loop alone, unless tiles that straddle it are worth their dearer addresses."""
+    if len(loops) < 2:
+        return loops
+    inner = max(1, loops[-1].extent.estimate())
+    count = max(1, product(var.extent for var in loops).estimate())
+    depth = nest.depth.estimate()
+    alone = count / inner * tile_cycles(height, inner, vectors) * depth
+    straddling = tile_cycles(height, count, vectors) * depth + 3 * count
+    # Only rows that tiles count through can share a panel while it is in the cache.
+    return loops if depth >= 64 or straddling < alone else loops[-1:]
+
+
+def sweep(nest: Nest, target: Target, tasks: int) -> Sweep | None:
+    combiner = combiner_of(nest)
+    source = main_load([combiner.term]) if combiner else None
+    if not combiner or not nest.reduced:
+        return None
+    last = nest.reduced[-1]
+    if nest.loops and (
+        source is None or source.indices[0].stride(last) != 1 or _is_short_window(nest, source)
+    ):
+        return None
+    lanes = lanes_for(last.extent, source.dtype if source else combiner.term.dtype, target)
+    return Sweep(Panel(lanes, max(1, min(_PARTIAL_SUMS, last.extent.estimate() // lanes))))
+
+
+def _is_short_window(nest: Nest, source: Load) -> bool:
+    stride = source.indices[0].stride(nest.loops[-1])
+    return nest.reduced[-1].extent.estimate() < 8 and stride is not None and 0 < stride.estimate() < 8
+
+
+def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    """Depthwise convolution and pooling: neighbouring rows of a tile share what they load."""
+    source = main_load([reduction.update for reduction in nest.reductions])
+    if source is None or len(nest.loops) < 2 or len(nest.reductions) != 1 or not nest.reduced:
+        return None
+    address, row = source.indices[0], nest.loops[-2]
+    step = address.stride(row)
+    strides = [(address.stride(var), var.extent.static) for var in nest.reduced]
+    if step is None or not any(
+        stride and size and step.exact_div(stride) in range(1, size) for stride, size in strides
+    ):
+        return None
+    panel = Panel(lanes_for(nest.loops[-1].extent, source.dtype, target), 1)
+    count = max(1, row.extent.estimate())
+    rows = math.ceil(count / math.ceil(count / 8))
+    outer = nest.points.estimate() // max(1, rows * nest.loops[-1].extent.estimate())
+    panels = _share(_panel_count(nest, panel), math.ceil(tasks / max(1, outer)))
+    return Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels, **_unrolling(nest, 1))
+
+
+def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    """Any other reduction, done for several points at once."""
+    return (
+        _along_last_loop(nest, target, tasks, max(1, _PARTIAL_SUMS // len(nest.reductions)))
+        if nest.reductions
+        else None
+    )
+
+
+def elementwise(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    return _along_last_loop(nest, target, tasks, 1)
+
+
+def _along_last_loop(nest: Nest, target: Target, tasks: int, vectors: int) -> Tiling:
+    if not nest.loops:
+        return Tiling(Panel(1, 1))
+    extent = nest.loops[-1].extent
+    lanes = lanes_for(extent, nest.stores[0].value.dtype, target)
+    panel = Panel(lanes, max(1, min(vectors, extent.static // lanes)) if extent.static else 1)
+    outer = max(1, product(var.extent for var in nest.loops[:-1]).estimate())
+    return Tiling(panel, panels=_share(_panel_count(nest, panel), math.ceil(tasks / outer)))
+
+
+def _panel_count(nest: Nest, panel: Panel) -> int:
+    return max(1, math.ceil(nest.loops[-1].extent.estimate() / panel.width))
+
+
+def _share(count: int, parts: int) -> int:
+    """The size of each of about `parts` parts, preferring one that divides `count`."""
+    size = math.ceil(count / max(1, parts))
+    return next((even for even in range(size, size * 2 // 3, -1) if count % even == 0), size)
+
+
+def _unrolling(nest: Nest, unroll: int) -> dict[str, int]:
+    unrolled, steps = 0, 1
+    for var in reversed(nest.reduced):
+        limit = _LARGEST_UNROLLED_WINDOW if unrolled else _LARGEST_UNROLLED_ROW
+        if var.extent.static is None or steps * var.extent.static > limit:
+            break
+        unrolled, steps = unrolled + 1, steps * var.extent.static
+    return {"unrolled": unrolled, "unroll": 1 if unrolled else unroll}
+
+
+# The first that matches is taken. Each gets the nest, the target and the number of tasks to aim for.
+SCHEDULES: tuple[tuple[str, Callable[[Nest, Target, int], Tiling | Sweep | None]], ...] = (
+    ("contraction", contraction),
+    ("reduction", sweep),
+    ("window", window),
+    ("reduction", columns),
+    ("elementwise", elementwise),
+)

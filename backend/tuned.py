@@ -1,0 +1,34 @@
+"""The tuned pipeline, from Linalg on tensors to the LLVM dialect."""
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir, plain, steps
+from torchkiln.backend.codegen.module import write_module
+from torchkiln.backend.options import Options
+from torchkiln.backend.pipelines import OPTIMISE, VECTORS_TO_LLVM
+from torchkiln.backend.reading.function import read_function
+from torchkiln.backend.reading.values import Unplannable
+from torchkiln.backend.runtime.manifest import Manifest, Signature
+from torchkiln.backend.steps import Observer, timed
+from torchkiln.backend.target import Target
+
+
+def lower_program(
+    module: ir.Module, signature: Signature, target: Target, options: Options, observer: Observer
+) -> tuple[ir.Module, Manifest] | None:
+    """None if sizes depend on data, so that only plain loops will do. `module` is left as it is."""
+    try:
+        with timed("read-loop-nests", observer):
+            reading = read_function(mlir.entry_function(module), signature, target)
+    except Unplannable:
+        return None
+    steps.run(OPTIMISE, reading.program, observer, options.disabled)
+    messages: list[str] = []
+    outlined = [name for name in mlir.functions(reading.outlined) if name != mlir.CHECK]
+    plain.lower_functions(reading.outlined, outlined, messages, observer if outlined else steps.unobserved)
+    with timed("write-kernels", observer):
+        lowered, manifest = write_module(
+            reading.program, signature, reading.literals, reading.outlined, messages
+        )
+    steps.run(VECTORS_TO_LLVM, lowered, observer)
+    return lowered, manifest
