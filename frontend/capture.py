@@ -109,6 +109,8 @@ def _from_module(
             program = _traced(model, traceable, layout, leaves, dims)
     except Exception as error:
         raise _explained(error, model, module, layout, leaves) from error
+    if any(map(_mixes_types, program.graph.nodes)):
+        _run_in_eager(model, module, layout, leaves)
     if isinstance(module, fx.GraphModule):
         tracing.restore_fx_lines(program.graph, module)
     return program
@@ -120,7 +122,7 @@ def _traced(
     with tracing.EXPORT_LOCK:
         trace = tracing.trace(traceable, leaves, dims)
         flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), tracing.PREFIX)
-    return _program(flat, trace.result, layout, leaves, model)
+    return replace(_program(flat, trace.result, layout, leaves, model), notes=trace.notes)
 
 
 def _tensor_names(layout: Layout, leaves: Sequence[Any]) -> list[str]:
@@ -156,16 +158,30 @@ def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None
         program.signature.flatten(call.args, call.kwargs)
 
 
+def _mixes_types(node: fx.Node) -> bool:
+    """Fake tensors let a layer take an input of the wrong dtype, where eager raises."""
+    name = getattr(node.target, "_opname", "")
+    if not any(part in name for part in ("linear", "conv", "mm", "matmul", "norm", "lstm", "gru", "embedding")):
+        return False
+    values = [operand.meta["val"] for operand in node.all_input_nodes]
+    dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor)]
+    return dtypes[1] not in (torch.int32, torch.int64) if "embedding" in name else len(set(dtypes)) > 1
+
+
+def _run_in_eager(model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]) -> None:
+    call = layout.call([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
+    with restoring(module.buffers()):
+        call_eager(model, call.args, call.kwargs)
+
+
 def _explained(
     error: Exception, model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]
 ) -> TorchKilnError:
     """Blames the model or its inputs if it fails in eager too, and the capture if not."""
     if isinstance(error, TorchKilnError):
         return error
-    call = layout.call([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
     try:
-        with restoring(module.buffers()):
-            call_eager(model, call.args, call.kwargs)
+        _run_in_eager(model, module, layout, leaves)
     except TorchKilnError as raised:
         return raised
     if isinstance(error, UserError) and "onstraint" in str(error):

@@ -1,27 +1,24 @@
-"""Makes a graph functional without tracing it again, where that is plainly sound.
+"""Makes a graph functional without tracing it again, which would take seconds.
 
-An in-place operation can become its out-of-place twin when nothing reads the changed memory afterwards
-through another name. That covers `relu_`, `+=` and counters, which is nearly all that models do, in
-milliseconds. For the rest, the caller turns to PyTorch's functionalisation, which takes seconds.
+An in-place operation becomes its out-of-place twin. Its result is written back through the views that led
+to its target, and any other view of that memory is taken afresh when it is next read. Where that cannot be
+done, the caller turns to PyTorch's own functionalisation.
 """
 
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from torchkiln.frontend import views
+
 aten = torch.ops.aten
 
-# Composite operations need not declare that they may return their input. These never do.
-_FRESH_COMPOSITES = frozenset(
-    "_convolution adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d batch_norm conv1d conv2d conv3d "  # noqa: SIM905
-    "conv_transpose1d conv_transpose2d conv_transpose3d group_norm instance_norm layer_norm linear log_softmax "
-    "matmul max_pool1d max_pool2d max_pool3d pad prelu relu6 rms_norm scaled_dot_product_attention softmax".split()
-)
-_UNDECLARED_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"))
+
+class _Unsure(Exception):
+    pass
 
 
 def arguments_by_name(node: fx.Node) -> dict[str, Any]:
@@ -48,72 +45,96 @@ def updates_running_statistics(node: fx.Node) -> bool:
 
 
 def remove_mutations(graph: fx.Graph) -> Mapping[fx.Node, fx.Node] | None:
-    """Gives the last value of each changed placeholder, or None (and a spoilt graph) if it cannot be sure."""
+    """Gives the last value of each changed placeholder, or None (and a spoilt graph) if it cannot be sure.
+
+    It leaves dead nodes behind.
+    """
     nodes = list(graph.nodes)
     if any(updates_running_statistics(n) and "functional" not in str(n.target) for n in nodes):
         return None
-    if not any(_mutates(node) for node in nodes):
+    if not any(map(_mutates, nodes)):
         return {}
     if any("as_strided" in str(node.target) for node in nodes):  # A twin may choose other strides.
         return None
-    order = {node: index for index, node in enumerate(nodes)}
-    sharing: dict[fx.Node, set[fx.Node]] = {}  # The nodes that may share memory with each node.
-    holder = {node: node for node in nodes if node.op == "placeholder"}  # Current value -> its placeholder.
-    for node in nodes:
-        if not _mutates(node):
-            group = {node}.union(*(sharing[base] for base in _possible_bases(node)))
-            sharing.update(dict.fromkeys(group, group))
-            continue
-        target = node.args[0] if node.args else None
-        if not isinstance(target, fx.Node):
-            return None
-        others = sharing[target] - {target}
-        if any(other in holder or any(order[user] > order[node] for user in other.users) for other in others):
-            return None
-        for user in [user for user in target.users if order[user] > order[node]]:
-            user.replace_input_with(target, node)
-        if not _make_out_of_place(node):
-            return None
-        sharing[node] = {node}
-        if target in holder:
-            holder[node] = holder.pop(target)
-    return {placeholder: value for value, placeholder in holder.items() if value is not placeholder}
+    try:
+        memory = _Memory(graph, {node: base for node in nodes if (base := views.base_of(node))})
+        for node in nodes:
+            memory.visit(node)
+        return {node: memory.read(node) for node in memory.written if node.op == "placeholder"}
+    except (_Unsure, views.UnknownAliasing):
+        return None
 
 
 def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _possible_bases(node: fx.Node) -> Iterator[fx.Node]:
-    op = node.target
-    if node.op != "call_function":
-        return
-    if isinstance(op, OpOverload):
-        if any(result.alias_info for result in op._schema.returns) or op._opname in _UNDECLARED_VIEWS:
-            yield from node.all_input_nodes[:1]
-            return
-        composite = torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
-        if not composite or op._opname in _FRESH_COMPOSITES:
-            return
-    elif op is not operator.getitem and not isinstance(op, torch._ops.HigherOrderOperator):
-        return
-    yield from (
-        base for base in node.all_input_nodes if isinstance(base.meta.get("val"), torch.Tensor | list | tuple)
-    )
+class _Memory:
+    """Follows what each node of the original graph holds, as the writes go by."""
 
+    def __init__(self, graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> None:
+        self._graph, self._bases = graph, bases
+        self.written: dict[fx.Node, int] = {}  # How often each root, a node that is no view, was written.
+        self._held: dict[fx.Node, tuple[int, fx.Node | None]] = {}  # As of that count. None: not known.
+        self._same_as: dict[fx.Node, fx.Node] = {}  # An in-place operation returns its target.
 
-def _make_out_of_place(node: fx.Node) -> bool:
-    assert isinstance(node.target, OpOverload)
-    twin, before = _twin(node.target), node.meta.get("val")
-    if twin is None or not isinstance(before, torch._subclasses.FakeTensor):
-        return False
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-    if node.target is not aten.copy_.default:
-        with before.fake_mode:
-            if twin(*args, **kwargs).dtype != before.dtype:
-                return False
-    node.target = twin
-    return True
+    def visit(self, node: fx.Node) -> None:
+        target = node.args[0] if _mutates(node) and node.args else None
+        with self._graph.inserting_before(node):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
+        if not _mutates(node):
+            self._hold(node, node)
+        elif not isinstance(target, fx.Node):
+            raise _Unsure
+        else:
+            self._same_as[node] = self._same_as.get(target, target)
+            with self._graph.inserting_before(node.next):
+                self._write(self._same_as[node], self._out_of_place(node))
+
+    def read(self, node: fx.Node) -> fx.Node:
+        node = self._same_as.get(node, node)
+        count, value = self._held[node]
+        if count != self.written.get(self._root(node), 0):
+            base = self.read(self._bases[node])
+            value = views.add_like(self._graph, node, node.target, base, *node.args[1:], **node.kwargs)
+            self._hold(node, value)
+        if value is None:
+            raise _Unsure
+        return value
+
+    def _base(self, node: fx.Node) -> fx.Node | None:
+        base = self._bases.get(node)
+        return base and self._same_as.get(base, base)
+
+    def _root(self, node: fx.Node) -> fx.Node:
+        while base := self._base(node):
+            node = base
+        return node
+
+    def _hold(self, node: fx.Node, value: fx.Node | None) -> None:
+        self._held[node] = self.written.get(self._root(node), 0), value
+
+    def _write(self, node: fx.Node, value: fx.Node | None) -> None:
+        values = {node: value}
+        while base := self._base(node):
+            value = value and views.written_back(self._graph, node, self.read(base), value)
+            node = base
+            values[node] = value
+        self.written[node] = self.written.get(node, 0) + 1
+        for view, held in values.items():
+            self._hold(view, held)
+
+    def _out_of_place(self, node: fx.Node) -> fx.Node:
+        assert isinstance(node.target, OpOverload)
+        twin, before = _twin(node.target), node.meta.get("val")
+        if twin is None or not isinstance(before, torch.Tensor):
+            raise _Unsure
+        node.target = twin
+        if twin is aten.copy.default or (after := views.fake_result(node)).dtype == before.dtype:
+            return node
+        cast = views.add_like(self._graph, node, aten._to_copy.default, node, dtype=before.dtype)
+        node.meta["val"] = after
+        return cast
 
 
 def _twin(op: OpOverload) -> OpOverload | None:
@@ -124,10 +145,15 @@ def _twin(op: OpOverload) -> OpOverload | None:
     packet = getattr(aten, name, None)
     for overload in packet.overloads() if packet else ():
         twin: OpOverload = getattr(packet, overload)
-        if not twin._schema.is_mutable and _parameters(twin) == _parameters(op):
+        if not twin._schema.is_mutable and _takes_tensor(twin) and _parameters(twin) == _parameters(op):
             return twin
     return None
 
 
 def _parameters(op: OpOverload) -> list[tuple[Any, ...]]:
-    return [(a.name, str(a.type), a.kwarg_only, a.default_value) for a in op._schema.arguments]
+    """All but the first, which twins may name differently."""
+    return [(a.name, str(a.type), a.kwarg_only, a.default_value) for a in op._schema.arguments[1:]]
+
+
+def _takes_tensor(op: OpOverload) -> bool:
+    return [str(argument.type) for argument in op._schema.arguments[:1]] == ["Tensor"]

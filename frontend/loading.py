@@ -19,7 +19,7 @@ from torchkiln.frontend.evaluation import reason
 from torchkiln.frontend.file_kinds import EXPORT_HINT, bad_model, kind_of
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.structure import describe
-from torchkiln.frontend.torchscript.files import read_script, read_traced_inputs
+from torchkiln.frontend.torchscript.files import read_script, read_traced_types
 
 _MOVED = "The model was saved on a GPU, and was moved to the CPU."
 
@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str]) -> Model:
                 program, moved = read_archive(Path(path))
                 return exported.model_of(program, (_MOVED,) if moved else ())
             if kind == "torchscript":
-                return modules.model_of(read_script(Path(path)), read_traced_inputs(Path(path)))
+                return modules.model_of(read_script(Path(path)), read_traced_types(Path(path)))
             return modules.model_of(_load_fx(Path(path)))
     except TorchKilnError:
         raise

@@ -98,18 +98,18 @@ def _script_parameters(module: Any) -> Parameters:
     return Parameters(tuple(positional), tuple(keyword_only))
 
 
-def model_of(module: torch.nn.Module, examples: Call | None = None) -> Model:
+def model_of(module: torch.nn.Module, traced_types: Sequence[torch.dtype | None] = ()) -> Model:
     parameters = parameters_of(module)
     form: Format = "module"
     eager: Callable[..., Any] = module
-    dtypes = {}
+    examples, dtypes = None, {}
     if isinstance(module, torch.jit.ScriptModule):
         form, dtypes = "torchscript", expected_types.of_script(module)
         if traced := dict(module._c._retrieve_traced_inputs().items()).get("forward"):
             examples = Call(tuple(traced))
-        if examples:
-            given = zip(parameters.positional, examples.args, strict=False)
-            dtypes |= {argument.name: value.dtype for argument, value in given if torch.is_tensor(value)}
+            traced_types = [getattr(value, "dtype", None) for value in traced]
+        given = zip(parameters.positional, traced_types, strict=False)
+        dtypes |= {argument.name: dtype for argument, dtype in given if dtype}
     elif isinstance(module, fx.GraphModule):
         form, dtypes = "fx", expected_types.of_fx(module)
     declared = (*parameters.positional, *parameters.keyword_only)

@@ -6,7 +6,7 @@ import operator
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, origins, structure
+from torchkiln.frontend.assignments import Assignments
 from torchkiln.frontend.program import Origin, Weight
 
 PREFIX = "model"
@@ -41,6 +42,7 @@ class Trace:
     program: ExportedProgram
     weights: dict[int, Weight]
     result: pytree.TreeSpec
+    notes: tuple[str, ...]
 
 
 class _Flat(torch.nn.Module):
@@ -52,9 +54,10 @@ class _Flat(torch.nn.Module):
         def run(tensors: Sequence[torch.Tensor]) -> list[Any]:
             rest = iter(tensors[count:])
             given = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            assignments = Assignments(traceable.module or torch.nn.Module())
             results, spec = structure.flatten(traceable.call(tensors[:count], given))
-            report(spec)
-            return [_checked_result(result) for result in results]
+            report((spec, assignments.attributes))
+            return list(map(_checked_result, assignments.settle(results)))
 
         self._run = run
 
@@ -87,21 +90,38 @@ def _checked_result(value: Any) -> Any:
 
 def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, Any]]) -> Trace:
     """`dims` holds the dynamic axes of each tensor among `leaves`, as export's `Dim`s."""
-    specs: list[pytree.TreeSpec] = []
+    reports: list[tuple[pytree.TreeSpec, list[str]]] = []
     with EXPORT_LOCK, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # Copies, or export would take two arguments that are one tensor to be one for ever.
         tensors = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
         weights = [weight.read().detach() for weight in traceable.weights]
         shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
-        flat = _Flat(traceable, leaves, specs.append)
+        flat = _Flat(traceable, leaves, reports.append)
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # A failed export prints its whole graph.
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
         except GuardOnDataDependentSymNode as error:
             raise depends_on_data(failing_line(error, "A branch, loop or size")) from error
     found = {index: _live(weight, flat) for index, weight in exported.weights_of(program).items()}
-    return Trace(program, found | dict(enumerate(traceable.weights, len(found))), specs[-1])
+    result, assigned = reports[-1]
+    notes = _assignment_notes(assigned, {weight.name for weight in found.values()})
+    return Trace(program, found | dict(enumerate(traceable.weights, len(found))), result, notes)
+
+
+def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[str, ...]:
+    for name in assigned:
+        if name in read:
+            raise TorchKilnError(
+                f"The model reads the tensor '{name}' and then replaces it, but it is not a buffer.",
+                code="unsupported_model",
+                stage="capture",
+                hint="Keep state in a buffer (register_buffer), which carries over from call to call.",
+            )
+    if not assigned:
+        return ()
+    names = ", ".join(map(repr, assigned[:3])) + ", ..." * (len(assigned) > 3)
+    return (f"forward assigns to {names}. Compiled code does not, and always acts as the first call did.",)
 
 
 def failing_line(error: Exception, op: str) -> Origin:

@@ -1,4 +1,4 @@
-"""Reads a TorchScript file onto the CPU, with the inputs that it was traced on."""
+"""Reads a TorchScript file onto the CPU, with the types of the inputs that it was traced on."""
 
 import io
 import pickle
@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.model import Call
-
-_TRACED_INPUTS = "traced_inputs"
+_TRACED_INPUTS = "traced_inputs.pkl"
 
 
 def read_script(path: Path) -> torch.nn.Module:
-    with path.open("rb") as file:
-        module: Any = torch.jit.load(file, map_location="cpu")
+    module: Any = torch.jit.load(path, map_location="cpu")
     # map_location moves tensors, but not the devices that a trace wrote into the code.
     for part in module.modules():
         for method in part._c._method_names():
@@ -24,21 +21,20 @@ def read_script(path: Path) -> torch.nn.Module:
     return module  # type: ignore[no-any-return]
 
 
-def read_traced_inputs(path: Path) -> Call | None:
-    """`torch.jit.save` stores them, and `torch.jit.load` leaves them out."""
-    with path.open("rb") as file:
-        archive = torch._C.PyTorchFileReader(file)
-        if not archive.has_record(f"{_TRACED_INPUTS}.pkl"):
-            return None
+def read_traced_types(path: Path) -> list[torch.dtype | None]:
+    """`torch.jit.save` stores a trace's inputs without their values, so they cannot serve as examples."""
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, reference: Any) -> Any:
-                _, kind, key, *_ = reference
-                data = bytearray(archive.get_record(f"{_TRACED_INPUTS}/{key}"))
-                storage = (
-                    torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0)
-                ).untyped_storage()
-                return torch.TypedStorage(wrap_storage=storage, dtype=kind.dtype, _internal=True)
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            return reference[1].dtype
 
-        inputs = Unpickler(io.BytesIO(archive.get_record(f"{_TRACED_INPUTS}.pkl"))).load().get("forward")
-    return Call(tuple(inputs)) if inputs else None
+        def find_class(self, module: str, name: str) -> Any:
+            if name.startswith("_rebuild_tensor"):
+                return lambda dtype, *_: dtype
+            return super().find_class(module, name)
+
+    archive = torch._C.PyTorchFileReader(str(path))
+    if not archive.has_record(_TRACED_INPUTS):
+        return []
+    inputs = Unpickler(io.BytesIO(archive.get_record(_TRACED_INPUTS))).load().get("forward", ())
+    return [dtype if isinstance(dtype, torch.dtype) else None for dtype in inputs]

@@ -22,34 +22,39 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "detach": lambda a: a,
     "clone": lambda a, *_: a,
 }
-# Each has an overload that takes its second operand as a number.
-TAKES_SCALAR = frozenset(("add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_"))
+_TAKE_SCALARS = frozenset(("add", "sub", "mul", "div"))
 
 
 @dataclass
 class Number:
-    """`weak` marks a Python number, which unlike a 0-d tensor never widens another 0-d tensor."""
-
     value: Any
     dtype: torch.dtype
-    weak: bool = False
+    is_constant: bool = False
 
     @staticmethod
     def of(constant: torch.Tensor) -> "Number":
-        narrow = torch.float16 if constant.is_floating_point() else torch.int8
-        weak = torch.result_type(torch.empty((), dtype=narrow), constant) == narrow
-        return Number(constant.item(), constant.dtype, weak)
+        return Number(constant.item(), constant.dtype, is_constant=True)
 
     @staticmethod
     def wrapping(value: Any) -> "Number":
         is_bool, is_float = isinstance(value, bool | torch.SymBool), isinstance(value, float | torch.SymFloat)
         return Number(value, torch.bool if is_bool else torch.float64 if is_float else torch.int64)
 
-    def acts_as_scalar_with(self, other: Any) -> bool:
-        if not isinstance(other, torch.Tensor) or self.dtype == torch.bool:
-            return False
-        promotes = self.dtype.is_floating_point and not other.is_floating_point()
-        return self.weak or (not promotes and (other.dim() > 0 or other.dtype == self.dtype))
+
+def with_scalar_operand(name: str, inputs: list[Any]) -> list[Any]:
+    """Makes the second operand of arithmetic a plain number, where the result's type stays TorchScript's."""
+    if name.removesuffix("_") not in _TAKE_SCALARS or not isinstance(number := inputs[1], Number):
+        return inputs
+    other = inputs[0]
+    # TorchScript's executor makes this change itself for a constant, even where the type then differs.
+    replaced = number.is_constant and name in _TAKE_SCALARS and not isinstance(inputs[-1], str)
+    same_type = (
+        isinstance(other, torch.Tensor)
+        and number.dtype != torch.bool
+        and (other.is_floating_point() or not number.dtype.is_floating_point)
+        and (other.dim() > 0 or other.dtype == number.dtype)
+    )
+    return [other, number.value, *inputs[2:]] if replaced or same_type else inputs
 
 
 def is_number(value: Any) -> bool:
@@ -68,11 +73,9 @@ def whole_arithmetic(name: str, inputs: Sequence[Any]) -> Number | None:
     """The result of an operation on integers alone, or None if it is not one."""
     rule = _ARITHMETIC.get(name.removesuffix("_"))
     values = [item.value if isinstance(item, Number) else item for item in inputs]
-    if (
-        rule is None
-        or not isinstance(inputs[0], Number)
-        or (name.startswith("div") and values[2:] in ([], [None]))
-    ):
+    if rule is None or not any(isinstance(item, Number) for item in inputs):
+        return None
+    if name.startswith("div") and values[2:] in ([], [None]):
         return None
     if not all(
         isinstance(value, int | torch.SymInt | str | None) and type(value) is not bool for value in values

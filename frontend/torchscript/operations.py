@@ -186,17 +186,12 @@ def call(node: Any, inputs: list[Any]) -> Any:
         return _ANY_OPERANDS[name](*inputs)
     if name in ("Enter", "Exit") and node.inputsAt(0).type().name() == "no_grad":
         return None
-    if number := numbers.whole_arithmetic(name, inputs) if inputs else None:
+    if number := numbers.whole_arithmetic(name, inputs):
         return number
     if name in _ON_PYTHON_VALUES and not any(isinstance(item, torch.Tensor | Number) for item in inputs):
         return _ON_PYTHON_VALUES[name](*inputs)
-    if (
-        name in numbers.TAKES_SCALAR
-        and isinstance(inputs[1], Number)
-        and inputs[1].acts_as_scalar_with(inputs[0])
-    ):
-        inputs = [inputs[0], inputs[1].value, *inputs[2:]]
-    elif name.endswith("_") and not name.endswith("__") and isinstance(inputs[0], Number):
+    inputs = numbers.with_scalar_operand(name, inputs)
+    if name.endswith("_") and not name.endswith("__") and isinstance(inputs[0], Number):
         name, target = name[:-1], inputs[0]
         target.value = (
             _dispatch(node, name, [numbers.as_tensor(item) for item in inputs]).to(target.dtype).item()

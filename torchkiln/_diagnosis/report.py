@@ -59,7 +59,9 @@ class NodeReport(Place):
 
 class Divergence(Place):
     error: Error
-    nearer_float64: Side | None = Field(description="None for integers, and where there is no float64 result.")
+    nearer_float64: Side | None = Field(
+        description="None for integers, and where there is no float64 result."
+    )
     blame: Blame = Field(
         description="import: wrong on the reference pipeline too. optimisation: right there. rounding: no "
         "operation is wrong, but the tolerance is too tight or the model amplifies it. capture: the captured "

@@ -1,0 +1,80 @@
+"""Which nodes are views of which, and how a write to a view reaches its base."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+aten = torch.ops.aten
+
+# Composite operations need not declare that they may return their input. These common ones never do.
+_NEVER_VIEWS = {"_convolution", "conv2d", "linear", "matmul", "batch_norm", "layer_norm", "softmax"}
+_IDENTITIES = {"alias", "contiguous", "detach", "dropout", "feature_dropout", "to", "type_as"}
+_RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
+_OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT"}
+
+
+class UnknownAliasing(Exception):
+    pass
+
+
+def fake_result(node: fx.Node) -> Any:
+    """Runs the node on fake tensors with the strides that the model had when it was traced."""
+    op: Any = node.target
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+    mode: Any = torch._guards.detect_fake_mode([args, node.meta["val"]])
+    with mode:
+        return op(*args, **kwargs)
+
+
+def base_of(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one's result shares. It is always the first argument."""
+    op, operands = node.target, [n for n in node.all_input_nodes if torch.is_tensor(n.meta.get("val"))]
+    if op is operator.getitem:
+        return node.all_input_nodes[0] if base_of(node.all_input_nodes[0]) else None
+    if not isinstance(op, OpOverload) or op._schema.is_mutable or op._opname in _NEVER_VIEWS or not operands:
+        return None
+    if not op._can_decompose() and "unsafe" not in op._opname:
+        return operands[0] if op.is_view else None
+    # `reshape`, `to` and the like give a view or a copy, as the strides and types allow.
+    try:
+        results = [result for result in pytree.tree_leaves(fake_result(node)) if torch.is_tensor(result)]
+    except (RuntimeError, AssertionError) as error:
+        raise UnknownAliasing from error
+    shared = [n for n in operands if any(torch._C._is_alias_of(n.meta["val"], r) for r in results)]
+    if shared and shared[0] is not node.args[0]:
+        raise UnknownAliasing
+    return shared[0] if shared else None
+
+
+def add_like(graph: fx.Graph, like: fx.Node, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+    node = graph.call_function(op, args, kwargs)
+    node.meta = dict(like.meta)
+    return node
+
+
+def written_back(graph: fx.Graph, view: fx.Node, base: fx.Node, value: fx.Node) -> fx.Node | None:
+    """`base`, with `value` in place of the elements that `view` shows. None if there is no rule."""
+    name = getattr(view.target, "_opname", "")
+    rest: Any = view.args[1:]
+
+    def add(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = add_like(graph, value, op, *args, **kwargs)
+        node.meta["val"] = base.meta["val"]
+        return node
+
+    if name in _IDENTITIES:
+        return value
+    if name in _RESHAPES and view.target is not aten.view.dtype:
+        return add(aten.reshape_as.default, value, base)
+    if name in _OWN_INVERSES:
+        return add(view.target, value, *rest, **view.kwargs)
+    if name == "permute":
+        order = [axis % len(rest[0]) for axis in rest[0]]
+        return add(aten.permute.default, value, [order.index(axis) for axis in range(len(order))])
+    if name in ("slice", "select") and not view.kwargs:
+        return add(getattr(aten, f"{name}_scatter").default, base, value, *rest)
+    return None

@@ -1,0 +1,120 @@
+"""Cuts pieces out of a program, fed with eager's own values, and compiles them."""
+
+import io
+import operator
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from torchkiln._build import Build
+from torchkiln._compiled import CompiledModel
+from torchkiln.backend.compiler import compile_module
+from torchkiln.backend.options import Options
+from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.origins import annotation
+from torchkiln.frontend.program import Program, origin_of
+from torchkiln.frontend.signature import Signature, TensorSpec
+from torchkiln.frontend.tracing import EXPORT_LOCK
+
+Values = Mapping[fx.Node, Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`results` are the nodes of the whole program whose values `program` gives."""
+
+    program: Program
+    inputs: tuple[torch.Tensor, ...]
+    results: tuple[fx.Node, ...]
+
+    def run(self, options: Options, threads: int) -> dict[fx.Node, torch.Tensor]:
+        lowered = lower(self.program)
+        built = Build(self.program, lowered, compile_module(lowered.mlir, options), (), ())
+        return dict(zip(self.results, CompiledModel(built, threads)(*self.inputs), strict=True))
+
+    def exported(self) -> bytes:
+        """As a `torch.export` archive, in which each operation keeps its module path and source line."""
+        graph, root = fx.Graph(), torch.nn.Module()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node, weight in zip(self.program.placeholders, self.program.weights, strict=False):
+            root.register_buffer(node.name, weight.read().detach().clone())
+            copies[node] = graph.get_attr(node.name)
+        for node in self.program.graph.nodes:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+                copies[node].meta = {"custom": annotation(origin_of(node))}
+        stream = io.BytesIO()
+        with EXPORT_LOCK, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in self.inputs)
+            torch.export.save(torch.export.export(fx.GraphModule(root, graph), inputs), stream)
+        return stream.getvalue()
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The operation behind a tensor, which may be one of several that it gives."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    return producer(node).all_input_nodes
+
+
+def cut(
+    program: Program,
+    values: Values,
+    nodes: Iterable[fx.Node],
+    results: Sequence[fx.Node],
+    *,
+    isolated: bool = False,
+) -> Piece:
+    """The tensor-valued `nodes`, in order, at the sizes in `values`. If `isolated`, none feeds another."""
+    graph, fake = fx.Graph(), FakeTensorMode()
+    weights = dict(zip(program.placeholders, program.weights, strict=False))
+    fed: dict[fx.Node, fx.Node] = {}
+    computed: dict[fx.Node, fx.Node] = {}
+
+    def add(kind: str, source: fx.Node, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
+        new = graph.create_node(kind, source.target, args, kwargs, name)
+        with fake:
+            value = pytree.tree_map_only(
+                torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), values[source]
+            )
+        new.meta = {"val": value, "origin": origin_of(source)}
+        return new
+
+    def operand(source: fx.Node) -> Any:
+        if source in computed and not (isolated and torch.is_tensor(values[source])):
+            return computed[source]
+        if not torch.is_tensor(values[source]):
+            return values[source]
+        if source not in fed:
+            fed[source] = graph.placeholder(
+                source.name if source.op == "placeholder" else f"eager_{source.name}"
+            )
+            with fake:
+                fed[source].meta["val"] = torch.empty(values[source].shape, dtype=values[source].dtype)
+        return fed[source]
+
+    for node in nodes:
+        for step in dict.fromkeys((producer(node), node)):
+            if step not in computed:
+                computed[step] = add(step.op, step, step.name, *fx.map_arg((step.args, step.kwargs), operand))
+    graph.output(tuple(computed[node] for node in results))
+
+    constant = [source for source in fed if source in weights]
+    inputs = [source for source in fed if source not in weights]
+    for source in reversed([*constant, *inputs]):
+        fed[source].target = fed[source].name
+        if (first := next(iter(graph.nodes))) is not fed[source]:
+            first.prepend(fed[source])
+    specs = tuple(TensorSpec(fed[s].name, values[s].dtype, tuple(values[s].shape)) for s in inputs)
+    signature = Signature(specs, (), lambda args, kwargs: args, lambda results, tensors: results)
+    piece = Program(graph, tuple(weights[source] for source in constant), (), signature)
+    return Piece(piece, tuple(values[source] for source in inputs), tuple(results))
