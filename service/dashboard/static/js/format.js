@@ -1,0 +1,59 @@
+// How numbers, sizes and dates read. The API spells NaN and the infinities as strings.
+
+export const MISSING = "–";
+
+const SPECIAL = { NaN: "NaN", Infinity: "∞", "-Infinity": "−∞" };
+const withMinus = (text) => text.replaceAll("-", "−");
+const isMissing = (value) => value === null || value === undefined;
+
+/** A measurement, to a few significant digits. */
+export function number(value, digits = 3) {
+  if (isMissing(value)) return MISSING;
+  const x = Number(value);
+  if (!Number.isFinite(x)) return SPECIAL[String(x)];
+  if (x === 0) return "0";
+  if (Math.abs(x) >= 1e-3 && Math.abs(x) < 1e6) return withMinus(String(Number(x.toPrecision(digits))));
+  return withMinus(x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e"));
+}
+
+export const isFloat = (dtype) => dtype.includes("float");
+
+/** One element of a tensor, with enough digits to tell it from its neighbours. */
+export function element(value, dtype) {
+  if (dtype === "bool") return Number(value) ? "True" : "False";
+  if (isFloat(dtype)) return number(value, dtype === "float64" ? 17 : 9);
+  return withMinus(String(value));
+}
+
+export const count = (value) => (isMissing(value) ? MISSING : value.toLocaleString("en-US"));
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const compact = (value) => value.toLocaleString("en-US", { notation: "compact" });
+export const ratio = (value) => (isMissing(value) ? MISSING : `${value < 0.1 ? number(value, 2) : value.toFixed(2)}×`);
+export const shape = (sizes) => (sizes.length ? `[${sizes.join(", ")}]` : "scalar");
+
+export function percent(share) {
+  if (isMissing(share)) return MISSING;
+  return share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+}
+
+export function milliseconds(ms) {
+  if (isMissing(ms)) return MISSING;
+  if (ms >= 1000) return `${number(ms / 1000)} s`;
+  return ms < 1 && ms > 0 ? `${number(ms * 1000)} µs` : `${number(ms)} ms`;
+}
+
+export const seconds = (value) => (isMissing(value) ? MISSING : milliseconds(value * 1000));
+
+export function bytes(size) {
+  const units = ["bytes", "kB", "MB", "GB"];
+  const power = Math.min(Math.floor(Math.log10(Math.max(size, 1)) / 3), units.length - 1);
+  return `${number(size / 1000 ** power)} ${units[power]}`;
+}
+
+export function date(timestamp) {
+  const moment = new Date(timestamp);
+  const year = moment.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  return moment.toLocaleString(undefined, { year, month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+}
+
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");

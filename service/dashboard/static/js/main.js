@@ -1,0 +1,57 @@
+// The table of views. A new one takes a line here, one in PAGES (routes.py) and perhaps a link in index.html.
+import { ApiError, json } from "./api.js";
+import { problem } from "./components/problem.js";
+import { h } from "./dom.js";
+import { refresh, start } from "./router.js";
+import { apiKey, signOut } from "./session.js";
+import { compareView } from "./views/compare.js";
+import { historyView } from "./views/history.js";
+import { newRunView } from "./views/new-run.js";
+import { runView } from "./views/run/run.js";
+import { runsView } from "./views/runs.js";
+import { signInView } from "./views/sign-in.js";
+
+const ROUTES = [
+  { pattern: /^\/$/, view: runsView, section: "/" },
+  { pattern: /^\/new$/, view: newRunView, section: "/new" },
+  { pattern: /^\/runs\/(?<id>[^/]+)(?<tab>\/diagnosis|\/ir)?$/, view: runView, section: "/" },
+  { pattern: /^\/history$/, view: historyView, section: "/history" },
+  { pattern: /^\/compare$/, view: compareView, section: "/history" },
+];
+
+const signOutButton = document.getElementById("sign-out");
+let health;
+
+async function resolve({ path, query, signal }) {
+  try {
+    health ??= await json("/healthz", { signal });
+    if (!health.auth) signOut();
+    signOutButton.hidden = !apiKey();
+    if (health.auth && !apiKey()) return signInView();
+    const { pattern, view, section } = ROUTES.find((route) => route.pattern.test(path));
+    return { section, ...(await view({ ...pattern.exec(path).groups, query, signal })) };
+  } catch (error) {
+    if (!(error instanceof ApiError) && !signal.aborted) reportError(error);
+    return error.status === 401 ? keyRefused() : failureView(error);
+  }
+}
+
+function keyRefused() {
+  health.auth = true;
+  signOutButton.hidden = true;
+  signOut();
+  return signInView("The server's key has changed. Enter the new one.");
+}
+
+function failureView(error) {
+  const missing = error.status === 404;
+  const title = missing ? "Not found" : "This page could not be shown";
+  const action = missing ? h("a.button", { href: "/" }, "See all runs") : h("button", { onclick: refresh }, "Try again");
+  return { title, content: [h("h1.unseen", title), problem(title, error, action)] };
+}
+
+signOutButton.addEventListener("click", () => {
+  signOut();
+  refresh();
+});
+start(resolve);

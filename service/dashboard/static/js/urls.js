@@ -1,0 +1,12 @@
+// The addresses of views and of API resources.
+
+/** `path` with those of `parameters` that have a value. */
+export function url(path, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => ![null, undefined, ""].includes(value));
+  return given.length ? `${path}?${new URLSearchParams(given)}` : path;
+}
+
+export const runPage = (id, part = "") => `/runs/${encodeURIComponent(id)}${part}`;
+export const runResource = (id, part = "") => `/v1${runPage(id, part)}`;
+export const historyPage = (name) => url("/history", { name });
+export const comparePage = (a, b) => url("/compare", { a, b });

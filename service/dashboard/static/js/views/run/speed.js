@@ -1,0 +1,54 @@
+// Latency beside eager's, where compile time went, and where run time goes.
+import { noChart } from "../../charts/chart.js";
+import { latencyHistograms } from "../../charts/histogram.js";
+import { meter } from "../../charts/marks.js";
+import { card, notes, section } from "../../components/blocks.js";
+import { table } from "../../components/table.js";
+import { h } from "../../dom.js";
+import * as format from "../../format.js";
+
+export function speedSection({ timing, lowering, profile }) {
+  return section(
+    "Speed",
+    notes(timing.overlapped ? ["Other work used the cores during timing, so these figures are less sure."] : []),
+    h("div.columns.wide", latencyCard(timing), compileCard(timing, lowering)),
+    profileCard(profile),
+  );
+}
+
+function latencyCard({ compiled_ms, eager_ms, samples, threads, cpu }) {
+  if (!compiled_ms) return card({ title: "Latency" }, noChart("Timing was skipped. Give timing_budget_s a value above 0 to measure it."));
+  const caption = `${format.plural(samples, "call")} a side, in turns, on ${format.plural(threads, "thread")}${cpu && ` of ${cpu}`}.`;
+  const sides = [
+    { name: "Compiled", kind: "compiled", latency: compiled_ms },
+    { name: "Eager", kind: "eager", latency: eager_ms },
+  ];
+  return card({ title: "Latency", caption }, latencyHistograms(sides));
+}
+
+function compileCard({ compile_stages: stages }, { tosa, direct, plain_loops }) {
+  const longest = Math.max(...stages.map((stage) => stage.seconds));
+  const row = ({ stage, seconds }) => [h("span", stage), meter("data", seconds / longest), h("span.number", format.seconds(seconds))];
+  const caption = `${format.plural(tosa, "operation")} through TOSA, ${direct} directly to Linalg; ${format.plural(plain_loops, "kernel")} in plain loops.`;
+  return card({ title: "Compile time by stage", caption }, h("div.bars.small", stages.map(row)));
+}
+
+function profileCard(profile) {
+  if (!profile) return card({ title: "Kernel profile", caption: "None: only a timed run on the tuned pipeline is profiled." });
+  const kernels = profile.kernels.toSorted((a, b) => b.ms - a.ms);
+  const layers = (kernel) => [...new Set(kernel.layers.map((layer) => layer.module || layer.node))].join(", ");
+  const sources = (kernel) => kernel.layers.map((layer) => `${layer.op} ${layer.source}`).join("\n");
+  const columns = [
+    { title: "Kernel", kind: "mono nowrap", cell: (kernel) => kernel.name },
+    { title: "Layers", kind: "prose muted", cell: (kernel) => h("span.clipped", { title: sources(kernel) }, layers(kernel)) },
+    { title: "Time", kind: "number", cell: (kernel) => format.milliseconds(kernel.ms) },
+    { title: "Share", kind: "number", cell: (kernel) => format.percent(kernel.share_of_time) },
+    { title: h("span.unseen", "Share as a bar"), kind: "optional", cell: (kernel) => meter("compiled", kernel.ms / kernels[0].ms) },
+    { title: "GFLOP/s", kind: "number", cell: (kernel) => format.number(kernel.gflops) },
+    { title: "GB/s", kind: "number", cell: (kernel) => format.number(kernel.gigabytes_per_second) },
+    { title: "Of peak", kind: "number", cell: (kernel) => [format.percent(kernel.share_of_peak), h("span.muted", ` ${kernel.bound}`)] },
+  ];
+  const peaks = `${format.number(profile.peak_gflops)} GFLOP/s and ${format.number(profile.peak_gigabytes_per_second)} GB/s`;
+  const caption = `${format.plural(kernels.length, "kernel")}, the slowest first. This machine peaks at ${peaks}.`;
+  return h("div.dense.bounded", card({ title: "Kernel profile", caption }, table("Kernel profile", columns, kernels)));
+}
