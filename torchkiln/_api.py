@@ -16,6 +16,7 @@ from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.matching import describe_all
+from torchkiln._memory import release_compiler
 from torchkiln._options import Limits, RunOptions, TrialKind, parse_options
 from torchkiln._report import ModelInfo, Report
 from torchkiln._run import Job, open_model, run_job
@@ -49,7 +50,9 @@ def compile(
     )
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
-    return CompiledModel(built, options.threads or torch.get_num_threads())
+    compiled = CompiledModel(built, options.threads or torch.get_num_threads())
+    release_compiler()
+    return compiled
 
 
 def compare(

@@ -41,8 +41,11 @@ class CompiledModel:
             return self._run([*tensors, *self._state])
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        dense = [tensor.contiguous() for tensor in tensors]  # keeps any copy alive through the call
+        # `dense` keeps any copy alive through the call.
+        dense = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
         addresses = [tensor.data_ptr() for tensor in dense]
+        if 0 in addresses:
+            _check_have_data(dense)
         results = self._instance.run(addresses, [tensor.shape for tensor in dense], self._allocate)
         return self._rebuild(results, tensors)
 
@@ -76,6 +79,17 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """Shares the tensor's memory. NumPy has no bfloat16, so the backend takes its bits."""
     tensor = tensor.detach()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
+    for index, tensor in enumerate(tensors):
+        if tensor.numel() and not tensor.data_ptr():
+            raise TorchKilnError(
+                f"Input {index} has the shape {list(tensor.shape)}, but no memory behind it.",
+                code="invalid_inputs",
+                stage="run",
+                hint="Pass an ordinary tensor, not a fake one or one whose storage was freed.",
+            )
 
 
 def _check_unchanged(name: str, tensor: torch.Tensor, compiled_for: torch.Tensor) -> None:

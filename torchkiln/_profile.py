@@ -1,13 +1,11 @@
 """Where a compiled model's time goes, against what the machine can do."""
 
-from __future__ import annotations
-
 import dataclasses
+import datetime
 import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,12 +13,10 @@ from torchkiln._compiled import CompiledModel, as_array
 from torchkiln._report import KernelTime, Layer, Profile
 from torchkiln._timing import cpu_name
 from torchkiln.backend.cache import DiskCache
+from torchkiln.backend.peak import Peak, measure_peak
 from torchkiln.backend.runtime.manifest import KernelProfile
 from torchkiln.frontend.model import Call
 from torchkiln.frontend.program import origin_of
-
-if TYPE_CHECKING:
-    from torchkiln.backend.peak import Peak
 
 
 def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:
@@ -46,12 +42,10 @@ def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None)
 
 @functools.cache
 def machine_peak(threads: int, cache_dir: Path | None) -> Peak:
-    """Measured once for each processor and thread count."""
-    from torchkiln.backend.peak import Peak, measure_peak
-
+    """Measured once a day, so that a figure taken on a busy machine does not last."""
     if cache_dir is None:
         return measure_peak(threads)
-    cache, key = DiskCache(cache_dir), f"peak of {threads} threads on {cpu_name()}"
+    cache, key = DiskCache(cache_dir), f"peak of {threads} threads on {cpu_name()}, {datetime.date.today()}"
     if stored := cache.get(key):
         return Peak(*json.loads(stored))
     peak = measure_peak(threads)
@@ -66,7 +60,7 @@ def _layers(graph: torch.fx.Graph) -> dict[str, Layer]:
             node=name,
             op=origin.op,
             module=origin.module,
-            source=f"{origin.file}:{origin.line}" * bool(origin.file),
+            source=f"{origin.file}:{origin.line}" if origin.file else "",
         )
         for name, origin in origins.items()
     }

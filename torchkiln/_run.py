@@ -18,13 +18,14 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.binding import choose_call
 from torchkiln._inputs.files import unpacked_size
 from torchkiln._inputs.generated import variations
+from torchkiln._memory import keep_heap
 from torchkiln._options import Limits, RunOptions
 from torchkiln._parity.check import Checker, output_name, with_trials
 from torchkiln._parity.judge import Tolerance
 from torchkiln._profile import profile_kernels
 from torchkiln._report import ModelInfo, Output, Profile, Report, StageTime, Timing
 from torchkiln._snapshots import copy_call, restoring
-from torchkiln._timing import Samples, cpu_name, keep_heap, latencies, time_in_turns, torch_threads
+from torchkiln._timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
 from torchkiln._values import inline_output, tensor_info
 from torchkiln.backend.options import Options
 from torchkiln.frontend.loading import load

@@ -1,7 +1,6 @@
 """Timing whole Python calls fairly."""
 
 import contextlib
-import ctypes
 import gc
 import platform
 import resource
@@ -110,18 +109,6 @@ def torch_threads(threads: int | None) -> Iterator[int]:
         yield threads or before
     finally:
         torch.set_num_threads(before)
-
-
-def keep_heap() -> None:
-    """Stop glibc from handing freed memory back, for the rest of the process.
-
-    Otherwise eager faults its activations in again on every call, which can make it several times slower.
-    """
-    trim_threshold, mmap_threshold = -1, -3
-    with contextlib.suppress(AttributeError):  # not glibc
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
 
 
 def cpu_name() -> str:

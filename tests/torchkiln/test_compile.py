@@ -59,6 +59,18 @@ def test_strided_inputs_are_read_by_stride(mlp):
         assert_close(compiled(view), model(view))
 
 
+def test_a_lazily_negated_input_is_read_as_its_values():
+    x = torch.tensor([1 + 2j]).conj().imag
+    assert torchkiln.compile(nn.ReLU(), (x,))(x) == 0
+
+
+def test_an_input_whose_memory_was_freed_is_refused(mlp):
+    x = torch.ones(2, 8)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TorchKilnError, match="no memory"):
+        mlp[2](x)
+
+
 def test_threads_share_a_model_and_results_outlive_later_calls(mlp):
     model, _, compiled = mlp
     inputs = torch.randn(400, 2, 8)

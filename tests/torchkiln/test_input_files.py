@@ -175,5 +175,10 @@ def test_a_limit_is_named_with_its_setting(read, limit, content):
     assert caught.value.status == 413
 
 
+def test_whole_numbers_may_be_written_with_a_point(read):
+    (entry,) = read('[{"dtype": "int64", "shape": [2.0], "data": [1.0, 2e3]}]')
+    assert entry.value.tolist() == [1, 2000]
+
+
 def test_brackets_in_a_name_are_not_depth(read):
     assert read(r'{"a\"[[[[": [1]}', max_json_depth=2)[0].name == 'a"[[[['

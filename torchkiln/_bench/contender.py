@@ -1,7 +1,6 @@
 """One side of the benchmark with one model, as it lives in a process of its own."""
 
 import copy
-import ctypes
 import functools
 import gc
 import time
@@ -13,10 +12,11 @@ from torchkiln._bench import sides
 from torchkiln._bench.models import build_model
 from torchkiln._bench.results import Memory
 from torchkiln._compiled import CompiledModel
+from torchkiln._memory import keep_heap, trim_heap
 from torchkiln._parity.judge import judge_output
 from torchkiln._profile import profile_kernels
 from torchkiln._report import OutputParity, Profile
-from torchkiln._timing import gc_paused, keep_heap, time_call
+from torchkiln._timing import gc_paused, time_call
 from torchkiln.frontend.model import Call
 
 SETTLE_STEP_S, SETTLE_LIMIT_S = 0.02, 2.0
@@ -94,6 +94,6 @@ def status_mb(field: str) -> float:
 def restart_peak_mb() -> float:
     """Hand back freed memory and start the kernel's record of the peak afresh. Gives what is resident."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     Path("/proc/self/clear_refs").write_text("5")
     return status_mb("VmRSS")

@@ -7,6 +7,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+EXIT_WAIT_S = 10
+
 
 class ContenderError(Exception):
     """The side cannot run this model."""
@@ -36,9 +38,10 @@ class ContenderProcess:
         return self._receive()
 
     def close(self) -> None:
+        self._pipe.close()  # which ends an idle process cleanly
+        self._process.join(EXIT_WAIT_S)
         self._process.kill()
         self._process.join()
-        self._pipe.close()
         self._scratch.cleanup()
 
     def _receive(self) -> Any:

@@ -75,6 +75,8 @@ def _entry(name: str | None, what: str, value: Any, limits: Limits) -> Entry:
 
 
 def _reshaped(what: str, numbers: Numbers, shape: Any) -> Numbers:
+    if isinstance(shape, list):
+        shape = [int(size) if isinstance(size, float) and size.is_integer() else size for size in shape]
     if not isinstance(shape, list) or any(type(size) is not int for size in shape):
         raise bad_inputs(f"{what} must have a list of whole numbers as its shape, but has {shape!r:.60}.")
     check_shape(what, tuple(shape))
