@@ -1,6 +1,6 @@
 """Parsing, walking and printing MLIR."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from torch_mlir import ir
 
@@ -49,6 +49,23 @@ def descendants(parent: ir.OpView) -> Iterator[ir.OpView]:
             for op in block.operations:
                 yield op
                 yield from descendants(op)
+
+
+def captured(op: ir.OpView, skipped: Collection[int] = ()) -> list[ir.Value]:
+    """The values from outside that `op` uses, but for its operands at the positions `skipped`."""
+    nested = list(descendants(op))
+    blocks = [block for owner in (op, *nested) for region in owner.regions for block in region.blocks]
+    local = {value for inner in nested for value in inner.results}.union(*(b.arguments for b in blocks))
+    used = [value for position, value in enumerate(op.operands) if position not in skipped]
+    used += [value for inner in nested for value in inner.operands]
+    return [value for value in dict.fromkeys(used) if value not in local]
+
+
+def rebind(op: ir.OpView, replacements: Mapping[ir.Value, ir.Value]) -> None:
+    for inner in (op, *descendants(op)):
+        for position, value in enumerate(list(inner.operands)):
+            if value in replacements:
+                inner.operands[position] = replacements[value]
 
 
 def is_check(op: ir.OpView) -> bool:

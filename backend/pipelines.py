@@ -3,7 +3,9 @@
 import torch_mlir._mlir_libs._torchMlir  # noqa: F401 (registers torch-mlir's own passes)
 
 from torchkiln.backend.graph.program import Program
-from torchkiln.backend.rewrites import borders, chunks, fusion, hoisting, layout, scales, sums
+from torchkiln.backend.long_sums import widen_long_sums
+from torchkiln.backend.loop_functions import outline_loop_nests
+from torchkiln.backend.rewrites import borders, chunks, fusion, hoisting, layout, scales, winograd
 from torchkiln.backend.schedules import packing, tilings
 from torchkiln.backend.steps import Step, passes
 
@@ -12,7 +14,9 @@ TO_LINALG = (
     passes("tosa-to-linalg-named", on_functions=True),
     passes("tosa-to-linalg", on_functions=True),
     passes("tosa-to-tensor,tosa-to-arith", on_functions=True),
-    passes("convert-elementwise-to-linalg,linalg-generalize-named-ops", on_functions=True),
+    passes("linalg-generalize-named-ops", on_functions=True),
+    Step("widen-long-sums", widen_long_sums),
+    passes("convert-elementwise-to-linalg", on_functions=True),
     passes("canonicalize,cse"),
 )
 
@@ -25,9 +29,9 @@ OPTIMISE: tuple[Step[Program], ...] = (
     Step("fuse-elementwise", fusion.fuse_elementwise, optional=True),
     Step("fuse-epilogues", fusion.fuse_epilogues, optional=True),
     Step("fold-scales", scales.fold_scales, optional=True),
+    Step("winograd", winograd.use_winograd, optional=True),
     Step("split-off-preparation", hoisting.split_off_preparation),
     Step("choose-layouts", layout.choose_layouts),
-    Step("widen-long-sums", sums.widen_long_sums),
     Step("pack-operands", packing.pack_operands, optional=True),
     Step("hoist-expressions", hoisting.hoist_expressions, optional=True),
     Step("form-kernels", chunks.one_kernel_each),
@@ -45,17 +49,20 @@ VECTORS_TO_LLVM = (
 TO_LOOPS = (
     passes("convert-tensor-to-linalg"),
     passes(
-        "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map allow-return-allocs-from-loops}"
+        "one-shot-bufferize{bufferize-function-boundaries "
+        "function-boundary-type-conversion=identity-layout-map allow-return-allocs-from-loops}"
     ),
     passes("buffer-deallocation-pipeline,convert-bufferization-to-memref"),
     # A strided memref.copy would call a library function that the wheel lacks.
     passes("refback-munge-memref-copy", on_functions=True),
+    Step("outline-loop-nests", outline_loop_nests),
+    passes("duplicate-function-elimination"),
     passes("convert-linalg-to-loops,memref-expand", on_functions=True),
     passes("expand-strided-metadata,lower-affine,convert-scf-to-cf"),
 )
 
 LOOPS_TO_LLVM = (
-    passes("math-extend-to-supported-types,math-expand-ops{ops=rsqrt},convert-math-to-libm"),
+    passes("math-expand-ops{ops=rsqrt},convert-math-to-libm"),
     passes("convert-math-to-funcs"),
     *VECTORS_TO_LLVM,
 )

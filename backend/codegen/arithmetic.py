@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
 from torchkiln.backend.codegen.writer import Value, Writer
-from torchkiln.backend.graph.scalar_ops import CASTS, LIBM
+from torchkiln.backend.graph.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
 
-MULTIPLY_ADD = "multiply_add"
 # The maximum or minimum with a second operand that is known not to be NaN.
 BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
 
@@ -27,7 +26,7 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[Value]) -> V
         return (at_least if op == "at_least" else at_most)(writer, *values)
     if op in BOUNDS:
         # LLVM's own maximum also orders the two zeros, at twice the cost.
-        left, right = values
+        right = values[1]
         return writer.select(
             writer.compare("uno", right, right), right, compute(writer, BOUNDS[op], dtype, values)
         )

@@ -118,6 +118,13 @@ class Evaluator:
         active = self.writer.spread(self.index(lane.active), lane.width)
         return self.writer.compare("slt", self._steps(lane.width), active)
 
+    def any_lane(self, condition: Expr) -> Value:
+        writer, holds, lane = self.writer, self.value(condition), _lane_of(condition)
+        if lane is None:
+            return holds
+        holds = holds if lane.is_full else writer.op("arith.andi", holds, self.mask(lane))
+        return writer.pure(f"vector.reduction <or>, {holds} : {holds.type} into i1", "i1")
+
     def store(self, place: Load, value: Value) -> None:
         writer, address, lane = self.writer, place.indices[0], _lane_of(place)
         if value.dtype == "i1":

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from torchkiln.backend.codegen.arithmetic import MULTIPLY_ADD
 from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
 from torchkiln.backend.codegen.writer import POINTER, Value
 from torchkiln.backend.graph.buffer import ITEM_BYTES
@@ -14,7 +13,7 @@ from torchkiln.backend.graph.contraction import combiner_of, factors_of
 from torchkiln.backend.graph.expr import Accumulator, Apply, Expr, Load, Rewriter, accumulator, apply, walk
 from torchkiln.backend.graph.index import ZERO, Index, Var, flatten
 from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.scalar_ops import LIBM
+from torchkiln.backend.graph.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.graph.schedule import Tiling
 from torchkiln.backend.rewrites.layout import main_load
 from torchkiln.backend.schedules.panels import operands
@@ -60,7 +59,7 @@ def write_stores(evaluator: Evaluator, nest: Nest, bound: Rewriter) -> None:
         place = bound(store.place)
         assert isinstance(place, Load)
         value = evaluator.value(bound(store.value))
-        with evaluator.writer.when(evaluator.value(bound(store.guard))) if store.guard else nullcontext():
+        with evaluator.writer.when(evaluator.any_lane(bound(store.guard))) if store.guard else nullcontext():
             evaluator.store(place, value)
 
 

@@ -17,7 +17,10 @@ from torchkiln.backend.target import Target
 
 @dataclass(frozen=True)
 class Store:
-    """`place` is written as the load that would read the value back. A false `guard` skips the store."""
+    """`place` is written as the load that would read the value back.
+
+    A store with a `guard` raises a flag: it is made if the guard holds at any point.
+    """
 
     place: Load
     value: Expr

@@ -5,6 +5,7 @@ def _named(dialect: str, names: str) -> frozenset[str]:
     return frozenset(f"{dialect}.{name}" for name in names.split())
 
 
+MULTIPLY_ADD = "multiply_add"  # our own: fused where the target can
 CASTS = _named("arith", "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui bitcast")
 INTEGER_DIVISIONS = _named("arith", "divsi divui remsi remui floordivsi ceildivsi ceildivui")
 # Reductions by these may be split over lanes, given the value that changes nothing.

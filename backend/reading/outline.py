@@ -20,7 +20,7 @@ def outline(reading: Reading, op: ir.OpView) -> None:
         raise Unplannable("a call")
     starts = _starting_operands(op)
     writes = [_result_buffer(reading, op, number, starts.get(number)) for number in range(len(op.results))]
-    captured = _captured(op, skipped=set(starts.values()))
+    captured = mlir.captured(op, skipped=starts.values())
     scalars = [value for value in captured if value in reading.scalars]
     tensors = [value for value in captured if value in reading.views]
     if len(scalars) + len(tensors) != len(captured):
@@ -65,17 +65,6 @@ def _result_buffer(reading: Reading, op: ir.OpView, number: int, start: int | No
     return Buffer(dtype_of(result.type), shape, pinned=True)
 
 
-def _captured(op: ir.OpView, skipped: set[int]) -> list[ir.Value]:
-    nested = list(mlir.descendants(op))
-    blocks = [block for owner in (op, *nested) for region in owner.regions for block in region.blocks]
-    local = {value for inner in nested for value in inner.results}.union(
-        *(block.arguments for block in blocks)
-    )
-    used = [value for position, value in enumerate(op.operands) if position not in skipped]
-    used += [value for inner in nested for value in inner.operands]
-    return [value for value in dict.fromkeys(used) if value not in local]
-
-
 def _memref_for(value: ir.Value) -> ir.Type:
     kind = value.type
     return (
@@ -108,10 +97,7 @@ def _build_function(
         copy = op.operation.clone()
         for position, value in initial.items():
             copy.operands[position] = value
-        for inner in (copy, *mlir.descendants(copy)):
-            for position, value in enumerate(list(inner.operands)):
-                if value in inside:
-                    inner.operands[position] = inside[value]
+        mlir.rebind(copy, inside)
         for result, output in zip(copy.results, outputs, strict=True):
             _store_result(result, output)
         func.ReturnOp([])

@@ -46,7 +46,7 @@ def _with_tables(nest: Nest, program: Program) -> Nest:
     if not nest.stores:
         return nest
     # The vector loop goes last.
-    is_swept = not nest.panel and any(
+    is_swept = not (nest.panel or nest.condition) and any(
         read.indices[0].stride(var) == 1
         for var in nest.reduced[-1:]
         for read in nest.loads

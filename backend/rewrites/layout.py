@@ -58,13 +58,13 @@ def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
     read = source.indices[0] if source else None
     factors = factors_of(nest)
     columns = _columns(nest, factors, stored, target) if factors else []
-    if factors and columns and not any(map(is_fixed, factors)):
+    if nest.kind == "winograd" or (factors and columns and not any(map(is_fixed, factors))):
         loops = nest.loops
     else:
         loops = _by_stride(nest.loops, (read or stored) if updates else (stored or read))
     loops = (*(var for var in loops if var not in columns), *columns)
     reduced = _by_stride(nest.reduced, read) if combiner_of(nest) else nest.reduced
-    return replace(nest, loops=loops, reduced=reduced), bool(columns)
+    return replace(nest, loops=loops, reduced=reduced), bool(columns) and not nest.condition
 
 
 def main_load(roots: list[Expr]) -> Load | None:

@@ -88,7 +88,7 @@ def _tiled_rows(nest: Nest, loops: list[Var], height: int, vectors: int) -> list
 def sweep(nest: Nest, target: Target, tasks: int) -> Sweep | None:
     combiner = combiner_of(nest)
     source = main_load([combiner.term]) if combiner else None
-    if not combiner or not nest.reduced:
+    if not combiner or not nest.reduced or nest.condition:
         return None
     last = nest.reduced[-1]
     if nest.loops and (
@@ -107,7 +107,7 @@ def _is_short_window(nest: Nest, source: Load) -> bool:
 def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     """Depthwise convolution and pooling: neighbouring rows of a tile share what they load."""
     source = main_load([reduction.update for reduction in nest.reductions])
-    if source is None or len(nest.loops) < 2 or len(nest.reductions) != 1 or not nest.reduced:
+    if nest.condition or source is None or len(nest.loops) < 2 or len(nest.reductions) != 1 or not nest.reduced:
         return None
     address, row = source.indices[0], nest.loops[-2]
     step = address.stride(row)
