@@ -72,9 +72,7 @@ def main():
                     client.result()
         with server:
             outcomes = Counter(intact(server, run_id, inputs) for run_id, inputs in acknowledged.items())
-    print(
-        f"{kills} kills, {len(acknowledged)} runs acknowledged: {dict(outcomes)}; no worker outlived the server"
-    )
+    print(f"{kills} kills, {len(acknowledged)} runs acknowledged: {dict(outcomes)}; no worker left")
     sys.exit("FAILED: runs were lost" if outcomes["lost"] or not acknowledged else 0)
 
 

@@ -35,9 +35,7 @@ def main():
         model = server.client.get(f"/v1/runs/{first['id']}/model").content
         seconds, progress = zip(*(timed_post(server, model) for _ in range(arguments.requests)), strict=True)
     median = statistics.median(seconds)
-    print(
-        f"{arguments.example}: median {median:.2f} s, slowest {max(seconds):.2f} s, of {len(seconds)} requests"
-    )
+    print(f"{arguments.example}: median {median:.2f} s, slowest {max(seconds):.2f} s of {len(seconds)}")
     print("stages began at:", ", ".join(f"{step['stage']} {step['elapsed_s']:.2f}" for step in progress[-1]))
     sys.exit(f"FAILED: over {TARGET_S} s" if median >= TARGET_S else 0)
 

@@ -57,7 +57,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     for router in (runs.router, downloads.router, diagnosis.router):
-        app.include_router(router, prefix="/v1", dependencies=[Depends(require_key)])
+        app.include_router(router, dependencies=[Depends(require_key)])
     app.include_router(_operations)
     app.include_router(dashboard)
     handle_errors(app)

@@ -9,7 +9,7 @@ from torchkiln.service.api.dependencies import TheService, ending_of, json_reply
 from torchkiln.service.api.downloads import BINARY, stored_file
 from torchkiln.service.api.errors import error_response
 
-router = APIRouter(prefix="/runs/{id}/diagnosis", tags=["diagnosis"])
+router = APIRouter(prefix="/v1/runs/{id}/diagnosis", tags=["diagnosis"])
 
 
 @router.post("", response_model=Diagnosis, responses=openapi.example_reply("diagnosis"))

@@ -19,7 +19,7 @@ from torchkiln.service.runs import reading_stored
 
 BINARY = "application/octet-stream"
 
-router = APIRouter(tags=["files"], default_response_class=Response)
+router = APIRouter(prefix="/v1", tags=["files"], default_response_class=Response)
 
 
 @router.get("/runs/{id}/outputs", responses=openapi.media(BINARY))

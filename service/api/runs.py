@@ -19,7 +19,7 @@ from torchkiln.service.jobs.scheduler import Ticket
 from torchkiln.service.schemas import Example, Examples, ExportQuery, PageQuery, Run, RunPage, Schema
 from torchkiln.service.service import Service
 
-router = APIRouter(tags=["runs"])
+router = APIRouter(prefix="/v1", tags=["runs"])
 
 
 @router.post("/runs", response_model=Run, responses=openapi.RUN_REPLIES, openapi_extra=openapi.RUN_FORM)

@@ -100,6 +100,7 @@ class Forker:
             "PATH": os.defpath,
             "TMPDIR": str(self._home),
             "LANG": "C.UTF-8",
+            "PYTHONWARNINGS": "ignore",  # its standard error is the server's log
             "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread pool on import
         }
         return subprocess.Popen(

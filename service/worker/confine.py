@@ -108,6 +108,7 @@ def _restrict_files(readable: Iterable[Path], scratch: Path) -> None:
     rules.allow(os.devnull, rules=writing & rules.restrict_rules)
     rules.allow(scratch, rules=(writing | tidying | making) & rules.restrict_rules)
     rules.apply()
+    os.close(rules._fd)  # the library never does
 
 
 def _restrict_syscalls() -> None:

@@ -123,6 +123,7 @@ def test_the_parent_has_one_thread_and_the_server_no_torch(server):
     report_from_worker(server, "1")
     (parent,) = psutil.Process(server.process.pid).children()
     assert parent.num_threads() == 1
+    assert "rw-s" not in {part.perms for part in parent.memory_maps(grouped=False)}  # workers would share it
     assert not any("libtorch" in part.path for part in psutil.Process(server.process.pid).memory_maps())
 
 

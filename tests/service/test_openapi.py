@@ -37,6 +37,8 @@ def test_schemathesis_finds_no_fault(server, mlp_file, tmp_path):
     run_id = server.post(mlp_file).raise_for_status().json()["id"]
     config = tmp_path / "schemathesis.toml"
     config.write_text(f"""
+        [parameters]
+        "path.name" = "absent"  # a real example would be timed for as long as the options say
         [dictionaries.runs]
         values = {json.dumps([run_id])}
         [[operations]]
