@@ -14,7 +14,8 @@ from torchkiln.backend.runtime.cpu import LEVELS
 from torchkiln.backend.runtime.library import Library, load_support_libraries
 from torchkiln.backend.target import Target
 
-_OPTIMISATION_LEVEL = 2
+# Kernels arrive already tiled and vectorised: higher levels take longer and make the same code.
+_OPTIMISATION_LEVEL = 1
 
 
 def build_native(module: ir.Module, target: Target, entry_points: Sequence[str]) -> tuple[Library, bytes]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
 from torchkiln.backend.codegen.evaluator import Evaluator, Outside
-from torchkiln.backend.codegen.kernel import KernelCode, write_check
+from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import Workspace
 from torchkiln.backend.codegen.timeline import Slot
 from torchkiln.backend.codegen.writer import POINTER, Value, Writer, listed
@@ -20,11 +20,18 @@ _FRAME = Value("%frame", POINTER)
 
 
 @dataclass(frozen=True)
+class KernelCall:
+    name: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
 class Phase:
-    """The kernels of preparation or of a call. `functions` names each one's function, unless it is plain loops."""
+    """The kernels of preparation or of a call. `functions` has None for each that is plain loops."""
 
     slots: Sequence[Slot]
-    functions: Sequence[tuple[str, KernelCode] | None]
+    functions: Sequence[KernelCall | None]
     workspace: Workspace
 
 
@@ -112,12 +119,11 @@ class EntryWriter:
                 assert slot.kernel.nests[0].call is not None
                 self._call_loops(slot.kernel.nests[0].call)
             else:
-                name, code = function
                 team = [self._thread, threads if slot.shared else writer.constant(1), _FRAME]
                 names, types = listed(
-                    [*team, *map(self._pointer, code.buffers), *map(self._size, code.sizes)]
+                    [*team, *map(self._pointer, function.buffers), *map(self._size, function.sizes)]
                 )
-                writer.line(f"func.call @{name}({names}) : ({types}) -> ()")
+                writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
         return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
 
     def _call_loops(self, call: Call) -> None:

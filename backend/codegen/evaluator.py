@@ -1,5 +1,6 @@
 """Turns indices and expressions into MLIR values, as vectors wherever they depend on a lane."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -100,7 +101,18 @@ class Evaluator:
     def value(self, expr: Expr) -> Value:
         if isinstance(expr, Known):
             return expr.value
-        return self.writer.once(expr, lambda: self._compute(expr))
+        # Operands first, by a stack of our own: a fused chain can be deeper than Python's.
+        pending = [expr]
+        while pending:
+            missing = [
+                arg for arg in pending[-1].args if not isinstance(arg, Known) and not self.writer.has(arg)
+            ]
+            if missing:
+                pending += reversed(missing)
+            else:
+                ready = pending.pop()
+                result = self.writer.once(ready, functools.partial(self._compute, ready))
+        return result
 
     def pointer(self, buffer: Buffer, address: Index) -> Value:
         """Outer loops' terms come first, so that LLVM finds the part that inner loops leave alone."""
@@ -133,7 +145,7 @@ class Evaluator:
             writer.store(value, self.pointer(place.buffer, address))
         elif address.stride(lane) != 1:
             for number, position in enumerate(lane.positions()):
-                pointer = self.pointer(place.buffer, Rewriter({lane: position}).index(address))
+                pointer = self.pointer(place.buffer, self._at_lane(lane, position).index(address))
                 if lane.active.static is None:
                     with writer.when(writer.compare("slt", writer.constant(number), self.index(lane.active))):
                         writer.store(writer.lane(value, number), pointer)
@@ -156,6 +168,15 @@ class Evaluator:
             f"llvm.intr.masked.store {vector}, {pointer}, {mask} {{alignment = {ITEM_BYTES[vector.dtype]} : i32}}"
             f" : {vector.type}, {mask.type} into {POINTER}"
         )
+
+    def _at_lane(self, lane: Lane, position: Index) -> Rewriter:
+        def element(expr: Expr) -> Expr | None:
+            if not isinstance(expr, Known) or not expr.value.lanes:
+                return None
+            text = f"llvm.extractelement {expr.value}[{self.index(position)} : i64] : {expr.value.type}"
+            return Known(self.writer.pure(text, expr.dtype))
+
+        return Rewriter({lane: position}, before=element)
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Var):
@@ -188,7 +209,7 @@ class Evaluator:
             return self._apply(expr)
         (index,), lane = expr.indices, _lane_of(expr)
         if lane and index.stride(lane) != 1:
-            scalars = [self.value(Rewriter({lane: position})(expr)) for position in lane.positions()]
+            scalars = [self.value(self._at_lane(lane, position)(expr)) for position in lane.positions()]
             return self.writer.gather(scalars, lane.width)
         start = index - lane.index if lane else index
         if isinstance(expr, IndexValue):

@@ -21,7 +21,7 @@ _STATUS = Value("%status", POINTER)
 @dataclass(frozen=True)
 class KernelCode:
     """`text` follows the function's name. Its arguments are the thread, the team's size, the status,
-    `buffers` and `sizes`. Kernels with equal texts share one function."""
+    `buffers` and `sizes`."""
 
     text: str
     buffers: tuple[Buffer, ...]
@@ -56,7 +56,14 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
         *(f"{value}: {POINTER} {{llvm.noalias}}" for value in buffers.values()),
         *(f"{value}: i64" for value in sizes.values()),
     ]
-    text = "\n".join([f"({', '.join(arguments)}) attributes {{no_inline}} {{", *writer.lines, "return", "}"])
+    text = "\n".join(
+        [
+            f"({', '.join(arguments)}) attributes {{no_inline, llvm.linkage = #llvm.linkage<internal>}} {{",
+            *writer.lines,
+            "return",
+            "}",
+        ]
+    )
     return KernelCode(text, tuple(buffers), tuple(sizes), frozenset(writer.declarations))
 
 

@@ -1,12 +1,13 @@
 """Puts a scheduled program together as one MLIR module, with the manifest that describes it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
-from torchkiln.backend.codegen.entry import EntryWriter, Phase
-from torchkiln.backend.codegen.kernel import KernelCode, write_kernel
+from torchkiln.backend.codegen.entry import EntryWriter, KernelCall, Phase
+from torchkiln.backend.codegen.fingerprint import fingerprint
+from torchkiln.backend.codegen.kernel import write_kernel
 from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
 from torchkiln.backend.codegen.probes import probes
 from torchkiln.backend.codegen.threads import BARRIER, write_launcher
@@ -27,19 +28,25 @@ def write_module(
     """`loops` holds the functions in plain loops, already in the LLVM dialect. They are moved out of it."""
     kept = _kept_buffers(program)
     constants, constant_bytes = end_to_end(kept)
-    names: dict[str, str] = {}
+    written: dict[Hashable, tuple[str, list[int], list[int]]] = {}
     parts = [BARRIER]
     declarations: set[str] = set()
 
-    def function(kernel: Kernel) -> tuple[str, KernelCode] | None:
+    def function(kernel: Kernel) -> KernelCall | None:
         if kernel.nests[0].call:
             return None
-        code = write_kernel(kernel, messages)
-        if code.text not in names:
-            names[code.text] = f"{_kind(kernel)}_{len(names)}"
-            parts.append(f"func.func private @{names[code.text]}{code.text} loc({_location(kernel)})")
+        own = fingerprint(kernel)
+        if own.shape not in written:
+            name, code = f"{_kind(kernel)}_{len(written)}", write_kernel(kernel, messages)
+            parts.append(f"func.func private @{name}{code.text} loc({_location(kernel)})")
             declarations.update(code.declarations)
-        return names[code.text], code
+            written[own.shape] = (
+                name,
+                [own.buffers.index(b) for b in code.buffers],
+                [own.sizes.index(s) for s in code.sizes],
+            )
+        name, buffers, sizes = written[own.shape]
+        return KernelCall(name, tuple(own.buffers[n] for n in buffers), tuple(own.sizes[n] for n in sizes))
 
     def phase(kernels: list[Kernel]) -> Phase:
         slots = arrange(kernels)
@@ -101,9 +108,9 @@ def _location(kernel: Kernel) -> str:
     return f"fused[{', '.join(quoted)}]"
 
 
-def _describe(kernel: Kernel, function: tuple[str, KernelCode] | None) -> KernelInfo:
+def _describe(kernel: Kernel, function: KernelCall | None) -> KernelInfo:
     call = kernel.nests[0].call
-    name = function[0] if function else call.function if call else ""
+    name = function.name if function else call.function if call else ""
     return KernelInfo(name, _kind(kernel), _nodes(kernel), plain_loops=_kind(kernel) == "loops")
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -42,10 +42,26 @@ class Tile:
     number: Index
 
 
-def at(point: Point, running: Sequence[Value] = (), lane: Lane | None = None) -> Rewriter:
-    """Binds an expression's loops and running values."""
+def at(
+    point: Point,
+    running: Sequence[Value] = (),
+    lane: Lane | None = None,
+    placed: dict[Hashable, Expr] | None = None,
+) -> Rewriter:
+    """Binds an expression's loops and running values. `placed` spares working an address out twice."""
     known = [Known(value, lane) for value in running]
-    return Rewriter(point, before=lambda expr: known[expr.number] if isinstance(expr, Accumulator) else None)
+
+    def before(expr: Expr) -> Expr | None:
+        if isinstance(expr, Accumulator):
+            return known[expr.number]
+        if placed is None or not isinstance(expr, Load) or expr.children:
+            return None
+        key = expr, *[point[var] for var in expr.free]
+        if key not in placed:
+            placed[key] = Rewriter(point)(expr)
+        return placed[key]
+
+    return Rewriter(point, before=before)
 
 
 def updates_of(nest: Nest) -> list[Expr]:
@@ -159,12 +175,13 @@ class _Reducer:
         if self._tiling.prefetch and steps:
             self._prefetch(steps)
         work = [(point | step, number) for step in steps for number, (point, _) in enumerate(self._cells)]
+        placed: dict[Hashable, Expr] = {}
         if window := self._window:
-            work.sort(key=lambda item: Rewriter(item[0]).index(window.indices[0]).offset)
+            work.sort(key=lambda item: at(item[0], placed=placed)(window).indices[0].offset)
         running, count = list(running), len(self._updates)
         for point, number in work:
             lane, span = self._cells[number][1], slice(number * count, (number + 1) * count)
-            bound = at(point, running[span], lane)
+            bound = at(point, running[span], lane, placed)
             running[span] = [
                 _widened(self._evaluator, self._evaluator.value(bound(u)), lane) for u in self._updates
             ]

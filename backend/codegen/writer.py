@@ -1,20 +1,18 @@
 """Writes the body of an MLIR function.
 
 Kernels are tens of thousands of operations. Parsing them from text is several times quicker than
-creating each through the bindings, and equal texts show at no cost which kernels are the same.
+creating each through the bindings.
 """
 
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 
 from torchkiln.backend.graph.expr import is_float
 
-_Kept = TypeVar("_Kept")
 # The schedule has chosen the unrolling and the vectors; LLVM's own attempts only cost time.
 _AS_WRITTEN = (
     "{loop_annotation = #llvm.loop_annotation<vectorize = <disable = true>, "
@@ -50,7 +48,7 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: set[str] = set()
-        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._visible: dict[Hashable, Value] = {}
         self._count = 0
 
     def line(self, text: str) -> None:
@@ -60,14 +58,14 @@ class Writer:
         self._count += 1
         return Value(f"%{self._count}", dtype, lanes)
 
-    def once(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
+    def has(self, key: Hashable) -> bool:
+        return key in self._visible
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` gave for this key in an enclosing block, or else what it gives now."""
-        for scope in reversed(self._scopes):
-            if key in scope:
-                found: _Kept = scope[key]
-                return found
-        self._scopes[-1][key] = made = make()
-        return made
+        if key not in self._visible:
+            self._visible[key] = make()
+        return self._visible[key]
 
     def effect(self, text: str, dtype: str, lanes: int = 0) -> Value:
         result = self.fresh(dtype, lanes)
@@ -157,12 +155,13 @@ class Writer:
     @contextmanager
     def block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self.line(f"{opening} {{")
-        self._scopes.append({})
+        outside = len(self._visible)
         yield
-        self._scopes.pop()
+        while len(self._visible) > outside:
+            self._visible.popitem()
         self.line(closing)
 
-    def when(self, condition: Value) -> Any:
+    def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.block(f"scf.if {condition}")
 
     def loop(

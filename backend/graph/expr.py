@@ -118,7 +118,7 @@ def is_op(expr: Expr, *ops: str) -> bool:
 
 
 def embedded(indices: Iterable[Index]) -> tuple[Expr, ...]:
-    return tuple(atom.expr for index in indices for atom in index.atoms() if isinstance(atom, Data))
+    return tuple([atom.expr for index in indices for atom in index.atoms() if isinstance(atom, Data)])
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

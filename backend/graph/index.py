@@ -5,9 +5,10 @@ A remainder is written x - d * (x // d), so the parts of a reshaped index add up
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -133,27 +134,46 @@ def _order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
 
 
 class Index:
-    __slots__ = ("_hash", "free", "terms")
+    __slots__ = ("_factors", "_free", "_hash", "_terms")
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = tuple(sorted((term for term in terms.items() if term[1]), key=_order))
-        self.free: frozenset[Var] = frozenset().union(
-            *[atom.free for atoms, _ in self.terms for atom in atoms]
-        )
-        self._hash = hash(self.terms)
+    def __init__(self, factors: dict[Monomial, int]) -> None:
+        """Takes `factors` over. Most indices are steps on the way to another, so the rest is lazy."""
+        if 0 in factors.values():
+            factors = {atoms: factor for atoms, factor in factors.items() if factor}
+        self._factors = factors
+        self._terms: tuple[tuple[Monomial, int], ...] | None = None
+        self._free: frozenset[Var] | None = None
+        self._hash: int | None = None
 
     @staticmethod
     def of(value: Index | int) -> Index:
         return value if isinstance(value, Index) else Index({(): value})
 
+    @property
+    def terms(self) -> tuple[tuple[Monomial, int], ...]:
+        """From the constant term up to the leading one."""
+        if self._terms is None:
+            self._terms = tuple(sorted(self._factors.items(), key=_order))
+        return self._terms
+
+    @property
+    def free(self) -> frozenset[Var]:
+        if self._free is None:
+            self._free = frozenset().union(*[atom.free for atoms in self._factors for atom in atoms])
+        return self._free
+
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self._factors.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self.terms == other.terms if isinstance(other, Index) else self.static == other
+        return self._factors == other._factors if isinstance(other, Index) else self.static == other
 
     def __add__(self, other: Index | int) -> Index:
-        return total((self, Index.of(other)))
+        if isinstance(other, int):
+            return Index({**self._factors, (): self.offset + other}) if other else self
+        return total((self, other)) if other._factors else self
 
     def __neg__(self) -> Index:
         return self * -1
@@ -162,10 +182,13 @@ class Index:
         return self + -other
 
     def __mul__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return self if other == 1 else Index({atoms: factor * other for atoms, factor in self.terms})
+        number = other if isinstance(other, int) else other.static
+        if number is not None:
+            return self if number == 1 else Index({atoms: k * number for atoms, k in self._factors.items()})
         terms: dict[Monomial, int] = {}
-        for (left, a), (right, b) in itertools.product(self.terms, other.terms):
+        for (left, a), (right, b) in itertools.product(
+            self._factors.items(), Index.of(other)._factors.items()
+        ):
             atoms = tuple(sorted(left + right, key=_serial)) if left and right else left + right
             terms[atoms] = terms.get(atoms, 0) + a * b
         return Index(terms)
@@ -182,11 +205,11 @@ class Index:
     @property
     def offset(self) -> int:
         """The constant term."""
-        return self.terms[0][1] if self.terms and not self.terms[0][0] else 0
+        return self._factors.get((), 0)
 
     @property
     def static(self) -> int | None:
-        return None if self.terms and self.terms[-1][0] else self.offset
+        return None if any(self._factors) else self._factors.get((), 0)
 
     @property
     def atom(self) -> Atom | None:
@@ -198,7 +221,7 @@ class Index:
 
     def atoms(self) -> Iterator[Atom]:
         """Every atom, those inside others included."""
-        for atoms, _ in self.terms:
+        for atoms in self._factors:
             for atom in atoms:
                 yield atom
                 for operand in atom.operands:
@@ -206,20 +229,23 @@ class Index:
 
     def replace(self, replacement: Callable[[Atom], Index | None]) -> Index:
         """Swap each atom for its replacement; None leaves the atom and looks inside it."""
-        kept, swapped = {}, []
-        for atoms, factor in self.terms:
+        terms: dict[Monomial, int] = {}
+        changed = False
+        for atoms, factor in self._factors.items():
             parts = [_replace_atom(atom, replacement) for atom in atoms]
-            if all(part is None for part in parts):
-                kept[atoms] = factor
-            else:
-                pairs = zip(atoms, parts, strict=True)
-                swapped.append(product(atom.index if part is None else part for atom, part in pairs) * factor)
-        return total([Index(kept), *swapped]) if swapped else self
+            if not any(parts):
+                terms[atoms] = terms.get(atoms, 0) + factor
+                continue
+            changed = True
+            new = product([part or atom.index for atom, part in zip(atoms, parts, strict=True)])
+            for monomial, scale in new._factors.items():
+                terms[monomial] = terms.get(monomial, 0) + scale * factor
+        return Index(terms) if changed else self
 
     def stride(self, var: Var) -> Index | None:
         """How far this moves for each step of `var`; None if that varies."""
         terms = {}
-        for atoms, factor in self.terms:
+        for atoms, factor in self._factors.items():
             if any(var in atom.free for atom in atoms):
                 rest = tuple(atom for atom in atoms if atom is not var)
                 if len(rest) != len(atoms) - 1 or any(atom.free for atom in rest):
@@ -229,8 +255,11 @@ class Index:
 
     def exact_div(self, divisor: Index) -> Index | None:
         """The quotient, if long division leaves nothing."""
-        if not divisor.terms:
+        if divisor == 0:
             return None
+        if number := divisor.static:
+            is_exact = all(factor % number == 0 for factor in self._factors.values())
+            return Index({atoms: k // number for atoms, k in self._factors.items()}) if is_exact else None
         lead, lead_factor = divisor.terms[-1]
         rest, parts = self, []
         while rest.terms:
@@ -244,7 +273,9 @@ class Index:
 
     def is_natural(self) -> bool:
         """True only if this is certainly not negative."""
-        return all(factor > 0 and all(atom.is_natural() for atom in atoms) for atoms, factor in self.terms)
+        return all(
+            factor > 0 and all(atom.is_natural() for atom in atoms) for atoms, factor in self._factors.items()
+        )
 
     def bound(self, upper: bool) -> Index | None:
         """The largest or smallest value over all loop variables, where that is plain to see."""
@@ -268,11 +299,13 @@ class Index:
         return low is not None and high is not None and low.is_natural() and (limit - high - 1).is_natural()
 
     def estimate(self) -> int:
-        return sum(factor * math.prod(atom.estimate() for atom in atoms) for atoms, factor in self.terms)
+        return sum(
+            factor * math.prod(atom.estimate() for atom in atoms) for atoms, factor in self._factors.items()
+        )
 
     def _by_varying_part(self) -> dict[Monomial, Index]:
         groups: dict[Monomial, dict[Monomial, int]] = {}
-        for atoms, factor in self.terms:
+        for atoms, factor in self._factors.items():
             varying = tuple(atom for atom in atoms if atom.free)
             groups.setdefault(varying, {})[tuple(atom for atom in atoms if not atom.free)] = factor
         return {varying: Index(scale) for varying, scale in groups.items()}
@@ -285,7 +318,7 @@ ONE = Index({(): 1})
 def total(parts: Iterable[Index]) -> Index:
     terms: dict[Monomial, int] = {}
     for part in parts:
-        for atoms, factor in part.terms:
+        for atoms, factor in part._factors.items():
             terms[atoms] = terms.get(atoms, 0) + factor
     return Index(terms)
 
@@ -343,11 +376,14 @@ def _without(atoms: Monomial, removed: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@functools.lru_cache(maxsize=512)
 def _quotient(numerator: Index, divisor: Index) -> Index:
     if divisor == 1:
         return numerator
     if divisor == 0:  # only an empty tensor is divided so, and its indices are never used
         return ZERO
+    if divisor.static and numerator.static is not None:
+        return Index.of(numerator.static // divisor.static)
     if divisor.free:
         return intern(Quotient, numerator, divisor).index
     whole, rest = _split_multiples(numerator, divisor)

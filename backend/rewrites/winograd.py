@@ -10,7 +10,17 @@ from dataclasses import dataclass, replace
 
 from torchkiln.backend.graph.buffer import Buffer, Role
 from torchkiln.backend.graph.contraction import factors_of, sum_of_products
-from torchkiln.backend.graph.expr import Accumulator, Expr, Load, Rewriter, accumulator, apply, compare, constant, load
+from torchkiln.backend.graph.expr import (
+    Accumulator,
+    Expr,
+    Load,
+    Rewriter,
+    accumulator,
+    apply,
+    compare,
+    constant,
+    load,
+)
 from torchkiln.backend.graph.fixed import is_fixed
 from torchkiln.backend.graph.index import Index, Var, minimum, product
 from torchkiln.backend.graph.program import Nest, Program, Store, loops_over
@@ -81,8 +91,12 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
 
     def cycles(transform: Transform | None) -> float:
         size, products = (transform.outputs, transform.inputs**2) if transform else (1, 9)
-        tiles = max(1, images * math.prod(math.ceil(var.extent.estimate() / size) for var, _ in convolution.windows))
-        multiplying = products * channels * math.ceil(filters / lanes) / 2 * tile_cycles(most_rows(2, target), tiles, 2)
+        tiles = max(
+            1, images * math.prod(math.ceil(var.extent.estimate() / size) for var, _ in convolution.windows)
+        )
+        multiplying = (
+            products * channels * math.ceil(filters / lanes) / 2 * tile_cycles(most_rows(2, target), tiles, 2)
+        )
         fetching = products * channels * filters * 4 / _BYTES_PER_CYCLE
         transforming = tiles * (channels + filters) / lanes * 4 * products if transform else 0
         return max(multiplying, fetching) + 0.15 * min(multiplying, fetching) + transforming
@@ -96,7 +110,10 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
     nest, channel, filter_ = convolution.nest, convolution.channel, convolution.filter
     tile_loops, tile = loops_over(var.extent.ceil_div(transform.outputs) for var, _ in convolution.windows)
     loops, where = (*convolution.batch, *tile_loops), (*(var.index for var in convolution.batch), *tile)
-    shape = (*(var.extent for var in convolution.batch), *(v.extent.ceil_div(transform.outputs) for v, _ in convolution.windows))
+    shape = (
+        *(var.extent for var in convolution.batch),
+        *(v.extent.ceil_div(transform.outputs) for v, _ in convolution.windows),
+    )
     side = range(transform.inputs)
     point = Var(transform.inputs**2)
     # One spare point keeps the rows of a tile from falling into the same sets of the cache.
@@ -117,14 +134,18 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
     zero = Index.of(0)
 
     def pixel(i: int, j: int) -> Expr:
-        return Rewriter({row: position(0, i, 2), down: zero, column: position(1, j, 2), across: zero})(convolution.image)
+        return Rewriter({row: position(0, i, 2), down: zero, column: position(1, j, 2), across: zero})(
+            convolution.image
+        )
 
     def tap(i: int, j: int) -> Expr:
         return Rewriter({down: Index.of(i), across: Index.of(j)})(convolution.weight)
 
     def output(i: int, j: int, value: Expr) -> Store:
         value = apply("arith.addf", value, nest.reductions[0].initial)
-        finished = nest.rewritten(Rewriter(before=lambda expr: value if isinstance(expr, Accumulator) else None))
+        finished = nest.rewritten(
+            Rewriter(before=lambda expr: value if isinstance(expr, Accumulator) else None)
+        )
         return finished.rewritten(Rewriter({row: position(0, i, 0), column: position(1, j, 0)})).stores[0]
 
     def staged(loops: tuple[Var, ...], stores: list[Store]) -> Nest:
@@ -132,7 +153,9 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
 
     taps = transform.of_weights([[tap(i, j) for j in range(3)] for i in range(3)])
     pixels = transform.of_image([[pixel(i, j) for j in side] for i in side])
-    results = transform.of_sums([[load(sums, *where, Index.of(i * len(side) + j), filter_.index) for j in side] for i in side])
+    results = transform.of_sums(
+        [[load(sums, *where, Index.of(i * len(side) + j), filter_.index) for j in side] for i in side]
+    )
     cells = [(i, j, Index.of(i * len(side) + j)) for i in side for j in side]
     # Between them, the four corners depend on every sum.
     top, bottom = (apply("arith.addf", line[0], line[-1]) for line in (results[0], results[-1]))
@@ -140,7 +163,10 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
     alarm = Store(flag, constant("i1", 1), guard=compare("uge", corners, constant("f32", math.inf)))
     # Last first, so that what lies past the edge is overwritten by the true last row.
     outputs = [output(i, j, value) for i, line in enumerate(results) for j, value in enumerate(line)][::-1]
-    factors = load(patches, *where, point.index, channel.index), load(weights, point.index, channel.index, filter_.index)
+    factors = (
+        load(patches, *where, point.index, channel.index),
+        load(weights, point.index, channel.index, filter_.index),
+    )
     multiply = Nest(
         (point, *loops, filter_),
         (Store(load(sums, *where, point.index, filter_.index), accumulator("f32")),),
@@ -149,8 +175,14 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         nodes=nest.nodes,
     )
     return [
-        staged((channel, filter_), [Store(load(weights, n, channel.index, filter_.index), taps[i][j]) for i, j, n in cells]),
-        staged((*loops, channel), [Store(load(patches, *where, n, channel.index), pixels[i][j]) for i, j, n in cells]),
+        staged(
+            (channel, filter_),
+            [Store(load(weights, n, channel.index, filter_.index), taps[i][j]) for i, j, n in cells],
+        ),
+        staged(
+            (*loops, channel),
+            [Store(load(patches, *where, n, channel.index), pixels[i][j]) for i, j, n in cells],
+        ),
         multiply,
         staged((*loops, filter_), [*outputs, alarm]),
         replace(nest, condition=flag, kind="fallback"),

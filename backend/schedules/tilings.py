@@ -107,7 +107,13 @@ def _is_short_window(nest: Nest, source: Load) -> bool:
 def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     """Depthwise convolution and pooling: neighbouring rows of a tile share what they load."""
     source = main_load([reduction.update for reduction in nest.reductions])
-    if nest.condition or source is None or len(nest.loops) < 2 or len(nest.reductions) != 1 or not nest.reduced:
+    if (
+        nest.condition
+        or source is None
+        or len(nest.loops) < 2
+        or len(nest.reductions) != 1
+        or not nest.reduced
+    ):
         return None
     address, row = source.indices[0], nest.loops[-2]
     step = address.stride(row)
