@@ -2,8 +2,12 @@
 
 import functools
 import hashlib
+import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+
+from torch_mlir import ir
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend import mlir, plain, steps, tuned
@@ -20,26 +24,31 @@ from torchkiln.backend.target import Target, find_target
 OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
 
-def compile_module(source: str | bytes, options: Options, on_step: Observer | None = None) -> Executable:
+def compile_module(
+    source: str | bytes, options: Options, on_step: Callable[[str, float], None] | None = None
+) -> Executable:
     if options.pipeline not in PIPELINES:
         raise TorchKilnError(
             f"Unknown pipeline {options.pipeline!r}: expected one of {', '.join(PIPELINES)}.",
             code="bad_option",
         )
     target = find_target(options.target)
-    observer = on_step or steps.unobserved
+
+    def observer(name: str, seconds: float, subject: object) -> None:
+        if on_step:
+            on_step(name, seconds)
+
     if options.cache_dir is None:
-        return _compile(source, options, target, observer)
+        return build(mlir.parse(source), options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)
     if stored := cache.get(key):
         return Executable.from_bytes(stored)
-    executable = _compile(source, options, target, observer)
+    executable = build(mlir.parse(source), options, target, observer)
     cache.put(key, executable.to_bytes())
     return executable
 
 
-def _compile(source: str | bytes, options: Options, target: Target, observer: Observer) -> Executable:
-    module = mlir.parse(source)
+def build(module: ir.Module, options: Options, target: Target, observer: Observer) -> Executable:
     signature = read_signature(mlir.entry_function(module))
     steps.run(TO_LINALG, module, observer)
     texts = {"linalg": mlir.text(module)}
@@ -50,8 +59,9 @@ def _compile(source: str | bytes, options: Options, target: Target, observer: Ob
     )
     module, manifest = lowered or (module, plain.lower_program(module, signature, target, observer))
     texts["llvm"] = mlir.text(module, locations=False)
-    with steps.timed("llvm", observer):
-        library, code = build_native(module, target, ENTRY_POINTS[manifest.convention])
+    start = time.perf_counter()
+    library, code = build_native(module, target, ENTRY_POINTS[manifest.convention])
+    observer("llvm", time.perf_counter() - start, None)
     return Executable(manifest, library, code, texts)
 
 

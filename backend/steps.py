@@ -1,8 +1,7 @@
 """A pipeline is a list of named steps, applied by one runner."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,7 +11,8 @@ from torch_mlir.passmanager import PassManager
 from torchkiln._errors import TorchKilnError
 
 Subject = TypeVar("Subject")
-Observer = Callable[[str, float], None]
+# Told each step's name, its seconds and what it left: a module, a Program, or None after the last.
+Observer = Callable[[str, float, object], None]
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,10 @@ def run(
 ) -> None:
     for step in steps:
         if not (step.optional and step.name in disabled):
-            with timed(step.name, observer):
-                step.apply(subject)
+            start = time.perf_counter()
+            step.apply(subject)
+            observer(step.name, time.perf_counter() - start, subject)
 
 
-@contextmanager
-def timed(name: str, observer: Observer) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    observer(name, time.perf_counter() - start)
-
-
-def unobserved(name: str, seconds: float) -> None:
+def unobserved(name: str, seconds: float, subject: object) -> None:
     pass

@@ -1,5 +1,7 @@
 """The tuned pipeline, from Linalg on tensors to the LLVM dialect."""
 
+import time
+
 from torch_mlir import ir
 
 from torchkiln.backend import mlir, plain, steps
@@ -9,7 +11,7 @@ from torchkiln.backend.pipelines import OPTIMISE, VECTORS_TO_LLVM
 from torchkiln.backend.reading.function import read_function
 from torchkiln.backend.reading.values import Unplannable
 from torchkiln.backend.runtime.manifest import Manifest, Signature
-from torchkiln.backend.steps import Observer, timed
+from torchkiln.backend.steps import Observer
 from torchkiln.backend.target import Target
 
 
@@ -17,18 +19,18 @@ def lower_program(
     module: ir.Module, signature: Signature, target: Target, options: Options, observer: Observer
 ) -> tuple[ir.Module, Manifest] | None:
     """None if sizes depend on data, so that only plain loops will do. `module` is left as it is."""
+    start = time.perf_counter()
     try:
-        with timed("read-loop-nests", observer):
-            reading = read_function(mlir.entry_function(module), signature, target)
+        reading = read_function(mlir.entry_function(module), signature, target)
     except Unplannable:
         return None
+    observer("read-loop-nests", time.perf_counter() - start, reading.program)
     steps.run(OPTIMISE, reading.program, observer, options.disabled)
     messages: list[str] = []
     outlined = [name for name in mlir.functions(reading.outlined) if name != mlir.CHECK]
     plain.lower_functions(reading.outlined, outlined, messages, observer if outlined else steps.unobserved)
-    with timed("write-kernels", observer):
-        lowered, manifest = write_module(
-            reading.program, signature, reading.literals, reading.outlined, messages
-        )
+    start = time.perf_counter()
+    lowered, manifest = write_module(reading.program, signature, reading.literals, reading.outlined, messages)
+    observer("write-kernels", time.perf_counter() - start, lowered)
     steps.run(VECTORS_TO_LLVM, lowered, observer)
     return lowered, manifest
