@@ -165,21 +165,29 @@ class _Expander:
         return known
 
     def _first_trace(self, step: Step) -> Trace | None:
-        refusal = Unsupported(_category(step.op))
-        for decomposition in _decompositions(step.op):
-            try:
-                trace = self._tracer.trace(step.op, decomposition, step.args)
-                if trace is not None:
-                    return _conforming(self._flatten(trace), step)
-            except Unsupported as reason:
-                if decomposition is find(DECOMPOSITIONS, step.op):
-                    raise
-                refusal = reason
-            except Exception as error:
-                refusal = Unsupported(f"decomposing it failed: {str(error).partition(chr(10))[0]}")
+        ours = find(DECOMPOSITIONS, step.op)
+        if ours and (trace := self._attempt(ours, step)):
+            return trace
         if rule_for(step.op):
             return None
+        refusal = Unsupported(_category(step.op))
+        for decomposition in _stock_decompositions(step.op):
+            try:
+                if trace := self._attempt(decomposition, step):
+                    return trace
+            except Unsupported as reason:
+                refusal = reason
         raise refusal
+
+    def _attempt(self, decomposition: Callable[..., Any], step: Step) -> Trace | None:
+        try:
+            trace = self._tracer.trace(step.op, decomposition, step.args)
+        except Unsupported:
+            raise
+        except Exception as error:  # PyTorch raises many kinds for arguments that a decomposition cannot take
+            first_line = str(error).partition("\n")[0]
+            raise Unsupported(f"decomposing it failed: {first_line}") from error
+        return trace and _conforming(self._flatten(trace), step)
 
     def _flatten(self, trace: Trace) -> Trace:
         steps: list[Step] = []
@@ -194,12 +202,8 @@ class _Expander:
         return Trace(trace.operands, tuple(steps), tuple(_substitute(trace.results, replaced)))
 
 
-def _decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
-    """Ours, then PyTorch's own definition of a composite operation, then its Python decomposition."""
-    if ours := find(DECOMPOSITIONS, op):
-        yield ours
-    if rule_for(op):
-        return
+def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
+    """PyTorch's own definition of a composite operation, then its Python decomposition."""
     if op._can_decompose():
         yield op.decompose
     if op in decomposition_table:

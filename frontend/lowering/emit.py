@@ -14,7 +14,7 @@ from torch_mlir.passmanager import PassManager
 from torchkiln.frontend.lowering.builder import Builder, Tensor, tensor_type
 from torchkiln.frontend.lowering.rules import apply_rule
 from torchkiln.frontend.lowering.scalars import DTYPES, check, element_type, emit
-from torchkiln.frontend.lowering.sizes import floor_divide
+from torchkiln.frontend.lowering.sizes import floor_divide, require
 from torchkiln.frontend.lowering.steps import Decomposed, Operation, Step, Unsupported, Value, map_leaves
 from torchkiln.frontend.lowering.torch_dialect import emit_step, value_type
 from torchkiln.frontend.lowering.tosa import tosa_form
@@ -106,6 +106,7 @@ class _Function:
         self.emitted = Emitted(refusals=dict(program.refusals))
         self._forced_direct = forced_direct
         self._builder = Builder({})
+        self._checked_sizes: set[sympy.Basic] = set()
         self._tensors: dict[Value, Tensor] = {}
         arguments = [value for value in program.arguments if value.dtype in DTYPES]
         results = [value for value in program.results if value.dtype in DTYPES]
@@ -156,6 +157,7 @@ class _Function:
         self._node = operation.node
         name, routes = operation.node.name, self.emitted.routes
         for step in operation.steps:
+            self._check_sizes(step)
             form = None if name in self._forced_direct else tosa_form(step)
             if form is not None:
                 results = self._through_torch_mlir(form)
@@ -172,6 +174,13 @@ class _Function:
                 if not results or all(results[0].value != self._tensor(each).value for each in step.operands):
                     routes[name] = "direct"
             self._tensors.update(zip(step.results, results, strict=True))
+
+    def _check_sizes(self, step: Step) -> None:
+        """Export assumes that dynamic sizes are at least 2, so for smaller ones a formula may turn negative."""
+        for size in (size for result in step.results for size in result.shape):
+            if isinstance(size, sympy.Basic) and not size.is_Symbol and size not in self._checked_sizes:
+                self._checked_sizes.add(size)
+                require(self._builder, -1, size, "an input is too small: a size would be {1}")
 
     def _through_torch_mlir(self, step: Step) -> list[Tensor]:
         operands = {

@@ -54,7 +54,7 @@ def highest(dtype: torch.dtype) -> float:
     return math.inf if dtype.is_floating_point else 1 if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def emit(name: str, result: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
+def emit(name: str, result: ir.Type, /, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
     """Insert an operation that has one result."""
     return ir.Operation.create(name, [result], operands, attributes).result
 

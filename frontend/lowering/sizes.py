@@ -155,6 +155,6 @@ def same_size(first: Size, second: Size) -> bool:
 def require(sizes: Sizes, smaller_one: Size, larger_one: Size, message: str) -> None:
     """Stop the call unless the first size is below the second. The message shows them as `{0}` and `{1}`."""
     margin = plain(larger_one - smaller_one)
-    if not (margin > 0 if isinstance(margin, int) else margin.is_positive):
+    if not (isinstance(margin, int) and margin > 0):
         first, second = sizes.scalar(smaller_one), sizes.scalar(larger_one)
         check(first < second, message, first, second)

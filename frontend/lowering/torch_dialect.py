@@ -39,7 +39,7 @@ def emit_step(step: Step, values: Mapping[Value, ir.Value]) -> list[ir.Value]:
     )
 
 
-def _torch(name: str, kind: str, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
+def _torch(name: str, kind: str, /, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
     return emit(f"torch.{name}", ir.Type.parse(f"!torch.{kind}"), *operands, **attributes)
 
 

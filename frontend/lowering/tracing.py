@@ -1,11 +1,13 @@
 """Record the operations that a decomposition calls, by running it on fake tensors."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -24,6 +26,14 @@ from torchkiln.frontend.lowering.steps import (
 )
 
 aten = torch.ops.aten
+
+# One formula gives the result's shape for all sizes, so any guard left by faking one of these (or a pointwise
+# operation) is about strides or eager's choice of kernel, and does not limit the compiled code.
+_ONE_FORMULA = (
+    *(aten.convolution, aten.matmul, aten.linear, aten.sum, aten.mean, aten.amax, aten.index, aten.where),
+    *(aten.reshape, aten.view, aten.flatten, aten.unflatten, aten.permute, aten.expand, aten.flip),
+    *(aten.to, aten._to_copy, aten.contiguous, aten.cat, aten.stack, aten.constant_pad_nd),
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Tracer:
 
     def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
         sizes = self._fresh_sizes()
-        recorder = _Recorder()
+        recorder = _Recorder(sizes)
         operands: list[Value] = []
 
         def number(leaf: Any) -> Any:
@@ -114,7 +124,7 @@ class Tracer:
         sizes = ShapeEnv()
         for symbol, known in self._symbols.items():
             sizes.add_backed_var_to_val(symbol, known.example)
-            sizes.var_to_range[symbol] = known.bounds
+            sizes._update_var_to_range(symbol, known.bounds)
             sizes.var_to_sources[symbol] = []
         return sizes
 
@@ -134,8 +144,9 @@ class _Mutation(Exception):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, sizes: ShapeEnv | None) -> None:
         super().__init__()
+        self._sizes = sizes
         self.steps: list[Step] = []
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # holds the tensor, so its id stays unique
 
@@ -159,6 +170,14 @@ class _Recorder(TorchDispatchMode):
             args = bind(aten.full.default, (list(data.shape), data.item()), {})
         self.steps.append(Step(aten.full.default, args, (self.define(tensor),)))
 
+    def _infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if self._sizes is None:
+            return op(*args, **kwargs)
+        irrelevant = torch.Tag.pointwise in op.tags or op.overloadpacket in _ONE_FORMULA
+        quiet = self._sizes.suppress_guards() if irrelevant else contextlib.nullcontext()
+        with quiet, enable_python_dispatcher():  # only the shape functions written in Python take symbols
+            return op(*args, **kwargs)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op._schema.is_mutable:
@@ -168,7 +187,7 @@ class _Recorder(TorchDispatchMode):
         named = map_leaves(self.value_of, bind(op, args, kwargs))
         if depends_on_data(op, named):
             raise Unsupported("a size or a number in it depends on the data")
-        returned = op(*args, **kwargs)
+        returned = self._infer(op, args, kwargs)
         tensors = [leaf for leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
         if tensors:
             self.steps.append(Step(op, named, tuple(self.define(tensor) for tensor in tensors)))

@@ -33,7 +33,8 @@ def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Ten
     stride, padding, dilation, groups = args
     if x.dim() < weight.dim():
         return _ordinary(x.unsqueeze(0), weight, bias, *args).squeeze(0)
-    return _convolution(x, weight, bias, stride, padding, dilation, False, 0, groups)  # type: ignore[no-any-return]
+    result: Tensor = _convolution(x, weight, bias, stride, padding, dilation, False, 0, groups)
+    return result
 
 
 @dataclass(frozen=True)

@@ -109,11 +109,19 @@ def _blend(cubic: bool) -> Callable[..., Tensor]:
     return rule
 
 
+def _with_listed_scales(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda b, out, x, *args: rule(b, out, x, *args[:-1], *(args[-1] or [None] * (x.rank - 2)))
+
+
+_BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
+    **{getattr(aten, f"upsample_nearest{n}d"): _nearest(0) for n in (1, 2, 3)},
+    **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest(0.5) for n in (1, 2, 3)},
+    aten.upsample_linear1d: _blend(cubic=False),
+    aten.upsample_bilinear2d: _blend(cubic=False),
+    aten.upsample_trilinear3d: _blend(cubic=False),
+    aten.upsample_bicubic2d: _blend(cubic=True),
+}
 RULES: dict[Any, Callable[..., Any]] = {
-    **{getattr(aten, f"upsample_nearest{n}d").default: _nearest(0) for n in (1, 2, 3)},
-    **{getattr(aten, f"_upsample_nearest_exact{n}d").default: _nearest(0.5) for n in (1, 2, 3)},
-    aten.upsample_linear1d.default: _blend(cubic=False),
-    aten.upsample_bilinear2d.default: _blend(cubic=False),
-    aten.upsample_trilinear3d.default: _blend(cubic=False),
-    aten.upsample_bicubic2d.default: _blend(cubic=True),
+    **{op.default: rule for op, rule in _BY_OPERATOR.items()},
+    **{op.vec: _with_listed_scales(rule) for op, rule in _BY_OPERATOR.items()},
 }
