@@ -27,7 +27,9 @@ class Problem(Schema):
     code: str
     stage: str
     hint: str = Field(description="What to do.")
-    id: _ErrorText = Field(None, description="The stored run that ended in this error, if there is one.")
+    id: _ErrorText = Field(
+        default=None, description="The stored run that ended in this error, if there is one."
+    )
 
     @classmethod
     def of(cls, error: TorchKilnError, run_id: str | None = None) -> Self:
@@ -45,7 +47,7 @@ class Progress(Schema):
 class UploadedModel(Schema):
     id: str = Field(description="The file's SHA-256.")
     name: str = Field(description="The run's `name` option, else the file's name.")
-    format: ModelFormat | None = Field(None, description="Known once the run is done.")
+    format: ModelFormat | None = Field(default=None, description="Known once the run is done.")
 
 
 class _RunBase(Schema):
@@ -55,8 +57,8 @@ class _RunBase(Schema):
     finished_at: datetime | None = None
     options: dict[str, Any] = Field(description="As they were posted.")
     model_filename: str
-    inputs_filename: str | None = Field(None, description="None if no inputs were posted.")
-    example: str | None = Field(None, description="The bundled example that this run came from.")
+    inputs_filename: str | None = Field(default=None, description="None if no inputs were posted.")
+    example: str | None = Field(default=None, description="The bundled example that this run came from.")
     progress: list[Progress] = []
 
 
@@ -65,7 +67,7 @@ class UnfinishedRun(_RunBase):
 
     status: Literal["queued", "running", "failed", "cancelled"]
     model: UploadedModel
-    stage: str | None = Field(None, description="The stage that is running, or the one that failed.")
+    stage: str | None = Field(default=None, description="The stage that is running, or the one that failed.")
     error: _ErrorText = None
     code: _ErrorText = None
     hint: _ErrorText = None
@@ -75,7 +77,7 @@ class FinishedRun(Report, _RunBase):
     """A run that is done, whatever its verdict."""
 
     status: Literal["done"]
-    diagnosed: bool = Field(False, description="A stored diagnosis can be read.")
+    diagnosed: bool = Field(default=False, description="A stored diagnosis can be read.")
 
 
 Run = FinishedRun | UnfinishedRun
@@ -99,22 +101,24 @@ class RunRow(Schema):
     compiled_p95_ms: float | None
     eager_ms: float | None = Field(description="The median.")
     overlapped: bool | None = Field(description="Other work took the cores while timing.")
-    error: _ErrorText = Field(None, description="The start of a failed run's error.")
+    error: _ErrorText = Field(default=None, description="The start of a failed run's error.")
 
 
 class RunFilter(Schema):
-    q: _Text = Field("", description="Text in the name, in any case.")
-    name: _Text = Field("", description="The exact name. With `model_id`, it gives one model's history.")
+    q: _Text = Field(default="", description="Text in the name, in any case.")
+    name: _Text = Field(
+        default="", description="The exact name. With `model_id`, it gives one model's history."
+    )
     model_id: _Text = ""
     status: Status | None = None
     verdict: Verdict | None = None
-    sort: SortKey = Field("created", description="Runs that lack the figure come last.")
+    sort: SortKey = Field(default="created", description="Runs that lack the figure come last.")
     order: Literal["asc", "desc"] = "desc"
 
 
 class PageQuery(RunFilter):
-    limit: int = Field(50, ge=1, le=1000)
-    cursor: str = Field("", max_length=4000, description="`next` from the page before.")
+    limit: int = Field(default=50, ge=1, le=1000)
+    cursor: str = Field(default="", max_length=4000, description="`next` from the page before.")
 
 
 class ExportQuery(RunFilter):
@@ -141,7 +145,7 @@ class Protections(Schema):
     seccomp: bool = Field(description="No network, no new programs, no reaching other processes.")
     landlock: bool = Field(description="No files but the libraries and the job's own.")
     resource_limits: bool = Field(description="Bounded memory, file size and open files.")
-    missing: list[str] = Field([], description="Why each inactive protection is so.")
+    missing: list[str] = Field(default=[], description="Why each inactive protection is so.")
 
 
 class Health(Schema):

@@ -49,7 +49,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         executor = LocalExecutor(settings, work, private)
         cleanup.callback(executor.close)
         protections = executor.start()
-        check_exposure(settings, protections)
+        _check_exposure(settings, protections)
 
         metrics = Metrics()
         caches = UploadCaches(settings.cache, settings.max_cache_mb * MB)
@@ -64,7 +64,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         )
 
 
-def check_exposure(settings: Settings, protections: Protections) -> None:
+def _check_exposure(settings: Settings, protections: Protections) -> None:
     if protections.missing and not is_loopback(settings.host) and not settings.allow_unconfined:
         raise TorchKilnError(
             f"Refusing to listen on {settings.host}: workers cannot be confined here "
@@ -97,5 +97,5 @@ def _claim_folder(data: Path, cleanup: ExitStack) -> Path:
 
 def _check_stored(total: int, settings: Settings) -> None:
     if total > settings.max_stored_mb * MB:
-        finding = f"The store is full: this would bring it to {total / MB:,.2f} MB"
+        finding = f"The store is full, as this would bring it to {total / MB:,.2f} MB"
         raise settings.exceeded("max_stored_mb", finding, code="store_full", stage="store", status=413)

@@ -83,8 +83,9 @@ class Settings(BaseSettings):
     def exceeded(self, setting: str, finding: str, *, code: str, stage: str, status: int) -> TorchKilnError:
         """The refusal past a limit. It names the limit and its setting."""
         variable = f"TORCHKILN_{setting.upper()}"
+        unit = {"mb": " MB", "s": " s"}.get(setting.rpartition("_")[2], "")
         return TorchKilnError(
-            f"{finding} (the limit is {getattr(self, setting):g}, set by {variable}).",
+            f"{finding}: the limit is {getattr(self, setting):g}{unit}, set by {variable}.",
             code=code,
             stage=stage,
             hint=f"{_REMEDIES.get(setting, 'Send something smaller')}, or raise {variable} on the server.",

@@ -192,7 +192,7 @@ def _extend_options(options: bytes, more: bytes) -> bytes:
 
 def _check_size(size: int, settings: Settings) -> None:
     if size > settings.max_upload_mb * MB:
-        finding = "The upload has too many megabytes"
+        finding = "The upload is too large"
         raise settings.exceeded("max_upload_mb", finding, code="limit_exceeded", stage="upload", status=413)
 
 

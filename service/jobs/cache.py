@@ -55,7 +55,8 @@ class UploadCaches:
 
     def _evict(self) -> None:
         total = 0
-        for scope in sorted(self._root.iterdir(), key=lambda scope: scope.stat().st_mtime, reverse=True):
+        scopes = self._root.glob("[0-9a-f]" * 64)
+        for scope in sorted(scopes, key=lambda scope: scope.stat().st_mtime, reverse=True):
             total += sum(entry.stat().st_size for entry in scope.rglob("*") if entry.is_file())
             if total > self._max_bytes:
                 shutil.rmtree(scope)

@@ -105,7 +105,7 @@ class Forker:
         }
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "torchkiln.service.worker.parent", *map(str, self._private)],
-            stdin=requests,
+            stdin=requests.fileno(),
             stdout=subprocess.DEVNULL,
             env=environment,
             start_new_session=True,  # Ctrl-C is for the server, which then stops workers in order

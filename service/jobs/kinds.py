@@ -18,7 +18,7 @@ from torchkiln.service.store.records import Job, Summary
 RUN = "run"
 DIAGNOSIS = "diagnosis"
 
-_RESULT_BYTES = 32 * MB  # the server parses it
+_RESULT_BYTES = 128 * MB  # the server parses it
 _IR_BYTES = 256 * MB
 _HEADER_BYTES = 8 * MB
 
@@ -84,7 +84,7 @@ def _shapes(path: Path) -> dict[str, list[int]] | None:
         if int.from_bytes(file.read(8), "little") > _HEADER_BYTES:
             return None
     try:
-        with safe_open(path, framework="numpy") as tensors:  # type: ignore[no-untyped-call]
+        with safe_open(path, framework="numpy") as tensors:
             return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
     except SafetensorError:
         return None

@@ -97,9 +97,11 @@ class Supervisor:
         return bool(received)
 
     def _handle(self, reply: protocol.Reply) -> None:
-        if isinstance(reply, protocol.Confined) != (self._messages == 0):
-            raise invalid_reply("it came out of order", self._execution.stage)
         match reply:
+            case protocol.Confined() if self._messages:
+                raise invalid_reply("it came out of order", self._execution.stage)
+            case protocol.Failed() if not self._messages:
+                raise RuntimeError(f"a worker failed before it touched the upload: {reply.error}")
             case protocol.Confined():
                 self._execution.inputs_are_data = reply.inputs_are_data
             case protocol.StageBegan():
@@ -123,9 +125,7 @@ class Supervisor:
         if self._tenant.holding and self._leased_s > _MAX_LEASE_S:
             self._cores.release(self._tenant)
         if self._ran_s > self._settings.job_timeout_s:
-            raise self._over(
-                "job_timeout_s", "timeout", "The job timed out, passing its time limit in seconds"
-            )
+            raise self._over("job_timeout_s", "timeout", "The job timed out")
         if self._resident_bytes() - self._inherited_bytes > self._task.memory_bytes:
             raise self._exhausted("memory")
         written = self._counters("io")
@@ -152,9 +152,9 @@ class Supervisor:
 
     def _exhausted(self, resource: str) -> TorchKilnError:
         if resource == "memory":
-            return self._over("job_memory_mb", "memory_limit", "The job passed its memory limit in megabytes")
+            return self._over("job_memory_mb", "memory_limit", "The job needed too much memory")
         if resource == "scratch":
-            return self._over("max_scratch_mb", "scratch_limit", "The job wrote too many megabytes")
+            return self._over("max_scratch_mb", "scratch_limit", "The job wrote too much to disk")
         return disk_full(self._execution.stage)
 
     def _over(self, setting: str, code: str, finding: str) -> TorchKilnError:

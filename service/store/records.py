@@ -11,7 +11,7 @@ from torchkiln.service.schemas import Problem, Progress, Schema, Status
 
 
 class JobRequest(Schema):
-    options: dict[str, Any] = Field({}, description="Only those that were posted.")
+    options: dict[str, Any] = Field(default={}, description="Only those that were posted.")
     model_filename: str = ""
     inputs_filename: str | None = None
     example: str | None = None
@@ -40,7 +40,7 @@ class Job(Summary):
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     finished_at: datetime | None = None
     name: str
-    model_id: str = Field("", description="Empty for a bundled example until a worker has built it.")
+    model_id: str = Field(default="", description="Empty for a bundled example until a worker has built it.")
     pipeline: str = "tuned"
     threads: int = 1
     request: JobRequest = JobRequest()

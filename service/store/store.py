@@ -133,8 +133,9 @@ class Store:
                 with self.engine.begin() as connection:
                     yield connection, hashes
             finally:
-                with suppress(sa.exc.DBAPIError):  # the next start frees them instead
-                    self._free(staged)
+                if staged:
+                    with suppress(sa.exc.DBAPIError):  # the next start frees them instead
+                        self._free(staged)
 
     def _take_in(self, staged: Mapping[str, StagedFile], needed: set[str]) -> None:
         with self.engine.begin() as connection:

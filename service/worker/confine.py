@@ -43,7 +43,7 @@ def library_paths(private: Sequence[Path]) -> list[Path]:
     # An editable install keeps these outside every folder on sys.path.
     specs = [find_spec(f"torchkiln{part}") for part in ("", ".frontend", ".backend", ".service")]
     own = [folder for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-    roots = {Path(each).resolve() for each in (*_SYSTEM, *sys.path, *own, Path(sys.base_prefix, "lib"))}
+    roots = {Path(each).resolve() for each in (*_SYSTEM, *sys.path, *own, f"{sys.base_prefix}/lib")}
     return [path for root in sorted(roots) if root.exists() for path in _around(root, private)]
 
 

@@ -1,5 +1,6 @@
 """What a confined worker does for each kind of job. `jobs.kinds` checks what it leaves."""
 
+import os
 import zipfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -37,7 +38,7 @@ def inputs_are_data(task: Task) -> bool:
 
 def _inputs(task: Task) -> Path | None:
     path = task.folder.given / "inputs"
-    return path if path.exists() else None
+    return path if os.path.lexists(path) else None
 
 
 def _run(task: Task, server: Server) -> None:

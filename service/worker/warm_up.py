@@ -1,9 +1,8 @@
 """Does once, in the workers' parent, the importing that would otherwise be left to every job."""
 
 import importlib
+import os
 import pkgutil
-import tempfile
-from pathlib import Path
 
 import torch
 
@@ -28,6 +27,7 @@ def warm_up() -> None:
 
     example = (torch.ones(1, 2),)
     module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)).eval()
-    with tempfile.NamedTemporaryFile(suffix=".pt2") as archive:
-        torch.export.save(torch.export.export(module, example), archive.name)
-        decompose(capture(load(Path(archive.name)), example, {}))
+    with os.fdopen(os.memfd_create("warm-up"), "wb") as archive:  # in memory, since the disk may be full
+        torch.export.save(torch.export.export(module, example), archive)
+        archive.flush()
+        decompose(capture(load(f"/proc/self/fd/{archive.fileno()}"), example, {}))

@@ -2,6 +2,7 @@
 with the kernel's refusal in a worker."""
 
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -11,11 +12,7 @@ import psutil
 import pytest
 
 from tests.service import probes
-from tests.service.server import eventually, refusal
-from torchkiln._errors import TorchKilnError
-from torchkiln.service.schemas import Protections
-from torchkiln.service.service import check_exposure
-from torchkiln.service.settings import Settings
+from tests.service.server import Server, eventually, refusal
 from torchkiln.service.worker.confine import library_paths
 
 GUARDS = {
@@ -61,6 +58,13 @@ try:
 except PermissionError:
     raise RuntimeError("the kernel refused")
 print("reached")
+"""
+
+OLD_KERNEL = """
+import errno, pyseccomp
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "landlock_create_ruleset")
+rules.load()
 """
 
 
@@ -147,7 +151,7 @@ def test_a_forged_message_is_refused(server, said, finding):
     assert finding in refusal(server.post(probes.running(code)), 422, "invalid_worker_reply")
 
 
-@pytest.mark.parametrize(("size", "finding"), [(2, "breaks the schema"), (2**26, "over 32 MB")])
+@pytest.mark.parametrize(("size", "finding"), [(2, "breaks the schema"), (2**28, "over 128 MB")])
 def test_a_forged_result_is_refused(server, size, finding):
     code = f"""
         import os, time
@@ -192,9 +196,13 @@ def test_private_folders_are_cut_out_of_the_import_path(tmp_path, monkeypatch):
     assert allowed == {tmp_path / "package", tmp_path / "deep/other"}
 
 
-def test_a_missing_protection_keeps_the_service_on_loopback():
-    lacking = Protections(seccomp=True, landlock=False, resource_limits=True, missing=["landlock: too old"])
-    check_exposure(Settings(host="127.0.0.1"), lacking)
-    check_exposure(Settings(host="0.0.0.0", allow_unconfined=True), lacking)
-    with pytest.raises(TorchKilnError, match=r"(?s)landlock: too old.*--allow-unconfined"):
-        check_exposure(Settings(host="0.0.0.0"), lacking)
+def test_without_landlock_the_service_says_so_and_stays_on_loopback(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(OLD_KERNEL)
+    env = {"PYTHONPATH": tmp_path, "TORCHKILN_API_KEY": secrets.token_hex()}
+    with pytest.raises(AssertionError, match=r"(?s)Refusing to listen.*landlock.*--allow-unconfined"):
+        Server(tmp_path / "data", env, ["--host", "0.0.0.0"]).__enter__()
+    for flags in ([], ["--host", "0.0.0.0", "--allow-unconfined"]):
+        with Server(tmp_path / "data", env, flags) as server:
+            confinement = server.client.get("/healthz").json()["confinement"]
+            assert (confinement["landlock"], confinement["seccomp"]) == (False, True)
+            assert "not fully confined" in server.stdout.read_text()
