@@ -7,15 +7,19 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from torchkiln.backend import mlir
+from torchkiln.backend.steps import passes
 
 
 def outline_loop_nests(module: ir.Module) -> None:
     entry = mlir.functions(module).get(mlir.ENTRY)
-    for number, op in enumerate(list(entry.entry_block.operations) if entry else ()):
+    if entry is None:
+        return
+    for number, op in enumerate(list(entry.entry_block.operations)):
         # A failed check returns from the function that it is in, so it has to stay in this one.
         if op.operation.name.startswith("linalg.") and not any(map(mlir.is_check, mlir.descendants(op))):
             with module.context, op.location:
                 _outline(op, f"nest_{number}", module)
+    passes("duplicate-function-elimination").apply(module)
 
 
 def _outline(op: ir.OpView, name: str, module: ir.Module) -> None:

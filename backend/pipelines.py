@@ -56,7 +56,6 @@ TO_LOOPS = (
     # A strided memref.copy would call a library function that the wheel lacks.
     passes("refback-munge-memref-copy", on_functions=True),
     Step("outline-loop-nests", outline_loop_nests),
-    passes("duplicate-function-elimination"),
     passes("convert-linalg-to-loops,memref-expand", on_functions=True),
     passes("expand-strided-metadata,lower-affine,convert-scf-to-cf"),
 )
