@@ -161,7 +161,9 @@ def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None
 def _mixes_types(node: fx.Node) -> bool:
     """Fake tensors let a layer take an input of the wrong dtype, where eager raises."""
     name = getattr(node.target, "_opname", "")
-    if not any(part in name for part in ("linear", "conv", "mm", "matmul", "norm", "lstm", "gru", "embedding")):
+    if not any(
+        part in name for part in ("linear", "conv", "mm", "matmul", "norm", "lstm", "gru", "embedding")
+    ):
         return False
     values = [operand.meta["val"] for operand in node.all_input_nodes]
     dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor)]

@@ -5,12 +5,15 @@ to its target, and any other view of that memory is taken afresh when it is next
 done, the caller turns to PyTorch's own functionalisation.
 """
 
+import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
 
 from torchkiln.frontend import views
 
@@ -63,6 +66,18 @@ def remove_mutations(graph: fx.Graph) -> Mapping[fx.Node, fx.Node] | None:
         return {node: memory.read(node) for node in memory.written if node.op == "placeholder"}
     except (_Unsure, views.UnknownAliasing):
         return None
+
+
+def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
+    graph = copy.deepcopy(program.graph)
+    for node in graph.nodes:
+        # An idle dropout returns its input. PyTorch takes it for a copy, and loses a later write to it.
+        if node.target in (aten.dropout.default, aten.feature_dropout.default) and not all(node.args[1:]):
+            node.target, node.args = aten.alias.default, node.args[:1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module = fx.GraphModule(program.graph_module, graph)
+        return program._update(module, program.graph_signature).run_decompositions({})
 
 
 def _mutates(node: fx.Node) -> bool:

@@ -1,7 +1,6 @@
 """Turns an ExportedProgram into a Program's graph: flat, functional, and with nothing but tensors at its edge."""
 
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.frontend import exported
 from torchkiln.frontend.binding import Leaf
-from torchkiln.frontend.functional import remove_mutations
+from torchkiln.frontend.functional import functionalised_by_pytorch, remove_mutations
 from torchkiln.frontend.origins import recorded_origin
 from torchkiln.frontend.program import Weight
 from torchkiln.frontend.signature import TensorSpec
@@ -47,9 +46,7 @@ def normalise(
     copy = _Copy(program, prefix)
     changed = None if copy.needs_retracing else remove_mutations(copy.graph)
     if changed is None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            functional = program.run_decompositions({})
+        functional = functionalised_by_pytorch(program)
         copy, changed = _Copy(functional, prefix), {}
         weights = _realigned(weights, program, functional)
     graph, operands = copy.graph, copy.placeholders

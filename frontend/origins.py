@@ -28,10 +28,11 @@ def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
     """The innermost frame outside torch; for a model made of torch's layers alone, the layer's own line."""
     ours = str(Path(__file__).parent)
     frames = [f for f in reversed(frames) if not f.filename.startswith((ours, "<frozen ", "<string>"))]
-    outside = (
+    outside = [
         f for f in frames if not _TORCH.search(f.filename) and not f.filename.endswith("contextlib.py")
-    )
-    return next(outside, None) or next((f for f in frames if _TORCH_LAYER.search(f.filename)), None)
+    ]
+    written = [f for f in outside if not f.filename.startswith(_GENERATED)]
+    return next(iter(written or outside or [f for f in frames if _TORCH_LAYER.search(f.filename)]), None)
 
 
 def at_frame(op: str, module: str, frame: FrameSummary | None) -> Origin:

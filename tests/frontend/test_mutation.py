@@ -56,7 +56,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(__import__('os').environ.get('N',30))))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_views_and_writes_match_eager(seed):
     def model(x):
         choose, values = random.Random(seed), [x, x * 2]
@@ -67,6 +67,13 @@ def test_random_views_and_writes_match_eager(seed):
     captured = Interpreted(Fn(model), (torch.randn(3, 4),))
     assert is_functional(captured)
     captured.check(torch.randn(3, 4, generator=torch.Generator().manual_seed(seed)))
+
+
+def test_a_write_through_an_idle_dropout_reaches_the_input():
+    def model(x):
+        return F.dropout(x.chunk(2)[1], training=False).add_(1) * 2
+
+    Interpreted(Fn(model), (torch.ones(4),)).check(torch.randn(4))
 
 
 class Counter(nn.Module):

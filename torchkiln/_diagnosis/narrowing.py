@@ -3,10 +3,11 @@
 import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import fx
 
+from torchkiln._diagnosis.observing import Tensors
 from torchkiln._diagnosis.pieces import Piece, cut, operands
 from torchkiln._diagnosis.reference import Reference
 from torchkiln._diagnosis.report import Blame
@@ -24,28 +25,34 @@ class Narrower:
     options: Options
     threads: int
     tolerance: Tolerance | None
+    runs: dict[tuple[tuple[fx.Node, ...], Options], Tensors] = field(default_factory=dict)
 
     def piece(self, nodes: Sequence[fx.Node]) -> Piece:
         """Its results are the nodes that feed none of the others, so that the rest can fuse as they did."""
         used = {operand for node in nodes for operand in operands(node)}
         return cut(self.reference.program, self.reference.eager, nodes, [n for n in nodes if n not in used])
 
+    def run(self, nodes: Sequence[fx.Node], options: Options | None = None) -> Tensors:
+        key = tuple(nodes), options or self.options
+        if key not in self.runs:
+            self.runs[key] = self.piece(nodes).run(key[1], self.threads)
+        return self.runs[key]
+
     def fails(self, nodes: Sequence[fx.Node], options: Options | None = None) -> bool:
-        results = self.piece(nodes).run(options or self.options, self.threads)
         return any(
             self.reference.added(self.reference.cone([node], nodes), value, self.tolerance).diverges
-            for node, value in results.items()
+            for node, value in self.run(nodes, options).items()
         )
 
-    def smallest(self, span: Sequence[fx.Node]) -> list[fx.Node] | None:
-        """The fewest nodes at or before `span` that fail when compiled together. The last is the culprit."""
+    def smallest(self, span: Sequence[fx.Node]) -> list[fx.Node]:
+        """The fewest nodes at or before `span` that fail together, if any. The last is the culprit."""
         nodes = list(span)
         before = self.reference.cone(nodes[-1:], self.reference.nodes)
         for widening in range(WIDENINGS + 1):
             if self.fails(nodes):
                 break
             if widening == WIDENINGS or len(nodes) == len(before):
-                return None
+                return []
             nodes = self.reference.cone(nodes[-1:], {*nodes, *before[-4 * len(nodes) :]})
         end = _first(len(nodes) - 1, lambda index: self.fails(nodes[: index + 1]))
         nodes = nodes[: end + 1]

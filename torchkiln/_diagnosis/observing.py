@@ -1,5 +1,7 @@
 """The compiled value of each node: with every node exposed, with each alone, and in the real build."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,46 +10,66 @@ from torch import fx
 from torchkiln._compiled import CompiledModel, as_array
 from torchkiln._diagnosis.pieces import cut, producer
 from torchkiln._diagnosis.reference import Reference
+from torchkiln._diagnosis.report import Error
+from torchkiln._parity.judge import Tolerance
 from torchkiln.backend.options import Options
 
 Tensors = dict[fx.Node, torch.Tensor]
+
+
+@dataclass
+class Compiled:
+    """What one build gave, in the model's order."""
+
+    values: Tensors
+    judge: Callable[[fx.Node, torch.Tensor], Error]
+
+    @functools.cached_property
+    def errors(self) -> dict[fx.Node, Error]:
+        return {node: self.judge(node, value) for node, value in self.values.items()}
+
+    @property
+    def first_diverging(self) -> fx.Node | None:
+        return next((node for node, error in self.errors.items() if error.diverges), None)
 
 
 @dataclass(frozen=True)
 class Observed:
     """`stored` is what the real build wrote between its kernels, and `kernels` names each node's."""
 
-    exposed: Tensors
-    alone: Tensors
-    stored: Tensors
+    exposed: Compiled
+    alone: Compiled
+    stored: Compiled
     kernels: dict[fx.Node, str]
 
 
-def observe(reference: Reference, compiled: CompiledModel, options: Options, threads: int) -> Observed:
+def observe(
+    reference: Reference, compiled: CompiledModel, options: Options, threads: int, tolerance: Tolerance | None
+) -> Observed:
     def every_node(isolated: bool) -> Tensors:
         piece = cut(reference.program, reference.eager, reference.nodes, reference.nodes, isolated=isolated)
         return piece.run(options, threads) if reference.nodes else {}
 
+    accumulated = functools.partial(reference.accumulated, tolerance=tolerance)
     owners = {name: kernel.name for kernel in compiled._build.executable.kernels for name in kernel.nodes}
-    kernels = {node: owners[producer(node).name] for node in reference.nodes if producer(node).name in owners}
-    return Observed(every_node(False), every_node(True), _stored(reference, compiled), kernels)
+    return Observed(
+        Compiled(every_node(isolated=False), accumulated),
+        Compiled(every_node(isolated=True), lambda node, value: reference.added([node], value, tolerance)),
+        Compiled(_stored(reference, compiled), accumulated),
+        {node: owners[producer(node).name] for node in reference.nodes if producer(node).name in owners},
+    )
 
 
 def _stored(reference: Reference, compiled: CompiledModel) -> Tensors:
-    arrays = [as_array(tensor.contiguous()) for tensor in reference.tensors]
-    named = {node.name: node for node in reference.nodes}
-    stored = {}
-
-    def keep(node: fx.Node | None, array: object) -> None:
-        value = torch.tensor(array)  # A copy: the workspace is about to be used again.
-        if node in reference.eager and node.op == "call_function":
-            eager = reference.eager[node]
-            if (value.shape, value.itemsize) == (eager.shape, eager.itemsize):
-                stored[node] = value.view(eager.dtype)
-
-    for _, values in compiled._instance.trace(*arrays):
-        for name, array in values.items():
-            keep(named.get(name), array)
-    for node, array in zip(reference.program.results, compiled._instance(*arrays), strict=True):
-        keep(node, array)
-    return stored
+    inputs = [as_array(tensor.contiguous()) for tensor in reference.tensors]
+    arrays = {
+        name: array for _, values in compiled._instance.trace(*inputs) for name, array in values.items()
+    }
+    arrays.update(
+        zip((node.name for node in reference.program.results), compiled._instance(*inputs), strict=True)
+    )
+    return {
+        node: torch.from_numpy(arrays[node.name]).view(reference.eager[node].dtype)
+        for node in reference.nodes
+        if node.name in arrays
+    }

@@ -14,6 +14,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._parity.errors import Spread, blocks
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln.frontend.evaluation import run_node, walk
+from torchkiln.frontend.model import Call
 from torchkiln.frontend.program import Program
 
 Exact = Callable[[], torch.Tensor | None]
@@ -22,9 +23,11 @@ Exact = Callable[[], torch.Tensor | None]
 class Reference:
     """`nodes` are the operations that give a tensor, in order, and `eager` holds every node's value."""
 
-    def __init__(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
-        self.program, self.tensors = program, tensors
-        self.eager: dict[fx.Node, Any] = dict(walk(program, tensors))
+    def __init__(self, program: Program, call: Call) -> None:
+        inputs = program.signature.flatten(call.args, call.kwargs)
+        self.program = program
+        self.tensors = [t.detach().clone() for t in (*inputs, *(weight.read() for weight in program.state))]
+        self.eager: dict[fx.Node, Any] = dict(walk(program, self.tensors))
         self.nodes = [
             n for n, value in self.eager.items() if n.op == "call_function" and torch.is_tensor(value)
         ]

@@ -1,0 +1,80 @@
+"""The frontend's own costs: eager's time in each saved format, loading and capture, and each call's checks.
+
+    python benchmarks/capture.py [MODEL...]
+
+The exit status is 1 if an uploaded `mlp` runs in eager more than 20% slower than the module it came from.
+"""
+
+import functools
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchkiln._bench.models import build_model
+from torchkiln._timing import keep_heap, time_in_turns
+from torchkiln.frontend.capture import capture
+from torchkiln.frontend.loading import adopt, load
+
+
+def saved(model: torch.nn.Module, args: tuple[Any, ...], form: str, folder: str) -> Path:
+    path = Path(folder, f"{form}.pt2")
+    if form == "export":
+        torch.export.save(torch.export.export(model, args), path)
+    elif form == "torchscript":
+        torch.jit.save(torch.jit.trace(model, args, check_trace=False), path)
+    else:
+        torch.save(torch.fx.symbolic_trace(model), path)
+    return path
+
+
+def eager_keeps_its_speed(folder: str) -> bool:
+    model, args = build_model("mlp")
+    ratios = {}
+    for form in ("export", "torchscript", "fx"):
+        loaded = load(saved(model, args, form, folder))
+        sides = [functools.partial(side, *args) for side in (loaded.eager, model)]
+        with torch.inference_mode():
+            uploaded, original = map(statistics.median, time_in_turns(sides, 1.0).seconds)
+        ratios[form] = uploaded / original
+        print(f"mlp in eager, from {form}: {ratios[form]:.2f} times the module's time")
+    return max(ratios.values()) <= 1.2
+
+
+def call_overhead() -> None:
+    model, args = build_model("mlp")
+    signature = capture(adopt(model), args).signature
+    best = min(timeit.repeat(lambda: signature.rebuild(args, signature.flatten(args, {})), number=10_000))
+    print(f"checking one input and rebuilding one result: {best * 100:.2f} us")
+
+
+def capture_times(name: str, folder: str) -> None:
+    model, args = build_model(name)
+    times = []
+    for form in ("module", "export", "torchscript"):
+        source = model if form == "module" else saved(model, args, form, folder)
+        start = time.perf_counter()
+        capture(adopt(source), args)
+        times.append(f"{form} {time.perf_counter() - start:.2f} s")
+    print(f"loading and capturing {name}: {', '.join(times)}")
+
+
+def main() -> int:
+    warnings.simplefilter("ignore")
+    keep_heap()
+    with tempfile.TemporaryDirectory() as folder:
+        met = eager_keeps_its_speed(folder)
+        call_overhead()
+        for name in sys.argv[1:] or ("mlp", "resnet18", "mobilenet_v2", "minilm", "distilgpt2"):
+            capture_times(name, folder)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
