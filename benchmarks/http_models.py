@@ -28,7 +28,7 @@ from torchkiln._bench.models import build_model
 
 
 @contextlib.contextmanager
-def service(folder: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def service(folder: Path, threads: int | None) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = {name: value for name, value in os.environ.items() if not name.startswith("TORCHKILN_")}
@@ -40,6 +40,7 @@ def service(folder: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
         "--data",
         folder / "data",
     ]
+    command += ["--threads", str(threads)] if threads else []
     log = folder / "service.log"
     with log.open("w") as output:
         server = subprocess.Popen(
@@ -112,8 +113,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", default=list(STANDARD_MODELS)[:6])
     parser.add_argument("--format", choices=["export", "torchscript"], default="export")
+    parser.add_argument("--threads", type=int, help="default: all cores")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, service(Path(scratch)) as (client, server):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        service(Path(scratch), arguments.threads) as (client, server),
+    ):
         passed = [
             post(client, server, name, save(name, arguments.format, Path(scratch)))
             for name in arguments.models

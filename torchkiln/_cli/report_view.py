@@ -43,9 +43,11 @@ def _show_outputs(report: Report) -> None:
 
 
 def _first_values(output: Output) -> str:
-    data = output.data or []
+    data = output.data
+    if data is None:
+        return "(too many; see --outputs)"
     shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in data[:SHOWN_VALUES]]
-    return " ".join(shown + ["..."] * (output.data is None or len(data) > SHOWN_VALUES))
+    return " ".join(shown + ["..."] * (len(data) > SHOWN_VALUES))
 
 
 def _show_worst(parity: Parity) -> None:
@@ -91,8 +93,6 @@ def show_profile(profile: Profile) -> None:
 
 
 def _layers(kernel: KernelTime) -> str:
-    """The last parts of each module path, which tell the layers apart."""
-    names = list(
-        dict.fromkeys(".".join(layer.module.split(".")[-4:]) or layer.node for layer in kernel.layers)
-    )
-    return ", ".join(names[:2]) + (f" +{len(names) - 2}" if len(names) > 2 else "")
+    """The first one's path, and how many more modules the kernel covers."""
+    names = list(dict.fromkeys(layer.module or layer.node for layer in kernel.layers))
+    return "".join(names[:1]) + (f" +{len(names) - 1}" if len(names) > 1 else "")

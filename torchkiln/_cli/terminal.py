@@ -62,4 +62,6 @@ def stages() -> Iterator[Callable[[str], None]]:
 
 
 def milliseconds(value: float) -> str:
+    if value < 0.01:
+        return f"{value:.4f}"
     return f"{value:,.0f}" if value >= 1000 else f"{value:#.3g}".rstrip(".")

@@ -76,7 +76,9 @@ def _random_integers(
 
 def variations(call: Call, options: RunOptions) -> Iterator[tuple[str, Call]]:
     """The trials' calls. Integers only ever become zero or values that they held, as they may be indices."""
-    for name, change in _changes(options):
+    leaves = pytree.tree_leaves((call.args, dict(call.kwargs)))
+    has_floats = any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves)
+    for name, change in _changes(options, has_floats):
         args, kwargs = pytree.tree_map_only(
             lambda leaf: isinstance(leaf, torch.Tensor) and leaf.numel() > 0,
             change,
@@ -85,11 +87,11 @@ def variations(call: Call, options: RunOptions) -> Iterator[tuple[str, Call]]:
         yield name, Call(args, kwargs)
 
 
-def _changes(options: RunOptions) -> Iterator[tuple[str, _Change]]:
+def _changes(options: RunOptions, has_floats: bool) -> Iterator[tuple[str, _Change]]:
     if "seeds" in options.trials:
         for seed in range(options.seed + 1, options.seed + 1 + options.trial_seeds):
             yield f"seed {seed}", _redrawn(torch.Generator().manual_seed(seed))
-    if "scaled" in options.trials:
+    if "scaled" in options.trials and has_floats:
         for scale in SCALES:
             yield f"scaled x{scale:g}", _scaled(scale)
     if "zeros" in options.trials:
