@@ -22,6 +22,7 @@ class CompiledModel:
         self._threads = threads
         self._flatten = build.program.signature.flatten
         self._rebuild = build.program.signature.rebuild
+        self._seeds = build.lowered.seeds
         self._state_lock = threading.Lock()
         dtypes = [node.meta["val"].dtype for node in build.program.results]
         empty, cpu = torch.empty, torch.device("cpu")
@@ -43,6 +44,7 @@ class CompiledModel:
     def _run(self, tensors: Sequence[torch.Tensor]) -> Any:
         # `dense` keeps any copy alive through the call.
         dense = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
+        dense += self._seeds()
         addresses = [tensor.data_ptr() for tensor in dense]
         if 0 in addresses:
             _check_have_data(dense)

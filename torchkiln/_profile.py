@@ -21,7 +21,7 @@ from torchkiln.frontend.program import origin_of
 
 def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:
     """None for a pipeline whose kernels cannot be told apart."""
-    tensors = [*compiled._flatten(call.args, call.kwargs), *compiled._state]
+    tensors = [*compiled._flatten(call.args, call.kwargs), *compiled._state, *compiled._seeds()]
     measured = compiled._instance.profile(*map(as_array, tensors))
     if not measured:
         return None

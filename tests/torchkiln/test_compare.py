@@ -129,6 +129,13 @@ def test_a_model_in_training_mode_runs_as_it_is_and_is_left_unchanged():
     assert model.running_mean.count_nonzero() == model.num_batches_tracked == 0
 
 
+def test_dropout_in_training_mode_is_inconclusive():
+    report = torchkiln.compare(nn.Dropout(), (torch.ones(200),), timing_budget_s=0.01)
+    assert (report.parity.verdict, "random" in report.parity.reason) == ("inconclusive", True)
+    assert set(report.outputs[0].data) == {0, 2}
+    assert any("eval()" in note for note in report.notes)
+
+
 def test_trials_pass_on_a_clean_model():
     model, args = models.transformer()
     parity = compare(model, *args, trials=TRIAL_KINDS).parity

@@ -114,6 +114,15 @@ def test_one_build_serves_every_batch_size():
         assert_close(compiled(image), model(image))
 
 
+def test_random_numbers_change_with_each_call_and_follow_the_seed():
+    x = torch.ones(200)
+    compiled = torchkiln.compile(nn.Dropout(), (x,))
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x), first) and not torch.equal(first, second)
+
+
 def test_bfloat16_goes_in_and_out():
     model, (x,) = models.mlp()
     model, x = model.bfloat16(), x.bfloat16()

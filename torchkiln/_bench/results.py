@@ -63,5 +63,6 @@ class Results(Record):
 
 
 def geometric_mean(ratios: list[float | None]) -> float | None:
+    """None if any is missing, since leaving a model out could only flatter."""
     known = [ratio for ratio in ratios if ratio is not None]
-    return statistics.geometric_mean(known) if known else None
+    return statistics.geometric_mean(known) if len(known) == len(ratios) else None
