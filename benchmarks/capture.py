@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from torchkiln._bench.models import build_model
-from torchkiln._timing import keep_heap, time_in_turns
+from torchkiln._memory import keep_heap
+from torchkiln._timing import time_in_turns
 from torchkiln.frontend.capture import capture
 from torchkiln.frontend.loading import adopt, load
 

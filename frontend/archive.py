@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import io
 import json
+import operator
 import pickle
 import types
 import typing
@@ -22,7 +23,9 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import _package, constants
 from torch.utils import _pytree as pytree
 
+from torchkiln._errors import TorchKilnError
 from torchkiln.frontend.file_kinds import bad_model
+from torchkiln.frontend.origins import parse_origin
 from torchkiln.frontend.structure import RECORD_TYPE, field_names, register_record
 from torchkiln.frontend.tracing import EXPORT_LOCK
 
@@ -40,6 +43,7 @@ def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
             raise bad_model(f"a package of {len(graphs)} exported programs (an AOTInductor package has none)")
         name = Path(graphs[0]).stem
         description = _reader_of(schema.ExportedProgram)(reader.read_json(graphs[0]))
+        _check_operators(description.graph_module.graph)
         program = serialize.ExportedProgramDeserializer().deserialize(
             description, _package._load_state_dict(reader, name), _package._load_constants(reader, name)
         )
@@ -47,6 +51,35 @@ def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
             reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name))
         )
         return program, reader.moved
+
+
+def _check_operators(graph: schema.Graph) -> None:
+    """A custom operator's code is not in the archive, so the model cannot even be loaded."""
+    unknown = [
+        node for node in graph.nodes if node.target.startswith("torch.ops.") and not _exists(node.target)
+    ]
+    if not unknown:
+        return
+    lines = []
+    for node in unknown:
+        # Each entry of the module stack is "key,path,class", innermost last.
+        _, path, *_ = [*node.metadata.get("nn_module_stack", "").split(";")[-1].split(","), ""]
+        name = node.target.removeprefix("torch.ops.")
+        lines.append(f"- {parse_origin(name, path, node.metadata.get('stack_trace', ''))}")
+    raise TorchKilnError(
+        "\n".join(["The model uses custom operators, which cannot be compiled:", *dict.fromkeys(lines)]),
+        code="unsupported_operation",
+        stage="import",
+        hint="Write them with PyTorch's own operations, or move them out of the model.",
+    )
+
+
+def _exists(target: str) -> bool:
+    try:
+        operator.attrgetter(target.removeprefix("torch.ops."))(torch.ops)
+    except AttributeError:
+        return False
+    return True
 
 
 class _Reader(_package.PT2ArchiveReader):

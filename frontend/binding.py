@@ -57,8 +57,8 @@ class Binder:
             if not _same_constant(leaves[index], constant):
                 raise bad_input(
                     f"Expected '{self._names[index]}' to be {constant!r}, got {describe(leaves[index])}.",
-                    "An argument that is not a tensor is built into the code. Capture the model again for the "
-                    "new value, or make the argument a tensor.",
+                    "An argument that is not a tensor is built into the code. Capture the model again for "
+                    "the new value, or make the argument a tensor.",
                 )
         return [leaf for index, leaf in enumerate(leaves) if index not in self.constants]
 
@@ -75,7 +75,7 @@ class Binder:
                 shape = ", ".join(str(size) if isinstance(size, int) else "*" for size in spec.shape)
                 raise bad_input(
                     f"Expected '{spec.name}' to have shape [{shape}], got {list(tensor.shape)}.",
-                    "To let a size vary, name its axis in dynamic_shapes when you export or compile the model.",
+                    "To let a size vary, name its axis in dynamic_shapes when you export or compile.",
                 )
         self.sizes.check(tensors)
         if self.verify:

@@ -20,11 +20,13 @@ from torchkiln.frontend.functional import arguments_by_name
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.modules import parameters_of
 from torchkiln.frontend.normalising import Normalised, normalise
+from torchkiln.frontend.padded_encoders import zeroing_padding
 from torchkiln.frontend.program import Program, origin_of
 from torchkiln.frontend.signature import Signature
 from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
 from torchkiln.frontend.structure import Layout, bad_input, describe
 from torchkiln.frontend.torchscript.interpreter import traceable_script
+from torchkiln.frontend.views import share_memory
 
 _CONSTANT_TYPES = (*tracing.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
 
@@ -94,7 +96,8 @@ def _from_module(
 
     def call(_: Sequence[torch.Tensor], given: Sequence[Any]) -> Any:
         made = layout.call(given)
-        return module(*made.args, **made.kwargs)
+        with zeroing_padding(module):
+            return module(*made.args, **made.kwargs)
 
     is_script = isinstance(module, torch.jit.ScriptModule)
     traceable = traceable_script(module, layout) if is_script else tracing.Traceable(call, module=module)
@@ -187,8 +190,9 @@ def _explained(
     except TorchKilnError as raised:
         return raised
     if isinstance(error, UserError) and "onstraint" in str(error):
+        violation = str(error).split("The error above")[0].strip()
         return TorchKilnError(
-            f"The model does not admit these dynamic_shapes. {str(error).split('The error above')[0].strip()}",
+            f"The model does not admit these dynamic_shapes. {violation}",
             code="bad_option",
             stage="capture",
             hint='List the axes, as in {"x": [0]}, to have their ranges inferred.',
@@ -221,7 +225,7 @@ def _check_weights(program: Program) -> None:
             )
     for changed, tensor in tensors[len(program.weights) :]:
         for other, shared in tensors:
-            if other is not changed and tensor.numel() and torch._C._is_alias_of(tensor, shared):
+            if other is not changed and tensor.numel() and share_memory(tensor, shared):
                 raise TorchKilnError(
                     f"The model changes '{changed.name}' in place, and '{other.name}' shares its memory.",
                     code="unsupported_model",

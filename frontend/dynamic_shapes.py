@@ -1,4 +1,4 @@
-"""Reads `dynamic_shapes`, in torch.export's form or as lists of axes, into the dynamic axes of each tensor."""
+"""Reads `dynamic_shapes`, in torch.export's form or as lists of axes, into each tensor's dynamic axes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -31,7 +31,8 @@ def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | No
         given = [*pytree.tree_leaves(list(args)), *pytree.tree_leaves(dict(kwargs or {}))]
         came = "; ".join(map(structure.describe, given[:8])) or "no inputs"
         raise TorchKilnError(
-            f"Expected the model to run in eager PyTorch, but it raised {reason(error)} (it was given {came}).",
+            f"Expected the model to run in eager PyTorch, but it raised {reason(error)} "
+            f"(it was given {came}).",
             code="model_raised",
             stage="eager",
             hint="Check the count, order, shapes, dtypes and value ranges of the inputs.",

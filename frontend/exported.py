@@ -61,7 +61,7 @@ def result_roles(program: ExportedProgram) -> tuple[list[int], dict[int, int]]:
     named = {spec.target or spec.arg.name: index for index, spec in enumerate(inputs)}
     outputs = list(enumerate(program.graph_signature.output_specs))
     returned = [index for index, spec in outputs if spec.kind == OutputKind.USER_OUTPUT]
-    return returned, {index: named[spec.target] for index, spec in outputs if "MUTATION" in spec.kind.name}  # type: ignore[index]
+    return returned, {index: named[spec.target] for index, spec in outputs if "MUTATION" in spec.kind.name}
 
 
 def guard_scope(
@@ -88,7 +88,7 @@ class _Scope(dict[str, Any]):
     def __missing__(self, name: str) -> Record:
         """`name` is that of `*args` or of `**kwargs`."""
         numbered = {k.removeprefix(f"{name}_"): v for k, v in self.items() if k.startswith(f"{name}_")}
-        return Record({**self, **{int(k): v for k, v in numbered.items() if k.isdigit()}})
+        return Record([*self.items(), *((int(k), v) for k, v in numbered.items() if k.isdigit())])
 
 
 class _Attributing(fx.Interpreter):

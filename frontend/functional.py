@@ -77,7 +77,9 @@ def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = fx.GraphModule(program.graph_module, graph)
-        return program._update(module, program.graph_signature).run_decompositions({})
+        updated = program._update(module, program.graph_signature)
+        functional: ExportedProgram = updated.run_decompositions({})
+    return functional
 
 
 def _mutates(node: fx.Node) -> bool:

@@ -46,7 +46,7 @@ def load(path: str | os.PathLike[str]) -> Model:
             f"The file is {name}, but PyTorch {torch.__version__} could not read it: {reason(error)}",
             code="bad_model",
             stage="load",
-            hint="It may be damaged, use a custom operator, or come from another version of PyTorch. Save it again.",
+            hint="It may be damaged, use a custom operator, or come from another version of PyTorch.",
         ) from error
 
 
@@ -90,7 +90,7 @@ def _load_fx(path: Path) -> fx.GraphModule:
         isinstance(value, torch.Tensor | Mapping) for value in saved.values()
     ):
         raise bad_model(
-            f"a state_dict or checkpoint (keys {', '.join(map(str, list(saved)[:3]))}), which has weights and no code",
+            f"a state_dict or checkpoint, which has weights ({list(saved)[:3]}, ...) and no code",
             f"Build the model and call load_state_dict. {EXPORT_HINT}",
         )
     raise bad_model(f"a torch.save of {describe(saved)}")

@@ -1,4 +1,4 @@
-"""Makes a Model of an `nn.Module`, an FX `GraphModule` or a `ScriptModule`, from what its `forward` declares."""
+"""Makes a Model of an `nn.Module`, `GraphModule` or `ScriptModule`, from what its `forward` declares."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -90,7 +90,8 @@ def _script_parameters(module: Any) -> Parameters:
             stage="load",
             hint="Script or trace the module's forward.",
         )
-    positional, keyword_only = [], []
+    positional: list[Argument] = []
+    keyword_only: list[Argument] = []
     for declared in module._c._get_method("forward").schema.arguments[1:]:
         kind = _KINDS.get(str(declared.type).removeprefix("Optional[").removesuffix("]"), "any")
         argument = Argument(declared.name, kind, required=not declared.has_default_value())
@@ -112,6 +113,8 @@ def model_of(module: torch.nn.Module, traced_types: Sequence[torch.dtype | None]
         dtypes |= {argument.name: dtype for argument, dtype in given if dtype}
     elif isinstance(module, fx.GraphModule):
         form, dtypes = "fx", expected_types.of_fx(module)
+        if not module._forward_hooks and not module._forward_pre_hooks:
+            eager = module.forward  # Without FX's wrapper, which the original module did not have.
     declared = (*parameters.positional, *parameters.keyword_only)
     arguments = tuple(
         replace(a, kind="tensor", dtype=dtypes[a.name]) if a.name in dtypes else a for a in declared

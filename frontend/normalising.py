@@ -1,4 +1,4 @@
-"""Turns an ExportedProgram into a Program's graph: flat, functional, and with nothing but tensors at its edge."""
+"""Turns an ExportedProgram into a Program's graph: flat, functional, with only tensors at its edge."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -216,7 +216,7 @@ def _axes(inputs: Sequence[fx.Node], names: Sequence[str]) -> tuple[Axis, ...]:
 
 
 def _take_conditions(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[sympy.Basic, ...]:
-    """What the graph asserts or assumes about the inputs' sizes alone, which can be checked before it runs."""
+    """What the graph asserts or assumes about the inputs' sizes alone, to be checked before it runs."""
     symbols = set().union(*(axis.size.free_symbols for axis in axes))
     conditions = []
     for node in list(graph.nodes):

@@ -53,13 +53,18 @@ def recorded_origin(node: fx.Node, prefix: str = "") -> Origin:
     if given := node.meta.get("custom", {}).get(_KEY):
         return Origin(op, *given)
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    path = stack[-1][0] if stack else ""
-    path = re.sub(r"@\d+", "", path).removeprefix(prefix).lstrip(".")
+    return parse_origin(
+        op, (stack[-1][0] if stack else "").removeprefix(prefix), node.meta.get("stack_trace") or ""
+    )
+
+
+def parse_origin(op: str, path: str, stack_trace: str) -> Origin:
+    path = re.sub(r"@\d+", "", path).lstrip(".")
     if path.startswith("_empty_nn_module_stack"):
         path = ""
     frames = [
         FrameSummary(match["file"], int(match["line"]), "", line=match["text"] or "")
-        for match in _FRAME.finditer(node.meta.get("stack_trace") or "")
+        for match in _FRAME.finditer(stack_trace)
     ]
     return at_frame(op, path, innermost(frames))
 

@@ -30,7 +30,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class SizeRules:
-    """`conditions` are over the axes' symbols. `guards` are export's own, in Python, over `L = scope(inputs)`."""
+    """`conditions` are over the axes' symbols. `guards` are export's, in Python, over `L = scope(inputs)`."""
 
     axes: tuple[Axis, ...]
     ranges: Mapping[sympy.Expr, tuple[float, float]]
@@ -66,8 +66,9 @@ class SizeRules:
             size = tensors[axis.position].shape[axis.index]
             expected = sympy.sympify(axis.size.xreplace(values))
             if expected.is_number and expected != size:
+                rule = self._in_words(axis.size)
                 raise bad_input(
-                    f"Expected {axis} to be {expected}, to agree with {self._in_words(axis.size)}, got {size}.",
+                    f"Expected {axis} to be {expected}, to agree with {rule}, got {size}.",
                     _HINT,
                 )
             if len(expected.free_symbols) == 1:

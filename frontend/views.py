@@ -21,6 +21,10 @@ class UnknownAliasing(Exception):
     pass
 
 
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
 def fake_result(node: fx.Node) -> Any:
     """Runs the node on fake tensors with the strides that the model had when it was traced."""
     op: Any = node.target
@@ -44,7 +48,7 @@ def base_of(node: fx.Node) -> fx.Node | None:
         results = [result for result in pytree.tree_leaves(fake_result(node)) if torch.is_tensor(result)]
     except (RuntimeError, AssertionError) as error:
         raise UnknownAliasing from error
-    shared = [n for n in operands if any(torch._C._is_alias_of(n.meta["val"], r) for r in results)]
+    shared = [n for n in operands if any(share_memory(n.meta["val"], r) for r in results)]
     if shared and shared[0] is not node.args[0]:
         raise UnknownAliasing
     return shared[0] if shared else None

@@ -34,7 +34,7 @@ def read_traced_types(path: Path) -> list[torch.dtype | None]:
             return super().find_class(module, name)
 
     archive = torch._C.PyTorchFileReader(str(path))
-    if not archive.has_record(_TRACED_INPUTS):
+    if _TRACED_INPUTS not in archive.get_all_records():
         return []
     inputs = Unpickler(io.BytesIO(archive.get_record(_TRACED_INPUTS))).load().get("forward", ())
     return [dtype if isinstance(dtype, torch.dtype) else None for dtype in inputs]

@@ -3,10 +3,34 @@
 TorchScript records each as one native operation, which PyTorch has no decomposition for.
 """
 
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchkiln.frontend.padded_encoders import padded_only_at_the_end
+
 _KEY_PADDING_MASK = 1
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Stands for the nested tensor in which `nn.TransformerEncoder` holds rows without their padding."""
+
+    rows: Tensor
+    padding: Tensor
+
+
+def pack(rows: Tensor, kept: Tensor, mask_check: bool) -> Packed:
+    message = "a scripted or traced TransformerEncoder needs each row's padding at its end"
+    torch._assert_async(padded_only_at_the_end(~kept), message)
+    return Packed(rows, ~kept)
+
+
+def unpack(packed: Packed, filler: float, size: list[int] | None) -> Tensor:
+    return packed.rows.masked_fill(packed.padding[..., None], filler)
 
 
 def multi_head_attention(
@@ -38,7 +62,14 @@ def multi_head_attention(
     return result, (weights.mean(1) if average_weights else weights) if need_weights else None
 
 
-def encoder_layer(
+def encoder_layer(x: Tensor | Packed, *rest: Any) -> Tensor | Packed:
+    if isinstance(x, Packed):
+        arguments: Any = (*rest[:-2], x.padding, _KEY_PADDING_MASK)
+        return Packed(_encoder_layer(x.rows, *arguments), x.padding)
+    return _encoder_layer(x, *rest)
+
+
+def _encoder_layer(
     x: Tensor,
     width: int,
     heads: int,

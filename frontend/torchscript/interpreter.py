@@ -1,7 +1,7 @@
 """Walks a ScriptModule's inlined graph, calling each operation, so that a tracer records them.
 
-Branches and loops are followed here: on constants and static sizes they unroll, on a dynamic size they leave a
-guard, and on data they are refused. `_branch` and `_loop` are where `torch.cond` and `while_loop` would go.
+Branches and loops are followed here, in `_branch` and `_loop`: on constants and static sizes they unroll,
+on a dynamic size they leave a guard, and on data they are refused.
 """
 
 import itertools
@@ -56,7 +56,8 @@ def _argument(declared: Any, given: dict[str, Any]) -> Any:
 
 def _attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
     children = dict(torch._C.ModuleDict(module).items())
-    for name, _ in torch._C._jit_debug_module_iterators(module)["named_attributes"]:
+    iterators = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
+    for name, _ in iterators["named_attributes"]:
         if name not in children:
             yield from _tensors_in(prefix + name, partial(module.getattr, name))
     for name, child in children.items():
@@ -83,6 +84,7 @@ class _Interpreter:
         self._values: dict[int, Any] = {}
         self._assigned: dict[str, torch.Tensor] = {}
         self._steps = itertools.count()
+        self._containers: list[tuple[Any, Any, Any]] = []  # Attributes as they were read, with their node.
         self._special = {
             "prim::Constant": self._constant,
             "prim::GetAttr": self._get_attribute,
@@ -95,6 +97,10 @@ class _Interpreter:
     def run(self, graph: Any, arguments: Sequence[Any]) -> Any:
         (result,) = self._block(graph, arguments)
         result = pytree.tree_map(numbers.as_tensor, result)
+        for node, container, (leaves, spec) in self._containers:
+            now, now_spec = pytree.tree_flatten(container)
+            if now_spec != spec or any(a is not b for a, b in zip(now, leaves, strict=True)):
+                raise _refusal(self._sources.origin(node), "reads a list or dict that the call then changes")
         if self._assigned:
             # Assignment rebinds a name, so whatever was read before must keep its value.
             result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, self._assigned))
@@ -144,7 +150,9 @@ class _Interpreter:
                     self._sources.origin(node), f"reads '{name}', a quantised layer or custom class"
                 )
             else:
-                owner.attributes[name] = self._with_weights(owner.prefix + name, value)
+                value = owner.attributes[name] = self._with_weights(owner.prefix + name, value)
+                if isinstance(value, list | dict):
+                    self._containers.append((node, value, pytree.tree_flatten(value)))
         return [owner.attributes[name]]
 
     def _set_attribute(self, node: Any, inputs: list[Any]) -> list[Any]:

@@ -81,9 +81,9 @@ def whole_arithmetic(name: str, inputs: Sequence[Any]) -> Number | None:
         isinstance(value, int | torch.SymInt | str | None) and type(value) is not bool for value in values
     ):
         return None
-    if name.endswith("_"):
-        inputs[0].value = rule(*values)
-        return inputs[0]
+    if name.endswith("_") and isinstance(target := inputs[0], Number):
+        target.value = rule(*values)
+        return target
     return Number(rule(*values), torch.int64)
 
 

@@ -128,6 +128,8 @@ _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "is_autocast_cpu_enabled": lambda: False,
     "has_torch_function": lambda *values: False,
     "is_scripting": lambda: True,
+    "_transformer_encoder_layer_fwd": fused_layers.encoder_layer,
+    "to_padded_tensor": fused_layers.unpack,
 }
 
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
@@ -148,7 +150,8 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
         ("requires_grad", "is_cuda", "is_nested", "is_sparse", "is_quantized", "is_meta"), lambda _: False
     ),
     "_native_multi_head_attention": fused_layers.multi_head_attention,
-    "_transformer_encoder_layer_fwd": fused_layers.encoder_layer,
+    "_nested_tensor_from_mask": fused_layers.pack,
+    "_nested_tensor_from_mask_left_aligned": lambda rows, kept: True,  # `pack` checks it on each call.
 }
 
 # The overloads of these that take no single tensor: on numbers, strings and lists.
@@ -180,12 +183,16 @@ _ON_PYTHON_VALUES: dict[str, Callable[..., Any]] = {
 
 def call(node: Any, inputs: list[Any]) -> Any:
     namespace, _, name = node.kind().partition("::")
-    if namespace not in ("aten", "prim"):
-        raise Unsupported
+    if namespace not in ("aten", "prim"):  # Lowering refuses it, along with any others.
+        return _dispatch(node, name, [numbers.as_tensor(item) for item in inputs])
     if name in _ANY_OPERANDS and not (name == "values" and torch.is_tensor(inputs[0])):
         return _ANY_OPERANDS[name](*inputs)
     if name in ("Enter", "Exit") and node.inputsAt(0).type().name() == "no_grad":
         return None
+    if inputs and isinstance(inputs[0], fused_layers.Packed):
+        if name not in ("dim", "size", "dtype", "device", "is_nested", "requires_grad"):
+            raise Unsupported
+        inputs = [inputs[0].rows, *inputs[1:]]
     if number := numbers.whole_arithmetic(name, inputs):
         return number
     if name in _ON_PYTHON_VALUES and not any(isinstance(item, torch.Tensor | Number) for item in inputs):

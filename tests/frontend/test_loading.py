@@ -185,6 +185,18 @@ def test_an_archive_with_a_part_cut_short_loads_or_is_refused(tmp_path, form):
     assert refused
 
 
+def test_custom_operators_that_are_not_installed_are_listed(tmp_path):
+    model = nn.Sequential(models.Fn(lambda x: x.tanh()), models.Fn(lambda x: x.sin()))
+    path = models.save(model, (torch.ones(2),), tmp_path / "model.pt2")
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "custom.pt2", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"torch.ops.aten.", b"torch.ops.mine."))
+    with pytest.raises(
+        TorchKilnError, match=r"mine\.tanh\.default in 0 at .*:\d+.*\n- mine\.sin\.default in 1 at"
+    ):
+        load(tmp_path / "custom.pt2")
+
+
 def test_a_function_is_not_a_model():
     with pytest.raises(TorchKilnError, match=r"Expected an nn\.Module"):
         adopt(torch.relu)

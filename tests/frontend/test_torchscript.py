@@ -58,7 +58,7 @@ LAYERS = {
 }
 
 
-class Recurrent(nn.Module):
+class Holder(nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.layer = layer
@@ -71,7 +71,7 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("name", LAYERS)
 def test_torchs_own_layers(tmp_path, name, how):
     make, shape = LAYERS[name]
-    model, x = Recurrent(make()).eval(), torch.randn(shape)
+    model, x = Holder(make()).eval(), torch.randn(shape)
     with torch.no_grad():
         module = torch.jit.script(model) if how == "script" else torch.jit.trace(model, x)
     captured = Interpreted(saved_script(module, tmp_path), (x,))
@@ -79,6 +79,31 @@ def test_torchs_own_layers(tmp_path, name, how):
     assert not any(
         "_native_multi" in str(node.target) or "_fwd" in str(node.target) for node in captured.operations
     )
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, nn.LayerNorm(8))
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding)
+
+
+@pytest.mark.parametrize("how", ["module", "script", "trace"])
+def test_an_encoder_zeroes_its_padding_as_in_eager(how):
+    model, x = Padded().eval(), torch.randn(2, 3, 8)
+    at_the_end = torch.tensor([[False, True, True], [False, False, False]])
+    with torch.no_grad():
+        convert = {"script": torch.jit.script, "trace": lambda m: torch.jit.trace(m, (x, at_the_end))}
+        captured = Interpreted(convert.get(how, lambda m: m)(model), (x, at_the_end))
+    captured.check(x, at_the_end.flip(0))
+    if how == "module":
+        captured.check(x, at_the_end.flip(1))
+    else:
+        with pytest.raises(RuntimeError, match="padding at its end"):
+            captured(x, at_the_end.flip(1))
 
 
 class Halves(NamedTuple):
@@ -139,6 +164,21 @@ def test_a_loop_over_a_dynamic_size_fixes_that_size():
     captured = Interpreted(torch.jit.script(Language()), (torch.ones(3, 4),), None, {"x": [0]})
     with pytest.raises(TorchKilnError, match=r"shape \[3, 4\]"):
         captured(torch.ones(5, 4))
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = [torch.zeros(2)]
+
+    def forward(self, x):
+        self.seen.append(x)
+        return torch.stack(self.seen).sum(0)
+
+
+def test_state_in_a_list_is_refused():
+    with pytest.raises(TorchKilnError, match="a list or dict that the call then changes"):
+        Interpreted(torch.jit.script(Remembers()), (torch.ones(2),))
 
 
 class BranchOnData(nn.Module):

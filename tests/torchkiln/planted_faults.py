@@ -38,7 +38,7 @@ def wrong_lowering(module, factor=1.05):
 
 @contextlib.contextmanager
 def wrong_fusion(root, node, factor=1.05):
-    """Scales what a kernel stores, only once the graph node `node` has been fused onto the reduction `root`."""
+    """Scales what a kernel stores, only once the graph's `node` is fused onto the reduction `root`."""
 
     def spoilt(nest):
         if not nest.reductions or not {root, node} <= set(nest.nodes):

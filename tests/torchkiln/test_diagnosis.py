@@ -155,3 +155,10 @@ def test_dynamic_sizes_and_changed_state_are_diagnosed():
     assert [node.shape for node in diagnosis.nodes] == [[6, 2], [2], [2], [2]]
     assert diagnosis.first_divergence is None
     assert args[1].tolist() == [1, 1]
+
+
+def test_what_follows_a_random_operation_is_compared_alone():
+    diagnosis = diagnose(models.Fn(lambda x: (x.exp() + torch.rand_like(x)).tanh()), (torch.ones(4),))
+    assert (diagnosis.first_divergence, diagnosis.notes) == (None, [])
+    compared = [(node.accumulated is not None, node.local is not None) for node in diagnosis.nodes]
+    assert compared == [(True, True), (False, False), (False, True), (False, True)]

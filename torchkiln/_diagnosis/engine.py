@@ -142,7 +142,7 @@ def _row(node: fx.Node, reference: Reference, seen: Observed, hidden: bool) -> N
         dtype=dtype_name(eager.dtype),
         shape=list(eager.shape),
         accumulated=compiled.errors.get(node),
-        local=seen.alone.errors[node],
+        local=seen.alone.errors.get(node),
         compiled_vs_float64=ours,
         eager_vs_float64=theirs,
         nearer_float64=side,

@@ -8,11 +8,12 @@ import torch
 from torch import fx
 
 from torchkiln._compiled import CompiledModel, as_array
-from torchkiln._diagnosis.pieces import cut, producer
+from torchkiln._diagnosis.pieces import cut, operands, producer
 from torchkiln._diagnosis.reference import Reference
 from torchkiln._diagnosis.report import Error
 from torchkiln._parity.judge import Tolerance
 from torchkiln.backend.options import Options
+from torchkiln.frontend.evaluation import is_random
 
 Tensors = dict[fx.Node, torch.Tensor]
 
@@ -52,16 +53,28 @@ def observe(
 
     accumulated = functools.partial(reference.accumulated, tolerance=tolerance)
     owners = {name: kernel.name for kernel in compiled._build.executable.kernels for name in kernel.nodes}
+    # The two sides draw different random numbers, so what follows from them can only be compared alone.
+    random = {node for node in reference.nodes if is_random(producer(node))}
+    after_random = set(random)
+    for node in reference.nodes:
+        if after_random.intersection(operands(node)):
+            after_random.add(node)
+    alone = _without(random, every_node(isolated=True))
     return Observed(
-        Compiled(every_node(isolated=False), accumulated),
-        Compiled(every_node(isolated=True), lambda node, value: reference.added([node], value, tolerance)),
-        Compiled(_stored(reference, compiled), accumulated),
+        Compiled(_without(after_random, every_node(isolated=False)), accumulated),
+        Compiled(alone, lambda node, value: reference.added([node], value, tolerance)),
+        Compiled(_without(after_random, _stored(reference, compiled)), accumulated),
         {node: owners[producer(node).name] for node in reference.nodes if producer(node).name in owners},
     )
 
 
+def _without(nodes: set[fx.Node], values: Tensors) -> Tensors:
+    return {node: value for node, value in values.items() if node not in nodes}
+
+
 def _stored(reference: Reference, compiled: CompiledModel) -> Tensors:
-    inputs = [as_array(tensor.contiguous()) for tensor in reference.tensors]
+    tensors = (*reference.tensors, *compiled._build.lowered.seeds())
+    inputs = [as_array(tensor.contiguous()) for tensor in tensors]
     arrays = {
         name: array for _, values in compiled._instance.trace(*inputs) for name, array in values.items()
     }

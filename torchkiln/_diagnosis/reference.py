@@ -124,7 +124,7 @@ def distance(value: torch.Tensor, exact: torch.Tensor | None) -> Distance | None
 def nearer(
     compiled: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None
 ) -> tuple[Distance | None, Distance | None, Side | None]:
-    """Each side's distance from float64, and the nearer. A needless NaN or infinity counts before all else."""
+    """Each side's distance from float64, and the nearer. A needless NaN or infinity counts first."""
     ours, theirs = distance(compiled, exact), distance(eager, exact)
     if exact is None or ours is None or theirs is None:
         return ours, theirs, None

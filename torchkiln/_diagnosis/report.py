@@ -48,7 +48,8 @@ class NodeReport(Place):
     dtype: str
     shape: list[int]
     accumulated: Error | None = Field(
-        description="With all that came before it compiled too. None inside a kernel, if only boundaries count."
+        description="With all before it compiled too. None after a random operation, and inside a kernel "
+        "if only boundaries count."
     )
     local: Error | None = Field(description="What it adds alone, fed eager's own inputs.")
     compiled_vs_float64: Distance | None = Field(None, description="Of the accumulated value.")
@@ -82,7 +83,7 @@ class Diagnosis(Record):
     )
     input: str = Field("given", description="`given`, or the name of the trial that failed.")
     has_subgraph: bool = False
-    notes: list[str] = []
+    notes: list[str] = Field([], description="What else was noticed.")
     _subgraph: bytes | None = PrivateAttr(None)
 
     def save_subgraph(self, path: str | os.PathLike[str]) -> None:

@@ -8,7 +8,7 @@ from torchkiln._report import Parity
 _CAUSES = {
     "import": "It is wrong on the reference pipeline too, so the import is at fault.",
     "optimisation": "It is right on the reference pipeline, so optimisation is at fault",
-    "rounding": "No operation is wrong: this is rounding, which the model amplifies or the tolerance forbids.",
+    "rounding": "No operation is wrong: it is rounding, which the model amplifies or the tolerance forbids.",
     "capture": "The captured graph differs from the model even when PyTorch runs it, so capture is at fault.",
 }
 _SIDES = {
@@ -29,7 +29,8 @@ def summary(parity: Parity, first: Divergence | None, nodes: int) -> str:
         cause += f": it goes away without the step '{first.step}'." if first.step else ", in no one step."
     count = f"{first.error.mismatched:,} element{'s' * (first.error.mismatched != 1)}"
     size = f", by up to {first.error.max_abs_error:.3g}" if first.error.max_abs_error else ""
-    return f"The first to diverge is {_named(first)}: {count}{size}. {cause} {_SIDES[first.nearer_float64]}".strip()
+    finding = f"The first to diverge is {_named(first)}: {count}{size}."
+    return f"{finding} {cause} {_SIDES[first.nearer_float64]}".strip()
 
 
 def notes(first: Divergence | None, nodes: Sequence[NodeReport], hidden: bool, input_name: str) -> list[str]:
