@@ -7,6 +7,7 @@ Program --decompose--> steps --+-- tosa.py allows it: Torch dialect --torch-mlir
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import fx
 
 from torchkiln._errors import TorchKilnError
@@ -38,6 +39,10 @@ class Lowered:
     def direct(self) -> int:
         return len(self.routes) - self.tosa
 
+    def seeds(self) -> list[torch.Tensor]:
+        """The arguments after the inputs and the state, for one call: a new seed if the model is random."""
+        return [torch.randint(2**62, (), device="cpu")] if self._decomposed.seed else []
+
     def ir(self, stage: Literal["torch", "tosa"]) -> str:
         return torch_text(self._decomposed) if stage == "torch" else self.mlir
 
@@ -59,8 +64,6 @@ def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:
     )
     count = "1 operation" if len(lines) == 1 else f"{len(lines)} operations"
     hint = "Replace these operations, or move them out of the model. docs/operators.md lists what compiles."
-    if any("random" in reason for _, reason in refusals):
-        hint = f"If the model was left in training mode, call eval() before saving it. {hint}"
     return TorchKilnError(
         "\n".join([f"The model has {count} that cannot be compiled:", *lines]),
         code="unsupported_operation",

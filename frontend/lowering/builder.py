@@ -1,9 +1,10 @@
 """The few shapes of Linalg, tensor and scf code that every direct rule is written in.
 
-A loop index is a sympy symbol, so a rule indexes a tensor with ordinary arithmetic. An affine index becomes an
-indexing map, which the backend can schedule; any other becomes a `tensor.extract`.
+A loop index is a sympy symbol, so a rule indexes a tensor with ordinary arithmetic. An affine index becomes
+an indexing map, which the backend can schedule; any other becomes a `tensor.extract`.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -82,7 +83,11 @@ class _Generic:
 class Builder(Sizes):
     """Emits at the current insertion point and location."""
 
-    _generic: _Generic | None = None
+    def __init__(self, seed: Tensor | None) -> None:
+        super().__init__({})
+        self.seed = seed
+        self.random_streams = itertools.count(1)
+        self._generic: _Generic | None = None
 
     def _dynamic(self, sizes: Sequence[Any]) -> list[ir.Value]:
         return [self.index(size) for size in sizes if not isinstance(size, int)]
@@ -300,3 +305,11 @@ def replaced(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
     copy = list(items)
     copy[axis] = item
     return copy
+
+
+def flat_position(index: Index, shape: Sequence[Size]) -> Size:
+    """In row-major order."""
+    flat = 0
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    return flat

@@ -15,7 +15,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS
-from torchkiln.frontend.lowering.rules import find, rule_for
+from torchkiln.frontend.lowering.rules import find, randomness, rule_for
 from torchkiln.frontend.lowering.scalars import DTYPES
 from torchkiln.frontend.lowering.steps import (
     Decomposed,
@@ -48,25 +48,32 @@ def decompose(program: Program) -> Decomposed:
             values[node] = values[node.args[0]][node.args[1]]
             continue
         values[node] = map_leaves(_describe, node.meta.get("val"))
+        if node.op == "placeholder" and values[node].dtype not in DTYPES:
+            refusals[node] = f"{values[node].dtype} is not supported"
         if node.op != "call_function":
             continue
         try:
             step = _step_of(node, values, symbols)
             if step is not None:
-                steps, results = expander.expand(step)
+                steps, computed = expander.expand(step)
                 operations.append(Operation(node, tuple(steps)))
-                values[node] = _with_results(values[node], step, results)
+                values[node] = _with_results(values[node], step, computed)
         except Unsupported as reason:
             refusals[node] = str(reason)
         except _Inherited:
             pass
-    arguments = tuple(values[node] for node in placeholders)
+    arguments = [values[node] for node in placeholders]
     results = tuple(values[node] for node in program.results)
-    return Decomposed(arguments, len(program.weights), _live(operations, results), results, refusals)
+    live = _live(operations, results)
+    is_random = any(find(randomness.RULES, step.op) for operation in live for step in operation.steps)
+    seed = Value((), torch.int64) if is_random else None
+    return Decomposed(
+        (*arguments, *filter(None, [seed])), len(program.weights), seed, live, results, refusals
+    )
 
 
 class _Inherited(Exception):
-    """The operation uses a size from one that was refused, which is the one to report."""
+    """The operation uses a size or a complex tensor from one that was refused, which is the one to report."""
 
 
 def _describe(leaf: Any) -> Any:
@@ -103,11 +110,13 @@ def _step_of(node: fx.Node, values: dict[fx.Node, Any], symbols: dict[sympy.Symb
         if results:
             raise Unsupported("it is not an ATen operation")
         return None
+    if any(leaf.dtype not in DTYPES for leaf in leaves([args]) if isinstance(leaf, Value)):
+        raise _Inherited
     named = map_leaves(plain, bind(op, args, kwargs))
     if depends_on_data(op, named) or not _free_symbols(values[node]) <= symbols.keys():
         raise Unsupported("a size or a number in it depends on the data")
     if op is aten._assert_scalar.default:
-        return check_step(*args)
+        return check_step(*named.values())
     if op.overloadpacket in _ANNOTATIONS or (not results and op._schema.returns):
         return None
     return Step(op, named, results)
@@ -212,7 +221,7 @@ def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
 
 def _category(op: OpOverload) -> str:
     if torch.Tag.nondeterministic_seeded in op.tags:
-        return "it is random"
+        return "its random distribution is not supported"
     return "" if op.namespace in ("aten", "prims") else "it is a custom operator"
 
 
@@ -247,4 +256,4 @@ def _frozen(tree: Any) -> Hashable:
     if isinstance(tree, Value):
         return tree.dtype, tree.shape
     # 1, 1.0 and True are equal, as are 0.0 and -0.0, but an operation tells them apart.
-    return repr(tree) if isinstance(tree, int | float) else tree  # type: ignore[no-any-return]
+    return repr(tree) if isinstance(tree, int | float) else tree

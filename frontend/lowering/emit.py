@@ -28,7 +28,7 @@ _TO_TOSA = (
 
 @dataclass
 class Emitted:
-    """`routes` has "tosa" or "direct" for each operation that gave any code. With refusals there is no text."""
+    """`routes` has the route of each operation that gave any code. With refusals there is no text."""
 
     text: str = ""
     routes: dict[str, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ def emit_module(program: Decomposed) -> Emitted:
                 PassManager.parse(_TO_TOSA).run(module.operation)
             except ir.MLIRError as error:
                 failure = error.error_diagnostics[0]
-                name = failure.location.name_str if isinstance(failure.location, ir.NameLoc) else ""
+                name = _node_name(failure.location)
                 node = next((each.node for each in program.operations if each.node.name == name), None)
                 if node is None:
                     raise
@@ -99,13 +99,16 @@ def _location(node: fx.Node) -> ir.Location:
     return ir.Location.name(node.name, ir.Location.name(origin.module, source))
 
 
+def _node_name(location: ir.Location) -> str:
+    return str(ir.NameLoc(location).name_str) if location.typeid == ir.NameLoc.static_typeid else ""
+
+
 class _Function:
     """Builds `@main`, as the backend expects it."""
 
     def __init__(self, program: Decomposed, module: ir.Module, forced_direct: Collection[str]) -> None:
         self.emitted = Emitted(refusals=dict(program.refusals))
         self._forced_direct = forced_direct
-        self._builder = Builder({})
         self._checked_sizes: set[sympy.Basic] = set()
         self._tensors: dict[Value, Tensor] = {}
         arguments = [value for value in program.arguments if value.dtype in DTYPES]
@@ -124,6 +127,7 @@ class _Function:
         with ir.InsertionPoint(body):
             for value, argument in zip(arguments, body.arguments, strict=True):
                 self._tensors[value] = Tensor(value.shape, value.dtype, argument)
+            self._builder = Builder(self._tensors[program.seed] if program.seed else None)
             self._read_sizes(list(self._tensors.values()))
             for operation in program.operations:
                 with _location(operation.node):
@@ -168,15 +172,18 @@ class _Function:
                 )
                 try:
                     results = apply_rule(self._builder, step, args)
-                except Unsupported as reason:
-                    self.emitted.refusals[operation.node] = str(reason)
+                except Exception as reason:  # any other kind is from arguments that the rule did not foresee
+                    known = isinstance(reason, Unsupported)
+                    self.emitted.refusals[operation.node] = (
+                        str(reason) if known else f"its rule failed: {reason}"
+                    )
                     return
                 if not results or all(results[0].value != self._tensor(each).value for each in step.operands):
                     routes[name] = "direct"
             self._tensors.update(zip(step.results, results, strict=True))
 
     def _check_sizes(self, step: Step) -> None:
-        """Export assumes that dynamic sizes are at least 2, so for smaller ones a formula may turn negative."""
+        """Export assumes dynamic sizes of at least 2, so for smaller ones a formula may turn negative."""
         for size in (size for result in step.results for size in result.shape):
             if isinstance(size, sympy.Basic) and not size.is_Symbol and size not in self._checked_sizes:
                 self._checked_sizes.add(size)

@@ -197,6 +197,13 @@ class Scalar:
     def __ge__(self, other: Operand) -> "Scalar":
         return self._compare("ge", other)
 
+    def bits(self) -> "Scalar":
+        """A float32 or float64 as the integer of its width."""
+        return self.bits_as(torch.int64 if self.dtype == torch.float64 else torch.int32)
+
+    def with_sign_of(self, other: "Scalar") -> "Scalar":
+        return where(other.bits() < 0, -abs(self), abs(self))
+
     def is_nan(self) -> "Scalar":
         return self.ne(self)
 

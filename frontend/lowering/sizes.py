@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy import functions
 from torch_mlir import ir
 
 from torchkiln.frontend.lowering.scalars import Scalar, check, constant, element_type, emit, where
@@ -130,19 +131,19 @@ class Sizes:
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor
-    return plain(torch.utils._sympy.functions.FloorDiv(sympy.sympify(dividend), sympy.sympify(divisor)))
+    return plain(functions.FloorDiv(sympy.sympify(dividend), sympy.sympify(divisor)))
 
 
 def larger(first: Size, second: Size) -> Size:
     if isinstance(first, int) and isinstance(second, int):
         return max(first, second)
-    return plain(torch.utils._sympy.functions.Max(first, second))
+    return plain(functions.Max(first, second))
 
 
 def smaller(first: Size, second: Size) -> Size:
     if isinstance(first, int) and isinstance(second, int):
         return min(first, second)
-    return plain(torch.utils._sympy.functions.Min(first, second))
+    return plain(functions.Min(first, second))
 
 
 def same_size(first: Size, second: Size) -> bool:

@@ -64,10 +64,14 @@ class Operation:
 
 @dataclass(frozen=True)
 class Decomposed:
-    """`refusals` gives the reason for each node that could not be decomposed."""
+    """`refusals` gives the reason for each node that could not be decomposed.
+
+    If a step is random, the last argument is `seed`.
+    """
 
     arguments: tuple[Value, ...]
     weight_count: int
+    seed: Value | None
     operations: tuple[Operation, ...]
     results: tuple[Value, ...]
     refusals: dict[fx.Node, str]
@@ -86,10 +90,18 @@ def plain(number: Any) -> Any:
 
 def bind(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     """All of the operation's arguments by name."""
+    given = {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
     return {
-        argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
-        for place, argument in enumerate(op._schema.arguments)
+        each.name: given[each.name] if each.name in given else _default(each) for each in op._schema.arguments
     }
+
+
+def _default(argument: torch.Argument) -> Any:
+    """A schema gives the default of an enumeration as a number."""
+    kind, default = str(argument.real_type), argument.default_value
+    if default is not None and "ScalarType" in kind:
+        return {4: torch.int64, 6: torch.float32}[default]
+    return torch.contiguous_format if default == 0 and "MemoryFormat" in kind else default
 
 
 def unbind(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

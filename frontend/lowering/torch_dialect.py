@@ -54,7 +54,8 @@ def _operand(argument: Any, kind: str, step: Step, values: Mapping[Value, ir.Val
         return _torch("prim.ListConstruct", f"list<{_item_type(kind)}>", *items)
     if isinstance(argument, sympy.Basic):
         number = "int" if getattr(argument, "is_integer", False) else "bool" if kind == "bool" else "float"
-        return _torch("operator", number, name=ir.StringAttr.get(f"size: {argument}"))
+        size = _torch("operator", number, name=ir.StringAttr.get(f"size: {argument}"))
+        return _torch("prim.NumToTensor.Scalar", "vtensor", size) if kind == "Tensor" else size
     if kind == "Tensor":
         return _tensor_literal(argument, step)
     if isinstance(argument, bool):

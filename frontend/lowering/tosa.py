@@ -1,8 +1,9 @@
 """The steps that go through torch-mlir to TOSA.
 
-This is an allow-list. torch-mlir converts many more operations, but changes their meaning: it loses infinity in
-`relu`, `amax` and max pooling, divides by multiplying with a reciprocal, compares float32 in float64, treats
-uint8 as signed and cuts indices to 32 bits. An entry gives the step to convert, or None for the direct route.
+This is an allow-list. torch-mlir converts many more operations, but changes their meaning: it loses infinity
+in `relu`, `amax` and max pooling, divides by multiplying with a reciprocal, compares float32 in float64,
+treats uint8 as signed and cuts indices to 32 bits. An entry gives the step to convert, or None for the direct
+route.
 """
 
 import math

@@ -145,7 +145,7 @@ class _Mutation(Exception):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, sizes: ShapeEnv | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._sizes = sizes
         self.steps: list[Step] = []
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # holds the tensor, so its id stays unique

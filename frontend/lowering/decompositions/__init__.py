@@ -1,7 +1,7 @@
 """Our own decompositions, written in PyTorch. They go before PyTorch's, which give forms that fuse badly.
 
-One takes the operation's arguments and calls simpler operations on them. It may return NotImplemented to leave
-the operation to its direct rule or to PyTorch's decomposition, or raise `Unsupported`.
+One takes the operation's arguments and calls simpler operations on them. It may raise `Unsupported`, or
+return NotImplemented to leave the operation to its direct rule or to PyTorch's decomposition.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torchkiln.frontend.lowering.decompositions import (
     indexing,
     normalisation,
     recurrent,
+    sampling,
     shapes,
 )
 
@@ -24,5 +25,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **indexing.DECOMPOSITIONS,
     **normalisation.DECOMPOSITIONS,
     **recurrent.DECOMPOSITIONS,
+    **sampling.DECOMPOSITIONS,
     **shapes.DECOMPOSITIONS,
 }

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.steps import Unsupported
 
 aten = torch.ops.aten
 
@@ -43,16 +42,6 @@ def _hard_tanh(x: Tensor, low: float, high: float) -> Tensor:
     return x.clamp(max(int(low), limits.min), min(int(high), limits.max))
 
 
-def _dropout(x: Tensor, probability: float, train: bool) -> Tensor:
-    if train and probability > 0:
-        raise Unsupported("it is random")
-    return x
-
-
-def _native_dropout(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    return _dropout(x, probability, train is not False), torch.ones_like(x, dtype=torch.bool)
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.gelu: _gelu,
     aten.silu: in_float32(lambda x: x * x.sigmoid()),
@@ -65,8 +54,4 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.leaky_relu: in_float32(lambda x, slope: torch.where(x > 0, x, x * slope)),
     aten.rsub: lambda x, other, alpha=1: aten.sub.Tensor(other, x, alpha=alpha),
     aten.pow.Tensor_Scalar: _power,
-    **dict.fromkeys(
-        (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout), _dropout
-    ),
-    aten.native_dropout: _native_dropout,
 }

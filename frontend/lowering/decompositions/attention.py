@@ -10,7 +10,6 @@ from torch.nn.functional import gelu, linear
 
 from torchkiln.frontend.lowering.decompositions.normalisation import safe_softmax
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.steps import Unsupported
 
 aten = torch.ops.aten
 
@@ -51,8 +50,6 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if dropout > 0:
-        raise Unsupported("it is random")
     if enable_gqa:
         key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
     scores = (query @ key.transpose(-1, -2)) * (
@@ -64,7 +61,7 @@ def _attention(
         if mask.dtype == torch.bool:
             mask = torch.where(mask, scores.new_zeros(()), -math.inf)
         scores = scores + mask
-    return safe_softmax(scores, -1) @ value  # type: ignore[no-any-return]
+    return torch.dropout(safe_softmax(scores, -1), dropout, train=True) @ value
 
 
 def _flash_attention(
@@ -76,7 +73,7 @@ def _flash_attention(
 def _multi_head_attention(
     query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *parameters: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """The fused form that a traced or scripted `nn.MultiheadAttention` holds. True in the mask hides a key."""
+    """The fused form in a traced or scripted `nn.MultiheadAttention`. True in the mask hides a key."""
     weight, bias, out_weight, out_bias, mask, need_weights, average_weights, mask_type = parameters
     projections = zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
     query, key, value = (linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections)
@@ -101,9 +98,9 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
 
     for block, norm in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
-            x = x + block(torch.layer_norm(x, [width], *norm, epsilon))
+            x = x + block(aten.layer_norm(x, [width], *norm, epsilon))
         else:
-            x = torch.layer_norm(x + block(x), [width], *norm, epsilon)
+            x = aten.layer_norm(x + block(x), [width], *norm, epsilon)
     return x
 
 

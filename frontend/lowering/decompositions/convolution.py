@@ -39,7 +39,7 @@ def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Ten
 
 @dataclass(frozen=True)
 class _Phase:
-    """Along one axis, the outputs at one offset within the stride: an ordinary convolution with some of the taps."""
+    """The outputs at one offset within one axis's stride: an ordinary convolution with some of the taps."""
 
     taps: range
     dilation: int

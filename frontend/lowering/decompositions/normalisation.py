@@ -22,7 +22,7 @@ def _mean(
 ) -> Tensor:
     dtype = dtype or x.dtype
     wide = x if x.dtype == widened(dtype) else x.to(widened(dtype))
-    mean = wide.sum(axes, keep) / _count(x, axes)
+    mean: Tensor = wide.sum(axes, keep) / _count(x, axes)
     return mean if mean.dtype == dtype else mean.to(dtype)
 
 
@@ -143,7 +143,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 @in_float32
 def safe_softmax(x: Tensor, axis: int) -> Tensor:
-    """A row of nothing but -inf gives zeros. Both bounds act on one number for each row, and on no other row."""
+    """A row of nothing but -inf gives zeros. The two bounds change no other row."""
     limits = torch.finfo(x.dtype)
     powers = (x - x.amax(axis, True).clamp(min=limits.min)).exp()
     return powers * powers.sum(axis, True).clamp(min=limits.tiny).reciprocal()

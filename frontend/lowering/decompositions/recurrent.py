@@ -32,12 +32,12 @@ def _sweep(
     cell: Cell, x: Tensor, state: State, weights: list[Tensor], biased: bool, back: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer. The input is projected for all steps at once."""
-    input_weight, state_weight, *others = weights
-    input_bias, state_bias, *projection = others if biased else [None, None, *others]
+    input_weight, state_weight = weights[:2]
+    input_bias, state_bias = weights[2:4] if biased else (None, None)
     projected, outputs = linear(x, input_weight, input_bias).unbind(0), []
     for step in reversed(projected) if back else projected:
         state = cell(step, linear(state[0], state_weight, state_bias), state)
-        for weight in projection:
+        for weight in weights[4 if biased else 2 :]:  # an LSTM may project its output
             state[0] = linear(state[0], weight)
         outputs.append(state[0])
     return torch.stack(outputs[::-1] if back else outputs), state
@@ -48,15 +48,13 @@ def _network(cell: Cell) -> Callable[..., list[Tensor]]:
         x: Tensor, initial: Tensor | State, weights: list[Tensor], *options: Any
     ) -> list[Tensor]:
         biased, layers, dropout, train, bidirectional, batch_first = options
-        if train and dropout > 0 and layers > 1:
-            raise Unsupported("it is random")
         x = x.transpose(0, 1) if batch_first else x
         if not isinstance(x.shape[0], int):
             raise Unsupported("a recurrent layer needs a fixed length")
         directions, finals = 1 + bidirectional, []
         each = len(weights) // (layers * directions)
         for layer in range(layers):
-            outputs = []
+            x, outputs = torch.dropout(x, dropout, train and layer > 0), []
             for n in range(layer * directions, (layer + 1) * directions):
                 state = [part[n] for part in (initial if isinstance(initial, list) else [initial])]
                 output, state = _sweep(

@@ -1,7 +1,7 @@
 """Direct lowerings to Linalg, one rule for each primitive operation.
 
-A rule is `rule(builder, out, *arguments)`. `out` has the shape and dtype of the first result, and the arguments
-are the operation's own, with a `Tensor` for each tensor. It returns a Tensor or a tuple of them, or raises
+A rule is `rule(builder, out, *arguments)`. `out` has the shape and dtype of the first result, and the
+arguments are the operation's own, with a `Tensor` for each tensor. It returns a Tensor or several, or raises
 `Unsupported`. Tables are keyed by one overload, or by a whole operator where all its overloads fit.
 """
 
@@ -17,6 +17,7 @@ from torchkiln.frontend.lowering.rules import (
     gathers,
     pointwise,
     pooling,
+    randomness,
     reductions,
     resizing,
     scans,
@@ -33,6 +34,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **gathers.RULES,
     **pointwise.RULES,
     **pooling.RULES,
+    **randomness.RULES,
     **reductions.RULES,
     **resizing.RULES,
     **scans.RULES,

@@ -71,7 +71,7 @@ def _convolution(
     )
 
 
-RULES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot), _matmul),
-    aten.convolution: _convolution,
-}
+_PRODUCTS = (aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
+
+RULES: dict[Any, Callable[..., Any]] = {aten.convolution: _convolution}
+RULES.update(dict.fromkeys(_PRODUCTS, _matmul))

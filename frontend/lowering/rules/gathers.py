@@ -48,7 +48,7 @@ class Selection:
 
 
 def select(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Selection:
-    """The indices broadcast together. Their axes replace the indexed ones if those are adjacent, or else lead."""
+    """The indices broadcast together. Their axes replace the indexed ones if adjacent, or else lead."""
     given = {
         n: checked(b, each, x.shape[n], from_end=True) for n, each in enumerate(indices) if each is not None
     }

@@ -18,7 +18,7 @@ Rule = Callable[..., Tensor]
 
 
 def _element(b: Builder, operand: Any, index: Index, dtype: torch.dtype) -> Any:
-    """As eager does: a tensor is rounded to the common type first, then everything computes in the wide one."""
+    """As in eager, a tensor is rounded to the common type first, then computed on in the wide one."""
     if operand is None or isinstance(operand, str):
         return operand
     return b.broadcast(operand, index, dtype if isinstance(operand, Tensor) else widened(dtype)).to(
@@ -118,7 +118,7 @@ def _floor_divide(x: Scalar, y: Scalar) -> Scalar:
     quotient = (x - rest) / y - _rounds_up(rest, y).to(x.dtype)
     floor = quotient.apply("math.floor")
     nearest = where(quotient - floor > 0.5, floor + 1, floor)
-    return where(y.eq(0), x / y, where(quotient.eq(0), x.like(0).apply("math.copysign", x / y), nearest))
+    return where(y.eq(0), x / y, where(quotient.eq(0), x.like(0).with_sign_of(x / y), nearest))
 
 
 def _divide(x: Scalar, y: Scalar, rounding_mode: str | None = None) -> Scalar:
@@ -155,7 +155,7 @@ def _shift_right(x: Scalar, count: Scalar) -> Scalar:
 
 
 def _sign_bit(x: Scalar) -> Scalar:
-    return (x.like(1).apply("math.copysign", x) if x.is_float else x) < 0
+    return (x.bits() if x.is_float else x) < 0
 
 
 def _is_infinite(x: Scalar) -> Scalar:
@@ -254,7 +254,7 @@ RULES: dict[Any, Rule] = {
     aten.div: elementwise(_divide),
     prims.div: elementwise(lambda x, y: x / y if x.is_float else _truncating_divide(x, y)),
     aten.floor_divide: elementwise(_floor_divide),
-    aten.copysign: _math("copysign"),
+    aten.copysign: elementwise(Scalar.with_sign_of),
     aten.relu: elementwise(lambda x: x.maximum(0)),
     aten.sigmoid: elementwise(lambda x: 1 / ((-x).apply("math.exp") + 1)),
     aten.isnan: predicate(Scalar.is_nan),

@@ -19,8 +19,8 @@ aten = torch.ops.aten
 
 def per_axis(numbers: Any, count: int) -> list[Any]:
     """One number may stand for all the axes."""
-    numbers = list(numbers) if isinstance(numbers, Sequence) else [numbers]
-    return numbers * count if len(numbers) == 1 else numbers
+    listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
+    return listed * count if len(listed) == 1 else listed
 
 
 @dataclass(frozen=True)

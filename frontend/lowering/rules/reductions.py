@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, flat_position
 from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
 from torchkiln.frontend.lowering.steps import Value
 
@@ -74,9 +74,7 @@ def _first_place(b: Builder, x: Tensor, axes: list[int], extreme: Tensor) -> Ten
     """The first flat position, within the reduced axes, that holds the extreme. NaN beats every number."""
 
     def place(element: Scalar, outer: Index, inner: Index) -> Scalar:
-        flat = 0
-        for axis, position in zip(axes, inner, strict=True):
-            flat = flat * x.shape[axis] + position
+        flat = flat_position(inner, [x.shape[axis] for axis in axes])
         element = element.to(extreme.dtype)
         return where(
             element.eq(b.load(extreme, outer)) | element.is_nan(), b.scalar(flat), highest(torch.int64)

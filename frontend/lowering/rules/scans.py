@@ -24,7 +24,7 @@ def _scan(
     advance: Callable[[State, Scalar, Scalar], State],
     dtypes: list[torch.dtype],
 ) -> list[Tensor]:
-    """The state after each element, as `advance(state, element, position)` gives it: a tensor for each part."""
+    """A tensor for each part of the state that `advance(state, element, position)` leaves."""
     rows = at_least_1d(b, x)
 
     def row(index: Index, *results: Tensor) -> list[Any]:
@@ -75,10 +75,10 @@ def _running_extreme(largest: bool) -> Callable[..., list[Tensor]]:
 def _sort(
     b: Builder, out: Value, x: Tensor, dim: int, descending: bool, stable: bool | None = None
 ) -> list[Tensor]:
-    """A stable bottom-up merge sort of positions. Each pass merges from one half of a scratch tensor to the other."""
+    """A stable bottom-up merge sort of positions, to and fro between the halves of a scratch tensor."""
     rows = at_least_1d(b, x)
     length = b.scalar(rows.shape[dim])
-    passes = 64 - (length - 1).maximum(0).apply("math.ctlz")
+    passes = length.maximum(1).to(torch.float64).apply("math.log2").to(torch.int64) + 1
 
     def before(first: Scalar, second: Scalar) -> Scalar:
         low, high = (second, first) if descending else (first, second)

@@ -1,5 +1,6 @@
 """Writes at positions that a tensor gives. They run in order, so that repeated positions act as in eager."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -74,5 +75,5 @@ def _scatter(
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.index_put, aten._unsafe_index_put), _index_put),
     **dict.fromkeys((aten.scatter, aten.scatter_reduce), _scatter),
-    aten.scatter_add: lambda *args: _scatter(*args, reduce="add"),
+    aten.scatter_add: functools.partial(_scatter, reduce="add"),
 }

@@ -1,0 +1,40 @@
+"""Dropout and random distributions, in terms of `rand` and `randn`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _native_dropout(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or probability == 0:
+        return x, torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand(x.shape, dtype=torch.float32) >= probability
+    return x * kept * (1 / (1 - probability) if probability < 1 else 0), kept
+
+
+def _dropout(x: Tensor, probability: float, train: bool) -> Tensor:
+    return _native_dropout(x, probability, train)[0] if train and probability else x
+
+
+def _bernoulli(x: Tensor, probability: Any = None, generator: None = None) -> Tensor:
+    return (torch.rand(x.shape, dtype=torch.float32) < (x if probability is None else probability)).to(
+        x.dtype
+    )
+
+
+def _normal(shape: list[Any], mean: float, std: float, dtype: torch.dtype, **_: Any) -> Tensor:
+    return torch.randn(shape, dtype=dtype) * std + mean
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.dropout: _dropout,
+    aten.native_dropout: _native_dropout,
+    aten.bernoulli: _bernoulli,
+    aten.uniform: lambda x, low, high, generator: torch.rand_like(x) * (high - low) + low,
+    aten.normal_functional: lambda x, mean, std, generator: _normal(x.shape, mean, std, x.dtype),
+    prims.normal: _normal,
+}

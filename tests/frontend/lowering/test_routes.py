@@ -1,0 +1,148 @@
+"""Which way each operation goes, what the module looks like, and what is refused."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch_mlir import ir
+from torch_mlir.dialects import torch as torch_dialect
+
+import torchkiln
+from tests.frontend.lowering.against_eager import assert_same, lowered, randn
+from tests.models import Fn, convnet, mlp, transformer
+from torchkiln.frontend.lowering import tosa, tracing
+
+X = randn(2, 4, 6, 6)
+
+
+def operations(text):
+    """The name and location of each operation at the top level of @main."""
+    with ir.Context() as context:
+        torch_dialect.register_dialect(context)
+        module = ir.Module.parse(text)
+        return [(op.name, str(op.location)) for op in module.body.operations[0].regions[0].blocks[0]]
+
+
+def names(text):
+    return [name for name, _ in operations(text)]
+
+
+def test_counts_are_of_the_models_own_operations():
+    model, args = mlp()
+    result = lowered(nn.Sequential(model, nn.Dropout().eval()), *args)
+    assert (result.tosa, result.direct) == (3, 0)
+
+
+@pytest.mark.parametrize(("make", "convolutions", "products"), [(convnet, 2, 1), (transformer, 0, 6)])
+def test_convolutions_and_products_go_through_tosa(make, convolutions, products):
+    model, args = make()
+    found = names(lowered(model, *args).mlir)
+    assert (found.count("tosa.conv2d"), found.count("tosa.matmul")) == (convolutions, products)
+    assert not [name for name in found if name.startswith("torch")]
+
+
+def test_one_operation_goes_direct_alone():
+    routes = lowered(lambda x: x.exp().cumsum(0).tanh(), X).routes
+    assert routes == {"exp": "tosa", "cumsum": "direct", "tanh": "tosa"}
+
+
+def test_a_grouped_convolution_is_one_operation():
+    assert names(lowered(nn.Conv2d(4, 8, 3, groups=2, bias=False), X).mlir).count("linalg.generic") == 1
+
+
+def test_an_operation_that_torch_mlir_turns_down_goes_direct(monkeypatch):
+    monkeypatch.setitem(tosa._FLOAT32_ARITHMETIC, torch.ops.aten.acosh, lambda step: step)
+    model = Fn(lambda x: x.exp().add(1).acosh())
+    assert lowered(model, X).routes == {"exp": "tosa", "add": "tosa", "acosh": "direct"}
+    assert_same(torchkiln.compile(model, (X,))(X), model(X))
+
+
+def test_weights_are_arguments_and_their_values_stay_out():
+    first, second = (lowered(nn.Linear(6, 3), X).mlir for _ in range(2))
+    assert first == second
+    assert first.count("{torchkiln.weight}") == 2
+
+
+def test_locations_name_the_node_the_module_and_the_line():
+    model, args = convnet()
+    result = lowered(model, *args)
+    for text, name in (result.mlir, "tosa.matmul"), (result.ir("torch"), "torch.aten.matmul"):
+        assert dict(operations(text))[name].startswith('loc("linear"("head"("')
+        assert "models.py" in dict(operations(text))[name]
+
+
+def test_the_torch_stage_is_valid_for_both_routes():
+    result = lowered(
+        lambda x: (x[:, 1:].sort(1)[0].long(), x * x.shape[0]), X, dynamic_shapes={"args_0": [0]}
+    )
+    assert "torch.aten.sort" in names(result.ir("torch"))
+
+
+def test_a_repeated_layer_is_decomposed_once(monkeypatch):
+    traced, trace = [], tracing.Tracer.trace
+    monkeypatch.setattr(
+        tracing.Tracer, "trace", lambda self, op, *rest: traced.append(op) or trace(self, op, *rest)
+    )
+    lowered(nn.Sequential(*(nn.LayerNorm(6) for _ in range(5))), X)
+    assert traced.count(torch.ops.aten.layer_norm.default) == 1
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.fft.rfft(x).abs()
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.spectrum = Spectrum()
+
+    def forward(self, x):
+        chosen = x[x > 0].exp().sum()
+        bytes_ = x.view(torch.uint8)
+        return self.spectrum(x), torch.linalg.inv(x), chosen, bytes_, F.relu(x)
+
+
+def test_every_unsupported_operation_is_listed_once_with_its_place():
+    with pytest.raises(torchkiln.TorchKilnError) as raised:
+        lowered(Mixed(), X)
+    assert (raised.value.code, raised.value.stage) == ("unsupported_operation", "import")
+    listed = raised.value.message.splitlines()[1:]
+    assert [line.split()[1] for line in listed] == [
+        "aten.index.Tensor",
+        "aten.view.dtype",
+        "aten.fft_rfft.default",
+        "aten.linalg_inv.default",
+    ]
+    assert all("test_routes.py:" in line for line in listed)
+    assert "depends on the data" in listed[0]
+    assert "in spectrum" in listed[2]
+    assert "return torch.fft.rfft(x).abs()" in listed[2]
+
+
+def test_a_branch_on_data_is_refused():
+    with pytest.raises(torchkiln.TorchKilnError, match=r"cond.*control flow"):
+        lowered(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), X)
+
+
+def test_a_custom_operator_is_refused():
+    library = torch.library.Library("kiln_test", "FRAGMENT")
+    library.define("double_it(Tensor x) -> Tensor")
+    library.impl("double_it", lambda x: x * 2, "CompositeExplicitAutograd")
+    with pytest.raises(torchkiln.TorchKilnError, match=r"kiln_test\.double_it.*custom operator"):
+        lowered(lambda x: torch.ops.kiln_test.double_it(x), X)
+
+
+def test_an_unused_complex_input_is_refused():
+    with pytest.raises(torchkiln.TorchKilnError, match="complex64"):
+        lowered(lambda x, _: x + 1, X, X.cfloat())
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_encoder_layer_of_a_trace(norm_first):
+    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True, norm_first=norm_first).eval()
+    hidden = torch.arange(6) > torch.tensor([[5], [3], [0], [4]])
+    with torch.no_grad():
+        traced = torch.jit.trace(layer, example_kwarg_inputs={"src": X[0], "src_key_padding_mask": hidden})
+        assert "_transformer_encoder_layer_fwd" in str(traced.inlined_graph)
+        assert_same(torchkiln.compile(traced, (X[0], hidden))(X[0], hidden), traced(X[0], hidden))
