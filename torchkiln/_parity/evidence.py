@@ -7,7 +7,7 @@ import torch
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.judge import judge_output
 from torchkiln._parity.ties import shaken_results
-from torchkiln.frontend.evaluation import evaluate, leaves
+from torchkiln.frontend.evaluation import evaluate, leaves, random_operations
 from torchkiln.frontend.program import Program
 
 
@@ -22,7 +22,8 @@ class Evidence:
         self._program, self._tensors, self._eager = program, tensors, eager
 
     def exact(self, index: int) -> torch.Tensor | None:
-        if self._float64 is None:
+        # With random numbers every run is far from every other, so any result would seem as near as eager's.
+        if random_operations(self._program) or self._float64 is None:
             return None
         exact = self._float64[index]
         faithful = judge_output(
