@@ -13,6 +13,8 @@ setup(
     ],
     package_data={
         "torchkiln": ["py.typed"],
+        "torchkiln._workbench": ["examples/*"],
+        "torchkiln.backend.workbench": ["*.json", "*.mlir"],
         "torchkiln.service": ["**/*.css", "**/*.html", "**/*.js", "**/*.json", "**/*.mako", "**/*.svg"],
     },
 )

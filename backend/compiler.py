@@ -49,8 +49,12 @@ def compile_module(
 
 
 def build(module: ir.Module, options: Options, target: Target, observer: Observer) -> Executable:
-    signature = read_signature(mlir.entry_function(module))
     steps.run(TO_LINALG, module, observer)
+    return build_linalg(module, options, target, observer)
+
+
+def build_linalg(module: ir.Module, options: Options, target: Target, observer: Observer) -> Executable:
+    signature = read_signature(mlir.entry_function(module))
     texts = {"linalg": mlir.text(module)}
     lowered = (
         tuned.lower_program(module, signature, target, options, observer)

@@ -5,7 +5,17 @@ import torch_mlir._mlir_libs._torchMlir  # noqa: F401 (registers torch-mlir's ow
 from torchkiln.backend.graph.program import Program
 from torchkiln.backend.long_sums import widen_long_sums
 from torchkiln.backend.loop_functions import outline_loop_nests
-from torchkiln.backend.rewrites import borders, chunks, fusion, hoisting, layout, scales, winograd
+from torchkiln.backend.plain_math import expand_math
+from torchkiln.backend.rewrites import (
+    borders,
+    chunks,
+    fusion,
+    hoisting,
+    layout,
+    long_contractions,
+    scales,
+    winograd,
+)
 from torchkiln.backend.schedules import packing, tilings
 from torchkiln.backend.steps import Step, passes
 
@@ -30,6 +40,7 @@ OPTIMISE: tuple[Step[Program], ...] = (
     Step("fuse-epilogues", fusion.fuse_epilogues, optional=True),
     Step("fold-scales", scales.fold_scales, optional=True),
     Step("winograd", winograd.use_winograd, optional=True),
+    Step("split-long-contractions", long_contractions.split_long_contractions, optional=True),
     Step("split-off-preparation", hoisting.split_off_preparation),
     Step("choose-layouts", layout.choose_layouts),
     Step("pack-operands", packing.pack_operands, optional=True),
@@ -61,7 +72,8 @@ TO_LOOPS = (
 )
 
 LOOPS_TO_LLVM = (
-    passes("math-expand-ops{ops=rsqrt},convert-math-to-libm"),
+    Step("expand-math", expand_math),
+    passes("convert-math-to-libm"),
     passes("convert-math-to-funcs"),
     *VECTORS_TO_LLVM,
 )

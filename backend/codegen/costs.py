@@ -1,12 +1,11 @@
 """What a kernel costs: to decide on threads, and for the profile."""
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
 from torchkiln.backend.graph.expr import Apply, Expr, is_float, walk
 from torchkiln.backend.graph.index import ONE, Index, minimum, product, total
 from torchkiln.backend.graph.program import Kernel
-from torchkiln.backend.graph.scalar_ops import LIBM
-
-_INSTRUCTIONS_PER_FUNCTION = 16
+from torchkiln.backend.schedules.estimates import cycles
+from torchkiln.backend.target import Target
 
 
 def operations(kernel: Kernel) -> Index:
@@ -25,7 +24,7 @@ def operations(kernel: Kernel) -> Index:
 
 def traffic(kernel: Kernel) -> Index:
     """Bytes that must be read or written at least once."""
-    touched = {}
+    touched: dict[Buffer, list[Index]] = {}
     for nest in (nest for nest in kernel.nests if not nest.condition):
         for access in nest.accesses:
             if access.buffer.role is not Role.SCRATCH:
@@ -34,20 +33,9 @@ def traffic(kernel: Kernel) -> Index:
     return total(minimum(total(parts), buffer.bytes) for buffer, parts in touched.items())
 
 
-def instructions(kernel: Kernel) -> int:
-    """A rough count of scalar instructions."""
-
-    def count(roots: list[Expr]) -> int:
-        return sum(
-            _INSTRUCTIONS_PER_FUNCTION if isinstance(e, Apply) and e.op in LIBM else 1 for e in walk(roots)
-        )
-
-    work = total(
-        nest.points
-        * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
-        for nest in kernel.nests
-    )
-    return (_chunks(kernel) * work).estimate()
+def work(kernel: Kernel, target: Target) -> float:
+    """In cycles of one core."""
+    return _chunks(kernel).estimate() * sum(cycles(nest, target) for nest in kernel.nests)
 
 
 def _chunks(kernel: Kernel) -> Index:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
@@ -114,16 +113,32 @@ class EntryWriter:
     def _call(self, phase: Phase, number: int, is_first: Value, threads: Value) -> bool:
         """Call one kernel, and say whether a barrier follows."""
         writer, slot, function = self._writer, phase.slots[number], phase.functions[number]
-        with nullcontext() if slot.shared else writer.when(is_first):
+
+        def run(part: Value, parts: Value) -> None:
             if function is None:
                 assert slot.kernel.nests[0].call is not None
                 self._call_loops(slot.kernel.nests[0].call)
-            else:
-                team = [self._thread, threads if slot.shared else writer.constant(1), _FRAME]
-                names, types = listed(
-                    [*team, *map(self._pointer, function.buffers), *map(self._size, function.sizes)]
-                )
-                writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
+                return
+            buffers, sizes = map(self._pointer, function.buffers), map(self._size, function.sizes)
+            names, types = listed([part, parts, _FRAME, *buffers, *sizes])
+            writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
+
+        if not slot.shared:
+            with writer.when(is_first):
+                run(writer.constant(0), writer.constant(1))
+        elif slot.parts == 1:
+            run(self._thread, threads)
+        else:
+            each = writer.constant(slot.parts)
+            names, types = listed([_FRAME, writer.constant(number), self._thread, threads, each])
+            with writer.block("scf.while : () -> i64", "} do {"):
+                part = writer.effect(f"llvm.call @claim({names}) : ({types}) -> i64", "i64")
+                writer.line(f"scf.condition({writer.compare('sge', part, writer.constant(0))}) {part} : i64")
+            with writer.scope():
+                part = writer.fresh("i64")
+                writer.line(f"^claimed({part}: i64):")
+                run(part, writer.op("arith.muli", threads, each))
+                writer.line("scf.yield\n}")
         return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
 
     def _call_loops(self, call: Call) -> None:

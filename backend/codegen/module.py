@@ -10,12 +10,14 @@ from torchkiln.backend.codegen.fingerprint import fingerprint
 from torchkiln.backend.codegen.kernel import write_kernel
 from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
 from torchkiln.backend.codegen.probes import probes
-from torchkiln.backend.codegen.threads import BARRIER, write_launcher
+from torchkiln.backend.codegen.threads import BARRIER, CLAIM, write_launcher
 from torchkiln.backend.codegen.timeline import arrange
 from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.expr import loads
 from torchkiln.backend.graph.program import Kernel, Program
 from torchkiln.backend.runtime.frame import PREPARE, RUN, FrameLayout
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Signature
+from torchkiln.backend.schedules.panels import operands
 
 
 def write_module(
@@ -29,7 +31,7 @@ def write_module(
     kept = _kept_buffers(program)
     constants, constant_bytes = end_to_end(kept)
     written: dict[Hashable, tuple[str, list[int], list[int]]] = {}
-    parts = [BARRIER]
+    parts = [BARRIER, CLAIM]
     declarations: set[str] = set()
 
     def function(kernel: Kernel) -> KernelCall | None:
@@ -49,7 +51,7 @@ def write_module(
         return KernelCall(name, tuple(own.buffers[n] for n in buffers), tuple(own.sizes[n] for n in sizes))
 
     def phase(kernels: list[Kernel]) -> Phase:
-        slots = arrange(kernels)
+        slots = arrange(kernels, program.target)
         return Phase(slots, [function(kernel) for kernel in kernels], plan_workspace(slots))
 
     run, prepare = phase(program.kernels), phase(program.prepare_kernels)
@@ -93,7 +95,12 @@ def _kind(kernel: Kernel) -> str:
         return kinds[0]
     if "winograd" in kinds:
         return "winograd"
-    return "attention" if kinds.count("contraction") > 1 else "rows"
+    products = [nest for nest in kernel.nests if nest.panel]
+    if len(products) > 1 and not any(
+        read.buffer.fixed for nest in products for read in loads(operands(nest))
+    ):
+        return "attention"
+    return "chain" if products else "rows"
 
 
 def _nodes(kernel: Kernel) -> tuple[str, ...]:

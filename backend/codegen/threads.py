@@ -3,6 +3,7 @@
 from torchkiln.backend.runtime.frame import Word
 
 _SPINS_BEFORE_YIELDING = 2000
+_NEIGHBOURS = 4
 
 # libgomp's own barrier makes a system call each time. This one spins, and yields if it has to wait long.
 BARRIER = f"""
@@ -40,6 +41,41 @@ llvm.func internal @barrier(%frame: !llvm.ptr, %threads: i64) attributes {{no_in
 }}
 """
 
+# Gives the next part of a kernel, or -1: the thread's own parts first, then what its neighbours have left.
+# On shared machines cores run at different speeds, and an even split would wait for the slowest.
+CLAIM = f"""
+llvm.func internal @claim(%frame: !llvm.ptr, %kernel: i64, %thread: i64, %threads: i64, %each: i64) -> i64
+    attributes {{no_inline}} {{
+  %zero = llvm.mlir.constant(0 : i64) : i64
+  %one = llvm.mlir.constant(1 : i64) : i64
+  %none = llvm.mlir.constant(-1 : i64) : i64
+  %reach = llvm.mlir.constant({_NEIGHBOURS} : i64) : i64
+  %counters_at = llvm.getelementptr %frame[{Word.COUNTERS}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %stride_at = llvm.getelementptr %frame[{Word.COUNTER_STRIDE}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %counters = llvm.load %counters_at : !llvm.ptr -> !llvm.ptr
+  %stride = llvm.load %stride_at : !llvm.ptr -> i64
+  %tries = llvm.intr.umin(%threads, %reach) : (i64, i64) -> i64
+  llvm.br ^next(%zero : i64)
+^next(%try: i64):
+  %is_done = llvm.icmp "eq" %try, %tries : i64
+  llvm.cond_br %is_done, ^leave(%none : i64), ^ask
+^ask:
+  %ahead = llvm.add %thread, %try : i64
+  %owner = llvm.urem %ahead, %threads : i64
+  %row = llvm.mul %owner, %stride : i64
+  %place = llvm.add %row, %kernel : i64
+  %counter = llvm.getelementptr %counters[%place] : (!llvm.ptr, i64) -> !llvm.ptr, i64
+  %taken = llvm.atomicrmw add %counter, %one monotonic : !llvm.ptr, i64
+  %first = llvm.mul %owner, %each : i64
+  %part = llvm.add %first, %taken : i64
+  %is_free = llvm.icmp "ult" %taken, %each : i64
+  %again = llvm.add %try, %one : i64
+  llvm.cond_br %is_free, ^leave(%part : i64), ^next(%again : i64)
+^leave(%result: i64):
+  llvm.return %result : i64
+}}
+"""
+
 
 def write_launcher(name: str, threaded: bool) -> str:
     """The entry point itself. It runs the kernels in one parallel region of the caller's OpenMP pool."""
@@ -61,6 +97,12 @@ llvm.func @{name}(%frame: !llvm.ptr) {{
   %one = llvm.mlir.constant(1 : i64) : i64
   %threads_at = llvm.getelementptr %frame[{Word.THREADS}] : (!llvm.ptr) -> !llvm.ptr, i64
   %threads = llvm.load %threads_at : !llvm.ptr -> i64
+  %counters_at = llvm.getelementptr %frame[{Word.COUNTERS}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %bytes_at = llvm.getelementptr %frame[{Word.COUNTER_BYTES}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %counters = llvm.load %counters_at : !llvm.ptr -> !llvm.ptr
+  %bytes = llvm.load %bytes_at : !llvm.ptr -> i64
+  %blank = llvm.mlir.constant(0 : i8) : i8
+  "llvm.intr.memset"(%counters, %blank, %bytes) <{{isVolatile = false}}> : (!llvm.ptr, i8, i64) -> ()
   %several = llvm.icmp "sgt" %threads, %one : i64
   %worthwhile = llvm.mlir.constant({str(threaded).lower()}) : i1
   %parallel = llvm.and %several, %worthwhile : i1

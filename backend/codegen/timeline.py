@@ -3,32 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchkiln.backend.codegen.costs import instructions
+from torchkiln.backend.codegen.costs import work
 from torchkiln.backend.graph.buffer import Buffer, Role
 from torchkiln.backend.graph.program import Kernel
+from torchkiln.backend.target import Target
 
-# In scalar instructions. Less work than this is done before a barrier has been passed, or a pool woken.
-_WORTH_SHARING = 100_000
-_WORTH_WAKING = 1_000_000
+# In cycles. Less work than this is done before a barrier has been passed, or a pool woken.
+_WORTH_SHARING = 3_000
+_WORTH_WAKING = 25_000
+_SMALLEST_PART = 30_000
+_MOST_PARTS = 8
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A kernel's place in a call. Threads meet at a barrier wherever `epoch` changes."""
+    """A kernel's place in a call. Threads meet at a barrier wherever `epoch` changes.
+
+    Each thread's share of a `shared` kernel is cut into `parts`, which others take if they finish first.
+    """
 
     kernel: Kernel
     shared: bool
     epoch: int
+    parts: int
 
 
-def arrange(kernels: Sequence[Kernel]) -> list[Slot]:
-    work = [instructions(kernel) for kernel in kernels]
-    threaded = sum(work) >= _WORTH_WAKING or any(map(_is_dynamic, kernels))
+def arrange(kernels: Sequence[Kernel], target: Target) -> list[Slot]:
+    sizes = [work(kernel, target) for kernel in kernels]
+    threaded = sum(sizes) >= _WORTH_WAKING or any(map(_is_dynamic, kernels))
     slots, epoch = [], 0
     # For each buffer used since the last barrier, whether any thread but the first has used it so.
     read: dict[Buffer, bool] = {}
     written: dict[Buffer, bool] = {}
-    for kernel, size in zip(kernels, work, strict=True):
+    for kernel, size in zip(kernels, sizes, strict=True):
         divisible = all(nest.stores for nest in kernel.nests)
         shared = threaded and divisible and (size >= _WORTH_SHARING or _is_dynamic(kernel))
         reads, writes = (
@@ -42,7 +49,8 @@ def arrange(kernels: Sequence[Kernel]) -> list[Slot]:
             epoch, read, written = epoch + 1, {}, {}
         read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
         written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
-        slots.append(Slot(kernel, shared, epoch))
+        parts = min(_MOST_PARTS, int(size / target.cores / _SMALLEST_PART))
+        slots.append(Slot(kernel, shared, epoch, max(1, parts) if shared else 1))
     return slots
 
 

@@ -153,12 +153,18 @@ class Writer:
         return self.effect(text, result)
 
     @contextmanager
-    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
-        self.line(f"{opening} {{")
+    def scope(self) -> Iterator[None]:
+        """Values made inside are not offered for reuse after."""
         outside = len(self._visible)
         yield
         while len(self._visible) > outside:
             self._visible.popitem()
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(f"{opening} {{")
+        with self.scope():
+            yield
         self.line(closing)
 
     def when(self, condition: Value) -> AbstractContextManager[None]:

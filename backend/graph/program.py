@@ -56,7 +56,7 @@ class Call:
 class Nest:
     """For each point of `loops`: run the reductions over `reduced`, then make the stores.
 
-    A nest may instead hold one check, made at every point, or one call. `nodes` names the graph nodes
+    Layout may reorder the loops, unless `keeps_order` is set. A nest may instead hold one check, made at every point, or one call. `nodes` names the graph nodes
     that it computes. With a `condition`, it runs only if that holds. Without a `schedule` it is plain loops.
     """
 
@@ -67,6 +67,7 @@ class Nest:
     check: Check | None = None
     call: Call | None = None
     nodes: tuple[str, ...] = ()
+    keeps_order: bool = False
     panel: Panel | None = None
     schedule: Tiling | Sweep | None = None
     kind: str | None = None

@@ -3,32 +3,46 @@
 Softmax, normalisation and attention all become one kernel this way, with no pattern of their own.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load
+from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
 from torchkiln.backend.graph.index import ONE, Index, Var, product, total, unflatten
 from torchkiln.backend.graph.loops import digits, with_loops
 from torchkiln.backend.graph.program import Kernel, Nest, Program, Store, readers_of, writers_of
+from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.target import Target
 
-_LOOKAHEAD = 6
-_LONGEST_CHAIN = 12
-_CHUNKS_PER_CORE = 4
-_FEWEST_TILE_ROWS = 12
+_Costs = Callable[[Nest, int], float]
+
+_LOOKAHEAD = 10
+_SMALL_BYTES = 16 << 10
+# In cycles. Bytes are charged for being written and read back, beyond L1 and beyond L2.
+_BARRIER = 1500
+_CHUNK_OVERHEAD = 30
+_PER_BYTE_IN_L2 = 1 / 48
+_PER_BYTE_IN_L3 = 1 / 8
+_PER_WEIGHT_BYTE_REREAD = 1 / 40
 
 
 @dataclass(frozen=True)
 class _Chain:
-    """`links` are the buffers that pass between the nests, and `leading` each nest's loops over their rows."""
+    """`links` are the buffers that pass between the nests, and `leading` each one's loops over their rows.
+
+    `gain` is the cycles that cutting them into `count` chunks should save.
+    """
 
     nests: list[Nest]
     links: list[Buffer]
     leading: list[list[Var]]
     count: Index
+    gain: float = 0
 
 
 def one_kernel_each(program: Program) -> None:
@@ -38,57 +52,78 @@ def one_kernel_each(program: Program) -> None:
 
 def fuse_chunks(program: Program) -> None:
     readers, writers = readers_of(program.nests), writers_of(program.nests)
-    pending, kernels = program.nests[::-1], []
+    costs = functools.cache(lambda nest, parts: cycles(nest, program.target, parts))
+    pending, program.kernels = deque(program.nests), []
     while pending:
-        members, chain = [pending.pop()], None
-        passed: list[Nest] = []
-        while (
-            pending and len(passed) < _LOOKAHEAD and len(members) < _LONGEST_CHAIN and _may_join(members[0])
-        ):
-            nest = pending[-1]
-            written = {buffer for member in members for buffer in member.writes}
-            if written.isdisjoint(nest.reads + nest.writes):
-                passed.append(pending.pop())
-                continue
-            longer = _chain([*members, nest], writers, program.target) if _may_join(nest) else None
-            if longer is None:
-                break
-            # What was passed over needs nothing from the chain, so it can run first.
-            kernels += [Kernel((other,)) for other in passed]
-            members, chain, passed = longer.nests, longer, []
-            pending.pop()
-        pending += reversed(passed)
-        kernels.append(_chunked(chain, readers) if chain else Kernel(tuple(members)))
-    program.kernels = kernels
+        options = [
+            (_best_cut(chain, costs, program.target), passed) for chain, passed in _chains(pending, writers)
+        ]
+        chain, passed = max(options, key=lambda option: option[0].gain, default=(None, []))
+        if chain is None or chain.gain <= 0:
+            program.kernels.append(Kernel((pending.popleft(),)))
+            continue
+        # What was passed over needs nothing from the chain, so it can run first.
+        program.kernels += [*(Kernel((nest,)) for nest in passed), _chunked(chain, readers)]
+        for _ in chain.nests + passed:
+            pending.popleft()
+
+
+def _chains(nests: Iterable[Nest], writers: dict[Buffer, list[Nest]]) -> Iterator[tuple[_Chain, list[Nest]]]:
+    """Ever longer chains from the first nest, each with the unrelated nests that lie between its own."""
+    members: list[Nest] = []
+    passed: list[Nest] = []
+    for nest in itertools.islice(nests, _LOOKAHEAD):
+        written = {buffer for member in members for buffer in member.writes}
+        if members and written.isdisjoint(nest.reads + nest.writes):
+            passed.append(nest)
+            continue
+        members.append(nest)
+        read = {buffer for member in members for buffer in member.reads}
+        links = [buffer for member in members for buffer in member.writes if buffer in read]
+        if not _may_join(nest) or any(link.border or len(writers[link]) > 1 for link in links):
+            return
+        if len(members) > 1:
+            leading = [_leading_loops(member, links) for member in members]
+            yield _Chain(members[:], links, leading, ONE), passed[:]
+            if not all(leading) and sum(link.bytes.estimate() for link in links) > _SMALL_BYTES:
+                return
 
 
 def _may_join(nest: Nest) -> bool:
-    if not nest.stores or nest.kind == "pack" or nest.condition:
-        return False
-    # Each chunk would read all of a layer's weights again.
-    return not (nest.panel and any(isinstance(x, Load) and x.buffer.fixed for x in operands(nest)))
+    return bool(nest.stores) and nest.kind != "pack" and not nest.condition
 
 
-def _chain(nests: list[Nest], writers: dict[Buffer, list[Nest]], target: Target) -> _Chain | None:
-    read = {buffer for nest in nests for buffer in nest.reads}
-    links = [buffer for nest in nests for buffer in nest.writes if buffer in read]
-    if any(link.border or len(writers[link]) > 1 for link in links):
-        return None
-    leading = [_leading_loops(nest, links) for nest in nests]
-    counts = [
-        count
-        for count in _candidate_counts(leading)
-        if all(_cut(loops, count) is not None for loops in leading) and _keeps_tiles(nests, leading, count)
+def _best_cut(chain: _Chain, costs: _Costs, target: Target) -> _Chain:
+    counts = _candidate_counts(chain.leading)
+    cuts = [
+        replace(chain, count=n) for n in counts if all(_cut(loops, n) is not None for loops in chain.leading)
     ]
-    size = sum(link.bytes.estimate() for link in links)
-    enough = [count for count in counts if count.estimate() >= target.cores]
-    if not enough:
-        is_small = all((nest.points * nest.depth).estimate() * 4 <= target.l1_bytes for nest in nests)
-        return _Chain(nests, links, leading, ONE) if is_small else None
-    budget = target.l2_bytes // 4 if any(nest.panel for nest in nests) else target.l1_bytes // 2
-    wanted = max(_CHUNKS_PER_CORE * target.cores, size / budget)
-    count = min(enough, key=lambda count: (count.estimate() < wanted, abs(count.estimate() - wanted)))
-    return _Chain(nests, links, leading, count)
+    return max((replace(cut, gain=_gain(cut, costs, target)) for cut in cuts), key=lambda cut: cut.gain)
+
+
+def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
+    count, cores = max(1, chain.count.estimate()), target.cores
+
+    def passing(size: float, held: float) -> float:
+        beyond_l1 = _PER_BYTE_IN_L2 if held <= target.l2_bytes * 3 / 4 else _PER_BYTE_IN_L3
+        return size * beyond_l1 if held > target.l1_bytes / 2 else 0
+
+    size = sum(link.bytes.estimate() for link in chain.links)
+    # Between separate kernels, data often changes cores as well.
+    apart = size * _PER_BYTE_IN_L3 + _BARRIER * cores * (len(chain.nests) - 1)
+    together = passing(size, size / count) + _CHUNK_OVERHEAD * count * len(chain.nests)
+    for nest, loops in zip(chain.nests, chain.leading, strict=True):
+        rows = row_loops(nest) if nest.panel else []
+        parts = max(
+            1, product(part for var, part in _cut(loops, chain.count) or () if var in rows).estimate()
+        )
+        apart += costs(nest, 1)
+        together += costs(nest, parts)
+        reread = sum(read.buffer.bytes.estimate() for read in loads(operands(nest)[1:])) if rows else 0
+        if reread > target.l2_bytes / 4:
+            together += (parts - 1) * reread * _PER_WEIGHT_BYTE_REREAD
+    # Cores idle while the last chunks are finished.
+    return apart - together * (math.ceil(count / cores) * cores + 0.1 * (cores - 1)) / count
 
 
 def _leading_loops(nest: Nest, links: Sequence[Buffer]) -> list[Var]:
@@ -113,7 +148,7 @@ def _candidate_counts(leading: Sequence[Sequence[Var]]) -> list[Index]:
     counts = [product(var.extent for var in loops[:n]) for loops in leading for n in range(1, len(loops) + 1)]
     shared = math.gcd(*(product(var.extent for var in loops).static or 0 for loops in leading))
     small = [n for n in range(1, math.isqrt(shared) + 1) if shared % n == 0]
-    return list(dict.fromkeys([*counts, *map(Index.of, small), *(Index.of(shared // n) for n in small)]))
+    return list(dict.fromkeys([ONE, *counts, *map(Index.of, small), *(Index.of(shared // n) for n in small)]))
 
 
 def _cut(loops: Sequence[Var], count: Index) -> list[tuple[Var, Index]] | None:
@@ -130,15 +165,6 @@ def _cut(loops: Sequence[Var], count: Index) -> list[tuple[Var, Index]] | None:
         else:
             return None
     return parts if count == 1 else None
-
-
-def _keeps_tiles(nests: Sequence[Nest], leading: Sequence[Sequence[Var]], count: Index) -> bool:
-    for nest, loops in zip(nests, leading, strict=True):
-        rows = row_loops(nest) if nest.panel else []
-        parts = product(part for var, part in _cut(loops, count) or () if var in rows).estimate()
-        if parts > 1 and product(var.extent for var in rows).estimate() < _FEWEST_TILE_ROWS * parts:
-            return False
-    return True
 
 
 def _chunked(chain: _Chain, readers: dict[Buffer, list[Nest]]) -> Kernel:

@@ -58,7 +58,7 @@ def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
     read = source.indices[0] if source else None
     factors = factors_of(nest)
     columns = _columns(nest, factors, stored, target) if factors else []
-    if nest.kind == "winograd" or (factors and columns and not any(map(is_fixed, factors))):
+    if nest.keeps_order or (factors and columns and not any(map(is_fixed, factors))):
         loops = nest.loops
     else:
         loops = _by_stride(nest.loops, (read or stored) if updates else (stored or read))

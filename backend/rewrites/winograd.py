@@ -149,7 +149,7 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         return finished.rewritten(Rewriter({row: position(0, i, 0), column: position(1, j, 0)})).stores[0]
 
     def staged(loops: tuple[Var, ...], stores: list[Store]) -> Nest:
-        return Nest(loops, tuple(stores), nodes=nest.nodes, kind="winograd")
+        return Nest(loops, tuple(stores), nodes=nest.nodes, keeps_order=True, kind="winograd")
 
     taps = transform.of_weights([[tap(i, j) for j in range(3)] for i in range(3)])
     pixels = transform.of_image([[pixel(i, j) for j in side] for i in side])
@@ -173,6 +173,7 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         (channel,),
         sum_of_products(constant("f32", 0), *factors),
         nodes=nest.nodes,
+        keeps_order=True,
     )
     return [
         staged(

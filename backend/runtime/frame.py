@@ -29,6 +29,9 @@ class Word(IntEnum):
     WEIGHTS = 15  # the address of a table of the weights' addresses
     OWN_ADDRESS = 16  # the frame's; with the next word, which points here, it is the packed argument list
     ARGUMENT_TABLE = 17
+    COUNTERS = 18  # the address of a word for each thread and kernel: the parts of its share taken so far
+    COUNTER_STRIDE = 19  # words from one thread's counters to the next's
+    COUNTER_BYTES = 20
     # Threads spin on the barrier, so its words have cache lines of their own.
     ARRIVED = 24
     GENERATION = 32

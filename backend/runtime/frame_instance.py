@@ -15,6 +15,7 @@ from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import NUMPY_TYPES, KernelInfo, KernelProfile, Manifest, Shape
 from torchkiln.backend.runtime.openmp import find_pool
 
+_LINE_WORDS = 8
 _PROFILE_SECONDS = 0.05
 _PROFILE_CALLS = 25
 
@@ -22,7 +23,7 @@ _PROFILE_CALLS = 25
 class _Context:
     """A frame and its workspace, used by one call at a time and planned for one set of shapes."""
 
-    def __init__(self, words: int, threads: int, constants: int) -> None:
+    def __init__(self, words: int, threads: int, constants: int, kernels: int) -> None:
         self._memory = arena.allocate(8 * words)
         self.words = memoryview(self._memory).cast("q")
         address = self._memory.ctypes.data
@@ -36,6 +37,13 @@ class _Context:
             self.words[Word.LAUNCHER] = pool.launch
             self.words[Word.THREAD_NUMBER] = pool.thread_number
             self.words[Word.TEAM_SIZE] = pool.team_size
+        self.words[Word.END_KERNEL] = kernels
+        self.words[Word.COUNTER_STRIDE] = stride = -(-kernels // _LINE_WORDS) * _LINE_WORDS
+        self._counters = arena.allocate(8 * stride * threads)
+        self.words[Word.COUNTERS], self.words[Word.COUNTER_BYTES] = (
+            self._counters.ctypes.data,
+            self._counters.size,
+        )
         self.workspace = arena.allocate(0)
         self.shapes: list[Shape] | None = None
         self.result_shapes: list[Shape] = []
@@ -122,10 +130,9 @@ class FrameInstance(Instance):
                     ).copy()
                 yield kernel, values
 
-    def _new_context(self) -> _Context:
-        context = _Context(self._layout.words, self._threads, self._constants.ctypes.data)
-        context.words[Word.END_KERNEL] = len(self._manifest.kernels)
-        return context
+    def _new_context(self, kernels: int | None = None) -> _Context:
+        count = len(self._manifest.kernels) if kernels is None else kernels
+        return _Context(self._layout.words, self._threads, self._constants.ctypes.data, count)
 
     def _prepare(self, weights: list[Array]) -> None:
         for number, offset in self._manifest.copied_weights:
@@ -133,9 +140,8 @@ class FrameInstance(Instance):
                 weights[number].reshape(-1).view(np.uint8)
             )
         table = np.array([weight.ctypes.data for weight in weights], np.int64)
-        context = self._new_context()
+        context = self._new_context(self._manifest.preparation_kernels)
         context.words[Word.WEIGHTS] = table.ctypes.data
-        context.words[Word.END_KERNEL] = self._manifest.preparation_kernels
         # Checks on the inputs' sizes may fail here, where there are none. Preparation does not use them.
         self._plan(context.arguments)
         context.reserve(context.words[Word.PREPARE_BYTES])

@@ -17,6 +17,8 @@ from torchkiln.backend.target import Target
 # With this many tasks for each core, an uneven split costs little.
 _TASKS_PER_CORE = 12
 _PARTIAL_SUMS = 4
+_WINDOW_SUMS = 8
+_CACHE_LINE = 64
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_ROW = 11
 _CONTRACTION_UNROLL = 4
@@ -53,7 +55,12 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     tiles = math.ceil(count / height)
     rows = math.ceil(count / tiles) if all(var.extent.static is not None for var in loops) else height
     positions = tuple(map(nest.loops.index, loops))
-    tiling = Tiling(nest.panel, rows, positions, **_unrolling(nest, _CONTRACTION_UNROLL))
+    tiling = Tiling(nest.panel, rows, positions)
+    # Where rows overlap, unrolled steps would share loads, and holding on to those spills the sums.
+    if not (
+        loops and nest.reduced and isinstance(scalar, Load) and _slides(scalar, loops[-1], nest.reduced[-1])
+    ):
+        tiling = _unrolled(tiling, nest, _CONTRACTION_UNROLL)
 
     item, depth = ITEM_BYTES[vector.dtype], nest.depth.estimate()
     panels = _panel_count(nest, nest.panel)
@@ -67,7 +74,12 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     blocks = max(
         math.ceil(count * row_bytes / (target.l2_bytes // 2)), math.ceil(tasks / (outer * panels * 2))
     )
-    block = max(_share(tiles, blocks), min(tiles, 4))
+    if tasks > 1 and nest.loops[-1].extent.estimate() * depth < count * (
+        nest.loops[-1].extent.estimate() + row_bytes // item
+    ):
+        # The weights are the smaller part, so threads keep to their own rows, as their neighbours do.
+        blocks = math.ceil(blocks / target.cores) * target.cores
+    block = max(math.ceil(tiles / blocks), min(tiles, 4))
     streams = isinstance(vector, Load) and (vector.buffer.role is Role.CONSTANT or panels * block > 64)
     return replace(tiling, tiles=block, prefetch=streams)
 
@@ -115,19 +127,25 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
         or not nest.reduced
     ):
         return None
-    address, row = source.indices[0], nest.loops[-2]
-    step = address.stride(row)
-    strides = [(address.stride(var), var.extent.static) for var in nest.reduced]
-    if step is None or not any(
-        stride and size and step.exact_div(stride) in range(1, size) for stride, size in strides
-    ):
+    row, last = nest.loops[-2:]
+    if not any(_slides(source, row, var) for var in nest.reduced):
         return None
-    panel = Panel(lanes_for(nest.loops[-1].extent, source.dtype, target), 1)
+    lanes = lanes_for(last.extent, source.dtype, target)
+    # A whole cache line at a time, unless a long row of weights needs the registers.
+    is_wide = nest.reduced[-1].extent.estimate() <= 3 and (last.extent.static or 0) >= 2 * lanes
+    panel = Panel(lanes, 2 if is_wide and target.vector_bytes < _CACHE_LINE else 1)
     count = max(1, row.extent.estimate())
-    rows = math.ceil(count / math.ceil(count / 8))
+    rows = math.ceil(count / math.ceil(count * panel.vectors / _WINDOW_SUMS))
     outer = nest.points.estimate() // max(1, rows * nest.loops[-1].extent.estimate())
     panels = _share(_panel_count(nest, panel), math.ceil(tasks / max(1, outer)))
-    return Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels, **_unrolling(nest, 1))
+    return _unrolled(Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels), nest, 1)
+
+
+def _slides(read: Load, row: Var, step: Var) -> bool:
+    """Whether the next row reads what this one reads a few steps later."""
+    along, across = read.indices[0].stride(row), read.indices[0].stride(step)
+    steps = along.exact_div(across) if along and across else None
+    return steps is not None and 0 < (steps.static or 0) < min(step.extent.static or 0, _LARGEST_UNROLLED_ROW)
 
 
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
@@ -163,14 +181,14 @@ def _share(count: int, parts: int) -> int:
     return next((even for even in range(size, size * 2 // 3, -1) if count % even == 0), size)
 
 
-def _unrolling(nest: Nest, unroll: int) -> dict[str, int]:
+def _unrolled(tiling: Tiling, nest: Nest, unroll: int) -> Tiling:
     unrolled, steps = 0, 1
     for var in reversed(nest.reduced):
         limit = _LARGEST_UNROLLED_WINDOW if unrolled else _LARGEST_UNROLLED_ROW
         if var.extent.static is None or steps * var.extent.static > limit:
             break
         unrolled, steps = unrolled + 1, steps * var.extent.static
-    return {"unrolled": unrolled, "unroll": 1 if unrolled else unroll}
+    return replace(tiling, unrolled=unrolled, unroll=1 if unrolled else unroll)
 
 
 # The first that matches is taken. Each gets the nest, the target and the number of tasks to aim for.

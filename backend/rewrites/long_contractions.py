@@ -1,0 +1,61 @@
+"""Cuts a long contraction into parts whose operands fit in a core's cache, and adds the parts up after."""
+
+from dataclasses import replace
+
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer
+from torchkiln.backend.graph.contraction import factors_of
+from torchkiln.backend.graph.expr import Accumulator, Rewriter, accumulator, apply, constant, load
+from torchkiln.backend.graph.fixed import is_fixed
+from torchkiln.backend.graph.index import Index, Var, product
+from torchkiln.backend.graph.program import Nest, Program, Reduction, Store
+from torchkiln.backend.target import Target
+
+_SHORTEST_PART = 512
+_MOST_PARTS = 16
+# A block of this many rows repays each read of a panel.
+_BLOCK_ROWS = 64
+_LARGEST_PARTIAL_BYTES = 8 << 20
+
+
+def split_long_contractions(program: Program) -> None:
+    program.nests = [
+        part for nest in program.nests for part in _split(nest, _part_count(nest, program.target))
+    ]
+
+
+def _part_count(nest: Nest, target: Target) -> int:
+    factors, depth, points = factors_of(nest), nest.depth.static, nest.points.static
+    if factors is None or len(nest.reduced) != 1 or not depth or not points or nest.is_fixed:
+        return 1
+    data, weight = sorted(factors, key=is_fixed)
+    if not is_fixed(weight) or weight.free <= data.free:
+        return 1
+    item = ITEM_BYTES[data.dtype]
+    rows = min(_BLOCK_ROWS, product(var.extent for var in nest.loops if var not in weight.free).estimate())
+    for count in range(1, min(_MOST_PARTS, depth // _SHORTEST_PART) + 1):
+        if depth % count == 0 and rows * depth // count * item <= target.l2_bytes // 2:
+            return count if count * points * item <= _LARGEST_PARTIAL_BYTES else 1
+    return 1
+
+
+def _split(nest: Nest, count: int) -> list[Nest]:
+    if count == 1:
+        return [nest]
+    (reduction,), (whole,) = nest.reductions, nest.reduced
+    dtype, part, step = reduction.initial.dtype, Var(count), Var(whole.extent // count)
+    partial = Buffer(dtype, (part.extent, *(var.extent for var in nest.loops)))
+    where = [var.index for var in nest.loops]
+    update = Rewriter({whole: part.index * step.extent + step.index})(reduction.update)
+    multiply = Nest(
+        (part, *nest.loops),
+        (Store(load(partial, part.index, *where), accumulator(dtype)),),
+        (step,),
+        (Reduction(constant(dtype, 0), update),),
+        nodes=nest.nodes,
+        keeps_order=True,
+    )
+    total = reduction.initial
+    for number in range(count):
+        total = apply("arith.addf", total, load(partial, Index.of(number), *where))
+    finish = nest.rewritten(Rewriter(before=lambda expr: total if isinstance(expr, Accumulator) else None))
+    return [multiply, replace(finish, reduced=(), reductions=())]

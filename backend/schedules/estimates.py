@@ -1,0 +1,33 @@
+"""Rough costs of nests, in cycles of one core."""
+
+import math
+
+from torchkiln.backend.graph.expr import Apply, Expr, walk
+from torchkiln.backend.graph.index import product
+from torchkiln.backend.graph.program import Nest
+from torchkiln.backend.graph.scalar_ops import LIBM
+from torchkiln.backend.schedules.panels import most_rows, row_loops, tile_cycles
+from torchkiln.backend.target import Target
+
+_INSTRUCTIONS_PER_FUNCTION = 16
+_INSTRUCTIONS_PER_CYCLE = 3
+
+
+def cycles(nest: Nest, target: Target, row_parts: int = 1) -> float:
+    """`row_parts` is the number of pieces that a contraction's rows are cut into before they are tiled."""
+    points, depth = nest.points.estimate(), nest.depth.estimate()
+    finishing = _instructions([store.value for store in nest.stores]) + len(nest.stores)
+    per_vector = _INSTRUCTIONS_PER_CYCLE * target.vector_bytes / 4
+    if nest.panel is None:
+        updating = _instructions([reduction.update for reduction in nest.reductions])
+        return points * (depth * updating + finishing) / per_vector
+    vectors = nest.panel.vectors
+    rows = max(1, math.ceil(product(var.extent for var in row_loops(nest)).estimate() / row_parts))
+    per_row = tile_cycles(most_rows(vectors, target), rows, vectors) / rows
+    return points * (depth * per_row / nest.panel.width + finishing / per_vector)
+
+
+def _instructions(roots: list[Expr]) -> int:
+    return sum(
+        _INSTRUCTIONS_PER_FUNCTION if isinstance(e, Apply) and e.op in LIBM else 1 for e in walk(roots)
+    )
