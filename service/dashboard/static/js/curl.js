@@ -11,7 +11,7 @@ const plainJson = (value) =>
 
 function curl(path, ...flags) {
   const authorization = apiKey() ? ['-H "Authorization: Bearer $TORCHKILN_API_KEY"'] : [];
-  return [`curl -sS ${quoted(location.origin + path)}`, ...authorization, ...flags].join(" \\\n  ");
+  return ["curl -sS", ...authorization, ...flags, quoted(location.origin + path)].join(" \\\n  ");
 }
 
 export function repeatCommand(run) {

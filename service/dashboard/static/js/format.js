@@ -2,18 +2,16 @@
 
 export const MISSING = "–";
 
-const SPECIAL = { NaN: "NaN", Infinity: "∞", "-Infinity": "−∞" };
-const withMinus = (text) => text.replaceAll("-", "−");
 const isMissing = (value) => value === null || value === undefined;
 
 /** A measurement, to a few significant digits. */
 export function number(value, digits = 3) {
   if (isMissing(value)) return MISSING;
   const x = Number(value);
-  if (!Number.isFinite(x)) return SPECIAL[String(x)];
+  if (!Number.isFinite(x)) return String(x);
   if (x === 0) return "0";
-  if (Math.abs(x) >= 1e-3 && Math.abs(x) < 1e6) return withMinus(String(Number(x.toPrecision(digits))));
-  return withMinus(x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e"));
+  if (Math.abs(x) >= 1e-3 && Math.abs(x) < 1e6) return String(Number(x.toPrecision(digits)));
+  return x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
 }
 
 export const isFloat = (dtype) => dtype.includes("float");
@@ -22,7 +20,7 @@ export const isFloat = (dtype) => dtype.includes("float");
 export function element(value, dtype) {
   if (dtype === "bool") return Number(value) ? "True" : "False";
   if (isFloat(dtype)) return number(value, dtype === "float64" ? 17 : 9);
-  return withMinus(String(value));
+  return String(value);
 }
 
 export const count = (value) => (isMissing(value) ? MISSING : value.toLocaleString("en-US"));
@@ -33,13 +31,16 @@ export const shape = (sizes) => (sizes.length ? `[${sizes.join(", ")}]` : "scala
 
 export function percent(share) {
   if (isMissing(share)) return MISSING;
-  return share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share < 1 && share > 0.99) return ">99%";
+  return `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
 }
 
 export function milliseconds(ms) {
   if (isMissing(ms)) return MISSING;
+  if (ms === 0) return "0";
   if (ms >= 1000) return `${number(ms / 1000)} s`;
-  return ms < 1 && ms > 0 ? `${number(ms * 1000)} µs` : `${number(ms)} ms`;
+  return ms < 1 ? `${number(ms * 1000)} µs` : `${number(ms)} ms`;
 }
 
 export const seconds = (value) => (isMissing(value) ? MISSING : milliseconds(value * 1000));
@@ -50,10 +51,11 @@ export function bytes(size) {
   return `${number(size / 1000 ** power)} ${units[power]}`;
 }
 
-export function date(timestamp) {
+export function date(timestamp, { precise = false } = {}) {
   const moment = new Date(timestamp);
   const year = moment.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
-  return moment.toLocaleString(undefined, { year, month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+  const time = { hour: "2-digit", minute: "2-digit", second: precise ? "2-digit" : undefined };
+  return moment.toLocaleString(undefined, { year, month: "short", day: "numeric", ...time });
 }
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");

@@ -15,11 +15,12 @@ function parityRegression(run, before) {
 function speedRegression(run, before) {
   const slowdown = run.compiled_ms / before.compiled_ms;
   const real = run.compiled_p05_ms > before.compiled_p95_ms && before.speedup / run.speedup >= SLOWDOWN;
-  return real && slowdown >= SLOWDOWN ? `${format.ratio(slowdown)} as slow` : null;
+  if (!real || slowdown < SLOWDOWN) return null;
+  return `${format.ratio(slowdown)} as slow${run.overlapped ? ", on a busy machine" : ""}`;
 }
 
 const hasEnded = (run) => run.status === "done" || run.status === "failed";
-const isTimedFairly = (run) => run.speedup !== null && !run.overlapped;
+const isTimed = (run) => run.speedup !== null;
 
 /** For runs oldest first, a map from the id of each that regressed to `{text, since}`. */
 function find(runs, judge) {
@@ -37,5 +38,5 @@ function find(runs, judge) {
 
 export const findRegressions = (runs) => ({
   parity: find(runs.filter(hasEnded), parityRegression),
-  speed: find(runs.filter(isTimedFairly), speedRegression),
+  speed: find(runs.filter(isTimed), speedRegression),
 });

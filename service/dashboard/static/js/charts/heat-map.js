@@ -4,6 +4,10 @@ import { chart } from "./chart.js";
 import { key, label, series, xAxis, yTitle } from "./marks.js";
 import { extent, linear } from "./scales.js";
 
+// A few failing blocks are drawn larger than life, to be found at a glance.
+const FEW_FAILING = 20;
+const FAILING_CELL_PX = 9;
+
 /** The index, along every axis but the last, of a row of the output seen as a matrix. */
 function leadingIndex(row, shape) {
   const index = [];
@@ -15,7 +19,7 @@ function leadingIndex(row, shape) {
 }
 
 function describe(cell, map, shape) {
-  const corner = (row, column) => format.shape(shape.length ? [...leadingIndex(row, shape), column] : []);
+  const corner = (row, column) => format.shape([...leadingIndex(row, shape), column]);
   const first = corner(cell.row * map.rows_per_cell, cell.column * map.columns_per_cell);
   const last = corner(
     Math.min((cell.row + 1) * map.rows_per_cell, map.rows) - 1,
@@ -25,7 +29,7 @@ function describe(cell, map, shape) {
   return `${first === last ? first : `${first} to ${last}`}\nLargest finite error ${format.number(cell.error)}${outside}`;
 }
 
-function failingCell(x, y, width = 10, height = 10) {
+function failingCell(x, y, width = FAILING_CELL_PX, height = FAILING_CELL_PX) {
   const arm = Math.min(width, height, 14) / 3.5;
   return [
     svg("rect.solid.cell", { x: x - width / 2, y: y - height / 2, width, height }),
@@ -39,10 +43,11 @@ export function errorHeatMap(map, shape) {
   );
   // Failing blocks are drawn apart, so that one huge error does not wash out the pattern in the rest.
   const passing = cells.filter((cell) => cell.error > 0 && !cell.mismatched);
+  const failing = cells.filter((cell) => cell.mismatched);
   const [, largest] = extent(passing.map((cell) => cell.error));
   const legend = [
     passing.length > 0 && h("span", "0", h("span.ramp"), format.number(largest, 2)),
-    cells.some((cell) => cell.mismatched) && key("fail", failingCell, "Outside the tolerance"),
+    failing.length > 0 && key("fail", failingCell, "Outside the tolerance"),
   ];
   const rowTitle = shape.length > 2 ? `Axes 0 to ${shape.length - 2}, flattened` : shape.length === 2 ? "Axis 0" : "";
 
@@ -55,15 +60,17 @@ export function errorHeatMap(map, shape) {
       const opacity = 0.1 + (0.9 * cell.error) / largest;
       return svg("rect.solid.cell", { x: x - width / 2, y: y - height / 2, width, height, opacity });
     };
+    const least = failing.length <= FEW_FAILING ? FAILING_CELL_PX : 0;
+    const crossed = ({ x, y }) => failingCell(x, y, Math.max(width, least), Math.max(height, least));
     const columns = linear([-0.5, across * map.columns_per_cell - 0.5], [box.left, box.right], { whole: true });
     const rows = linear([-0.5, down * map.rows_per_cell - 0.5], [box.top, box.bottom], { whole: true });
     return {
       marks: [
         svg("rect.band", { x: box.left, y: box.top, width: width * across, height: height * down }),
         series("data", passing.map(shaded)),
-        series("fail", cells.filter((cell) => cell.mismatched).map((cell) => failingCell(centre(cell).x, centre(cell).y, width, height))),
+        series("fail", failing.map(centre).map(crossed)),
         rowTitle && [rows.ticks(4).map((tick) => label(box.left - 6, rows(tick) + 4, format.compact(tick), "end")), yTitle(box, rowTitle)],
-        xAxis(box, columns, format.compact, shape.length ? `Axis ${shape.length - 1}` : "The one element", 50),
+        xAxis(box, columns, format.compact, `Axis ${shape.length - 1}`, 50),
       ],
       points: cells.filter((cell) => cell.error || cell.mismatched).map((cell) => ({ ...centre(cell), tip: describe(cell, map, shape) })),
     };

@@ -11,7 +11,7 @@ export function bins({ edges, counts }, x, y, baseline) {
     const [low, high] = edges.slice(index, index + 2);
     const [left, top] = [x(low), Math.min(y(count), baseline - 1)];
     const width = x(high) - left;
-    const bar = svg("rect.solid", { x: left, y: top, width: Math.max(width - 1, 1), height: baseline - top });
+    const bar = svg("rect.solid", { x: left, y: top, width: Math.max(width - 1, 2), height: baseline - top });
     return { low, high, count, bar, x: left + width / 2, y: top };
   });
 }
@@ -19,14 +19,14 @@ export function bins({ edges, counts }, x, y, baseline) {
 /** Both axes are logarithmic, so one wrong element among millions still shows. */
 export function errorHistogram(histogram, atol) {
   const { edges, counts } = histogram;
-  const legend = [key("data", square, "Elements that differ"), atol > 0 && key("guide", dash, "Always within tolerance")];
+  const legend = [key("data", square, "Elements that differ"), atol > 0 && key("guide", dash, "Smallest tolerance")];
   const marked = atol > 0 ? [atol] : [];
   return chart({ name: "Histogram of absolute errors", legend }, (box) => {
     const x = logarithmic([Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)], [box.left, box.right]);
     // The axis starts above the baseline, so that a count of one has a bar.
     const y = logarithmic([1, Math.max(...counts)], [box.bottom - 14, box.top]);
     const drawn = bins(histogram, x, y, box.bottom);
-    const limit = (at) => [rule("dashed", x(at), box.top, x(at), box.bottom), label(x(at) - 4, box.top - 2, "←", "end")];
+    const limit = (at) => rule("dashed", x(at), box.top, x(at), box.bottom);
     return {
       marks: [
         yAxis(box, y, format.compact, "Elements"),
@@ -44,7 +44,7 @@ export function errorHistogram(histogram, atol) {
 
 /** One labelled row for each `{name, kind, latency}`, on a shared time axis. */
 export function latencyHistograms(sides) {
-  const ROW_PX = 86;
+  const ROW_PX = 84;
   const ends = sides.flatMap(({ latency }) => [latency.p95, ...latency.histogram.edges]);
   const frame = { name: "Latency distributions", height: sides.length * ROW_PX + 48, margin: { left: 14, right: 24 } };
   return chart(frame, (box) => {
@@ -55,9 +55,9 @@ export function latencyHistograms(sides) {
       const drawn = bins(latency.histogram, x, y, baseline);
       const [median, p05, p95] = [latency.median, latency.p05, latency.p95].map(format.milliseconds);
       const marks = [
-        series(kind, label(box.left, baseline - ROW_PX + 20, name, "start", "callout"), drawn.map(({ bar }) => bar)),
         label(box.right, baseline - ROW_PX + 20, `median ${median} · 90% in ${p05} to ${p95}`, "end"),
         series("guide", rule("dashed", x(latency.median), baseline - ROW_PX + 26, x(latency.median), baseline)),
+        series(kind, label(box.left, baseline - ROW_PX + 20, name, "start", "callout"), drawn.map(({ bar }) => bar)),
         rule("axis", box.left, baseline, box.right, baseline),
       ];
       const tip = (bin) => `${name}: ${format.plural(bin.count, "call")}\n${[bin.low, bin.high].map(format.milliseconds).join(" to ")}`;

@@ -1,11 +1,11 @@
 import { json } from "../api.js";
 import { h } from "../dom.js";
 import { navigate } from "../router.js";
+import { submitExample } from "../submit.js";
 import { runPage } from "../urls.js";
 import { card } from "./blocks.js";
 import { attempt } from "./dialog.js";
 import { icon } from "./icon.js";
-import { submitExample } from "../submit.js";
 
 /** The bundled models, each a button that runs it with `readOptions()`. */
 export async function examplesCard(signal, readOptions = () => ({})) {

@@ -6,7 +6,7 @@ import { comparePage, runPage } from "../urls.js";
 import { runBadge } from "./outcome.js";
 
 export const runLink = (run, label = run.name) => h("a.name", { href: runPage(run.id), "data-key": run.id }, label);
-export const timestamp = (moment) => h("time", { datetime: moment }, format.date(moment));
+export const timestamp = (moment, style) => h("time.nowrap", { datetime: moment }, format.date(moment, style));
 
 export const COLUMNS = {
   verdict: { title: "Verdict", cell: runBadge },
@@ -38,7 +38,7 @@ export function comparePicker() {
       else ticked.delete(run.id);
       describe();
     };
-    const label = `Select ${run.name} of ${format.date(run.created_at)}`;
+    const label = `Select ${run.name} of ${format.date(run.created_at, { precise: true })}`;
     return h("input", { type: "checkbox", "aria-label": label, "data-key": run.id, checked: ticked.has(run.id), onchange });
   }
 

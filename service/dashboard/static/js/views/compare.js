@@ -35,7 +35,7 @@ const ROWS = [
 export async function compareView({ query, signal }) {
   const load = (id) => (id ? json(runResource(id), { signal }) : null);
   const [a, b, recent] = await Promise.all([load(query.a), load(query.b), json("/v1/runs?limit=100", { signal })]);
-  const choices = new Map([...recent.runs, a, b].filter(Boolean).map((run) => [run.id, `${run.name} · ${format.date(run.created_at)}`]));
+  const choices = new Map([...recent.runs, a, b].filter(Boolean).map((run) => [run.id, `${run.name} · ${format.date(run.created_at, { precise: true })}`]));
   const onchange = () => navigate(comparePage(...pickers.map((picker) => picker.value)));
   const pickers = ["a", "b"].map((name) => select({ name, onchange }, [["", "Choose a run"], ...choices], query[name]));
   const prompt = empty("Choose two runs", "Pick recent ones above, or tick any two in the list of runs and press Compare.");

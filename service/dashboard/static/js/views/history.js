@@ -14,7 +14,7 @@ import { comparePage, historyPage, url } from "../urls.js";
 const RUNS_OF_ONE_MODEL = 200;
 const RUNS_OF_ALL_MODELS = 500;
 
-const regressionBadge = (label) => badge({ label, tone: "fail", symbol: "down" });
+const regressionBadge = (label) => badge({ label, tone: "fail", symbol: "warning" });
 
 export async function historyView({ query: { name, model_id }, signal }) {
   const one = Boolean(name || model_id);
@@ -59,7 +59,7 @@ function oneModel({ runs, next }) {
     h("div.row", regressionsOf(run).map(({ text, since }) => h("a", { href: comparePage(since.id, run.id) }, regressionBadge(text))));
   const columns = [
     picker.column,
-    { title: "Run", kind: "nowrap", cell: (run) => runLink(run, timestamp(run.created_at)) },
+    { title: "Run", kind: "nowrap", cell: (run) => runLink(run, timestamp(run.created_at, { precise: true })) },
     COLUMNS.verdict,
     { title: "Regression", cell: changes },
     COLUMNS.error,

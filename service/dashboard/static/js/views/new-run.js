@@ -20,8 +20,8 @@ export async function newRunView({ signal }) {
     { onsubmit: submit },
     h(
       "div.dropzones",
-      dropzone({ name: "model", label: "Model file", help: "Drop or choose a torch.export, TorchScript or FX file", required: true }),
-      dropzone({ name: "inputs", label: "Inputs file (optional)", help: ".npz, .npy, safetensors, JSON or torch.save" }),
+      dropzone({ name: "model", label: "Drop or choose a model", help: "torch.export, TorchScript or FX", required: true }),
+      dropzone({ name: "inputs", label: "Add inputs (optional)", help: ".npz, .npy, safetensors, JSON or torch.save" }),
     ),
     optionFields(),
     feedback,

@@ -104,7 +104,7 @@ function runsTable(runs, state, picker) {
     COLUMNS.latency,
     sortable("created", { title: "Date", kind: "number muted", cell: (run) => timestamp(run.created_at) }),
   ];
-  return h("div.card.flush", table("Runs", columns, runs));
+  return h("div.card.flush.run-list", table("Runs", columns, runs));
 }
 
 function pager({ runs, next }, state) {

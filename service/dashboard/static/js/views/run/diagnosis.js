@@ -6,7 +6,6 @@ import { OUTCOMES } from "../../components/outcome.js";
 import { problem } from "../../components/problem.js";
 import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
-import { refresh } from "../../router.js";
 import { runResource } from "../../urls.js";
 import { layerSections, nodeAnchor } from "./layers.js";
 
@@ -25,13 +24,12 @@ export async function diagnosisTab(run, { signal }) {
   const resource = runResource(run.id, "/diagnosis");
   if (run.diagnosed) return findings(await json(resource, { signal }), resource);
 
-  const panel = h("div");
+  const panel = h("div.page");
   async function diagnose() {
     const cost = h("p", `${METHOD} It takes a few times as long as the run did.`);
     fill(panel, banner({ ...OUTCOMES.running, title: "Diagnosing…", role: "status" }, cost));
     try {
-      await json(resource, { method: "POST", signal });
-      refresh();
+      fill(panel, findings(await json(resource, { method: "POST", signal }), resource));
     } catch (error) {
       fill(panel, problem("The diagnosis ended in an error", error, h("button", { onclick: diagnose }, "Try again")));
     }
@@ -59,7 +57,7 @@ function divergenceCard({ first_divergence: first, method, input }, index) {
   return card(
     { title: "The first divergence", level: "h2" },
     facts(
-      ["Operation", [h("a", { href: `#${nodeAnchor(index)}` }, first.node), ` (${first.op})`]],
+      ["Operation", [index < 0 ? first.node : h("a", { href: `#${nodeAnchor(index)}` }, first.node), ` (${first.op})`]],
       ["Module", first.module],
       ["Source", first.source && h("code", first.source)],
       ["Error", `${format.number(max_abs_error)} (${format.number(max_rel_error)} relative); ${format.plural(mismatched, "element")} outside the tolerance`],

@@ -8,6 +8,7 @@ import * as format from "../../format.js";
 
 const OPERATIONS_PER_GROUP = 4;
 const FEW_OPERATIONS = 30;
+const UNITS = "Accumulated and added errors are the worst relative ones. Distances to float64 are root mean squares.";
 
 export const nodeAnchor = (index) => `operation-${index}`;
 
@@ -26,7 +27,7 @@ export function layerSections(reported, first, details) {
   return [
     card({ title: "Error by layer", caption, level: "h2" }, layerErrors({ nodes, groups, first, open })),
     details,
-    section("By module", h("div.card.flush.dense", groups.map((group) => moduleGroup(group, anchors, nodes.length <= FEW_OPERATIONS)))),
+    section("By module", h("p.muted.small", UNITS), h("div.card.flush.dense", groups.map((group) => moduleGroup(group, anchors, nodes.length <= FEW_OPERATIONS)))),
     lines.length > 0 && section("By source line", [...Map.groupBy(lines, (line) => line.file)].map(sourceFile)),
   ];
 }
@@ -71,7 +72,7 @@ function moduleGroup({ name, members }, anchors, open) {
     { title: "Source", kind: "wraps", cell: source },
   ];
   const holdsFirst = members.some((node) => node.isFirst);
-  const figures = `${format.plural(members.length, "operation")} · adds up to ${format.number(largest(members, "local"), 2)}`;
+  const figures = `${format.plural(members.length, "operation")} · largest added ${format.number(largest(members, "local"), 2)}`;
   return h(
     "details.module",
     { open: open || holdsFirst },
@@ -89,8 +90,8 @@ function sourceFile([file, lines]) {
   const columns = [
     { title: "Line", kind: "number muted mono tight", cell: (line) => line.line },
     { title: "Code", kind: "prose", cell: (line) => h("span.row", h("code", line.text), holdsFirst(line) && firstBadge()) },
-    { title: "Makes", kind: "number", cell: operations },
-    { title: "Adds up to", kind: "number", cell: (line) => format.number(largest(line.members, "local")) },
+    { title: "Compiles to", kind: "number", cell: operations },
+    { title: "Largest added", kind: "number", cell: (line) => format.number(largest(line.members, "local")) },
   ];
   const attributes = (line) => ({ id: line.anchor, tabindex: -1, class: holdsFirst(line) && "marked tone-fail" });
   const sorted = lines.toSorted((a, b) => a.line - b.line);

@@ -1,5 +1,4 @@
 // One output's errors, drawn from the summary that the server made of it.
-import { noChart } from "../../charts/chart.js";
 import { errorHeatMap } from "../../charts/heat-map.js";
 import { errorHistogram } from "../../charts/histogram.js";
 import { parityScatter } from "../../charts/scatter.js";
@@ -16,22 +15,23 @@ export function outputDetail(result) {
   const dtype = compiled?.dtype ?? "float32";
   const about = aboutCard(result, dtype);
   if (!result.elements || !summary) return about;
-  const worst = summary.worst.length > 0 && worstCard(summary.worst, dtype);
-  return [result.elements > 1 && charts(result, dtype), h("div.columns.wide", about, worst)];
+  const drawn = result.elements > 1 ? charts(result, dtype) : [];
+  if (!summary.worst.length) return h("div.columns.wide", about, drawn);
+  return [drawn.length > 0 && h("div.columns", drawn), h("div.columns.wide", about, worstCard(summary.worst, dtype))];
 }
 
+/** Those of the three charts that have anything to show. */
 function charts({ summary, compiled, elements, atol }, dtype) {
   const { histogram, scatter, heat_map: map, exact, non_finite: nonFinite } = summary;
   const shape = compiled?.shape ?? [map.rows, map.columns];
-  const identical = exact ? `Every ${nonFinite ? "finite " : ""}element is exactly equal.` : "No element is finite on both sides.";
   const tally = `${format.percent(exact / elements)} exactly equal${nonFinite ? `; ${format.count(nonFinite)} not finite` : ""}.`;
-  const sample = scatter.eager.length < elements - nonFinite ? `A sample of ${scatter.eager.length}, with the worst.` : "Every finite element.";
-  return h(
-    "div.columns",
-    card({ title: "Error histogram", caption: tally }, histogram.counts.length ? errorHistogram(histogram, atol) : noChart(identical)),
-    card({ title: "Compiled against eager", caption: sample }, scatter.eager.length ? parityScatter(scatter, dtype) : noChart(identical)),
-    card({ title: "Where errors lie", caption: "The largest error in each block." }, summary.worst.length ? errorHeatMap(map, shape) : noChart(identical)),
-  );
+  const sampled = scatter.eager.length < elements - nonFinite;
+  const sample = sampled ? `A sample of ${scatter.eager.length}, with the worst.` : "Every finite element.";
+  return [
+    histogram.counts.length && card({ title: "Error histogram", caption: tally }, errorHistogram(histogram, atol)),
+    scatter.eager.length && card({ title: "Compiled against eager", caption: sample }, parityScatter(scatter, dtype)),
+    summary.worst.length && card({ title: "Where errors lie", caption: "The largest in each block." }, errorHeatMap(map, shape)),
+  ].filter(Boolean);
 }
 
 function aboutCard(result, dtype) {

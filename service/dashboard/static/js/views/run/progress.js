@@ -15,7 +15,6 @@ const POLL_MS = 300;
 const STAGES = {
   load: "Load the model",
   inputs: "Read the inputs",
-  eager: "Run in eager PyTorch",
   capture: "Capture the graph",
   import: "Import to TOSA",
   compile: "Compile to native code",

@@ -2,15 +2,16 @@
 import { noChart } from "../../charts/chart.js";
 import { latencyHistograms } from "../../charts/histogram.js";
 import { meter } from "../../charts/marks.js";
-import { card, notes, section } from "../../components/blocks.js";
+import { card, section } from "../../components/blocks.js";
 import { table } from "../../components/table.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 
+const SLOWEST_STAGES = 7;
+
 export function speedSection({ timing, lowering, profile }) {
   return section(
     "Speed",
-    notes(timing.overlapped ? ["Other work used the cores during timing, so these figures are less sure."] : []),
     h("div.columns.wide", latencyCard(timing), compileCard(timing, lowering)),
     profileCard(profile),
   );
@@ -27,10 +28,14 @@ function latencyCard({ compiled_ms, eager_ms, samples, threads, cpu }) {
 }
 
 function compileCard({ compile_stages: stages }, { tosa, direct, plain_loops }) {
-  const longest = Math.max(...stages.map((stage) => stage.seconds));
-  const row = ({ stage, seconds }) => [h("span", stage), meter("data", seconds / longest), h("span.number", format.seconds(seconds))];
+  const ranked = stages.toSorted((a, b) => b.seconds - a.seconds);
+  const quick = ranked.slice(SLOWEST_STAGES);
+  const row = ({ stage, seconds }) => [h("span", stage), meter("data", seconds / ranked[0].seconds), h("span.number", format.seconds(seconds))];
   const caption = `${format.plural(tosa, "operation")} through TOSA, ${direct} directly to Linalg; ${format.plural(plain_loops, "kernel")} in plain loops.`;
-  return card({ title: "Compile time by stage", caption }, h("div.bars.small", stages.map(row)));
+  const bars = (isQuick) => h("div.bars", stages.filter((stage) => quick.includes(stage) === isQuick).map(row));
+  const total = format.seconds(quick.reduce((sum, stage) => sum + stage.seconds, 0));
+  const rest = h("details.small", h("summary.muted", `${format.plural(quick.length, "quicker stage")}, ${total} in all`), bars(true));
+  return card({ title: "Compile time by stage", caption }, bars(false), quick.length > 0 && rest);
 }
 
 function profileCard(profile) {
