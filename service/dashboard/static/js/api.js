@@ -9,7 +9,10 @@ export class ApiError extends Error {
 }
 
 const unreachable = () =>
-  new ApiError(0, { error: "The server did not answer.", hint: "Check that it is still running, then try again." });
+  new ApiError(0, {
+    error: "The server did not answer.",
+    hint: "Check that it is still running, then try again.",
+  });
 
 function refusal(status, body) {
   try {
@@ -36,7 +39,9 @@ const LONG_INTEGER = /[:,[]-?\d{16,}[,\]}]/;
 
 /** An integer that a double would round, as int64 outputs can be, stays a string of its digits. */
 const keepDigits = (_, value, context) =>
-  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value;
+  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source)
+    ? context.source
+    : value;
 
 export async function json(path, options) {
   const body = await text(path, options);

@@ -7,7 +7,10 @@ const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
 /** JSON in printable ASCII, so that a name cannot hide part of the command or steer a terminal. */
 const plainJson = (value) =>
-  JSON.stringify(value).replace(/[^ -~]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  JSON.stringify(value).replace(
+    /[^ -~]/g,
+    (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
 
 function curl(path, ...flags) {
   const authorization = apiKey() ? ['-H "Authorization: Bearer $TORCHKILN_API_KEY"'] : [];
@@ -16,7 +19,12 @@ function curl(path, ...flags) {
 
 export function repeatCommand(run) {
   const options = plainJson(repeatOptions(run));
-  if (run.example) return curl(exampleRuns(run.example), "-H 'Content-Type: application/json'", `--data-raw ${quoted(options)}`);
+  if (run.example)
+    return curl(
+      exampleRuns(run.example),
+      "-H 'Content-Type: application/json'",
+      `--data-raw ${quoted(options)}`,
+    );
   // Unlike -F, --form-string gives no meaning to @, < or ;type= in the value.
   const form = `--form-string ${quoted(`options=${options}`)}`;
   if (!run.inputs_filename) return curl("/v1/runs", form);

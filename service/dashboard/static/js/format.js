@@ -26,7 +26,8 @@ export function element(value, dtype) {
 export const count = (value) => (isMissing(value) ? MISSING : value.toLocaleString("en-US"));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const compact = (value) => value.toLocaleString("en-US", { notation: "compact" });
-export const ratio = (value) => (isMissing(value) ? MISSING : `${value < 0.1 ? number(value, 2) : value.toFixed(2)}×`);
+export const ratio = (value) =>
+  isMissing(value) ? MISSING : `${value < 0.1 ? number(value, 2) : value.toFixed(2)}×`;
 export const shape = (sizes) => (sizes.length ? `[${sizes.join(", ")}]` : "scalar");
 
 export function percent(share) {

@@ -46,7 +46,9 @@ function keyRefused() {
 function failureView(error) {
   const missing = error.status === 404;
   const title = missing ? "Not found" : "This page could not be shown";
-  const action = missing ? h("a.button", { href: "/" }, "See all runs") : h("button", { onclick: refresh }, "Try again");
+  const action = missing
+    ? h("a.button", { href: "/" }, "See all runs")
+    : h("button", { onclick: refresh }, "Try again");
   return { title, content: [h("h1.unseen", title), problem(title, error, action)] };
 }
 

@@ -8,7 +8,9 @@ function parityRegression(run, before) {
   if (before.verdict === "pass" && run.verdict === "fail") return "Parity no longer passes";
   if (before.status === "done" && run.status === "failed") return "No longer runs";
   const growth = run.max_abs_error / before.max_abs_error;
-  return before.max_abs_error > 0 && growth >= ERROR_GROWTH ? `Error grew ${format.number(growth, 2)}×` : null;
+  return before.max_abs_error > 0 && growth >= ERROR_GROWTH
+    ? `Error grew ${format.number(growth, 2)}×`
+    : null;
 }
 
 // The spreads must not overlap, or it is noise; and the speed-up must fall too, or the machine was slower.

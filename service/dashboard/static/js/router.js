@@ -35,7 +35,11 @@ export async function refresh() {
   const previous = shown;
   shown = new URL(location);
   main.ariaBusy = "true";
-  const view = await resolveView({ path: shown.pathname, query: Object.fromEntries(shown.searchParams), signal });
+  const view = await resolveView({
+    path: shown.pathname,
+    query: Object.fromEntries(shown.searchParams),
+    signal,
+  });
   if (signal.aborted) return;
 
   document.title = `${view.title} · TorchKiln`;
@@ -57,14 +61,17 @@ export async function refresh() {
 
 /** Redraws part of the page, then puts the scroll and the focus back where they were. */
 export function keepingPlace(redraw) {
-  const identity = (element) => [element.tagName, element.dataset.key ?? element.name, element.textContent].join();
+  const identity = (element) =>
+    [element.tagName, element.dataset.key ?? element.name, element.textContent].join();
   const focused = document.activeElement;
   const top = scrollY;
   redraw();
   scrollTo(0, top);
   if (focused.isConnected) return;
   const controls = [...main.querySelectorAll("a, button, input, select")];
-  (controls.find((control) => identity(control) === identity(focused)) ?? main).focus({ preventScroll: true });
+  (controls.find((control) => identity(control) === identity(focused)) ?? main).focus({
+    preventScroll: true,
+  });
 }
 
 /** Calls `action` after a pause, unless the user has left the view by then. */

@@ -33,7 +33,9 @@ function failingCell(x, y, width = FAILING_CELL_PX, height = FAILING_CELL_PX) {
   const arm = Math.min(width, height, 14) / 3.5;
   return [
     svg("rect.solid.cell", { x: x - width / 2, y: y - height / 2, width, height }),
-    svg("path.cell-cross", { d: `M${x - arm} ${y - arm}l${2 * arm} ${2 * arm}m0 ${-2 * arm}l${-2 * arm} ${2 * arm}` }),
+    svg("path.cell-cross", {
+      d: `M${x - arm} ${y - arm}l${2 * arm} ${2 * arm}m0 ${-2 * arm}l${-2 * arm} ${2 * arm}`,
+    }),
   ];
 }
 
@@ -49,12 +51,16 @@ export function errorHeatMap(map, shape) {
     passing.length > 0 && h("span", "0", h("span.ramp"), format.number(largest, 2)),
     failing.length > 0 && key("fail", failingCell, "Outside the tolerance"),
   ];
-  const rowTitle = shape.length > 2 ? `Axes 0 to ${shape.length - 2}, flattened` : shape.length === 2 ? "Axis 0" : "";
+  const rowTitle =
+    shape.length > 2 ? `Axes 0 to ${shape.length - 2}, flattened` : shape.length === 2 ? "Axis 0" : "";
 
   return chart({ name: "Heat map of errors by position", legend }, (box) => {
     const [down, across] = [map.max_abs_error.length, map.max_abs_error[0].length];
     const [width, height] = [(box.right - box.left) / across, (box.bottom - box.top) / down];
-    const centre = (cell) => ({ x: box.left + (cell.column + 0.5) * width, y: box.top + (cell.row + 0.5) * height });
+    const centre = (cell) => ({
+      x: box.left + (cell.column + 0.5) * width,
+      y: box.top + (cell.row + 0.5) * height,
+    });
     const shaded = (cell) => {
       const { x, y } = centre(cell);
       const opacity = 0.1 + (0.9 * cell.error) / largest;
@@ -62,17 +68,24 @@ export function errorHeatMap(map, shape) {
     };
     const least = failing.length <= FEW_FAILING ? FAILING_CELL_PX : 0;
     const crossed = ({ x, y }) => failingCell(x, y, Math.max(width, least), Math.max(height, least));
-    const columns = linear([-0.5, across * map.columns_per_cell - 0.5], [box.left, box.right], { whole: true });
+    const columns = linear([-0.5, across * map.columns_per_cell - 0.5], [box.left, box.right], {
+      whole: true,
+    });
     const rows = linear([-0.5, down * map.rows_per_cell - 0.5], [box.top, box.bottom], { whole: true });
     return {
       marks: [
         svg("rect.band", { x: box.left, y: box.top, width: width * across, height: height * down }),
         series("data", passing.map(shaded)),
         series("fail", failing.map(centre).map(crossed)),
-        rowTitle && [rows.ticks(4).map((tick) => label(box.left - 6, rows(tick) + 4, format.compact(tick), "end")), yTitle(box, rowTitle)],
+        rowTitle && [
+          rows.ticks(4).map((tick) => label(box.left - 6, rows(tick) + 4, format.compact(tick), "end")),
+          yTitle(box, rowTitle),
+        ],
         xAxis(box, columns, format.compact, `Axis ${shape.length - 1}`, 50),
       ],
-      points: cells.filter((cell) => cell.error || cell.mismatched).map((cell) => ({ ...centre(cell), tip: describe(cell, map, shape) })),
+      points: cells
+        .filter((cell) => cell.error || cell.mismatched)
+        .map((cell) => ({ ...centre(cell), tip: describe(cell, map, shape) })),
     };
   });
 }

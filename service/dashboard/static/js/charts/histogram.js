@@ -19,10 +19,16 @@ export function bins({ edges, counts }, x, y, baseline) {
 /** Both axes are logarithmic, so one wrong element among millions still shows. */
 export function errorHistogram(histogram, atol) {
   const { edges, counts } = histogram;
-  const legend = [key("data", square, "Elements that differ"), atol > 0 && key("guide", dash, "Smallest tolerance")];
+  const legend = [
+    key("data", square, "Elements that differ"),
+    atol > 0 && key("guide", dash, "Smallest tolerance"),
+  ];
   const marked = atol > 0 ? [atol] : [];
   return chart({ name: "Histogram of absolute errors", legend }, (box) => {
-    const x = logarithmic([Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)], [box.left, box.right]);
+    const x = logarithmic(
+      [Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)],
+      [box.left, box.right],
+    );
     // The axis starts above the baseline, so that a count of one has a bar.
     const y = logarithmic([1, Math.max(...counts)], [box.bottom - 14, box.top]);
     const drawn = bins(histogram, x, y, box.bottom);
@@ -30,7 +36,10 @@ export function errorHistogram(histogram, atol) {
     return {
       marks: [
         yAxis(box, y, format.compact, "Elements"),
-        series("data", drawn.map(({ bar }) => bar)),
+        series(
+          "data",
+          drawn.map(({ bar }) => bar),
+        ),
         series("guide", marked.map(limit)),
         xAxis(box, x, format.number, "|compiled − eager|", 56),
       ],
@@ -46,7 +55,11 @@ export function errorHistogram(histogram, atol) {
 export function latencyHistograms(sides) {
   const ROW_PX = 84;
   const ends = sides.flatMap(({ latency }) => [latency.p95, ...latency.histogram.edges]);
-  const frame = { name: "Latency distributions", height: sides.length * ROW_PX + 48, margin: { left: 14, right: 24 } };
+  const frame = {
+    name: "Latency distributions",
+    height: sides.length * ROW_PX + 48,
+    margin: { left: 14, right: 24 },
+  };
   return chart(frame, (box) => {
     const x = linear([0, Math.max(...ends)], [box.left, box.right]);
     const rows = sides.map(({ name, kind, latency }, index) => {
@@ -56,11 +69,19 @@ export function latencyHistograms(sides) {
       const [median, p05, p95] = [latency.median, latency.p05, latency.p95].map(format.milliseconds);
       const marks = [
         label(box.right, baseline - ROW_PX + 20, `median ${median} · 90% in ${p05} to ${p95}`, "end"),
-        series("guide", rule("dashed", x(latency.median), baseline - ROW_PX + 26, x(latency.median), baseline)),
-        series(kind, label(box.left, baseline - ROW_PX + 20, name, "start", "callout"), drawn.map(({ bar }) => bar)),
+        series(
+          "guide",
+          rule("dashed", x(latency.median), baseline - ROW_PX + 26, x(latency.median), baseline),
+        ),
+        series(
+          kind,
+          label(box.left, baseline - ROW_PX + 20, name, "start", "callout"),
+          drawn.map(({ bar }) => bar),
+        ),
         rule("axis", box.left, baseline, box.right, baseline),
       ];
-      const tip = (bin) => `${name}: ${format.plural(bin.count, "call")}\n${[bin.low, bin.high].map(format.milliseconds).join(" to ")}`;
+      const tip = (bin) =>
+        `${name}: ${format.plural(bin.count, "call")}\n${[bin.low, bin.high].map(format.milliseconds).join(" to ")}`;
       return { marks, points: drawn.map((bin) => ({ ...bin, tip: tip(bin) })) };
     });
     return {

@@ -13,7 +13,9 @@ function describe(node) {
     node.module,
     node.accumulated && `Accumulated ${figure(node.accumulated)}`,
     node.local && `Added ${figure(node.local)}`,
-  ].filter(Boolean).join("\n");
+  ]
+    .filter(Boolean)
+    .join("\n");
 }
 
 /** Relative error at each node, over a band for each module. `first` is the index of the first divergence, or -1. */
@@ -28,15 +30,23 @@ export function layerErrors({ nodes, groups, first, open }) {
   return chart({ name: "Error by layer", height: 300, margin: { top: 26 }, legend }, (box) => {
     const step = (box.right - box.left) / nodes.length;
     const x = (index) => box.left + (index + 0.5) * step;
-    const y = errorScale(errors.map((error) => error.max_rel_error), [box.bottom, box.top]);
+    const y = errorScale(
+      errors.map((error) => error.max_rel_error),
+      [box.bottom, box.top],
+    );
     const trace = (kind) =>
-      nodes.flatMap(({ [kind]: error }, index) => (error ? { x: x(index), y: y(error.max_rel_error), diverges: error.diverges } : []));
+      nodes.flatMap(({ [kind]: error }, index) =>
+        error ? { x: x(index), y: y(error.max_rel_error), diverges: error.diverges } : [],
+      );
     const [accumulated, local] = [trace("accumulated"), trace("local")];
-    const shapes = (points, diverges, shape) => points.filter((point) => point.diverges === diverges).map((point) => shape(point.x, point.y));
+    const shapes = (points, diverges, shape) =>
+      points.filter((point) => point.diverges === diverges).map((point) => shape(point.x, point.y));
 
     const band = ({ name, start, members }, index) => {
       const [left, width] = [box.left + start * step, members.length * step];
-      const fitting = [name, name.split(".").slice(-2).join(".")].find((text) => text.length * CHARACTER_PX < width);
+      const fitting = [name, name.split(".").slice(-2).join(".")].find(
+        (text) => text.length * CHARACTER_PX < width,
+      );
       return [
         index % 2 === 1 && svg("rect.band", { x: left, y: box.top, width, height: box.bottom - box.top }),
         fitting && label(left + width / 2, box.bottom + 18, fitting),
@@ -55,14 +65,20 @@ export function layerErrors({ nodes, groups, first, open }) {
       marks: [
         groups.map(band),
         yAxis(box, y, format.number, "Relative error"),
-        label((box.left + box.right) / 2, box.bottom + 36, `${format.plural(nodes.length, "operation")}, in the model's order`),
+        label(
+          (box.left + box.right) / 2,
+          box.bottom + 36,
+          `${format.plural(nodes.length, "operation")}, in the model's order`,
+        ),
         series("data", line("stroke", accumulated), step > 5 && shapes(accumulated, false, disc)),
         series("compiled", shapes(local, false, ring)),
         series("fail", shapes([...accumulated, ...local], true, cross), first >= 0 && flag()),
       ],
       points: nodes.flatMap((node, index) => {
         const error = node.accumulated ?? node.local;
-        return error ? { x: x(index), y: y(error.max_rel_error), tip: describe(node), open: () => open(index) } : [];
+        return error
+          ? { x: x(index), y: y(error.max_rel_error), tip: describe(node), open: () => open(index) }
+          : [];
       }),
     };
   });

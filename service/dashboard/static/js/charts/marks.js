@@ -13,9 +13,11 @@ export const triangle = (x, y) => svg("path.solid", { d: `M${x - 6} ${y - 5}h12l
 export const dash = (x, y) => svg("path.dashed", { d: `M${x - 6} ${y}h12` });
 
 export const series = (name, ...marks) => svg(`g.series-${name}`, marks);
-export const line = (kind, points) => svg(`polyline.${kind}`, { points: points.map(({ x, y }) => `${x},${y}`).join(" ") });
+export const line = (kind, points) =>
+  svg(`polyline.${kind}`, { points: points.map(({ x, y }) => `${x},${y}`).join(" ") });
 export const rule = (kind, x1, y1, x2, y2) => svg(`line.${kind}`, { x1, y1, x2, y2 });
-export const label = (x, y, text, anchor = "middle", kind) => svg("text", { x, y, "text-anchor": anchor, class: kind }, text);
+export const label = (x, y, text, anchor = "middle", kind) =>
+  svg("text", { x, y, "text-anchor": anchor, class: kind }, text);
 
 export const key = (name, shape, text) =>
   h("span", svg("svg", { viewBox: "0 0 12 12", "aria-hidden": "true" }, series(name, shape(6, 6))), text);
@@ -48,4 +50,8 @@ export const yTitle = (box, title) =>
 
 /** A horizontal bar for a table or a list, filled to `share` of its width. */
 export const meter = (name, share) =>
-  h(`span.meter.series-${name}`, { "aria-hidden": "true" }, h("span", { style: { width: `${100 * Math.min(share, 1)}%` } }));
+  h(
+    `span.meter.series-${name}`,
+    { "aria-hidden": "true" },
+    h("span", { style: { width: `${100 * Math.min(share, 1)}%` } }),
+  );

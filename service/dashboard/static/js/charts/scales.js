@@ -1,7 +1,10 @@
 // A scale maps a value to a pixel, and `ticks(count)` gives round values to label.
 
 export function extent(values) {
-  return values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
+  return values.reduce(
+    ([low, high], value) => [Math.min(low, value), Math.max(high, value)],
+    [Infinity, -Infinity],
+  );
 }
 
 /** The extent with a margin on each side, and some width even if all values are equal. */
@@ -33,7 +36,8 @@ export function logarithmic([low, high], range) {
   const last = Math.max(Math.ceil(Math.log10(high)), first + 1);
   const byExponent = linear([first, last], range);
   const scale = (value) => byExponent(Math.min(Math.max(Math.log10(value), first), last));
-  scale.ticks = (count) => multiples(first, last, Math.ceil((last - first) / count)).map((power) => 10 ** power);
+  scale.ticks = (count) =>
+    multiples(first, last, Math.ceil((last - first) / count)).map((power) => 10 ** power);
   return scale;
 }
 

@@ -4,7 +4,11 @@ import { cross, dash, dot, key, rule, series, xAxis, yAxis } from "./marks.js";
 import { extent, linear, padded } from "./scales.js";
 
 export function parityScatter({ eager, compiled, mismatched }, dtype) {
-  const pairs = eager.map((value, index) => ({ eager: value, compiled: compiled[index], wrong: mismatched[index] }));
+  const pairs = eager.map((value, index) => ({
+    eager: value,
+    compiled: compiled[index],
+    wrong: mismatched[index],
+  }));
   pairs.sort((a, b) => a.eager - b.eager);
   const domain = padded(extent([...eager, ...compiled]));
   const whole = !format.isFloat(dtype);
@@ -22,7 +26,8 @@ export function parityScatter({ eager, compiled, mismatched }, dtype) {
       wrong: pair.wrong,
       tip: `Eager ${format.number(pair.eager, 9)}\nCompiled ${format.number(pair.compiled, 9)}${pair.wrong ? "\nOutside the tolerance" : ""}`,
     }));
-    const shapes = (wrong, shape) => points.filter((point) => point.wrong === wrong).map((point) => shape(point.x, point.y));
+    const shapes = (wrong, shape) =>
+      points.filter((point) => point.wrong === wrong).map((point) => shape(point.x, point.y));
     return {
       marks: [
         yAxis(box, y, format.number, "Compiled"),

@@ -17,12 +17,17 @@ function trend({ name, kind, figure, spell, scale, guide }, runs, regressions) {
   ];
   return chart({ name: `${name} over time`, height: 240, margin: { top: 24, right: 34 }, legend }, (box) => {
     const x = linear([-0.5, measured.length - 0.5], [box.left, box.right], { whole: true });
-    const y = scale(measured.map((run) => run[figure]), [box.bottom, box.top]);
+    const y = scale(
+      measured.map((run) => run[figure]),
+      [box.bottom, box.top],
+    );
     const points = measured.map((run, index) => ({
       run,
       x: x(index),
       y: y(run[figure]),
-      tip: [format.date(run.created_at), `${name} ${spell(run[figure])}`, regressions.get(run.id)?.text].filter(Boolean).join("\n"),
+      tip: [format.date(run.created_at), `${name} ${spell(run[figure])}`, regressions.get(run.id)?.text]
+        .filter(Boolean)
+        .join("\n"),
       open: () => navigate(runPage(run.id)),
     }));
     return {
@@ -42,10 +47,18 @@ function trend({ name, kind, figure, spell, scale, guide }, runs, regressions) {
 }
 
 export const errorTrend = (runs, regressions) =>
-  trend({ name: "Worst error", kind: "data", figure: "max_abs_error", spell: format.number, scale: errorScale }, runs, regressions);
+  trend(
+    { name: "Worst error", kind: "data", figure: "max_abs_error", spell: format.number, scale: errorScale },
+    runs,
+    regressions,
+  );
 
 export function speedTrend(runs, regressions) {
   const scale = (values, range) => linear([0, 1.1 * Math.max(1, ...values)], range);
   const guide = { value: 1, label: "Eager's speed" };
-  return trend({ name: "Speed-up", kind: "compiled", figure: "speedup", spell: format.ratio, scale, guide }, runs, regressions);
+  return trend(
+    { name: "Speed-up", kind: "compiled", figure: "speedup", spell: format.ratio, scale, guide },
+    runs,
+    regressions,
+  );
 }

@@ -16,14 +16,25 @@ export const empty = (title, explanation, ...actions) =>
 
 /** Headline figures, each `[label, value, detail]`. */
 export const stats = (...figures) =>
-  h("dl.stats", figures.map(([label, value, detail]) => h("div", h("dt", label), h("dd", value), h("dd", detail))));
+  h(
+    "dl.stats",
+    figures.map(([label, value, detail]) => h("div", h("dt", label), h("dd", value), h("dd", detail))),
+  );
 
 /** `[label, value]` pairs; a pair with no value is left out. */
 export const facts = (...pairs) =>
-  h("dl.facts", pairs.filter(([, value]) => value).map(([label, value]) => [h("dt", label), h("dd", value)]));
+  h(
+    "dl.facts",
+    pairs.filter(([, value]) => value).map(([label, value]) => [h("dt", label), h("dd", value)]),
+  );
 
 export const notes = (texts) =>
-  texts.length > 0 && h("ul.notes", { "aria-label": "Notes" }, texts.map((note) => h("li", icon("note"), note)));
+  texts.length > 0 &&
+  h(
+    "ul.notes",
+    { "aria-label": "Notes" },
+    texts.map((note) => h("li", icon("note"), note)),
+  );
 
 export const banner = ({ tone, symbol, title, role, action }, ...content) =>
   h(`div.banner.tone-${tone}`, { role }, icon(symbol), h("div.stack", h("h2", title), content), action);

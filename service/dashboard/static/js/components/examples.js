@@ -14,10 +14,20 @@ export async function examplesCard(signal, readOptions = () => ({})) {
     const onclick = attempt("The example could not be started", async () => {
       navigate(runPage((await submitExample(name, readOptions(), signal)).id));
     });
-    return h("button.example", { type: "button", onclick }, h("strong", name), h("span.muted.small", description), icon("next"));
+    return h(
+      "button.example",
+      { type: "button", onclick },
+      h("strong", name),
+      h("span.muted.small", description),
+      icon("next"),
+    );
   };
   return card(
-    { title: "Try a bundled example", caption: "One click compiles it, checks it and times it.", level: "h2" },
+    {
+      title: "Try a bundled example",
+      caption: "One click compiles it, checks it and times it.",
+      level: "h2",
+    },
     h("div.examples", examples.map(button)),
   );
 }

@@ -15,7 +15,11 @@ export function field(label, control, help) {
 
 /** `options` are `[value, label]` pairs. */
 export const select = (attributes, options, chosen) =>
-  h("select", attributes, options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)));
+  h(
+    "select",
+    attributes,
+    options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)),
+  );
 
 /** A file input stretched invisibly over its box, so the browser itself handles drops, clicks and keys. */
 export function dropzone({ name, label, help, required }) {
@@ -35,7 +39,12 @@ export function dropzone({ name, label, help, required }) {
       icon(file ? "file" : "upload"),
       h("strong", file ? file.name : label),
       h("span.muted.small", file ? bytes(file.size) : help),
-      file && h("button.quiet", { type: "button", "aria-label": `Remove ${file.name}`, onclick: clear }, icon("close")),
+      file &&
+        h(
+          "button.quiet",
+          { type: "button", "aria-label": `Remove ${file.name}`, onclick: clear },
+          icon("close"),
+        ),
     );
   }
 

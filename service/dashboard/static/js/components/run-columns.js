@@ -5,15 +5,25 @@ import { navigate } from "../router.js";
 import { comparePage, runPage } from "../urls.js";
 import { runBadge } from "./outcome.js";
 
-export const runLink = (run, label = run.name) => h("a.name", { href: runPage(run.id), "data-key": run.id }, label);
-export const timestamp = (moment, style) => h("time.nowrap", { datetime: moment }, format.date(moment, style));
+export const runLink = (run, label = run.name) =>
+  h("a.name", { href: runPage(run.id), "data-key": run.id }, label);
+export const timestamp = (moment, style) =>
+  h("time.nowrap", { datetime: moment }, format.date(moment, style));
 
 export const COLUMNS = {
   verdict: { title: "Verdict", cell: runBadge },
   error: { title: "Worst error", kind: "number", cell: (run) => format.number(run.max_abs_error) },
   speedup: { title: "Speed-up", kind: "number", cell: (run) => format.ratio(run.speedup) },
-  latency: { title: "Compiled", kind: "number optional", cell: (run) => format.milliseconds(run.compiled_ms) },
-  setup: { title: "Setup", kind: "muted nowrap optional", cell: (run) => `${run.pipeline}, ${format.plural(run.threads, "thread")}` },
+  latency: {
+    title: "Compiled",
+    kind: "number optional",
+    cell: (run) => format.milliseconds(run.compiled_ms),
+  },
+  setup: {
+    title: "Setup",
+    kind: "muted nowrap optional",
+    cell: (run) => `${run.pipeline}, ${format.plural(run.threads, "thread")}`,
+  },
 };
 
 /** A column of tick boxes, and the button that opens the two ticked runs side by side, the older first. */
@@ -39,7 +49,13 @@ export function comparePicker() {
       describe();
     };
     const label = `Select ${run.name} of ${format.date(run.created_at, { precise: true })}`;
-    return h("input", { type: "checkbox", "aria-label": label, "data-key": run.id, checked: ticked.has(run.id), onchange });
+    return h("input", {
+      type: "checkbox",
+      "aria-label": label,
+      "data-key": run.id,
+      checked: ticked.has(run.id),
+      onchange,
+    });
   }
 
   describe();

@@ -6,7 +6,11 @@ const CONFIRMATION_MS = 1500;
 /** Code with a button that copies it. */
 export function snippet(name, code) {
   const block = h("pre", code);
-  const button = h("button.quiet", { type: "button", "aria-label": `Copy ${name}`, onclick: copy }, icon("copy"));
+  const button = h(
+    "button.quiet",
+    { type: "button", "aria-label": `Copy ${name}`, onclick: copy },
+    icon("copy"),
+  );
 
   async function copy() {
     // Over plain HTTP a page has no clipboard, so the text is left selected for the user to copy.

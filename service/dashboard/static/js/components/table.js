@@ -6,9 +6,14 @@ import { h } from "../dom.js";
  */
 export function table(name, columns, rows, rowAttributes = () => ({})) {
   const shown = columns.filter(Boolean);
-  const header = ({ title, kind, sorted }) => h("th", { scope: "col", class: kind, "aria-sort": sorted }, title);
+  const header = ({ title, kind, sorted }) =>
+    h("th", { scope: "col", class: kind, "aria-sort": sorted }, title);
   const line = (row, index) =>
-    h("tr", rowAttributes(row), shown.map(({ cell, kind }) => h("td", { class: kind }, cell(row, index))));
+    h(
+      "tr",
+      rowAttributes(row),
+      shown.map(({ cell, kind }) => h("td", { class: kind }, cell(row, index))),
+    );
   return h(
     "div.table-scroll",
     h("table", { "aria-label": name }, h("thead", h("tr", shown.map(header))), h("tbody", rows.map(line))),

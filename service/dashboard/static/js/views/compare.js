@@ -12,7 +12,8 @@ import * as format from "../format.js";
 import { navigate } from "../router.js";
 import { comparePage, runResource } from "../urls.js";
 
-const signature = (tensors) => tensors?.map(({ dtype, shape }) => `${dtype} ${format.shape(shape)}`).join(", ");
+const signature = (tensors) =>
+  tensors?.map(({ dtype, shape }) => `${dtype} ${format.shape(shape)}`).join(", ");
 
 /** `[label, read, spell]`. A row with `spell` is a figure, whose change is a ratio. */
 const ROWS = [
@@ -34,17 +35,35 @@ const ROWS = [
 
 export async function compareView({ query, signal }) {
   const load = (id) => (id ? json(runResource(id), { signal }) : null);
-  const [a, b, recent] = await Promise.all([load(query.a), load(query.b), json("/v1/runs?limit=100", { signal })]);
-  const choices = new Map([...recent.runs, a, b].filter(Boolean).map((run) => [run.id, `${run.name} · ${format.date(run.created_at, { precise: true })}`]));
+  const [a, b, recent] = await Promise.all([
+    load(query.a),
+    load(query.b),
+    json("/v1/runs?limit=100", { signal }),
+  ]);
+  const choices = new Map(
+    [...recent.runs, a, b]
+      .filter(Boolean)
+      .map((run) => [run.id, `${run.name} · ${format.date(run.created_at, { precise: true })}`]),
+  );
   const onchange = () => navigate(comparePage(...pickers.map((picker) => picker.value)));
-  const pickers = ["a", "b"].map((name) => select({ name, onchange }, [["", "Choose a run"], ...choices], query[name]));
-  const prompt = empty("Choose two runs", "Pick recent ones above, or tick any two in the list of runs and press Compare.");
+  const pickers = ["a", "b"].map((name) =>
+    select({ name, onchange }, [["", "Choose a run"], ...choices], query[name]),
+  );
+  const prompt = empty(
+    "Choose two runs",
+    "Pick recent ones above, or tick any two in the list of runs and press Compare.",
+  );
   return {
     title: "Compare runs",
     content: [
       pageHeading("Compare runs"),
       h("div.columns", field("Run A", pickers[0]), field("Run B", pickers[1])),
-      a && b ? [h("div.card.flush.comparison", figures(a, b)), h("div.columns.wide", latencies(a, b), outputs(a, b))] : prompt,
+      a && b
+        ? [
+            h("div.card.flush.comparison", figures(a, b)),
+            h("div.columns.wide", latencies(a, b), outputs(a, b)),
+          ]
+        : prompt,
     ],
   };
 }
@@ -52,12 +71,23 @@ export async function compareView({ query, signal }) {
 function change(before, after, isFigure) {
   if (before === after) return h("span.muted", "same");
   if (!isFigure || !before || !after) return "differs";
-  return after > before ? `↑ ${format.number(after / before)}× higher` : `↓ ${format.number(before / after)}× lower`;
+  return after > before
+    ? `↑ ${format.number(after / before)}× higher`
+    : `↓ ${format.number(before / after)}× lower`;
 }
 
 function sideBySide(name, [titleA, titleB], rows) {
   const column = (title, index, kind) => ({ title, kind, cell: (row) => row[index] });
-  return table(name, [column(name, 0, "muted"), column(titleA, 1, "wraps"), column(titleB, 2, "wraps"), column("B against A", 3, "nowrap optional")], rows);
+  return table(
+    name,
+    [
+      column(name, 0, "muted"),
+      column(titleA, 1, "wraps"),
+      column(titleB, 2, "wraps"),
+      column("B against A", 3, "nowrap optional"),
+    ],
+    rows,
+  );
 }
 
 function pair(a, b, [label, read, spell]) {
@@ -77,7 +107,10 @@ function latencies(a, b) {
     { name: "A", kind: "data", latency: a.timing?.compiled_ms },
     { name: "B", kind: "compiled", latency: b.timing?.compiled_ms },
   ].filter((side) => side.latency);
-  return card({ title: "Compiled latency", level: "h2" }, sides.length ? latencyHistograms(sides) : noChart("Neither run was timed."));
+  return card(
+    { title: "Compiled latency", level: "h2" },
+    sides.length ? latencyHistograms(sides) : noChart("Neither run was timed."),
+  );
 }
 
 function outputs(a, b) {
@@ -85,5 +118,8 @@ function outputs(a, b) {
   const names = new Set([...judged(a), ...judged(b)].map((output) => output.name));
   const errorOf = (name) => (run) => judged(run).find((output) => output.name === name)?.max_abs_error;
   const rows = [...names].map((name) => pair(a, b, [name, errorOf(name), format.number]));
-  return card({ title: "Worst error by output", level: "h2" }, rows.length ? sideBySide("Output", ["A", "B"], rows) : noChart("Neither run has outputs."));
+  return card(
+    { title: "Worst error by output", level: "h2" },
+    rows.length ? sideBySide("Output", ["A", "B"], rows) : noChart("Neither run has outputs."),
+  );
 }

@@ -21,8 +21,13 @@ export async function historyView({ query: { name, model_id }, signal }) {
   const limit = one ? RUNS_OF_ONE_MODEL : RUNS_OF_ALL_MODELS;
   const page = await json(url("/v1/runs", { name, model_id, limit }), { signal });
   if (page.runs.length) return one ? oneModel(page) : allModels(page);
-  const explanation = "Run a model more than once under one name, and its parity and speed are drawn here over time.";
-  const nothing = empty(one ? "This model has no runs" : "No history yet", explanation, h("a.button.primary", { href: "/new" }, "Upload a model"));
+  const explanation =
+    "Run a model more than once under one name, and its parity and speed are drawn here over time.";
+  const nothing = empty(
+    one ? "This model has no runs" : "No history yet",
+    explanation,
+    h("a.button.primary", { href: "/new" }, "Upload a model"),
+  );
   return { title: "History", content: [pageHeading("History"), nothing] };
 }
 
@@ -32,18 +37,32 @@ function allModels({ runs, next }) {
     return { ...own[0], count: own.length, regression: parity.get(own[0].id) ?? speed.get(own[0].id) };
   });
   const columns = [
-    { title: "Model", kind: "wraps", cell: (model) => h("a.name", { href: historyPage(model.name) }, model.name) },
+    {
+      title: "Model",
+      kind: "wraps",
+      cell: (model) => h("a.name", { href: historyPage(model.name) }, model.name),
+    },
     { title: "Runs", kind: "number", cell: (model) => model.count },
-    { title: "Latest", cell: (model) => h("div.row", runBadge(model), model.regression && regressionBadge(model.regression.text)) },
+    {
+      title: "Latest",
+      cell: (model) =>
+        h("div.row", runBadge(model), model.regression && regressionBadge(model.regression.text)),
+    },
     COLUMNS.error,
     COLUMNS.speedup,
     { title: "Last run", kind: "number muted optional", cell: (model) => timestamp(model.created_at) },
   ];
-  const scope = next ? ` These are the models of the latest ${runs.length} runs; any run links to its own history.` : "";
+  const scope = next
+    ? ` These are the models of the latest ${runs.length} runs; any run links to its own history.`
+    : "";
   return {
     title: "History",
     content: [
-      pageHeading("History", `Choose a model to see its parity and speed over time.${scope}`, h("a.button", { href: "/compare" }, "Compare two runs")),
+      pageHeading(
+        "History",
+        `Choose a model to see its parity and speed over time.${scope}`,
+        h("a.button", { href: "/compare" }, "Compare two runs"),
+      ),
       h("div.card.flush", table("Models", columns, models)),
     ],
   };
@@ -56,10 +75,19 @@ function oneModel({ runs, next }) {
   const regressionsOf = (run) => [parity.get(run.id), speed.get(run.id)].filter(Boolean);
   const picker = comparePicker();
   const changes = (run) =>
-    h("div.row", regressionsOf(run).map(({ text, since }) => h("a", { href: comparePage(since.id, run.id) }, regressionBadge(text))));
+    h(
+      "div.row",
+      regressionsOf(run).map(({ text, since }) =>
+        h("a", { href: comparePage(since.id, run.id) }, regressionBadge(text)),
+      ),
+    );
   const columns = [
     picker.column,
-    { title: "Run", kind: "nowrap", cell: (run) => runLink(run, timestamp(run.created_at, { precise: true })) },
+    {
+      title: "Run",
+      kind: "nowrap",
+      cell: (run) => runLink(run, timestamp(run.created_at, { precise: true })),
+    },
     COLUMNS.verdict,
     { title: "Regression", cell: changes },
     COLUMNS.error,
@@ -73,14 +101,36 @@ function oneModel({ runs, next }) {
     content: [
       pageHeading(`History of ${latest.name}`, next && `The latest ${runs.length} runs.`, picker.button),
       stats(
-        ["Passing", `${runs.filter((run) => run.verdict === "pass").length} of ${runs.length}`, `since ${format.date(inOrder[0].created_at)}`],
-        ["Regressions", runs.filter((run) => regressionsOf(run).length).length, "against the run before, on the same setup"],
-        ["Latest speed-up", format.ratio(speedups[0]), speedups.length > 0 && `best ${format.ratio(Math.max(...speedups))}`],
+        [
+          "Passing",
+          `${runs.filter((run) => run.verdict === "pass").length} of ${runs.length}`,
+          `since ${format.date(inOrder[0].created_at)}`,
+        ],
+        [
+          "Regressions",
+          runs.filter((run) => regressionsOf(run).length).length,
+          "against the run before, on the same setup",
+        ],
+        [
+          "Latest speed-up",
+          format.ratio(speedups[0]),
+          speedups.length > 0 && `best ${format.ratio(Math.max(...speedups))}`,
+        ],
       ),
       h(
         "div.columns.wide",
-        card({ title: "Parity", caption: "The worst absolute error. Lower is better.", level: "h2" }, errorTrend(inOrder, parity)),
-        card({ title: "Speed", caption: "Eager's median time over the compiled one. Higher is better.", level: "h2" }, speedTrend(inOrder, speed)),
+        card(
+          { title: "Parity", caption: "The worst absolute error. Lower is better.", level: "h2" },
+          errorTrend(inOrder, parity),
+        ),
+        card(
+          {
+            title: "Speed",
+            caption: "Eager's median time over the compiled one. Higher is better.",
+            level: "h2",
+          },
+          speedTrend(inOrder, speed),
+        ),
       ),
       h("div.card.flush", table("Runs", columns, runs)),
     ],

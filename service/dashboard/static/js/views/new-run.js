@@ -20,8 +20,17 @@ export async function newRunView({ signal }) {
     { onsubmit: submit },
     h(
       "div.dropzones",
-      dropzone({ name: "model", label: "Drop or choose a model", help: "torch.export, TorchScript or FX", required: true }),
-      dropzone({ name: "inputs", label: "Add inputs (optional)", help: ".npz, .npy, safetensors, JSON or torch.save" }),
+      dropzone({
+        name: "model",
+        label: "Drop or choose a model",
+        help: "torch.export, TorchScript or FX",
+        required: true,
+      }),
+      dropzone({
+        name: "inputs",
+        label: "Add inputs (optional)",
+        help: ".npz, .npy, safetensors, JSON or torch.save",
+      }),
     ),
     optionFields(),
     feedback,
@@ -35,7 +44,10 @@ export async function newRunView({ signal }) {
     fill(feedback, h("p.muted.small", "Uploading…"), bar);
     start.disabled = true;
     try {
-      const run = await submitFiles(files, readOptions(form), { signal, onProgress: (share) => (bar.value = share) });
+      const run = await submitFiles(files, readOptions(form), {
+        signal,
+        onProgress: (share) => (bar.value = share),
+      });
       navigate(runPage(run.id));
     } catch (error) {
       fill(feedback, problem("The run could not be started", error));
@@ -54,22 +66,39 @@ export async function newRunView({ signal }) {
 }
 
 function optionFields() {
-  const number = (name, placeholder, min = 0, step = "any") => h("input", { name, type: "number", min, step, placeholder });
-  const pipelines = [["tuned", "Tuned"], ["reference", "Reference (plain loops)"]];
-  const trial = ([value, label]) => h("label.row", h("input", { type: "checkbox", name: "trials", value }), label);
-  const more = h("input.mono", { name: "more", placeholder: '{"input_specs": [{"shape": [1, 3, 224, 224]}]}', spellcheck: "false" });
+  const number = (name, placeholder, min = 0, step = "any") =>
+    h("input", { name, type: "number", min, step, placeholder });
+  const pipelines = [
+    ["tuned", "Tuned"],
+    ["reference", "Reference (plain loops)"],
+  ];
+  const trial = ([value, label]) =>
+    h("label.row", h("input", { type: "checkbox", name: "trials", value }), label);
+  const more = h("input.mono", {
+    name: "more",
+    placeholder: '{"input_specs": [{"shape": [1, 3, 224, 224]}]}',
+    spellcheck: "false",
+  });
   const fields = h(
     "div.stack",
     h(
       "div.fields",
-      field("Name", h("input", { name: "name", maxlength: 200, placeholder: "The file's name" }), "Runs of one name share a history."),
+      field(
+        "Name",
+        h("input", { name: "name", maxlength: 200, placeholder: "The file's name" }),
+        "Runs of one name share a history.",
+      ),
       field("Pipeline", select({ name: "pipeline" }, pipelines)),
       field("Threads", number("threads", "The server's default", 1, 1)),
       field("Relative tolerance", number("rtol", "Automatic"), "If set, tolerances alone decide."),
       field("Absolute tolerance", number("atol", "Automatic")),
       field("Seconds of timing", number("timing_budget_s", "0.5"), "0 skips timing."),
     ),
-    h("fieldset", h("legend", "Also try these inputs, and report the worst"), Object.entries(TRIALS).map(trial)),
+    h(
+      "fieldset",
+      h("legend", "Also try these inputs, and report the worst"),
+      Object.entries(TRIALS).map(trial),
+    ),
     field("Other options, as JSON", more, "Such as input_specs, seed and dynamic_shapes."),
   );
   return h("details.options", h("summary", "Options"), fields);

@@ -39,7 +39,10 @@ export async function runsView({ query, signal }) {
 
   function show(page) {
     const link = (type) => url("/v1/runs/export", { ...state, cursor: null, limit: null, format: type });
-    fill(exports, ["csv", "json"].map((type) => download(type.toUpperCase(), link(type), `runs.${type}`)));
+    fill(
+      exports,
+      ["csv", "json"].map((type) => download(type.toUpperCase(), link(type), `runs.${type}`)),
+    );
     fill(results, page.runs.length ? [runsTable(page.runs, state, picker), pager(page, state)] : noMatch());
     if (page.runs.some(isActive)) reloadIn(REFRESH_MS);
   }
@@ -79,10 +82,25 @@ function filters(state, change) {
   const search = (event) => change({ q: event.target.value }, TYPING_PAUSE_MS);
   const choose = ({ target: { value } }) =>
     change(VERDICTS.includes(value) ? { verdict: value, status: null } : { verdict: null, status: value }, 0);
-  const outcomes = [["", "Any verdict"], ...[...VERDICTS, ...STATUSES].map((name) => [name, OUTCOMES[name].label])];
+  const outcomes = [
+    ["", "Any verdict"],
+    ...[...VERDICTS, ...STATUSES].map((name) => [name, OUTCOMES[name].label]),
+  ];
   return [
-    h("input", { type: "search", name: "q", value: state.q, maxlength: 300, placeholder: "Search by name", "aria-label": "Search by name", oninput: search }),
-    select({ name: "verdict", "aria-label": "Verdict", onchange: choose }, outcomes, state.verdict ?? state.status),
+    h("input", {
+      type: "search",
+      name: "q",
+      value: state.q,
+      maxlength: 300,
+      placeholder: "Search by name",
+      "aria-label": "Search by name",
+      oninput: search,
+    }),
+    select(
+      { name: "verdict", "aria-label": "Verdict", onchange: choose },
+      outcomes,
+      state.verdict ?? state.status,
+    ),
   ];
 }
 
@@ -109,17 +127,25 @@ function runsTable(runs, state, picker) {
 
 function pager({ runs, next }, state) {
   if (next) cursorBefore.set(next, state.cursor);
-  const link = (label, cursor) => h("a.button", { href: url("/", { ...state, cursor }), onclick: () => scrollTo(0, 0) }, label);
-  const back = state.cursor && link(cursorBefore.has(state.cursor) ? "Previous page" : "First page", cursorBefore.get(state.cursor));
+  const link = (label, cursor) =>
+    h("a.button", { href: url("/", { ...state, cursor }), onclick: () => scrollTo(0, 0) }, label);
+  const back =
+    state.cursor &&
+    link(cursorBefore.has(state.cursor) ? "Previous page" : "First page", cursorBefore.get(state.cursor));
   return h(
     "nav.heading",
     { "aria-label": "Pages" },
-    h("p.muted.small", { role: "status" }, `${format.plural(runs.length, "run")}${next || back ? " on this page" : ""}`),
+    h(
+      "p.muted.small",
+      { role: "status" },
+      `${format.plural(runs.length, "run")}${next || back ? " on this page" : ""}`,
+    ),
     h("div.row", back, next && link("Next page", next)),
   );
 }
 
-const noMatch = () => empty("No run matches", "Try another name or verdict.", h("a.button", { href: "/" }, "Clear the filters"));
+const noMatch = () =>
+  empty("No run matches", "Try another name or verdict.", h("a.button", { href: "/" }, "Clear the filters"));
 
 async function welcome(signal) {
   const explanation =

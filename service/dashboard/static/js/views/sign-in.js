@@ -8,7 +8,13 @@ import { signIn } from "../session.js";
 const asHeaderText = (key) => String.fromCharCode(...new TextEncoder().encode(key));
 
 export function signInView(reason = "") {
-  const input = h("input", { name: "key", type: "password", required: true, autofocus: true, autocomplete: "current-password" });
+  const input = h("input", {
+    name: "key",
+    type: "password",
+    required: true,
+    autofocus: true,
+    autocomplete: "current-password",
+  });
   const remember = h("input", { type: "checkbox" });
   const message = h("p.danger", { role: "alert" }, reason);
 
@@ -20,12 +26,17 @@ export function signInView(reason = "") {
       signIn(key, { remember: remember.checked });
       refresh();
     } catch (error) {
-      message.textContent = error.status === 401 ? "That is not this server's key." : `${error.error} ${error.hint}`;
+      message.textContent =
+        error.status === 401 ? "That is not this server's key." : `${error.error} ${error.hint}`;
       input.select();
     }
   }
 
-  const help = ["The server's ", h("code", "TORCHKILN_API_KEY"), ". If none was set, the server printed one when it started."];
+  const help = [
+    "The server's ",
+    h("code", "TORCHKILN_API_KEY"),
+    ". If none was set, the server printed one when it started.",
+  ];
   const form = h(
     "form.card.stack.sign-in",
     { onsubmit: submit },

@@ -12,13 +12,19 @@ import { layerSections, nodeAnchor } from "./layers.js";
 const BLAME = {
   import: "Import: it is wrong on the reference pipeline too.",
   optimisation: "Optimisation: it is right on the reference pipeline.",
-  rounding: "Rounding: no operation is wrong. The tolerance is tighter than the arithmetic, or the model amplifies small errors.",
+  rounding:
+    "Rounding: no operation is wrong. The tolerance is tighter than the arithmetic, or the model amplifies small errors.",
   capture: "Capture: the captured graph differs from the model even when PyTorch runs it.",
 };
 
-const NEARER = { compiled: "The compiled result", eager: "Eager's result", equal: "Neither: they are equally near" };
+const NEARER = {
+  compiled: "The compiled result",
+  eager: "Eager's result",
+  equal: "Neither: they are equally near",
+};
 
-const METHOD = "Every operation is compared with eager and with float64, which tells rounding drift from a wrong kernel.";
+const METHOD =
+  "Every operation is compared with eager and with float64, which tells rounding drift from a wrong kernel.";
 
 export async function diagnosisTab(run, { signal }) {
   const resource = runResource(run.id, "/diagnosis");
@@ -31,11 +37,18 @@ export async function diagnosisTab(run, { signal }) {
     try {
       fill(panel, findings(await json(resource, { method: "POST", signal }), resource));
     } catch (error) {
-      fill(panel, problem("The diagnosis ended in an error", error, h("button", { onclick: diagnose }, "Try again")));
+      fill(
+        panel,
+        problem("The diagnosis ended in an error", error, h("button", { onclick: diagnose }, "Try again")),
+      );
     }
   }
   if (run.parity.verdict === "fail") diagnose();
-  else fill(panel, empty("Look inside, layer by layer", METHOD, h("button.primary", { onclick: diagnose }, "Diagnose")));
+  else
+    fill(
+      panel,
+      empty("Look inside, layer by layer", METHOD, h("button.primary", { onclick: diagnose }, "Diagnose")),
+    );
   return panel;
 }
 
@@ -43,8 +56,11 @@ function findings(diagnosis, resource) {
   const { first_divergence: first, nodes, summary } = diagnosis;
   const index = nodes.findIndex((node) => node.node === first?.node);
   const outcome = OUTCOMES[first?.blame === "rounding" ? "inconclusive" : first ? "fail" : diagnosis.verdict];
-  const title = first ? `First divergence: ${first.op}${first.module && ` in ${first.module}`}` : "No operation diverges";
-  const action = diagnosis.has_subgraph && download("Failing subgraph", `${resource}/subgraph`, "subgraph.pt2");
+  const title = first
+    ? `First divergence: ${first.op}${first.module && ` in ${first.module}`}`
+    : "No operation diverges";
+  const action =
+    diagnosis.has_subgraph && download("Failing subgraph", `${resource}/subgraph`, "subgraph.pt2");
   return [
     banner({ ...outcome, title, action }, h("p", summary)),
     notes(diagnosis.notes),
@@ -57,17 +73,27 @@ function divergenceCard({ first_divergence: first, method, input }, index) {
   return card(
     { title: "The first divergence", level: "h2" },
     facts(
-      ["Operation", [index < 0 ? first.node : h("a", { href: `#${nodeAnchor(index)}` }, first.node), ` (${first.op})`]],
+      [
+        "Operation",
+        [index < 0 ? first.node : h("a", { href: `#${nodeAnchor(index)}` }, first.node), ` (${first.op})`],
+      ],
       ["Module", first.module],
       ["Source", first.source && h("code", first.source)],
-      ["Error", `${format.number(max_abs_error)} (${format.number(max_rel_error)} relative); ${format.plural(mismatched, "element")} outside the tolerance`],
+      [
+        "Error",
+        `${format.number(max_abs_error)} (${format.number(max_rel_error)} relative); ${format.plural(mismatched, "element")} outside the tolerance`,
+      ],
       ["Nearer to float64", NEARER[first.nearer_float64]],
       ["Cause", BLAME[first.blame]],
       ["Faulty step", first.step],
       ["Kernel", first.kernel],
       ["Failing subgraph", first.subgraph.join(", ")],
       ["Input", input !== "given" && input],
-      ["Compared at", method === "kernel_boundaries" && "The real kernel boundaries, as exposing every operation hid the fault."],
+      [
+        "Compared at",
+        method === "kernel_boundaries" &&
+          "The real kernel boundaries, as exposing every operation hid the fault.",
+      ],
     ),
   );
 }

@@ -2,6 +2,7 @@
 import { text } from "../../api.js";
 import { switcher } from "../../components/blocks.js";
 import { download } from "../../components/download.js";
+import { listing } from "../../components/listing.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { runPage, runResource, url } from "../../urls.js";
@@ -13,26 +14,26 @@ const STAGES = {
   llvm: { label: "LLVM", about: "What is compiled to machine code." },
 };
 
-// The browser lays out only the blocks in view, yet its search still finds the rest.
-const LINES_PER_BLOCK = 200;
-
 export async function irTab(run, { query, signal }) {
   const stage = Object.hasOwn(STAGES, query.stage) ? query.stage : "tosa";
   const resource = runResource(run.id, `/ir/${stage}`);
   const lines = (await text(resource, { signal })).trimEnd().split("\n");
-  const link = ([name, { label }]) => ({ label, href: url(runPage(run.id, "/ir"), { stage: name }), current: name === stage });
+  const link = ([name, { label }]) => ({
+    label,
+    href: url(runPage(run.id, "/ir"), { stage: name }),
+    current: name === stage,
+  });
   return h(
     "div.stack",
-    h("div.heading", h("div", switcher("choices", "Stage", Object.entries(STAGES).map(link))), download("Download", resource, `${stage}.mlir`)),
-    h("p.muted", `${STAGES[stage].about} ${format.plural(lines.length, "line")}; large constants are elided.`),
-    h("div.card.flush.listing", { role: "region", "aria-label": `${STAGES[stage].label} IR` }, blocks(lines)),
+    h(
+      "div.heading",
+      h("div", switcher("choices", "Stage", Object.entries(STAGES).map(link))),
+      download("Download", resource, `${stage}.mlir`),
+    ),
+    h(
+      "p.muted",
+      `${STAGES[stage].about} ${format.plural(lines.length, "line")}; large constants are elided.`,
+    ),
+    listing(`${STAGES[stage].label} IR`, lines),
   );
-}
-
-function blocks(lines) {
-  return Array.from({ length: Math.ceil(lines.length / LINES_PER_BLOCK) }, (_, index) => {
-    const start = index * LINES_PER_BLOCK;
-    const own = lines.slice(start, start + LINES_PER_BLOCK).map((line) => h("code", line, "\n"));
-    return h("pre", { style: { counterReset: `line ${start}` } }, own);
-  });
 }

@@ -8,13 +8,15 @@ import * as format from "../../format.js";
 
 const OPERATIONS_PER_GROUP = 4;
 const FEW_OPERATIONS = 30;
-const UNITS = "Accumulated and added errors are the worst relative ones. Distances to float64 are root mean squares.";
+const UNITS =
+  "Accumulated and added errors are the worst relative ones. Distances to float64 are root mean squares.";
 
 export const nodeAnchor = (index) => `operation-${index}`;
 
 const firstBadge = () => badge({ label: "First divergence", tone: "fail", symbol: "warning" });
 const fileName = (path) => path.split(/[/\\]/).at(-1);
-const largest = (nodes, kind) => nodes.reduce((most, node) => Math.max(most, node[kind]?.max_rel_error ?? 0), 0);
+const largest = (nodes, kind) =>
+  nodes.reduce((most, node) => Math.max(most, node[kind]?.max_rel_error ?? 0), 0);
 
 /** `first` is the index of the first divergence, or -1, and `details` goes under the chart. */
 export function layerSections(reported, first, details) {
@@ -27,8 +29,16 @@ export function layerSections(reported, first, details) {
   return [
     card({ title: "Error by layer", caption, level: "h2" }, layerErrors({ nodes, groups, first, open })),
     details,
-    section("By module", h("p.muted.small", UNITS), h("div.card.flush.dense", groups.map((group) => moduleGroup(group, anchors, nodes.length <= FEW_OPERATIONS)))),
-    lines.length > 0 && section("By source line", [...Map.groupBy(lines, (line) => line.file)].map(sourceFile)),
+    section(
+      "By module",
+      h("p.muted.small", UNITS),
+      h(
+        "div.card.flush.dense",
+        groups.map((group) => moduleGroup(group, anchors, nodes.length <= FEW_OPERATIONS)),
+      ),
+    ),
+    lines.length > 0 &&
+      section("By source line", [...Map.groupBy(lines, (line) => line.file)].map(sourceFile)),
   ];
 }
 
@@ -48,7 +58,10 @@ function groupByModule(nodes) {
 }
 
 function sourceLines(nodes) {
-  const shared = Map.groupBy(nodes.filter((node) => node.file), (node) => `${node.file}:${node.line}`);
+  const shared = Map.groupBy(
+    nodes.filter((node) => node.file),
+    (node) => `${node.file}:${node.line}`,
+  );
   return [...shared.values()].map((members, index) => ({ ...members[0], members, anchor: `line-${index}` }));
 }
 
@@ -56,14 +69,36 @@ function errorCell(error) {
   if (!error) return format.MISSING;
   const figure = format.number(error.max_rel_error);
   const title = `${format.number(error.max_abs_error)} absolute; ${format.count(error.mismatched)} outside the tolerance`;
-  return h("span", { title }, error.diverges ? [badge({ label: figure, tone: "fail", symbol: "fail" }), h("span.unseen", " diverges")] : figure);
+  return h(
+    "span",
+    { title },
+    error.diverges
+      ? [badge({ label: figure, tone: "fail", symbol: "fail" }), h("span.unseen", " diverges")]
+      : figure,
+  );
 }
 
 function moduleGroup({ name, members }, anchors, open) {
-  const source = (node) => (node.file ? h("a", { href: `#${anchors.get(node)}`, title: node.source }, `${fileName(node.file)}:${node.line}`) : format.MISSING);
-  const distance = (side) => ({ title: `${format.sentence(side)} to f64`, kind: "number muted", cell: (node) => format.number(node[`${side}_vs_float64`]?.rms) });
+  const source = (node) =>
+    node.file
+      ? h("a", { href: `#${anchors.get(node)}`, title: node.source }, `${fileName(node.file)}:${node.line}`)
+      : format.MISSING;
+  const distance = (side) => ({
+    title: `${format.sentence(side)} to f64`,
+    kind: "number muted",
+    cell: (node) => format.number(node[`${side}_vs_float64`]?.rms),
+  });
   const columns = [
-    { title: "Operation", kind: "wraps", cell: (node) => h("span.row", h("code", { title: `${node.op}: ${node.dtype} ${format.shape(node.shape)}` }, node.node), node.isFirst && firstBadge()) },
+    {
+      title: "Operation",
+      kind: "wraps",
+      cell: (node) =>
+        h(
+          "span.row",
+          h("code", { title: `${node.op}: ${node.dtype} ${format.shape(node.shape)}` }, node.node),
+          node.isFirst && firstBadge(),
+        ),
+    },
     { title: "Module", kind: "muted wraps", cell: (node) => node.module },
     { title: "Accumulated", kind: "number", cell: (node) => errorCell(node.accumulated) },
     { title: "Added", kind: "number", cell: (node) => errorCell(node.local) },
@@ -77,7 +112,11 @@ function moduleGroup({ name, members }, anchors, open) {
     "details.module",
     { open: open || holdsFirst },
     h("summary", h("span.muted.small", figures), name, " ", holdsFirst && firstBadge()),
-    table(name, columns, members, (node) => ({ id: nodeAnchor(node.index), tabindex: -1, class: node.isFirst && "marked tone-fail" })),
+    table(name, columns, members, (node) => ({
+      id: nodeAnchor(node.index),
+      tabindex: -1,
+      class: node.isFirst && "marked tone-fail",
+    })),
   );
 }
 
@@ -89,11 +128,25 @@ function sourceFile([file, lines]) {
   };
   const columns = [
     { title: "Line", kind: "number muted mono tight", cell: (line) => line.line },
-    { title: "Code", kind: "prose", cell: (line) => h("span.row", h("code", line.text), holdsFirst(line) && firstBadge()) },
+    {
+      title: "Code",
+      kind: "prose",
+      cell: (line) => h("span.row", h("code", line.text), holdsFirst(line) && firstBadge()),
+    },
     { title: "Compiles to", kind: "number", cell: operations },
     { title: "Largest added", kind: "number", cell: (line) => format.number(largest(line.members, "local")) },
   ];
-  const attributes = (line) => ({ id: line.anchor, tabindex: -1, class: holdsFirst(line) && "marked tone-fail" });
+  const attributes = (line) => ({
+    id: line.anchor,
+    tabindex: -1,
+    class: holdsFirst(line) && "marked tone-fail",
+  });
   const sorted = lines.toSorted((a, b) => a.line - b.line);
-  return h("div.dense", card({ title: fileName(file), caption: file !== fileName(file) && file }, table(file, columns, sorted, attributes)));
+  return h(
+    "div.dense",
+    card(
+      { title: fileName(file), caption: file !== fileName(file) && file },
+      table(file, columns, sorted, attributes),
+    ),
+  );
 }

@@ -17,7 +17,10 @@ export function outputDetail(result) {
   if (!result.elements || !summary) return about;
   const drawn = result.elements > 1 ? charts(result, dtype) : [];
   if (!summary.worst.length) return h("div.columns.wide", about, drawn);
-  return [drawn.length > 0 && h("div.columns", drawn), h("div.columns.wide", about, worstCard(summary.worst, dtype))];
+  return [
+    drawn.length > 0 && h("div.columns", drawn),
+    h("div.columns.wide", about, worstCard(summary.worst, dtype)),
+  ];
 }
 
 /** Those of the three charts that have anything to show. */
@@ -28,9 +31,12 @@ function charts({ summary, compiled, elements, atol }, dtype) {
   const sampled = scatter.eager.length < elements - nonFinite;
   const sample = sampled ? `A sample of ${scatter.eager.length}, with the worst.` : "Every finite element.";
   return [
-    histogram.counts.length && card({ title: "Error histogram", caption: tally }, errorHistogram(histogram, atol)),
-    scatter.eager.length && card({ title: "Compiled against eager", caption: sample }, parityScatter(scatter, dtype)),
-    summary.worst.length && card({ title: "Where errors lie", caption: "The largest in each block." }, errorHeatMap(map, shape)),
+    histogram.counts.length &&
+      card({ title: "Error histogram", caption: tally }, errorHistogram(histogram, atol)),
+    scatter.eager.length &&
+      card({ title: "Compiled against eager", caption: sample }, parityScatter(scatter, dtype)),
+    summary.worst.length &&
+      card({ title: "Where errors lie", caption: "The largest in each block." }, errorHeatMap(map, shape)),
   ].filter(Boolean);
 }
 
@@ -39,10 +45,15 @@ function aboutCard(result, dtype) {
   const type = (tensor) => tensor && h("code", `${tensor.dtype} ${format.shape(tensor.shape)}`);
   const sameType = type(compiled)?.textContent === type(eager)?.textContent;
   const bothSides = (spell) => `compiled ${spell("compiled")}; eager ${spell("eager")}`;
-  const nonFinite = (side) => `${format.count(result[`${side}_non_finite`].nan)} NaN, ${format.count(result[`${side}_non_finite`].infinite)} infinite`;
-  const distance = (side) => `${format.number(float64[`${side}_max`])} at worst, ${format.number(float64[`${side}_rms`])} RMS`;
-  const hasNonFinite = [result.compiled_non_finite, result.eager_non_finite].some(({ nan, infinite }) => nan + infinite);
-  const tolerance = rtol || atol ? `${format.number(atol)} + ${format.number(rtol)} × |eager|` : "Exactly equal";
+  const nonFinite = (side) =>
+    `${format.count(result[`${side}_non_finite`].nan)} NaN, ${format.count(result[`${side}_non_finite`].infinite)} infinite`;
+  const distance = (side) =>
+    `${format.number(float64[`${side}_max`])} at worst, ${format.number(float64[`${side}_rms`])} RMS`;
+  const hasNonFinite = [result.compiled_non_finite, result.eager_non_finite].some(
+    ({ nan, infinite }) => nan + infinite,
+  );
+  const tolerance =
+    rtol || atol ? `${format.number(atol)} + ${format.number(rtol)} × |eager|` : "Exactly equal";
   return card(
     { title: h("span.row", result.name, verdictBadge(result.verdict)), caption: result.reason },
     facts(
@@ -55,7 +66,9 @@ function aboutCard(result, dtype) {
       ["Compiled", firstValues(compiled)],
       ["Eager", firstValues(eager)],
     ),
-    elements > 0 && !result.summary && h("p.muted", "This output has no charts. Download the outputs to look further."),
+    elements > 0 &&
+      !result.summary &&
+      h("p.muted", "This output has no charts. Download the outputs to look further."),
   );
 }
 
@@ -66,9 +79,18 @@ function firstValues(tensor) {
 }
 
 function worstCard(elements, dtype) {
-  const value = (side) => ({ title: format.sentence(side), kind: "number mono", cell: (element) => format.element(element[side], dtype) });
+  const value = (side) => ({
+    title: format.sentence(side),
+    kind: "number mono",
+    cell: (element) => format.element(element[side], dtype),
+  });
   const error = ({ abs_error, mismatched }) =>
-    mismatched ? [badge({ label: format.number(abs_error), tone: "fail", symbol: "fail" }), h("span.unseen", " outside the tolerance")] : format.number(abs_error);
+    mismatched
+      ? [
+          badge({ label: format.number(abs_error), tone: "fail", symbol: "fail" }),
+          h("span.unseen", " outside the tolerance"),
+        ]
+      : format.number(abs_error);
   const columns = [
     { title: "Index", kind: "mono nowrap", cell: (element) => format.shape(element.index) },
     value("eager"),
@@ -76,5 +98,11 @@ function worstCard(elements, dtype) {
     { title: "Error", kind: "number", cell: error },
     { title: "Allowed", kind: "number muted", cell: (element) => format.number(element.allowed, 2) },
   ];
-  return h("div.dense", card({ title: "Worst elements", caption: "By error against what is allowed." }, table("Worst elements", columns, elements)));
+  return h(
+    "div.dense",
+    card(
+      { title: "Worst elements", caption: "By error against what is allowed." },
+      table("Worst elements", columns, elements),
+    ),
+  );
 }

@@ -18,26 +18,60 @@ const RESULT_COLUMNS = [
 export function paritySection(run, chosenName) {
   const named = (tensors, name) => tensors.find((tensor) => tensor.name === name);
   const results = [
-    ...run.parity.outputs.map((result) => ({ ...result, compiled: named(run.outputs, result.name), eager: named(run.eager_outputs, result.name) })),
+    ...run.parity.outputs.map((result) => ({
+      ...result,
+      compiled: named(run.outputs, result.name),
+      eager: named(run.eager_outputs, result.name),
+    })),
     ...run.parity.state,
   ];
-  if (!results.length) return section("Parity", empty("Nothing to compare", "The model returns no tensor and no number."));
-  const [worst] = results.toSorted((a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || b.max_rel_error - a.max_rel_error);
+  if (!results.length)
+    return section("Parity", empty("Nothing to compare", "The model returns no tensor and no number."));
+  const [worst] = results.toSorted(
+    (a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || b.max_rel_error - a.max_rel_error,
+  );
   const chosen = named(results, chosenName) ?? worst;
-  return section("Parity", results.length > 1 && outputsTable(run, results, chosen), outputDetail(chosen), trialsCard(run.parity));
+  return section(
+    "Parity",
+    results.length > 1 && outputsTable(run, results, chosen),
+    outputDetail(chosen),
+    trialsCard(run.parity),
+  );
 }
 
 function outputsTable(run, results, chosen) {
   const link = (result) =>
-    h("a.name", { href: url(runPage(run.id), { output: result.name }), "aria-current": result === chosen && "true" }, result.name);
-  const type = ({ compiled }) => (compiled ? `${compiled.dtype} ${format.shape(compiled.shape)}` : "changed by the call");
-  const columns = [{ title: "Output", kind: "wraps", cell: link }, { title: "Type", kind: "mono muted nowrap", cell: type }, ...RESULT_COLUMNS];
-  return h("div.card.flush.bounded", table("Outputs", columns, results, (result) => ({ class: result === chosen && "chosen" })));
+    h(
+      "a.name",
+      { href: url(runPage(run.id), { output: result.name }), "aria-current": result === chosen && "true" },
+      result.name,
+    );
+  const type = ({ compiled }) =>
+    compiled ? `${compiled.dtype} ${format.shape(compiled.shape)}` : "changed by the call";
+  const columns = [
+    { title: "Output", kind: "wraps", cell: link },
+    { title: "Type", kind: "mono muted nowrap", cell: type },
+    ...RESULT_COLUMNS,
+  ];
+  return h(
+    "div.card.flush.bounded",
+    table("Outputs", columns, results, (result) => ({ class: result === chosen && "chosen" })),
+  );
 }
 
 function trialsCard({ trials, worst_trial }) {
   if (!trials.length) return null;
   const name = (trial) => [trial.name, trial.name === worst_trial && h("strong", " (worst)")];
-  const columns = [{ title: "Input", kind: "nowrap", cell: name }, ...RESULT_COLUMNS, { title: "Reason", kind: "muted prose", cell: (trial) => trial.reason }];
-  return card({ title: "Other inputs tried", caption: "The verdict is the worst of all. The charts show the given input." }, table("Trials", columns, trials));
+  const columns = [
+    { title: "Input", kind: "nowrap", cell: name },
+    ...RESULT_COLUMNS,
+    { title: "Reason", kind: "muted prose", cell: (trial) => trial.reason },
+  ];
+  return card(
+    {
+      title: "Other inputs tried",
+      caption: "The verdict is the worst of all. The charts show the given input.",
+    },
+    table("Trials", columns, trials),
+  );
 }

@@ -30,7 +30,8 @@ export function unfinishedRun(run, signal) {
     const retry = h("a.button", { href: "/new" }, "Upload another");
     return [problem("The run ended in an error", run, retry), list, reproduceSection(run)];
   }
-  if (run.status === "cancelled") return [banner({ ...OUTCOMES.cancelled, title: "The run was cancelled" }), list, reproduceSection(run)];
+  if (run.status === "cancelled")
+    return [banner({ ...OUTCOMES.cancelled, title: "The run was cancelled" }), list, reproduceSection(run)];
 
   const status = h("p", describe(run));
   async function poll() {
@@ -57,10 +58,20 @@ function describe({ status, progress }) {
 
 function stageItems({ status, progress }) {
   const item = (stage, { tone, symbol, label }) =>
-    h(`li.tone-${tone}`, h("span.toned", icon(symbol)), h("span", stageName(stage)), h("span.muted.number", label));
+    h(
+      `li.tone-${tone}`,
+      h("span.toned", icon(symbol)),
+      h("span", stageName(stage)),
+      h("span.muted.number", label),
+    );
   const begun = progress.map(({ stage, elapsed_s }, index) => {
     const next = progress[index + 1];
-    return item(stage, next ? { tone: "pass", symbol: "check", label: format.seconds(next.elapsed_s - elapsed_s) } : OUTCOMES[status]);
+    return item(
+      stage,
+      next
+        ? { tone: "pass", symbol: "check", label: format.seconds(next.elapsed_s - elapsed_s) }
+        : OUTCOMES[status],
+    );
   });
   const order = Object.keys(STAGES);
   const ahead = order.slice(Math.max(-1, ...progress.map(({ stage }) => order.indexOf(stage))) + 1);

@@ -13,7 +13,10 @@ export function reproduceSection(run) {
     "Reproduce",
     h(
       "div.columns.wide",
-      card({ title: "Repeat with curl", caption: "It uses the files that this server holds." }, snippet("curl command", repeatCommand(run))),
+      card(
+        { title: "Repeat with curl", caption: "It uses the files that this server holds." },
+        snippet("curl command", repeatCommand(run)),
+      ),
       card(
         { title: "Downloads" },
         h("div.row", downloads(run)),
@@ -31,7 +34,11 @@ function downloads(run) {
   const outputs = (of) => {
     const lacksNumpyType = run.outputs.some(({ dtype }) => /^(bfloat16|float8)/.test(dtype));
     const type = lacksNumpyType ? "safetensors" : "npz";
-    return download(`${format.sentence(of)} outputs`, url(runResource(run.id, "/outputs"), { of, format: type }), `${of}.${type}`);
+    return download(
+      `${format.sentence(of)} outputs`,
+      url(runResource(run.id, "/outputs"), { of, format: type }),
+      `${of}.${type}`,
+    );
   };
   return [
     run.status === "done" && ["compiled", "eager"].map(outputs),

@@ -24,11 +24,20 @@ const FORMATS = { export: "torch.export", torchscript: "TorchScript", fx: "FX" }
 
 export async function runView({ id, tab = "", query, signal }) {
   const run = await json(runResource(id), { signal });
-  if (run.status !== "done") return { title: run.name, content: [heading(run, signal), unfinishedRun(run, signal)] };
-  const links = Object.entries(TABS).map(([part, { label }]) => ({ label, href: runPage(id, part), current: part === tab }));
+  if (run.status !== "done")
+    return { title: run.name, content: [heading(run, signal), unfinishedRun(run, signal)] };
+  const links = Object.entries(TABS).map(([part, { label }]) => ({
+    label,
+    href: runPage(id, part),
+    current: part === tab,
+  }));
   return {
     title: `${run.name} · ${TABS[tab].label}`,
-    content: [heading(run, signal), switcher("tabs", "Parts of the run", links), await TABS[tab].content(run, { query, signal })],
+    content: [
+      heading(run, signal),
+      switcher("tabs", "Parts of the run", links),
+      await TABS[tab].content(run, { query, signal }),
+    ],
   };
 }
 
@@ -52,9 +61,18 @@ function cancelButton(run) {
 }
 
 function actions(run, signal) {
-  const again = attempt("The run could not be started", async () => navigate(runPage((await submitAgain(run, signal)).id)));
+  const again = attempt("The run could not be started", async () =>
+    navigate(runPage((await submitAgain(run, signal)).id)),
+  );
   const remove = attempt("The run could not be deleted", async () => {
-    if (!(await confirm("Delete this run?", `The report, outputs and IR of ${run.name} are removed for good.`, "Delete"))) return;
+    if (
+      !(await confirm(
+        "Delete this run?",
+        `The report, outputs and IR of ${run.name} are removed for good.`,
+        "Delete",
+      ))
+    )
+      return;
     await request(runResource(run.id), { method: "DELETE" });
     navigate("/");
   });
