@@ -24,6 +24,7 @@ from torchkiln.service.settings import Settings
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Job, JobRequest
+from torchkiln.service.store.reserve import Reserve
 from torchkiln.service.store.store import Store
 
 _HEX = re.compile(r"[0-9a-f]{32,64}")
@@ -41,6 +42,7 @@ class Runs:
         self._scheduler = scheduler
         self._caches = caches
         self._settings = settings
+        self._reserve = Reserve(settings.data / "torchkiln.reserve")
         self._diagnosing = threading.Lock()
 
     def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> Ticket:
@@ -104,7 +106,8 @@ class Runs:
         for child in self._store.children(run_id):
             if child.active:
                 self._scheduler.cancel(child.id)
-        self._store.delete(run_id)
+        with self._reserve.lent():
+            self._store.delete(run_id)
         if job.model_id and not self._store.first_with_model(RUN, job.model_id):
             self._caches.forget(job.model_id)
         return None

@@ -33,7 +33,7 @@ def get_outputs(
     _, path = service.runs.file(id, f"outputs.{of}", "outputs")
     if format == "safetensors":
         return stored_file(path, f"{of}.safetensors")
-    archive = tempfile.TemporaryFile(dir=service.work)  # noqa: SIM115
+    archive = tempfile.SpooledTemporaryFile(2**22, dir=service.work)  # noqa: SIM115
     try:
         with reading_stored():
             safetensors_to_npz(path, archive)

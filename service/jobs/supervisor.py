@@ -1,5 +1,6 @@
 """Watches one worker from birth to death: checks what it says, and holds it to its limits."""
 
+import os
 import selectors
 import signal
 import socket
@@ -40,7 +41,9 @@ class Supervisor:
         self._cores = cores
         self._settings = settings
         self._tenant = Tenant(task.threads, self._set_paused, self._grant)
-        self._inherited_bytes = self._resident_bytes()
+        self._inherited_bytes = _resident_bytes(self._counters("status"))
+        # Some libraries size their pools by the host's cores, whatever the job asked for.
+        self._max_threads = 64 + 8 * max(task.threads, os.cpu_count() or 1)
         self._unread = b""
         self._messages = 0
         self._ran_s = 0.0
@@ -126,15 +129,19 @@ class Supervisor:
             self._cores.release(self._tenant)
         if self._ran_s > self._settings.job_timeout_s:
             raise self._over("job_timeout_s", "timeout", "The job timed out")
-        if self._resident_bytes() - self._inherited_bytes > self._task.memory_bytes:
+        status = self._counters("status")
+        if _resident_bytes(status) - self._inherited_bytes > self._task.memory_bytes:
             raise self._exhausted("memory")
+        if status.get("Threads", 0) > self._max_threads:
+            raise TorchKilnError(
+                f"The job started more than {self._max_threads} threads.",
+                code="thread_limit",
+                stage=self._execution.stage,
+                hint="The model's own code starts them. Export it with torch.export, which leaves that out.",
+            )
         written = self._counters("io")
         if max(written.get("wchar", 0), written.get("write_bytes", 0)) > self._task.scratch_bytes:
             raise self._exhausted("scratch")
-
-    def _resident_bytes(self) -> int:
-        status = self._counters("status")
-        return 1024 * sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
     def _counters(self, name: str) -> dict[str, int]:
         try:
@@ -171,6 +178,10 @@ class Supervisor:
         return _worker_died(
             -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, last_words
         )
+
+
+def _resident_bytes(status: dict[str, int]) -> int:
+    return 1024 * sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
 
 def _worker_died(exit_code: int, stage: str, last_words: str) -> TorchKilnError:

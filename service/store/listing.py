@@ -58,6 +58,8 @@ def list_jobs(
 def _conditions(wanted: RunFilter) -> list[sa.ColumnElement[bool]]:
     exact = wanted.model_dump(include={"name", "model_id", "status", "verdict"})
     conditions: list[sa.ColumnElement[bool]] = [jobs.c[key] == value for key, value in exact.items() if value]
+    if wanted.name:
+        conditions.append(jobs.c.folded_name == wanted.name.casefold())  # which the indexes hold
     if text := wanted.q.strip().casefold():
         conditions.append(jobs.c.folded_name.contains(text, autoescape=True))
     return conditions

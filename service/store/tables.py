@@ -23,7 +23,7 @@ class UtcTime(sa.TypeDecorator[datetime]):
 
 
 # Each sorting index also holds the filters' columns, so a filter that matches little reads no rows.
-_FILTERED = ("status", "verdict", "folded_name")
+_FILTERED = ("status", "verdict", "folded_name", "model_id")
 
 jobs = sa.Table(
     "jobs",
@@ -62,10 +62,10 @@ jobs = sa.Table(
     sa.Column("problem", sa.JSON(none_as_null=True)),
     sa.UniqueConstraint("id", name="jobs_id"),
     sa.Index("jobs_by_parent", "parent_id"),
-    sa.Index("jobs_of_model", "kind", "model_id", "created_at", "seq", *_FILTERED),
+    sa.Index("jobs_of_model", "kind", "model_id", "created_at", "seq", "status", "verdict", "folded_name"),
     sa.Index("jobs_of_name", "kind", "name", "created_at", "seq", *_FILTERED),
     sa.Index("jobs_by_created", "kind", "created_at", "seq", *_FILTERED),
-    sa.Index("jobs_by_name", "kind", "folded_name", "seq", "status", "verdict"),
+    sa.Index("jobs_by_name", "kind", "folded_name", "seq", "status", "verdict", "model_id"),
     sa.Index("jobs_by_error", "kind", "max_abs_error", "seq", *_FILTERED),
     sa.Index("jobs_by_speedup", "kind", "speedup", "seq", *_FILTERED),
 )

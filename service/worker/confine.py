@@ -15,6 +15,8 @@ import psutil
 from torchkiln.service.schemas import Protections
 
 _PR_SET_PDEATHSIG = 1
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_DAC_READ_SEARCH = 1 << 2
 _THREAD_STACKS_BYTES = 2**26  # a job's thread has one in each of several pools
 _SYSTEM = (
     "/dev/null",
@@ -114,4 +116,16 @@ def _restrict_files(readable: Iterable[Path], scratch: Path) -> None:
 def _restrict_syscalls() -> None:
     from torchkiln.service.worker.syscalls import restrict_syscalls  # raises if libseccomp is missing
 
+    _drop_capabilities()
     restrict_syscalls()
+
+
+def _drop_capabilities() -> None:
+    """As root, even an allowed call such as madvise can do harm. Root keeps the right to read Python."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    held = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: low words, then high
+    libc.capget(header, held)
+    kept = held[0] & _CAP_DAC_READ_SEARCH
+    if libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)):
+        raise OSError(ctypes.get_errno(), "capabilities cannot be dropped")

@@ -118,6 +118,22 @@ def test_a_worker_inherits_no_setting_and_no_descriptor(server):
     assert report_from_worker(server, sockets) == "[3]"
 
 
+def test_a_worker_keeps_no_capability_but_reading(server):
+    held = report_from_worker(server, 'open("/proc/self/status").read().split("CapPrm:")[1].split()[0]')
+    assert int(held, 16) in (0, 4)
+
+
+def test_a_worker_cannot_use_up_the_machines_threads(server):
+    code = """
+        import os, threading, time
+        threading.stack_size(2**16)
+        for _ in range(100 + 8 * os.cpu_count()):
+            threading.Thread(target=time.sleep, args=[600]).start()
+        time.sleep(600)
+    """
+    refusal(server.post(probes.running(code)), 422, "thread_limit")
+
+
 def test_a_worker_may_use_its_scratch_folder_but_not_change_its_upload(server):
     assert report_from_worker(server, 'open("note", "w").write("four")') == "4"
     assert "Permission denied" in refusal(server.post(probes.running("open('../given/model', 'ab')")), 422)

@@ -8,7 +8,7 @@ down_revision = None
 
 
 def upgrade() -> None:
-    filtered = ("status", "verdict", "folded_name")
+    filtered = ("status", "verdict", "folded_name", "model_id")
     op.create_table(
         "jobs",
         sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
@@ -39,10 +39,12 @@ def upgrade() -> None:
         sa.UniqueConstraint("id", name="jobs_id"),
     )
     op.create_index("jobs_by_parent", "jobs", ["parent_id"])
-    op.create_index("jobs_of_model", "jobs", ["kind", "model_id", "created_at", "seq", *filtered])
+    op.create_index(
+        "jobs_of_model", "jobs", ["kind", "model_id", "created_at", "seq", "status", "verdict", "folded_name"]
+    )
     op.create_index("jobs_of_name", "jobs", ["kind", "name", "created_at", "seq", *filtered])
     op.create_index("jobs_by_created", "jobs", ["kind", "created_at", "seq", *filtered])
-    op.create_index("jobs_by_name", "jobs", ["kind", "folded_name", "seq", "status", "verdict"])
+    op.create_index("jobs_by_name", "jobs", ["kind", "folded_name", "seq", "status", "verdict", "model_id"])
     op.create_index("jobs_by_error", "jobs", ["kind", "max_abs_error", "seq", *filtered])
     op.create_index("jobs_by_speedup", "jobs", ["kind", "speedup", "seq", *filtered])
     op.create_table(
