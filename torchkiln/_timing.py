@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import platform
-import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,7 @@ MIN_SAMPLES = 5
 MAX_SAMPLES = 100_000
 TURN_S = 0.01
 LATENCY_BINS = 40
-# An idle machine takes a core from a busy process a few times a second.
-PREEMPTIONS_PER_S = 40
+OVERLAP_SHARE = 0.1  # of the time, spent waiting for a core
 
 Call = Callable[[], object]
 
@@ -37,7 +35,7 @@ def time_in_turns(sides: Sequence[Call], budget_s: float) -> Samples:
     that it is measured with its weights in cache, as it would run alone.
     """
     started = time.perf_counter()
-    preempted = _preemptions()
+    waited = _waited_s()
     slowest = max(_warm_up(side, budget_s / 20) for side in sides)
     calls = max(1, int(min(TURN_S, budget_s / 10) / slowest))
     seconds: list[list[float]] = [[] for _ in sides]
@@ -47,8 +45,8 @@ def time_in_turns(sides: Sequence[Call], budget_s: float) -> Samples:
         ):
             for side, samples in zip(sides, seconds, strict=True):
                 samples += [time_call(side) for _ in range(calls)]
-    allowed = PREEMPTIONS_PER_S * max(0.25, time.perf_counter() - started)
-    return Samples(seconds, overlapped=_preemptions() - preempted > allowed)
+    waited = _waited_s() - waited
+    return Samples(seconds, overlapped=waited > OVERLAP_SHARE * (time.perf_counter() - started))
 
 
 def time_call(call: Call) -> float:
@@ -66,8 +64,14 @@ def _warm_up(call: Call, budget_s: float) -> float:
     return max(quickest, 1e-7)
 
 
-def _preemptions() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+def _waited_s() -> float:
+    """How long this process's threads have been ready to run but without a core, where the kernel says."""
+    nanoseconds = 0
+    with contextlib.suppress(OSError):
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # the thread has ended
+                nanoseconds += int((thread / "schedstat").read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def latencies(seconds: Sequence[Sequence[float]]) -> list[Latency]:
