@@ -3,9 +3,17 @@
 import difflib
 import json
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from torchkiln._errors import TorchKilnError
 
@@ -62,7 +70,10 @@ class RunOptions(_Closed):
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="For both sides. Default: all cores."
     )
-    pipeline: Literal["tuned", "reference"] = "tuned"
+    pipeline: str = Field(
+        default="tuned",
+        description="`tuned`, `reference`, pass text, an `mlir-opt` command line or a schedule.",
+    )
     rtol: _Tolerance | None = Field(
         default=None, description="If given, rtol and atol alone decide the verdict."
     )
@@ -84,8 +95,22 @@ class RunOptions(_Closed):
     )
     wait: bool = True
 
+    @field_validator("pipeline")
+    @classmethod
+    def _named_or_written_out(cls, text: str) -> str:
+        if text not in ("tuned", "reference") and ("\0" in text or not any(mark in text for mark in "(,-")):
+            raise ValueError(f"expected 'tuned', 'reference' or MLIR passes, but got {text!r:.60}")
+        return text
+
+
+_Options = TypeVar("_Options", bound=BaseModel)
+
 
 def parse_options(given: str | bytes | dict[str, Any] | None) -> RunOptions:
+    return parse_into(RunOptions, given)
+
+
+def parse_into(kind: type[_Options], given: str | bytes | dict[str, Any] | None) -> _Options:
     """Options from JSON text or a dict; nothing or blank text gives the defaults."""
     fields: Any = {} if given is None else given
     if isinstance(given, str | bytes):
@@ -97,7 +122,7 @@ def parse_options(given: str | bytes | dict[str, Any] | None) -> RunOptions:
     if not isinstance(fields, dict):
         raise _bad_options(f"The options must be a JSON object, but a {type(fields).__name__} came.")
     try:
-        return RunOptions.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         problems = []
         for problem in error.errors()[:5]:

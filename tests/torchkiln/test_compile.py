@@ -164,7 +164,7 @@ def test_a_wrong_call_is_refused(mlp, call, said):
         ({"model": "absent.pt2"}, "absent.pt2 cannot be read"),
         ({"model": 3}, "int"),
         ({"threads": 0}, "threads"),
-        ({"pipeline": "fast"}, "'tuned' or 'reference'"),
+        ({"pipeline": "fast"}, "'tuned', 'reference'"),
     ],
 )
 def test_a_wrong_argument_to_compile_is_refused(changes, said):

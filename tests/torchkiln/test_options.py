@@ -26,7 +26,7 @@ def test_an_unknown_option_is_answered_with_the_known_ones():
         ("[1]", "must be a JSON object"),
         ('{"threads": 0}', "threads.*got 0"),
         ('{"rtol": NaN}', "rtol.*finite"),
-        ('{"pipeline": "fast"}', "'tuned' or 'reference'.*'fast'"),
+        ('{"pipeline": "fast"}', "'tuned', 'reference' or MLIR passes.*'fast'"),
         ('{"name": "\\ud800"}', "name"),
         ('{"input_specs": [{"shape": [-1]}]}', "input_specs.0.shape.0"),
         ('{"input_specs": [{"shape": [1], "type": "int64"}]}', "'type'.*shape, dtype, low, high"),

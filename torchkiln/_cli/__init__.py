@@ -15,12 +15,13 @@ EXIT_INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    command = words[0] if words else ""
     try:
-        if words[:1] == ["serve"]:
+        if command == "serve":
             # By name, because the service imports this package and never the other way round.
             status: int = importlib.import_module("torchkiln.service.main").main(words[1:])
         else:
-            arguments = make_parser().parse_args(words)
+            arguments = make_parser(command).parse_args(words)
             status = importlib.import_module(f"torchkiln._cli.{arguments.command}").main(arguments)
     except TorchKilnError as error:
         return _report_error(error, as_json="--json" in words)

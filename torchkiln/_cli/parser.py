@@ -5,7 +5,8 @@ from importlib import metadata
 from pathlib import Path
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(command: str) -> argparse.ArgumentParser:
+    """`command` is the one being run: the workbench is imported only for its own."""
     parser = argparse.ArgumentParser(
         prog="torchkiln", description="Compile PyTorch models to fast CPU code, and check them against eager."
     )
@@ -25,6 +26,11 @@ def make_parser() -> argparse.ArgumentParser:
             epilog="Exit status: 0 none does, 1 one does, 2 an error.",
         )
     )
+    lower = commands.add_parser("lower", help="see every pass, with your own IR or pipeline")
+    if command == "lower":
+        from torchkiln._cli.lower import add_arguments
+
+        add_arguments(lower)
     _add_bench(commands.add_parser("bench", help="benchmark beside eager and the installed peers"))
     commands.add_parser("serve", help="start the HTTP service and its dashboard")
     return parser
@@ -38,7 +44,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--inputs", type=Path, metavar="FILE", help=".npz, .npy, safetensors, JSON or torch.save")
     add("--json", action="store_true", help="print the result as JSON")
     add("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
-    add("--pipeline", help="tuned (default) or reference")
+    add("--pipeline", help="tuned (default), reference, or your own MLIR passes")
     add("--rtol", type=float, help="with --atol, alone decides the verdict")
     add("--atol", type=float)
     add("--trials", metavar="KINDS", help="more inputs: all, or some of seeds,scaled,zeros,extreme")
