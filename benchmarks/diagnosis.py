@@ -39,6 +39,7 @@ def faults(built: Build) -> Iterator[Fault]:
         for node in layers
         for user in node.users
         if user.name.startswith(("batch_norm", "gelu"))
+        and any({node.name, user.name} <= set(kernel.nodes) for kernel in built.executable.kernels)
     ]
     for place, share in (("start", 0), ("middle", 0.5), ("end", 1)):
         node = layers[round(share * (len(layers) - 1))]

@@ -70,7 +70,8 @@ def remove_mutations(graph: fx.Graph) -> Mapping[fx.Node, fx.Node] | None:
 
 def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
     graph = copy.deepcopy(program.graph)
-    for node in graph.nodes:
+    for node, original in zip(graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # Copying renames `input`, which the signature refers to.
         # An idle dropout returns its input. PyTorch takes it for a copy, and loses a later write to it.
         if node.target in (aten.dropout.default, aten.feature_dropout.default) and not all(node.args[1:]):
             node.target, node.args = aten.alias.default, node.args[:1]

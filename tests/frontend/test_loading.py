@@ -77,7 +77,7 @@ def test_a_line_in_a_helper_function_is_the_innermost():
 
 @pytest.mark.parametrize("form", models.FORMATS)
 def test_training_mode_runs_as_saved_with_a_hint(tmp_path, form):
-    model, args = models.convnet()
+    model, args = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), (torch.randn(5, 3),)
     loaded = Interpreted(models.save(model.train(), args, tmp_path / "model.pt2", form), args)
     loaded.check(*args)
     assert "eval()" in loaded.program.notes[0]
