@@ -18,6 +18,7 @@ from torchkiln.service.service import Service
 _operations = APIRouter(tags=["operations"])
 
 
+@_operations.head("/healthz", include_in_schema=False)
 @_operations.get("/healthz")
 async def health(request: Request, service: TheService) -> Health:
     """Needs no key. Says which protections hold the workers."""

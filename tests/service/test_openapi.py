@@ -30,7 +30,7 @@ def test_the_docs_load_nothing_from_elsewhere(server):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert len(addresses) >= 2 and "://" not in page
     for address in addresses:
-        server.client.get(address).raise_for_status()
+        server.client.get(address, headers={"Range": "malformed"}).raise_for_status()
 
 
 def test_schemathesis_finds_no_fault(server, mlp_file, tmp_path):
