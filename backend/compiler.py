@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
 from torchkiln.backend import mlir, plain, steps, tuned
 from torchkiln.backend.cache import DiskCache
 from torchkiln.backend.executable import Executable
@@ -27,17 +26,16 @@ OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 def compile_module(
     source: str | bytes, options: Options, on_step: Callable[[str, float], None] | None = None
 ) -> Executable:
-    if options.pipeline not in PIPELINES:
-        raise TorchKilnError(
-            f"Unknown pipeline {options.pipeline!r}: expected one of {', '.join(PIPELINES)}.",
-            code="bad_option",
-        )
     target = find_target(options.target)
 
     def observer(name: str, seconds: float, subject: object) -> None:
         if on_step:
             on_step(name, seconds)
 
+    if options.pipeline not in PIPELINES:
+        from torchkiln.backend.workbench.custom import compile_with_pipeline  # it builds on this module
+
+        return compile_with_pipeline(source, options.pipeline, observer)
     if options.cache_dir is None:
         return build(mlir.parse(source), options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)

@@ -22,6 +22,7 @@ class Executable:
     object_code: bytes
     texts: dict[str, str]
     cached: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:

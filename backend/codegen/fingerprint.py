@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, fields, is_dataclass
 
 from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.expr import Expr
+from torchkiln.backend.graph.expr import Expr, walk
 from torchkiln.backend.graph.index import Atom, Index, Symbol
 from torchkiln.backend.graph.program import Kernel
 
@@ -44,6 +44,9 @@ def fingerprint(kernel: Kernel) -> Fingerprint:
             return part.dtype, part.role
         return tuple(describe(value) for name, value in vars(part).items() if name not in _IGNORED)
 
+    # Operands first, so that a long chain is not followed by recursion.
+    for expr in walk(root for nest in kernel.nests for root in nest.roots):
+        describe(expr)
     shape = describe(kernel), tuple(described)
     buffers = [part for part in numbers if isinstance(part, Buffer)]
     return Fingerprint(shape, buffers, [part for part in numbers if isinstance(part, Symbol)])

@@ -10,12 +10,21 @@ from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
 from torchkiln.backend.codegen.writer import POINTER, Value
 from torchkiln.backend.graph.buffer import ITEM_BYTES
 from torchkiln.backend.graph.contraction import combiner_of, factors_of
-from torchkiln.backend.graph.expr import Accumulator, Apply, Expr, Load, Rewriter, accumulator, apply, walk
+from torchkiln.backend.graph.expr import (
+    Accumulator,
+    Apply,
+    Expr,
+    Load,
+    Rewriter,
+    accumulator,
+    apply,
+    main_load,
+    walk,
+)
 from torchkiln.backend.graph.index import ZERO, Index, Var, flatten
 from torchkiln.backend.graph.program import Nest
 from torchkiln.backend.graph.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.graph.schedule import Tiling
-from torchkiln.backend.rewrites.layout import main_load
 from torchkiln.backend.schedules.panels import operands
 
 _CACHE_LINE = 64

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 
 from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.index import Atom, Index, Var, intern
+from torchkiln.backend.graph.index import Atom, Index, Var, intern, product
 
 
 class Expr:
@@ -138,6 +138,15 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
     return [expr for expr in walk(roots) if isinstance(expr, Load)]
+
+
+def main_load(roots: list[Expr]) -> Load | None:
+    """The load that moves the most data in each call."""
+
+    def weight(read: Load) -> tuple[bool, int]:
+        return not read.buffer.fixed, product(var.extent for var in read.free).estimate()
+
+    return max(loads(roots), key=weight, default=None)
 
 
 class Rewriter:

@@ -23,6 +23,9 @@ from torchkiln.backend.reading.scalars import affine_index, read_scalar
 from torchkiln.backend.reading.state import Reading
 from torchkiln.backend.reading.values import NotANest, View
 
+# Rewrites follow expressions by recursion, and Python's stack is short.
+_LONGEST_BODY = 300
+
 
 def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
     maps = [list(attribute.value.results) for attribute in op.indexing_maps]
@@ -107,6 +110,8 @@ def _read_body(
 ) -> list[Expr]:
     scalars = ChainMap(dict(zip(body.arguments, arguments, strict=True)), reading.scalars)
     *operations, end = body.operations
+    if len(operations) > _LONGEST_BODY:
+        raise NotANest("a very long body")
     checks = []
     for op in operations:
         if op.operation.name == "linalg.index":

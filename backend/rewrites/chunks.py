@@ -15,6 +15,7 @@ from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
 from torchkiln.backend.graph.index import ONE, Index, Var, product, total, unflatten
 from torchkiln.backend.graph.loops import digits, with_loops
 from torchkiln.backend.graph.program import Kernel, Nest, Program, Store, readers_of, writers_of
+from torchkiln.backend.graph.windows import is_window
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.target import Target
@@ -128,7 +129,8 @@ def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
 
 def _leading_loops(nest: Nest, links: Sequence[Buffer]) -> list[Var]:
     """The loops that pick a part of every link, such that the other loops stay inside that part."""
-    candidates = nest.loops[:-1] if nest.panel else nest.loops
+    # Tiles need their vector loop whole, and a window its row too.
+    candidates = nest.loops[:-1] if nest.panel else nest.loops[:-2] if is_window(nest) else nest.loops
     common: list[Var] | None = None
     for access in (access for access in nest.accesses if access.buffer in links):
         address = access.indices[0]

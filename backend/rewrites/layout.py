@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torchkiln.backend.graph.buffer import Buffer
 from torchkiln.backend.graph.contraction import combiner_of, factors_of
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
+from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, main_load
 from torchkiln.backend.graph.fixed import is_fixed, varying_indices
 from torchkiln.backend.graph.index import Index, Var, product
 from torchkiln.backend.graph.loops import merge_contiguous, split_divisions
@@ -65,15 +65,6 @@ def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
     loops = (*(var for var in loops if var not in columns), *columns)
     reduced = _by_stride(nest.reduced, read) if combiner_of(nest) else nest.reduced
     return replace(nest, loops=loops, reduced=reduced), bool(columns) and not nest.condition
-
-
-def main_load(roots: list[Expr]) -> Load | None:
-    """The load that moves the most data in each call."""
-
-    def weight(read: Load) -> tuple[bool, int]:
-        return not read.buffer.fixed, product(var.extent for var in read.free).estimate()
-
-    return max(loads(roots), key=weight, default=None)
 
 
 def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]:

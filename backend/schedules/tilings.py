@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
 from torchkiln.backend.graph.contraction import combiner_of
-from torchkiln.backend.graph.expr import Load, walk
+from torchkiln.backend.graph.expr import Load, main_load, walk
 from torchkiln.backend.graph.index import Var, product
 from torchkiln.backend.graph.program import Kernel, Nest, Program
 from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
-from torchkiln.backend.rewrites.layout import main_load
+from torchkiln.backend.graph.windows import is_window, slides
 from torchkiln.backend.schedules.panels import lanes_for, most_rows, operands, row_loops, tile_cycles
 from torchkiln.backend.target import Target
 
@@ -58,7 +58,7 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     tiling = Tiling(nest.panel, rows, positions)
     # Where rows overlap, unrolled steps would share loads, and holding on to those spills the sums.
     if not (
-        loops and nest.reduced and isinstance(scalar, Load) and _slides(scalar, loops[-1], nest.reduced[-1])
+        loops and nest.reduced and isinstance(scalar, Load) and slides(scalar, loops[-1], nest.reduced[-1])
     ):
         tiling = _unrolled(tiling, nest, _CONTRACTION_UNROLL)
 
@@ -118,19 +118,10 @@ def _is_short_window(nest: Nest, source: Load) -> bool:
 
 def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     """Depthwise convolution and pooling: neighbouring rows of a tile share what they load."""
-    source = main_load([reduction.update for reduction in nest.reductions])
-    if (
-        nest.condition
-        or source is None
-        or len(nest.loops) < 2
-        or len(nest.reductions) != 1
-        or not nest.reduced
-    ):
+    if not is_window(nest):
         return None
     row, last = nest.loops[-2:]
-    if not any(_slides(source, row, var) for var in nest.reduced):
-        return None
-    lanes = lanes_for(last.extent, source.dtype, target)
+    lanes = lanes_for(last.extent, nest.reductions[0].update.dtype, target)
     # A whole cache line at a time, unless a long row of weights needs the registers.
     is_wide = nest.reduced[-1].extent.estimate() <= 3 and (last.extent.static or 0) >= 2 * lanes
     panel = Panel(lanes, 2 if is_wide and target.vector_bytes < _CACHE_LINE else 1)
@@ -139,13 +130,6 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     outer = nest.points.estimate() // max(1, rows * nest.loops[-1].extent.estimate())
     panels = _share(_panel_count(nest, panel), math.ceil(tasks / max(1, outer)))
     return _unrolled(Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels), nest, 1)
-
-
-def _slides(read: Load, row: Var, step: Var) -> bool:
-    """Whether the next row reads what this one reads a few steps later."""
-    along, across = read.indices[0].stride(row), read.indices[0].stride(step)
-    steps = along.exact_div(across) if along and across else None
-    return steps is not None and 0 < (steps.static or 0) < min(step.extent.static or 0, _LARGEST_UNROLLED_ROW)
 
 
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:

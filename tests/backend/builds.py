@@ -1,0 +1,74 @@
+"""Builds one program in several ways, for tests that compare them."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from torchkiln.backend import mlir, steps
+from torchkiln.backend.compiler import build
+from torchkiln.backend.options import Options
+from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.target import find_target
+from torchkiln.frontend.capture import capture
+from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.lowering import lower
+
+
+class Function(torch.nn.Module):
+    """`function(*weights, *inputs)`, with the weights as parameters."""
+
+    def __init__(self, function, *weights):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(torch.nn.Parameter(w, requires_grad=False) for w in weights)
+
+    def forward(self, *inputs):
+        return self.function(*self.weights, *inputs)
+
+
+class Bundle(torch.nn.Module):
+    """Unrelated modules side by side, each on one input, since a compilation has a fixed cost."""
+
+    def __init__(self, modules):
+        super().__init__()
+        self.parts = torch.nn.ModuleList(modules)
+
+    def forward(self, *inputs):
+        return [part(x) for part, x in zip(self.parts, inputs, strict=True)]
+
+
+def runnable_target(name):
+    """The target's own schedules. Where the host lacks its instructions, LLVM splits the vectors."""
+    target = find_target(name)
+    return (
+        dataclasses.replace(target, level=find_target().level) if missing_features(target.level) else target
+    )
+
+
+class Lowered:
+    def __init__(self, module, inputs, dynamic_shapes=None):
+        program = capture(adopt(module.eval()), tuple(inputs), {}, dynamic_shapes)
+        self.text = lower(program).mlir
+        self.weights = [weight.read().detach().numpy() for weight in program.weights]
+
+    def build(self, pipeline="tuned", target=None, disabled=()):
+        options = Options(pipeline, disabled=frozenset(disabled))
+        return build(mlir.parse(self.text), options, runnable_target(target), steps.unobserved)
+
+    def run(self, executable, inputs, threads=2):
+        return executable.bind(self.weights, threads)(*(x.numpy() for x in inputs))
+
+
+def assert_same(actual, expected, label=""):
+    """The parity rule for float32, and equality for the rest."""
+    assert len(actual) == len(expected)
+    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        wanted, where = np.asarray(wanted), f"{label} output {number}"
+        assert got.shape == wanted.shape, where
+        if wanted.dtype.kind != "f":
+            np.testing.assert_array_equal(got.view(wanted.dtype), wanted, where)
+            continue
+        sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
+        typical = np.median(sizes) if sizes.size else 0
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4 * typical, err_msg=where)

@@ -1,0 +1,53 @@
+"""Each schedule, on each target, against the reference pipeline."""
+
+import random
+
+import pytest
+import torch
+
+from tests.backend.builds import Bundle, Lowered, assert_same
+from tests.backend.layer_families import FAMILIES
+from tests.backend.random_graphs import check_graph
+from torchkiln import TorchKilnError
+from torchkiln.backend.compiler import compile_module
+from torchkiln.backend.options import Options
+from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.target import TARGETS
+
+LAYERS = 5
+
+
+def check_family(family, seed, targets):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    modules, inputs = zip(*(family(rng) for _ in range(LAYERS)), strict=True)
+    lowered = Lowered(Bundle(modules), inputs)
+    expected = lowered.run(lowered.build("reference"), inputs)
+    kinds = set()
+    for target in targets:
+        executable = lowered.build(target=target)
+        assert not any(kernel.plain_loops for kernel in executable.kernels)
+        kinds |= {kernel.kind for kernel in executable.kernels}
+        for threads in (1, 3):
+            assert_same(lowered.run(executable, inputs, threads), expected, f"{target}, {threads} threads:")
+    return kinds
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_schedule_matches_reference(family):
+    assert FAMILIES[family] in check_family(family, 0, TARGETS)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_graph_matches_eager(seed):
+    check_graph(seed)
+
+
+def test_avx512_code_is_made_on_any_host():
+    lowered = Lowered(torch.nn.Linear(64, 64), [torch.randn(16, 64)])
+    executable = compile_module(lowered.text, Options(target="avx512"))
+    assert "vector<16xf32>" in executable.ir("llvm")
+    assert executable.manifest.level == "x86-64-v4"
+    if missing_features("x86-64-v4"):
+        with pytest.raises(TorchKilnError, match=r"lacks .*avx512f"):
+            executable.bind(lowered.weights, 1)
