@@ -174,11 +174,7 @@ class _Reducer:
         def several(n: Index, values: list[Value]) -> list[Value]:
             return self._steps([outer | {var: n * unroll + step} for step in range(unroll)], values)
 
-        running = evaluator.loop(var.extent // unroll, several, running)
-        done = var.extent // unroll * unroll
-        return evaluator.loop(
-            var.extent - done, lambda n, values: self._steps([outer | {var: done + n}], values), running
-        )
+        return evaluator.loop(var.extent // unroll, several, running)
 
     def _steps(self, steps: list[Point], running: list[Value]) -> list[Value]:
         if self._tiling.prefetch and steps:

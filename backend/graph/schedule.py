@@ -21,7 +21,7 @@ class Tiling:
 
     Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles
     of each of `panels` panels. The innermost `unrolled` reduction loops are written out whole, and the
-    next one `unroll` steps at a time. With `prefetch`, working on one packed panel fetches the next.
+    next one `unroll` steps at a time, which must divide it. With `prefetch`, working on one packed panel fetches the next.
     """
 
     panel: Panel

@@ -21,7 +21,7 @@ _WINDOW_SUMS = 8
 _CACHE_LINE = 64
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_ROW = 11
-_CONTRACTION_UNROLL = 4
+_CONTRACTION_UNROLL = 2
 
 
 def vectorise(program: Program) -> None:
@@ -72,7 +72,7 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     sources = sum(read.buffer.bytes.estimate() for read in walk([scalar]) if isinstance(read, Load))
     row_bytes = max(1, min(depth * item, sources // (count * outer)))
     blocks = max(
-        math.ceil(count * row_bytes / (target.l2_bytes // 2)), math.ceil(tasks / (outer * panels * 2))
+        math.ceil(count * row_bytes / (target.l2_bytes // 3)), math.ceil(tasks / (outer * panels * 2))
     )
     if tasks > 1 and nest.loops[-1].extent.estimate() * depth < count * (
         nest.loops[-1].extent.estimate() + row_bytes // item
@@ -172,7 +172,8 @@ def _unrolled(tiling: Tiling, nest: Nest, unroll: int) -> Tiling:
         if var.extent.static is None or steps * var.extent.static > limit:
             break
         unrolled, steps = unrolled + 1, steps * var.extent.static
-    return replace(tiling, unrolled=unrolled, unroll=1 if unrolled else unroll)
+    is_even = nest.reduced and (nest.reduced[-1].extent.static or 1) % unroll == 0
+    return replace(tiling, unrolled=unrolled, unroll=unroll if is_even and not unrolled else 1)
 
 
 # The first that matches is taken. Each gets the nest, the target and the number of tasks to aim for.
