@@ -1,0 +1,1 @@
+"""Any MLIR and any pipeline: read, explained, repaired, lowered in view and made native."""

@@ -1,0 +1,34 @@
+"""The passes that a pipeline may name. Imports no MLIR; `discovery` writes the list."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+LIST = Path(__file__).with_name("passes.json")
+MODULE, FUNCTION, ANY = "builtin.module", "func.func", "any"
+# Upstream offers this only as a transform operation, which pass text cannot name.
+DECOMPOSE = "torchkiln-decompose-softmax"
+INTERPRETER = "transform-interpreter"
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    """`anchor` is the operation that it runs on. `options` maps each to its default, or "" if it has none."""
+
+    name: str
+    anchor: str
+    options: dict[str, str]
+
+
+@functools.cache
+def available_passes() -> dict[str, PassInfo]:
+    listed = [*TypeAdapter(list[PassInfo]).validate_json(LIST.read_bytes()), PassInfo(DECOMPOSE, MODULE, {})]
+    return {info.name: info for info in sorted(listed, key=lambda info: info.name)}
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower().replace("_", "-"), list(known), n=1)), None)

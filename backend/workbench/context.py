@@ -1,0 +1,57 @@
+"""A context that knows every dialect a source may use, and MLIR's errors in plain words."""
+
+import io
+
+from torch_mlir import ir
+from torch_mlir._mlir_libs import _stablehlo, _torchMlir
+
+from torchkiln.backend import mlir
+
+_MESSAGE_CHARS = 600
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)
+    _torchMlir.register_dialect(context)
+    _stablehlo.register_dialect(context)
+    return context
+
+
+def clone(module: ir.Module) -> ir.Module:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return ir.Module.parse(stream.getvalue(), module.context)
+
+
+def file_position(location: ir.Location) -> ir.Location | None:
+    """The innermost file, line and column."""
+    if isinstance(location, ir.FileLineColLoc):
+        return location
+    if isinstance(location, ir.NameLoc):
+        return file_position(location.child_loc)
+    if isinstance(location, ir.CallSiteLoc):
+        return file_position(location.callee)
+    parts = location.locations if isinstance(location, ir.FusedLoc) else ()
+    return next((found for part in parts if (found := file_position(part)) is not None), None)
+
+
+def place(location: ir.Location) -> str:
+    """Such as `line 4, column 8` in the source itself, or `model.py:12`; "" if it is not known."""
+    position = file_position(location)
+    if position is None:
+        return ", ".join(mlir.node_names(location))
+    if position.filename == "-":
+        return f"line {position.start_line}, column {position.start_col}"
+    return f"{position.filename}:{position.start_line}"
+
+
+def first_diagnostic(error: ir.MLIRError) -> str:
+    if not error.error_diagnostics:
+        return str(error)[:_MESSAGE_CHARS]
+    first = error.error_diagnostics[0]
+    where, message = (
+        place(ir.Location.from_attr(first.location.attr, first.location.context)),
+        first.message.strip()[:_MESSAGE_CHARS],
+    )
+    return f"{where}: {message}" if where else message

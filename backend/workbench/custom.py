@@ -1,0 +1,153 @@
+"""A user's own pipeline: read it, run it, explain what went wrong, and find one that works."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend import mlir
+from torchkiln.backend.executable import Executable
+from torchkiln.backend.steps import Observer
+from torchkiln.backend.workbench.applying import is_schedule
+from torchkiln.backend.workbench.catalogue import INTERPRETER
+from torchkiln.backend.workbench.completion import explain, leftovers, next_passes, phase_of
+from torchkiln.backend.workbench.context import new_context
+from torchkiln.backend.workbench.interface import Interface, read_interface
+from torchkiln.backend.workbench.lowering import Lowering, Outcome
+from torchkiln.backend.workbench.pass_text import Pass, pipeline_text, read_passes
+from torchkiln.backend.workbench.repairs import repair
+from torchkiln.backend.workbench.source import Source
+
+_SEARCH_S = 20
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    applied: list[Pass]
+    failure: str | None
+    lowered: bool
+    right: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With no `passes` there is only a schedule. With `faults` it cannot run as it was written."""
+
+    passes: tuple[Pass, ...] | None
+    schedule: str | None = None
+    faults: tuple[str, ...] = ()
+
+    def run(self, lowering: Lowering) -> Outcome:
+        if self.faults:
+            return Outcome(lowering.module, failure=" ".join(self.faults))
+        if self.passes is None:
+            return lowering.scheduled(self.schedule or "")
+        return lowering.custom(self.passes, self.schedule)
+
+
+def plan(pipeline: str | None, schedule: str | None, notes: list[str]) -> Plan:
+    """`pipeline` may itself be a schedule."""
+    if pipeline is None or is_schedule(pipeline):
+        return Plan(None, pipeline or schedule)
+    try:
+        repaired = repair(read_passes(pipeline, notes), new_context(), notes)
+    except TorchKilnError as error:
+        return Plan((), schedule, (error.message,))
+    passes = repaired.passes
+    if schedule and not any(each.name == INTERPRETER for each in passes):
+        notes.append(f"The pipeline has no {INTERPRETER}, so one was put first, to apply the schedule.")
+        passes = (Pass(INTERPRETER, nesting=()), *passes)
+    return Plan(passes, schedule, repaired.faults)
+
+
+def explanation(outcome: Outcome) -> list[str]:
+    """Why there is no executable."""
+    lines = [outcome.failure] if outcome.failure else []
+    if outcome.leftovers:
+        count = sum(each.count for each in outcome.leftovers)
+        lines.append(f"{count} operation{'s are' if count > 1 else ' is'} left that cannot reach LLVM.")
+    return [*lines, *explain(outcome.leftovers)]
+
+
+def suggest(
+    source: Source,
+    interface: Interface | None,
+    given: Plan,
+    works: Callable[[Executable], bool],
+    notes: list[str],
+) -> str | None:
+    """The user's passes with what they lack, less any that fail or spoil the result; else the standard ones."""
+    deadline = time.monotonic() + _SEARCH_S
+
+    def attempt(passes: list[Pass]) -> _Attempt:
+        lowering = Lowering(source, interface, [])
+        lowering.prepare()
+        applied: list[Pass] = []
+        outcome = lowering.custom(_completed(lowering, passes, applied), given.schedule)
+        lowered = not (outcome.failure or outcome.leftovers)
+        right = lowered and (outcome.executable is None or works(outcome.executable))
+        return _Attempt(applied, outcome.failure, lowered, right)
+
+    passes = list(given.passes or ())
+    tried = attempt(passes)
+    remarks = []
+    while tried.failure and tried.applied and tried.applied[-1] in passes and time.monotonic() < deadline:
+        remarks.append(f"The suggested pipeline leaves out {tried.applied[-1].name}, which fails.")
+        passes = [each for each in passes if each != tried.applied[-1]]
+        tried = attempt(passes)
+    # The last is blamed first, since an earlier pass may only have opened the way for it.
+    suspects = [each for each in dict.fromkeys(reversed(passes)) if phase_of(each.name) is None]
+    for suspect in suspects if tried.lowered and not tried.right else ():
+        if time.monotonic() < deadline and (tried := attempt([p for p in passes if p != suspect])).right:
+            remarks.append(
+                f"The suggested pipeline leaves out {suspect.name}: with it the outputs are wrong."
+            )
+            break
+    if passes and not tried.right:
+        remarks = ["These passes could not be made to work, so the suggested pipeline is the standard one."]
+        tried = attempt([])
+    notes += remarks * tried.right
+    return pipeline_text(tried.applied) if tried.right else None
+
+
+def _completed(lowering: Lowering, passes: list[Pass], applied: list[Pass]) -> Iterator[Pass]:
+    def planned() -> Iterator[Pass]:
+        for each in passes:
+            if (phase := phase_of(each.name)) is not None:
+                yield from next_passes(lowering.module, phase)
+            yield each
+        yield from next_passes(lowering.module)
+
+    for each in planned():
+        applied.append(each)
+        yield each
+
+
+def compile_with_pipeline(text: str | bytes, pipeline: str, observer: Observer) -> Executable:
+    """For a run: `text` is the frontend's module, which checks its own sizes."""
+    source = Source(mlir.parse(text, new_context()), mlir.ENTRY)
+    interface = read_interface(mlir.entry_function(source.module))
+    notes: list[str] = []
+    given = plan(pipeline, None, notes)
+    texts = {"linalg": mlir.text(source.module)}
+
+    def keep_texts(name: str, seconds: float, subject: object) -> None:
+        names = {each.operation for each in leftovers(lowering.module)}
+        if not names:
+            texts["llvm"] = mlir.text(lowering.module, locations=False)
+        elif any(each.startswith("linalg.") for each in names) and "memref.alloc" not in names:
+            texts["linalg"] = mlir.text(lowering.module)
+        observer(name, seconds, subject)
+
+    lowering = Lowering(source, interface, notes, keep_texts)
+    lowering.prepare()
+    outcome = given.run(lowering)
+    if outcome.executable:
+        return replace(outcome.executable, texts=texts, notes=tuple(notes))
+    suggestion = suggest(source, interface, given, lambda executable: True, notes)
+    raise TorchKilnError(
+        "\n".join(["The pipeline does not compile this model.", *notes, *explanation(outcome)]),
+        code="pipeline_failed",
+        stage="compile",
+        hint=f"This one compiles it: {suggestion}" if suggestion else "`torchkiln lower` shows each step.",
+    )

@@ -1,0 +1,175 @@
+"""What the entry function takes and gives, whatever its dialect."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch_mlir import ir
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.manifest import NUMPY_TYPES, Signature, TensorSpec
+
+_TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
+_READERS = ("load", "dim", "rank", "transfer_read", "return", "dealloc", "clone", "vector_load")
+_VIEWS = ("subview", "cast", "reinterpret_cast", "expand_shape", "collapse_shape", "assume_alignment")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An argument or result. `element` is as the source spells it, such as ui8 or index."""
+
+    element: str
+    shape: tuple[int | None, ...]
+    kind: Literal["tensor", "memref", "scalar"]
+    written: bool = False
+    weight: bool = False
+    dims: tuple[str, ...] = ()
+
+    @property
+    def spec(self) -> TensorSpec:
+        signless = "i64" if self.element == "index" else self.element.removeprefix("u").removeprefix("s")
+        return TensorSpec(signless, self.shape, self.dims)
+
+    @property
+    def dtype(self) -> str:
+        """PyTorch's name for the type."""
+        sign = "u" if self.element.startswith("u") and self.element != "ui1" else ""
+        return "bfloat16" if self.element == "bf16" else sign + NUMPY_TYPES[self.spec.dtype]
+
+
+@dataclass(frozen=True)
+class Interface:
+    arguments: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+
+    @property
+    def inputs(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.arguments if not slot.weight)
+
+    @property
+    def outputs(self) -> tuple[Slot, ...]:
+        """The results, then the memref arguments that are written to."""
+        return (*self.results, *(slot for slot in self.arguments if slot.written))
+
+    @property
+    def signature(self) -> Signature:
+        weights = tuple(slot.spec for slot in self.arguments if slot.weight)
+        return Signature(
+            weights, *(tuple(slot.spec for slot in slots) for slots in (self.inputs, self.outputs))
+        )
+
+
+def read_interface(function: ir.OpView) -> Interface:
+    if function.operation.name != "func.func":
+        raise _uncallable("its function is already in the LLVM dialect, where arguments have no shapes")
+    arguments = []
+    for argument, attributes in zip(function.arguments, argument_attributes(function), strict=True):
+        slot = _slot(argument.type)
+        _check_layout(argument.type)
+        arguments.append(
+            replace(
+                slot,
+                written=slot.kind == "memref" and _is_written(argument),
+                weight="torchkiln.weight" in attributes,
+                dims=tuple(name.value for name in attributes.get("torchkiln.dims", ())),
+            )
+        )
+    return Interface(tuple(arguments), tuple(map(_slot, function.type.results)))
+
+
+def mark_weights(function: ir.OpView, weights: int, inputs: int) -> None:
+    """For a model's IR, which may have lost the marks on its first arguments."""
+    if function.operation.name != "func.func":
+        return
+    if len(function.arguments) != weights + inputs:
+        raise TorchKilnError(
+            f"The function takes {len(function.arguments)} arguments, but the model has {weights} weights "
+            f"and {inputs} inputs.",
+            code="wrong_input_count",
+            stage="inputs",
+            hint="Leave the arguments as they were when the lowering stopped.",
+        )
+    mark = {"torchkiln.weight": ir.UnitAttr.get(function.context)}
+    add_argument_attributes(function, [mark] * weights + [{}] * inputs)
+
+
+def argument_attributes(function: ir.OpView) -> list[dict[str, ir.Attribute]]:
+    if "arg_attrs" not in function.attributes:
+        return [{} for _ in function.arguments]
+    return [{named.name: named.attr for named in each} for each in function.attributes["arg_attrs"]]
+
+
+def add_argument_attributes(function: ir.OpView, added: list[dict[str, ir.Attribute]]) -> None:
+    pairs = zip(argument_attributes(function), added, strict=True)
+    with function.context:
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(
+            [ir.DictAttr.get(old | new) for old, new in pairs]
+        )
+
+
+def _slot(kind: ir.Type) -> Slot:
+    text = str(kind)
+    if isinstance(kind, ir.RankedTensorType | ir.MemRefType):
+        shape = tuple(None if kind.is_dynamic_dim(axis) else size for axis, size in enumerate(kind.shape))
+        slot = Slot(str(kind.element_type), shape, "memref" if isinstance(kind, ir.MemRefType) else "tensor")
+    elif text.startswith("!torch.vtensor<["):  # the bindings have no class for it
+        sizes, _, element = text.removeprefix("!torch.vtensor<[").removesuffix(">").partition("],")
+        shape = tuple(None if size == "?" else int(size) for size in sizes.split(",") if size)
+        slot = Slot(element, shape, "tensor")
+    else:
+        slot = Slot(_TORCH_SCALARS.get(text, text), (), "scalar")
+    if slot.spec.dtype not in NUMPY_TYPES:
+        raise _uncallable(f"{text} is no ranked tensor, memref or scalar of {', '.join(NUMPY_TYPES)}")
+    return slot
+
+
+def _check_layout(kind: ir.Type) -> None:
+    """Inputs are passed row-major, and code compiled for other strides would read past them."""
+    layout = getattr(kind, "layout", None)
+    if isinstance(layout, ir.StridedLayoutAttr):
+        dynamic = ir.ShapedType.get_dynamic_stride_or_offset()
+        row_major = [math.prod(kind.shape[axis + 1 :]) for axis in range(kind.rank)]
+        pairs = zip([layout.offset, *layout.strides], [0, *row_major], strict=True)
+        if any(given not in (dynamic, wanted) for given, wanted in pairs):
+            raise _uncallable(f"{kind} is not row-major")
+    elif layout is not None and kind.affine_map != ir.AffineMap.get_identity(kind.rank, kind.context):
+        raise _uncallable(f"{kind} is not row-major")
+
+
+def _is_written(value: ir.Value) -> bool:
+    """True unless every use is known only to read."""
+    return any(_writes(use.owner, use.operand_number) for use in value.uses)
+
+
+def _writes(op: ir.OpView, position: int) -> bool:
+    dialect, _, name = op.operation.name.partition(".")
+    if name in _VIEWS:
+        return _is_written(op.results[0])
+    if dialect == "linalg":
+        outputs = op.attributes["operandSegmentSizes"][1] if "operandSegmentSizes" in op.attributes else 1
+        return bool(position >= len(op.operands) - outputs)
+    if op.operation.name == "func.call":
+        callee = ir.SymbolTable(_module_of(op))[op.attributes["callee"].value]
+        recursive = any(each == callee for each in _ancestors(op))
+        return recursive or callee.is_external or _is_written(callee.arguments[position])
+    if name == "to_tensor":
+        return "writable" in op.attributes
+    return position == 1 if name == "copy" else name not in _READERS
+
+
+def _ancestors(op: ir.OpView) -> list[ir.Operation]:
+    parent = op.operation.parent
+    return [] if parent is None else [parent, *_ancestors(parent)]
+
+
+def _module_of(op: ir.OpView) -> ir.Operation:
+    return _ancestors(op)[-1]
+
+
+def _uncallable(reason: str) -> TorchKilnError:
+    return TorchKilnError(
+        f"The program cannot be called: {reason}.",
+        code="unsupported_type",
+        stage="inputs",
+        hint="Give its arguments and results ranks and plain types, or leave the inputs out to only lower it.",
+    )

@@ -1,0 +1,226 @@
+"""Takes a source down one pipeline, telling an observer of each step."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch_mlir import ir
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend import compiler, mlir, steps
+from torchkiln.backend.executable import Executable
+from torchkiln.backend.jit import build_native
+from torchkiln.backend.options import Options
+from torchkiln.backend.pipelines import TO_LINALG
+from torchkiln.backend.runtime.frame import ENTRY_POINTS
+from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
+from torchkiln.backend.steps import Observer, Step
+from torchkiln.backend.target import find_target
+from torchkiln.backend.workbench import linking, stages
+from torchkiln.backend.workbench.applying import apply_pass
+from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
+from torchkiln.backend.workbench.completion import (
+    Leftover,
+    Phase,
+    has_sign,
+    left_over,
+    leftovers,
+    next_passes,
+)
+from torchkiln.backend.workbench.context import clone
+from torchkiln.backend.workbench.interface import Interface
+from torchkiln.backend.workbench.pass_text import Pass
+from torchkiln.backend.workbench.size_checks import add_size_checks
+from torchkiln.backend.workbench.source import Source
+
+_BUILT_IN_READS = {"func", "linalg", "tensor", "arith", "math", "scf", "cf"}
+_LOOPS = ("linalg.", "tm_tensor.", "scf.for", "scf.parallel", "scf.while", "affine.for", "affine.parallel")
+_TO_TOSA = (
+    Pass("torchdynamo-export-to-torch-backend-pipeline"),
+    Pass("torch-backend-to-tosa-backend-pipeline"),
+)
+
+
+@dataclass
+class Outcome:
+    """`module` is as the last step left it. There is an `executable` if it reached LLVM and can be called."""
+
+    module: ir.Module
+    executable: Executable | None = None
+    resumable: str | None = None
+    failure: str | None = None
+    leftovers: list[Leftover] = field(default_factory=list)
+
+
+class Lowering:
+    """Works on a copy of the source, once. Without an `interface`, it lowers but makes no native code.
+
+    `announce` hears of a step before it runs, so that a crash can be laid at its door.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        interface: Interface | None,
+        notes: list[str],
+        observer: Observer = steps.unobserved,
+        to: str | None = None,
+        announce: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self.module = clone(source.module)
+        self._source = source
+        self._interface = interface
+        self._notes = notes
+        self._observer = observer
+        self._to = to
+        self._announce = announce
+        self._kernels: tuple[KernelInfo, ...] = ()
+
+    def built_in(self, pipeline: str, *, check_sizes: bool = True) -> Outcome:
+        return self._guarded(partial(self._built_in, pipeline, check_sizes))
+
+    def custom(self, passes: Iterable[Pass], schedule: str | None = None) -> Outcome:
+        """`passes` may be made as they are asked for, by looking at `module`."""
+        return self._guarded(lambda: self._standard(self._as_steps(passes, schedule)))
+
+    def scheduled(self, schedule: str) -> Outcome:
+        """The schedule meets named Linalg operations on tensors, and standard passes finish."""
+
+        def passes() -> Iterator[Pass]:
+            yield from next_passes(self.module, Phase.TENSORS)
+            yield Pass(INTERPRETER)
+            yield from next_passes(self.module)
+
+        return self.custom(passes(), schedule)
+
+    def prepare(self) -> None:
+        linking.request_c_interface(self.module, self._source.entry)
+        linking.assertions_to_checks(self.module)
+
+    def _guarded(self, lower: Callable[[], Outcome]) -> Outcome:
+        try:
+            return lower()
+        except TorchKilnError as error:
+            return Outcome(self.module, failure=error.message, leftovers=leftovers(self.module))
+
+    def _built_in(self, pipeline: str, check_sizes: bool) -> Outcome:
+        if manifest := stages.carried_manifest(self.module):
+            return self._resume_native(manifest)
+        if self._to == "tosa" and any(name.startswith("torch.") for name in left_over(self.module)):
+            self._run(self._as_steps(_TO_TOSA))
+        if self._to in ("torch", "tosa"):
+            return self._stopped()
+        self._run(self._to_linalg())
+        if self._to == "linalg":
+            return self._stopped()
+        checks = [Step("add-size-checks", add_size_checks)] * check_sizes
+        if self._to != "loops" and self._interface and self._suits_built_in(self._interface):
+            self._run(checks)
+            return self._build(pipeline, self._interface)
+        if self._to != "loops" and left_over(self.module):
+            self._notes.append(
+                f"The {pipeline} pipeline reads functions on tensors, so standard passes lowered this one."
+            )
+        self._run([*checks, Step("request-c-interface", lambda _: self.prepare())])
+        return self._standard(self._as_steps(next_passes(self.module)))
+
+    def _to_linalg(self) -> Iterator[Step[ir.Module]]:
+        if (
+            "func.call" in left_over(self.module)
+            and len(mlir.functions(self.module).keys() - {mlir.CHECK}) > 1
+        ):
+            yield Step("inline", self._inline)
+        yield from self._as_steps(next_passes(self.module, Phase.TOSA_NAMED))
+        if any(name.startswith("tosa.transpose_conv") for name in left_over(self.module)):
+            yield steps.passes("tosa-optional-decompositions", on_functions=True)
+        if "linalg.softmax" in left_over(self.module):
+            yield from self._as_steps([Pass(DECOMPOSE)])
+        yield from TO_LINALG
+        if has_sign(mlir.functions(self.module)[self._source.entry]):
+            yield steps.passes("stablehlo-convert-to-signless,reconcile-unrealized-casts,canonicalize")
+
+    def _inline(self, module: ir.Module) -> None:
+        for name, function in mlir.functions(module).items():
+            visibility = "public" if name == self._source.entry else "private"
+            function.attributes["sym_visibility"] = ir.StringAttr.get(visibility, module.context)
+        apply_pass(Pass("inline"), module)
+
+    def _suits_built_in(self, interface: Interface) -> bool:
+        names = left_over(self.module)
+        slots = (*interface.arguments, *interface.results)
+        return (
+            bool(interface.results)
+            and all(slot.kind == "tensor" and slot.element != "index" for slot in slots)
+            and all(name.partition(".")[0] in _BUILT_IN_READS and "forall" not in name for name in names)
+            and all(map(mlir.is_check, names.get("func.call", ())))
+        )
+
+    def _build(self, pipeline: str, interface: Interface) -> Outcome:
+        functions = mlir.functions(self.module)
+        entry = functions.pop(self._source.entry)
+        for name in functions.keys() - {mlir.CHECK}:
+            functions[name].erase()
+        entry.attributes["sym_name"] = ir.StringAttr.get(mlir.ENTRY, self.module.context)
+        if "sym_visibility" in entry.attributes:
+            del entry.attributes["sym_visibility"]
+        before_native: list[ir.Module] = []
+
+        def observer(name: str, seconds: float, subject: object) -> None:
+            if isinstance(subject, ir.Module):
+                self.module = subject
+                before_native[:] = [clone(subject)] if self._to else []
+            self._observer(name, seconds, subject)
+
+        self._announce("")
+        executable = compiler.build_linalg(self.module, Options(pipeline), find_target(), observer)
+        outcome = Outcome(self.module, executable)
+        if before_native:
+            outcome.resumable = stages.resumable_text(before_native[0], interface, executable.manifest)
+        return outcome
+
+    def _resume_native(self, manifest: Manifest) -> Outcome:
+        resumable = stages.resumable_text(self.module) if self._to else None
+        library, code = build_native(self.module, find_target(), ENTRY_POINTS[manifest.convention])
+        return Outcome(self.module, Executable(manifest, library, code, {}), resumable)
+
+    def _standard(self, planned: Iterable[Step[ir.Module]]) -> Outcome:
+        self._find_kernels()
+        for step in planned:
+            if stages.has_reached(self.module, self._to):
+                break
+            self._run([step])
+            self._find_kernels()
+        if left_over(self.module):
+            stopped = self._stopped()
+            stopped.leftovers = [] if stages.has_reached(self.module, self._to) else leftovers(self.module)
+            return stopped
+        outcome = Outcome(self.module)
+        if self._to:
+            outcome.resumable = stages.resumable_text(self.module, self._interface)
+        if self._interface:
+            self._announce("")
+            entry, target = self._source.entry, find_target()
+            outcome.executable = linking.link(self.module, entry, self._interface, self._kernels, target)
+        return outcome
+
+    def _find_kernels(self) -> None:
+        """The entry's loop nests, as they last were before they became branches."""
+        entry = mlir.functions(self.module).get(self._source.entry)
+        blocks = entry.regions[0].blocks if entry else ()
+        found = tuple(
+            KernelInfo(op.operation.name, "loops", mlir.node_names(op.location), plain_loops=True)
+            for op in (blocks[0].operations if len(blocks) == 1 else ())
+            if op.operation.name.startswith(_LOOPS)
+        )
+        self._kernels = found or self._kernels
+
+    def _stopped(self) -> Outcome:
+        return Outcome(self.module, resumable=stages.resumable_text(self.module))
+
+    def _as_steps(self, passes: Iterable[Pass], schedule: str | None = None) -> Iterator[Step[ir.Module]]:
+        return (Step(each.name, partial(apply_pass, each, schedule=schedule)) for each in passes)
+
+    def _run(self, planned: Iterable[Step[ir.Module]]) -> None:
+        for step in planned:
+            self._announce(step.name)
+            steps.run([step], self.module, self._observer)

@@ -1,0 +1,91 @@
+"""Upgrades text that no longer parses. Every rewrite keeps the lines where they were."""
+
+import re
+from collections.abc import Callable
+
+_ELEMENT = r"(?:complex<\w+>|\w+)"
+_MEMREF = rf"memref<(?P<body>(?:[\d?]+x)*{_ELEMENT})(?:,(?:[^<>]|->|<(?:[^<>]|->)*>)*)?>"
+_SIZE_LISTS = (
+    "dimensions|broadcast_dimensions|broadcast_sizes|permutation|start_indices|limit_indices|strides|"
+    "slice_sizes|window_dimensions|window_strides|base_dilations|window_dilations|lhs_dilation|rhs_dilation|"
+    "edge_padding_low|edge_padding_high|interior_padding|known_expanding_dimensions|"
+    "known_nonexpanding_dimensions"
+)
+_ARITH = "constant|addf|addi|subf|subi|mulf|muli|divf|negf|cmpf|cmpi|select|index_cast|sitofp|fptosi"
+
+
+def _size_list(found: re.Match[str]) -> str:
+    sizes, count = re.findall(r"-?\d+", found["sizes"]), int(found["count"] or 1)
+    listed = ", ".join(sizes * count if len(sizes) == 1 else sizes)
+    return f"{found['name']} = array<i64{': ' if listed else ''}{listed}>"
+
+
+def _empty(found: re.Match[str]) -> str:
+    return f"tensor.empty({', '.join(re.findall(r'%[^ ,]+', found[1]))})"
+
+
+def _to_tensor(found: re.Match[str]) -> str:
+    return f"{found[0]} to tensor<{found['body']}>"
+
+
+def _to_buffer(found: re.Match[str]) -> str:
+    return f"to_buffer{found['operand']}: tensor<{found['body']}> to {found['buffer']}"
+
+
+# Each is a note, a pattern and its replacement.
+_UPGRADES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
+    (
+        "A bare `func` is now `func.func`.",
+        r"(?<![\w.%@#!\"])(?:builtin\.)?func(?= +(?:private +|public +)?@)",
+        "func.func",
+    ),
+    ("`mhlo` operations were read as their StableHLO equals.", r"(?<![\w%@])mhlo(?=[.<])", "stablehlo"),
+    (
+        "Lists of dimensions are now written `array<i64: ...>`, not `dense<...>`.",
+        rf"\b(?P<name>{_SIZE_LISTS}) *= *dense<(?P<sizes>[^<>]*)> *: *tensor<(?:(?P<count>\d{{1,3}})x)?i64>",
+        _size_list,
+    ),
+    (
+        "StableHLO's comparisons now take an attribute, not a string.",
+        r'\b(comparison_direction|compare_type) *= *"(\w+)"',
+        lambda found: f"{found[1]} = #stablehlo<{found[1].replace('compare_', 'comparison_')} {found[2]}>",
+    ),
+    (
+        "`linalg.init_tensor` is now `tensor.empty`.",
+        r"\blinalg\.init_tensor *\[([^\]\n]*)\]",
+        _empty,
+    ),
+    (
+        "`linalg.fill` now takes `ins` and `outs`.",
+        r"\blinalg\.fill *\((%[\w.#]+), *(%[\w.#]+)\) *: *(\w+), *(tensor<[^<>]*>|memref<[^<>]*>)",
+        r"linalg.fill ins(\1 : \3) outs(\2 : \4)",
+    ),
+    (
+        "`bufferization.to_tensor` now names its result's type.",
+        rf"\bbufferization\.to_tensor [^:\n]*: *{_MEMREF}(?! *(?:to\b|->))",
+        _to_tensor,
+    ),
+    (
+        "`bufferization.to_memref` is now `to_buffer`, and names both types.",
+        rf"(?<=bufferization\.)to_memref(?P<operand> [^:\n]*): *(?P<buffer>{_MEMREF})",
+        _to_buffer,
+    ),
+    ("`bufferization.to_memref` is now `to_buffer`.", r"(?<=bufferization\.)to_memref\b", "to_buffer"),
+    (
+        "Operations of the former standard dialect are now in `arith`.",
+        rf"(%[\w.]+ *= *)(?:std\.)?({_ARITH})(?= )",
+        r"\1arith.\2",
+    ),
+    ("`arith.maxf` and `minf` are now `maximumf` and `minimumf`.", r"\b(arith\.m(?:ax|in))f\b", r"\1imumf"),
+)
+
+
+def upgrade(text: str, notes: list[str]) -> str:
+    text = re.sub(r'("(?:[^"\\\n]|\\.)*")|//.*', lambda found: found[1] or "", text)  # comments prove nothing
+    for note, pattern, replacement in _UPGRADES:
+        if replacement is _size_list and "stablehlo." not in text:
+            continue  # Linalg's strides are still dense
+        text, count = re.subn(pattern, replacement, text)
+        if count:
+            notes.append(f"Old syntax was upgraded. {note}")
+    return text

@@ -1,0 +1,115 @@
+"""Makes sizes that disagree an error. In MLIR they are undefined behaviour."""
+
+from collections.abc import Callable
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith, func, memref, tensor
+
+from torchkiln.backend import mlir
+from torchkiln.backend.workbench.context import place
+
+_EQUAL, _AT_MOST = arith.CmpIPredicate.eq, arith.CmpIPredicate.sle
+
+
+def add_size_checks(module: ir.Module) -> None:
+    for op in list(mlir.descendants(module.operation)):
+        check = _CHECKS.get(op.operation.name)
+        if check and any(_is_ranked(value) and not value.type.has_static_shape for value in op.operands):
+            with module.context, op.location, ir.InsertionPoint(op):
+                check(op)
+    if mlir.CHECK not in mlir.functions(module) and any(
+        map(mlir.is_check, mlir.descendants(module.operation))
+    ):
+        declared = mlir.parse(f"func.func private @{mlir.CHECK}(i1, i64, i64)", module.context)
+        module.body.append(declared.body.operations[0])
+
+
+def _is_ranked(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
+
+
+def _index(number: int) -> ir.Value:
+    return arith.constant(ir.IndexType.get(), number)
+
+
+def _size(value: ir.Value, axis: int) -> ir.Value:
+    if not value.type.is_dynamic_dim(axis):
+        return _index(value.type.shape[axis])
+    return (memref if isinstance(value.type, ir.MemRefType) else tensor).dim(value, _index(axis))
+
+
+def _require(predicate: arith.CmpIPredicate, first: ir.Value, second: ir.Value, message: str) -> None:
+    sizes = [arith.index_cast(ir.IntegerType.get_signless(64), size) for size in (first, second)]
+    call = func.CallOp([], mlir.CHECK, [arith.cmpi(predicate, first, second), *sizes])
+    where = place(ir.Location.current)
+    call.attributes["message"] = ir.StringAttr.get(f"{message} ({where})" if where else message)
+
+
+def _check_generic(op: ir.OpView) -> None:
+    accesses = [
+        (number, axis, index)
+        for number, (value, indexing) in enumerate(zip(op.operands, op.indexing_maps, strict=True))
+        if _is_ranked(value)
+        for axis, index in enumerate(indexing.value.results)
+    ]
+    loops: dict[int, tuple[ir.Value, str]] = {}
+    for number, axis, index in accesses:
+        if isinstance(index, ir.AffineDimExpr):
+            size, name = _size(op.operands[number], axis), f"axis {axis} of operand {number}"
+            first, first_name = loops.setdefault(index.position, (size, name))
+            if first_name != name:
+                _require(
+                    _EQUAL, first, size, f"sizes must agree, but {first_name} is {{0}} and {name} is {{1}}"
+                )
+    extents = {position: size for position, (size, _) in loops.items()}
+    for number, axis, index in accesses:
+        if isinstance(index, ir.AffineAddExpr | ir.AffineMulExpr) and (last := _largest(index, extents)):
+            message = f"a window needs {{0}} elements on axis {axis} of operand {number}, which has {{1}}"
+            _require(_AT_MOST, arith.addi(last, _index(1)), _size(op.operands[number], axis), message)
+
+
+def _largest(index: ir.AffineExpr, extents: dict[int, ir.Value]) -> ir.Value | None:
+    """Its value at the last point of every loop, if it is made of sums and products."""
+    if isinstance(index, ir.AffineConstantExpr):
+        return _index(index.value)
+    if isinstance(index, ir.AffineDimExpr):
+        return arith.subi(extents[index.position], _index(1)) if index.position in extents else None
+    if not isinstance(index, ir.AffineAddExpr | ir.AffineMulExpr):
+        return None
+    left, right = _largest(index.lhs, extents), _largest(index.rhs, extents)
+    combine = arith.addi if isinstance(index, ir.AffineAddExpr) else arith.muli
+    return None if left is None or right is None else combine(left, right)
+
+
+def _check_same(first: ir.Value, second: ir.Value, axes: list[int]) -> None:
+    for axis in axes:
+        message = f"sizes must agree on axis {axis}, but are {{0}} and {{1}}"
+        _require(_EQUAL, _size(first, axis), _size(second, axis), message)
+
+
+def _check_cast(op: ir.OpView) -> None:
+    if _is_ranked(op.result):
+        kind = op.result.type
+        _check_same(
+            op.source, op.result, [axis for axis in range(kind.rank) if not kind.is_dynamic_dim(axis)]
+        )
+
+
+def _check_concat(op: ir.OpView) -> None:
+    first, *others = op.operands
+    for other in others:
+        _check_same(first, other, [axis for axis in range(first.type.rank) if axis != op.dim.value])
+
+
+def _check_copy(op: ir.OpView) -> None:
+    if all(map(_is_ranked, op.operands)):
+        _check_same(op.source, op.target, list(range(op.source.type.rank)))
+
+
+_CHECKS: dict[str, Callable[[ir.OpView], None]] = {
+    "linalg.generic": _check_generic,
+    "tensor.cast": _check_cast,
+    "memref.cast": _check_cast,
+    "tensor.concat": _check_concat,
+    "memref.copy": _check_copy,
+}

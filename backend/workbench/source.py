@@ -1,0 +1,188 @@
+"""MLIR as people paste it, read into a module with one entry function."""
+
+import codecs
+import re
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.backend import mlir
+from torchkiln.backend.workbench import old_syntax, old_tosa
+from torchkiln.backend.workbench.context import first_diagnostic, new_context
+
+_BYTECODE = b"ML\xefR"
+_BANNER = re.compile(r"^[/* \t-]*IR Dump (?:Before|After).*$", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """`schedule` is a transform script that came inside it. `names` are the entry's arguments, if known."""
+
+    module: ir.Module
+    entry: str
+    schedule: str | None = None
+    names: tuple[str, ...] = ()
+    text: str = ""
+
+    @property
+    def has_elided_constants(self) -> bool:
+        """A resource without its data would be compiled as whatever lies in memory."""
+        used = set(re.findall(r"dense_resource<([\w.$-]+)>", self.text))
+        return any(not re.search(rf'\b{re.escape(name)}"?: *"0x', self.text) for name in used)
+
+
+def read_source(content: bytes, notes: list[str], entry: str | None = None) -> Source:
+    text = "" if content.startswith(_BYTECODE) else _last_dump(_decode(content), notes)
+    if content.startswith(_BYTECODE):
+        try:
+            module = ir.Module.parse(content, new_context())
+        except ir.MLIRError as error:
+            raise _unusable(f"The bytecode cannot be read: {first_diagnostic(error)}.") from None
+    else:
+        module = _parse_or_upgrade(text, notes)
+    schedule = _take_schedule(module)
+    _unwrap(module)
+    name = _choose_entry(module, entry, notes)
+    _restrict_buffers(module, notes)
+    _name_lines(module)
+    header = re.search(rf"func\s+(?:\w+\s+)?@{re.escape(name)}\s*\(((?:[^{{]|\{{[^%{{}}]*\}})*)", text)
+    names = re.findall(r"%([\w.$-]+)\s*:", header[1]) if header else []
+    return Source(module, name, schedule, tuple(names[: len(_arguments(module, name))]), text)
+
+
+def _arguments(module: ir.Module, name: str) -> list[ir.Value]:
+    return list(mlir.functions(module)[name].regions[0].blocks[0].arguments)
+
+
+def _decode(content: bytes) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise _unusable(f"The source is neither MLIR nor a saved model: it starts with {content[:16]!r}.")
+    return _FENCE.sub("", re.sub(r"\r\n?", "\n", text)).replace("\xa0", " ")
+
+
+def _last_dump(text: str, notes: list[str]) -> str:
+    *earlier, last = _BANNER.split(text)
+    if len(earlier) > 1:
+        notes.append(f"The source holds {len(earlier)} IR dumps. The last one was used.")
+    elif earlier:
+        return earlier[0] + last
+    return "\n" * sum(part.count("\n") for part in earlier) + last
+
+
+def _parse_or_upgrade(text: str, notes: list[str]) -> ir.Module:
+    try:
+        return ir.Module.parse(text, new_context())
+    except ir.MLIRError as error:
+        failure = error
+    upgrades: list[str] = []
+    upgraded = old_syntax.upgrade(text, upgrades)
+    try:
+        module = ir.Module.parse(upgraded, new_context())
+    except ir.MLIRError as error:
+        module = _as_old_tosa(upgraded, upgrades) if "tosa." in upgraded else None
+        failure = error if upgrades else failure
+    if module is None:
+        also = f" These repairs were tried first: {' '.join(upgrades)}" if upgrades else ""
+        raise _unusable(f"The MLIR does not parse at {first_diagnostic(failure)}.{also}")
+    notes += upgrades
+    return module
+
+
+def _as_old_tosa(text: str, notes: list[str]) -> ir.Module | None:
+    """None if it is not old TOSA either, so that the error is about the text as it came."""
+    context = new_context()
+    context.allow_unregistered_dialects = True
+    context.dialects["tosa"]
+    try:
+        module = ir.Module.parse(old_tosa.disguise(text), context)
+        old_tosa.restore(module)
+        module = ir.Module.parse(module.operation.get_asm(enable_debug_info=True), new_context())
+    except (ir.MLIRError, AttributeError, IndexError, KeyError, TypeError, ValueError):
+        return None
+    notes.append(
+        "Old syntax was upgraded. TOSA from before 1.0 now has `values` on constants, permutations as "
+        "attributes, shapes as operands, zero points and accumulator types."
+    )
+    return module
+
+
+def _take_schedule(module: ir.Module) -> str | None:
+    scripts = [
+        op
+        for op in mlir.descendants(module.operation)
+        if op.operation.name.startswith("transform.") and op.operation.parent.name == "builtin.module"
+    ]
+    if not scripts:
+        return None
+    body = "\n".join(op.operation.get_asm(use_local_scope=True, enable_debug_info=True) for op in scripts)
+    for op in scripts:
+        op.erase()
+    for op in list(module.body.operations):
+        if op.operation.name == "builtin.module" and not len(op.regions[0].blocks[0].operations):
+            op.erase()
+    return f"module attributes {{transform.with_named_sequence}} {{\n{body}\n}}"
+
+
+def _unwrap(module: ir.Module) -> None:
+    """Text with anything beside its module gets a second one around it from the parser."""
+    while [op.operation.name for op in module.body.operations] == ["builtin.module"]:
+        inner = module.body.operations[0]
+        for op in list(inner.regions[0].blocks[0].operations):
+            module.body.append(op)
+        inner.erase()
+
+
+def _choose_entry(module: ir.Module, wanted: str | None, notes: list[str]) -> str:
+    defined = [name for name, function in mlir.functions(module).items() if len(function.regions[0].blocks)]
+    if not defined:
+        raise _unusable("The source defines no function.", "Put the operations in a func.func.")
+    if wanted is not None:
+        if wanted.removeprefix("@") not in defined:
+            raise _unusable(f"There is no function @{wanted}.", f"The source has {', '.join(defined[:20])}.")
+        return wanted.removeprefix("@")
+    if usual := [name for name in ("main", "forward") if name in defined]:
+        return usual[0]
+    called = {
+        getattr(op.attributes["callee"], "value", None)
+        for op in mlir.descendants(module.operation)
+        if "callee" in op.attributes
+    }
+    roots = [name.removeprefix("_mlir_ciface_") for name in defined if name not in called] or defined
+    if len(roots) > 1 and "torchkiln.manifest" not in module.operation.attributes:
+        notes.append(
+            f"Of several functions, @{roots[0]} is the one that runs. The option `entry` picks another."
+        )
+    return roots[0]
+
+
+def _restrict_buffers(module: ir.Module, notes: list[str]) -> None:
+    found = [
+        op
+        for op in mlir.descendants(module.operation)
+        if op.operation.name == "bufferization.to_tensor" and "restrict" not in op.attributes
+    ]
+    for op in found:
+        op.attributes["restrict"] = ir.UnitAttr.get(module.context)
+    if found:
+        notes.append("`bufferization.to_tensor` was marked `restrict`, which one-shot-bufferize requires.")
+
+
+def _name_lines(module: ir.Module) -> None:
+    """Kernels are reported by the names in locations, so each line gets one."""
+    for op in mlir.descendants(module.operation):
+        location = op.location
+        if isinstance(location, ir.FileLineColLoc) and op.operation.name not in ("func.func", "llvm.func"):
+            op.operation.location = ir.Location.name(line_node(location.start_line), location, module.context)
+
+
+def line_node(line: int) -> str:
+    return f"line_{line}"
+
+
+def _unusable(message: str, hint: str = "") -> TorchKilnError:
+    hint = hint or "Send MLIR in the Torch, TOSA, StableHLO, Linalg or arith dialects, or a saved model."
+    return TorchKilnError(message, code="invalid_mlir", stage="load", hint=hint)

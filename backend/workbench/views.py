@@ -1,0 +1,87 @@
+"""What a step left, as text that can be narrowed to a kernel or a source line."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir
+from torchkiln.backend.graph.printer import Printer, count_operations
+from torchkiln.backend.graph.program import Program
+from torchkiln.backend.workbench.documents import Document, Fragment
+
+_ELIDED_ABOVE = 64
+
+
+@dataclass(frozen=True)
+class View:
+    document: Document
+    operations: dict[str, int]
+
+
+class Viewer:
+    """Looks at one subject after another."""
+
+    def __init__(self) -> None:
+        self._printer = Printer()
+        self._last_text: str | None = None
+
+    def view(self, subject: ir.Module | Program) -> View | None:
+        """None if it reads as the last one did."""
+        if isinstance(subject, Program):
+            parts = [Fragment("", each.nodes, each.text) for each in self._printer.paragraphs(subject)]
+            text = "\n\n".join(part.text for part in parts) + "\n"
+        else:
+            text = subject.operation.get_asm(large_elements_limit=_ELIDED_ABOVE, large_resource_limit=0)
+        if text == self._last_text:
+            return None
+        self._last_text = text
+        if isinstance(subject, Program):
+            return View(Document(text, tuple(parts)), count_operations(subject))
+        counts = Counter[str]()
+        return View(Document(text, tuple(_fragments(subject, counts))), dict(counts.most_common()))
+
+
+def _fragments(module: ir.Module, counts: Counter[str]) -> Iterator[Fragment]:
+    """A function that is one kernel whole, and any other by its operations. Counts them on the way."""
+
+    def survey(root: ir.OpView) -> tuple[str, ...]:
+        locations = set()
+
+        def visit(op: ir.Operation) -> ir.WalkResult:
+            counts[op.name.partition(".")[0]] += 1
+            locations.add(op.location.attr)
+            return ir.WalkResult.ADVANCE
+
+        root.operation.walk(visit)
+        named = (mlir.node_names(ir.Location.from_attr(each, module.context)) for each in locations)
+        return tuple(sorted({name for names in named for name in names}))
+
+    for top in module.body.operations:
+        name = top.attributes["sym_name"].value if "sym_name" in top.attributes else ""
+        is_function = top.operation.name in ("func.func", "llvm.func")
+        if not is_function or mlir.node_names(top.location) or name.startswith("torchkiln_"):
+            nodes = tuple(dict.fromkeys((*survey(top), *mlir.node_names(top.location))))
+            if is_function:
+                yield Fragment(name, nodes, _printed(top, _state(top)))
+            continue
+        counts[top.operation.name.partition(".")[0]] += 1
+        state = _state(top)
+        for op in (op for block in top.regions[0].blocks for op in block.operations):
+            if nodes := survey(op):
+                yield Fragment(name, nodes, _printed(op, state))
+
+
+def _state(function: ir.OpView) -> ir.AsmState:
+    return ir.AsmState(function, use_local_scope=True)
+
+
+def _printed(op: ir.OpView, state: ir.AsmState) -> str:
+    if op.operation.name.endswith((".const", ".constant", ".literal")):
+        text = op.operation.get_asm(large_elements_limit=_ELIDED_ABOVE, use_local_scope=True)
+        return str(text)
+    stream = io.StringIO()
+    op.operation.print(state, file=stream)
+    return stream.getvalue()

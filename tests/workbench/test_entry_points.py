@@ -1,0 +1,133 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+
+from tests.workbench.programs import PROGRAMS, bundled
+from torchkiln import TorchKilnError
+from torchkiln.backend.workbench.source import read_source
+
+SUM = bundled("arith_on_tensors")
+ONES = [np.ones((2, 4), "float32")] * 2
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_give_their_results(lower, name):
+    program = PROGRAMS[name]
+    arrays = program.arrays()
+    lowered = lower(program.text, arrays)
+    lowered.assert_gives(program.wanted(arrays))
+    assert program.note in lowered.notes
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_empty_pipeline_is_completed_for_every_program(lower, name):
+    program = PROGRAMS[name]
+    arrays = program.arrays()
+    suggestion = lower(program.text, arrays, pipeline="builtin.module()").report.suggested_pipeline
+    again = lower(program.text, arrays, pipeline=suggestion)
+    again.assert_gives(program.wanted(arrays))
+    assert again.report.parity.verdict == "pass"
+
+
+@pytest.mark.parametrize("pipeline", ["tuned", "reference"])
+def test_softmax_is_stable_on_large_values(lower, pipeline):
+    x = PROGRAMS["softmax_columns"].arrays()[0] * 1e4
+    x[:, 0] -= 1e6
+    lowered = lower(bundled("softmax_columns"), [x], pipeline=pipeline)
+    lowered.assert_gives([torch.from_numpy(x).softmax(0).numpy()])
+
+
+@pytest.mark.parametrize("pipeline", ["tuned", "reference", "convert-elementwise-to-linalg"])
+@pytest.mark.parametrize("name", ["arith_on_tensors", "old_bufferization", "tosa_dynamic_batch"])
+def test_sizes_that_disagree_are_named(lower, name, pipeline):
+    with pytest.raises(TorchKilnError, match=r"is 3 and .* is 5 \(line \d|is 5 and .* is 3 \(line \d"):
+        lower(
+            PROGRAMS[name].text, [np.ones((3, 4), "float32"), np.ones((5, 4), "float32")], pipeline=pipeline
+        )
+
+
+def test_a_window_larger_than_its_input_is_refused(lower):
+    text = """func.func @f(%x: memref<?xf32>, %w: memref<?xf32>, %y: memref<?xf32>) {
+      linalg.conv_1d ins(%x, %w : memref<?xf32>, memref<?xf32>) outs(%y : memref<?xf32>)
+      return }"""
+    x, w = np.ones(6, "float32"), np.ones(3, "float32")
+    lower(text, [x, w, np.zeros(4, "float32")]).assert_gives([np.full(4, 3, "float32")])
+    with pytest.raises(TorchKilnError, match=r"needs 7 elements .* has 6"):
+        lower(text, [x, w, np.zeros(5, "float32")])
+
+
+def test_broadcast_add_is_one_kernel_with_no_copy(lower):
+    lowered = lower(bundled("conv_broadcast_add"))
+    assert lowered.report.lowering.kernels == 1
+    assert lowered.step("vectorise").ops["nest"] == 1
+
+
+@pytest.mark.parametrize("name", ["stablehlo_row_sums", "mhlo_row_sums", "stablehlo_argmax"])
+def test_a_reduction_is_one_generic_with_a_scalar_body(lower, name):
+    lowered = lower(PROGRAMS[name].text)
+    text = lowered.trace.text(lowered.step("stablehlo-legalize-to-linalg").index + 1)
+    assert text.count("linalg.generic") == 1
+    assert "tensor" not in text.partition("^bb0")[2].partition("linalg.yield")[0]
+    assert lowered.report.lowering.kernels == 1
+
+
+def test_a_constant_weight_is_not_transposed_on_each_call(lower):
+    lowered = lower(bundled("tosa_before_1_0_conv"))
+    assert not any(kernel.nodes == ["line_11"] for kernel in lowered.report.kernels)
+    assert "line_12" in [node for kernel in lowered.report.kernels for node in kernel.nodes]
+
+
+def test_inputs_bind_by_the_names_in_the_source(lower):
+    a, b = np.full((1, 4), 5, "float32"), np.ones((1, 4), "float32")
+    lower(PROGRAMS["old_bufferization"].text, {"b": b, "a": a}).assert_gives([a - b])
+
+
+def bytecode(text):
+    stream = io.BytesIO()
+    read_source(text.encode(), []).module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        bytecode,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"```mlir\n{text}```",
+        lambda text: f"module {{ module @inner {{\n{text}}} }}",
+        lambda text: f"*** IR Dump After CSE ***\n{text}",
+        lambda text: "".join(
+            f"// -----// IR Dump After CSE (cse) //----- //\n{each}"
+            for each in (text.replace("addf", "subf"), text)
+        ),
+    ],
+)
+def test_text_as_people_paste_it(lower, spell):
+    lower(spell(SUM), ONES).assert_gives([ONES[0] * 2])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (SUM.replace("arith.addf", "arith.addz"), "line 4, column 8"),
+        (bundled("mhlo_row_sums").replace("mhlo.add ", "mhlo.fusion "), "line 6, column 13"),
+        (bundled("tosa_before_1_0_conv").replace("return %y", "return %z"), "line 14, column 12"),
+        ("", "no function"),
+        (b"\x89PNG\0\0", "neither MLIR nor a saved model"),
+        (b"ML\xefRbroken", "bytecode cannot be read"),
+        (PROGRAMS["torch_dialect"].text.partition("{-#")[0], "elided"),
+    ],
+)
+def test_unusable_sources_say_why(lower, source, message):
+    with pytest.raises(TorchKilnError, match=message):
+        lower(source, PROGRAMS["torch_dialect"].arrays())
+
+
+def test_a_function_that_cannot_be_called_is_still_lowered(lower):
+    text = "func.func @f(%x: complex<f32>) -> f32 { %y = complex.abs %x : complex<f32>\n return %y : f32 }"
+    lowered = lower(text)
+    assert "cannot be called" in lowered.notes
+    assert set(lowered.report.steps[-1].ops) == {"llvm"}

@@ -1,0 +1,1 @@
+"""The workbench as a job: files in, a trace of steps and a report out."""

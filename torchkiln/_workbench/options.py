@@ -1,0 +1,40 @@
+"""What a caller may ask of a lowering. Imports no torch."""
+
+from typing import Literal, get_args
+
+from pydantic import Field, FiniteFloat
+
+from torchkiln._options import InputSpec, _Closed
+
+Stage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class LoweringOptions(_Closed):
+    """The `options` part of a lowering."""
+
+    name: str | None = Field(default=None, max_length=200, description="Default: the source's file name.")
+    pipeline: str = Field(
+        default="tuned",
+        description="`tuned`, `reference`, `builtin.module(...)` text, or an `mlir-opt` command line.",
+    )
+    schedule: str | None = Field(default=None, description="A transform-dialect script.")
+    to: Stage | None = Field(default=None, description="Stop here, and keep the IR in a form that resumes.")
+    entry: str | None = Field(
+        default=None, max_length=200, description="Default: main, forward or the first."
+    )
+    resume: str | None = Field(
+        default=None,
+        description="An earlier lowering. Its model's weights are used, and its source and inputs if none come.",
+    )
+    example: str | None = Field(default=None, description="A bundled model, in place of the `source` part.")
+    input_specs: list[InputSpec] | None = Field(
+        default=None, description="Random inputs, filled from `seed`."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    dynamic_shapes: dict[str, list[int]] | None = Field(
+        default=None, description="The dynamic axes of each input of a model."
+    )
+    threads: int | None = Field(default=None, ge=1, le=1024, description="Default: all cores.")
+    timing_budget_s: FiniteFloat = Field(default=0.2, ge=0, le=3600, description="0 skips timing.")
+    wait: bool = True

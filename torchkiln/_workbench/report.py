@@ -1,0 +1,85 @@
+"""The report of a lowering. Imports no torch. It is stored: a new field needs a default, and none is renamed."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from torchkiln._report import Latency, Output, OutputParity, Record, Verdict
+
+Extra = Literal["llvm-ir", "assembly", "resumable"]
+
+
+def _absent(description: str) -> Any:
+    return Field(default=None, description=description, exclude_if=lambda value: value is None)
+
+
+class StepInfo(Record):
+    index: int = Field(description="Step 0 is the source.")
+    name: str
+    changed: bool
+    seconds: float
+    ops: dict[str, int] = Field(
+        description="Operations by dialect. `nest` counts the tuned pipeline's loop nests."
+    )
+
+
+class LeftoverInfo(Record):
+    """Operations of one name that did not reach LLVM."""
+
+    op: str
+    count: int
+    locations: list[str] = Field(description="The first few.")
+    lowered_by: str | None
+
+
+class KernelSummary(Record):
+    name: str
+    kind: str
+    nodes: list[str]
+
+
+class SourceLine(Record):
+    location: str = Field(description="`12` in MLIR, `model.py:12` in a model.")
+    text: str
+    nodes: list[str]
+
+
+class Counts(Record):
+    kernels: int = Field(description="Kernel calls made, or loop nests where there are no kernels.")
+    plain_loops: int
+    once_per_weights: int = Field(
+        description="Kernels that run when the weights are bound, not on each call."
+    )
+
+
+class Comparison(Record):
+    """With the `reference` pipeline, which stands where a run has eager."""
+
+    verdict: Verdict
+    outputs: list[OutputParity]
+
+
+class Times(Record):
+    threads: int
+    samples: int
+    compiled_ms: Latency
+    reference_ms: Latency | None = None
+
+
+class LoweringReport(Record):
+    source_format: Literal["mlir", "model"] = "mlir"
+    source_ops: dict[str, int] = {}
+    notes: list[str] = Field(default=[], description="Each repair, and each reason for stopping.")
+    steps: list[StepInfo] = []
+    failure: str | None = _absent("The step that failed or crashed, and why.")
+    leftovers: list[LeftoverInfo] = []
+    suggested_pipeline: str | None = _absent(
+        "Checked to compile and, with inputs, to agree with `reference`."
+    )
+    outputs: list[Output] | None = _absent("If there were inputs, and the pipeline reached LLVM.")
+    parity: Comparison | None = _absent("For a pipeline or schedule of your own.")
+    timing: Times | None = _absent("If it ran.")
+    lowering: Counts | None = _absent("If it reached LLVM.")
+    kernels: list[KernelSummary] = []
+    lines: list[SourceLine] = []
+    extras: list[Extra] = Field(default=[], description="The texts that it has beside its steps.")
