@@ -1,4 +1,4 @@
-"""Turns any exception in the server into the one error type."""
+"""The server's common errors, and the turning of any exception into the one error type."""
 
 import structlog
 
@@ -20,3 +20,11 @@ def explain(fault: Exception, stage: str) -> TorchKilnError:
         hint="The server's log has the cause, under the id in the X-Request-ID header.",
         status=500,
     )
+
+
+def bad_request(message: str, hint: str) -> TorchKilnError:
+    return TorchKilnError(message, code="invalid_request", hint=hint)
+
+
+def not_found(message: str, hint: str) -> TorchKilnError:
+    return TorchKilnError(message, code="not_found", hint=hint, status=404)

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import PydanticSerializationError
 
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._errors import TorchKilnError
 from torchkiln._examples import EXAMPLES
 from torchkiln._options import RunOptions
+from torchkiln.backend.options import PIPELINES
 from torchkiln.service import views
+from torchkiln.service.faults import bad_request, not_found
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
 from torchkiln.service.jobs.scheduler import Scheduler, Ticket
@@ -23,7 +21,7 @@ from torchkiln.service.schemas import PageQuery, Run, RunFilter, RunPage, RunRow
 from torchkiln.service.settings import Settings
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.listing import list_jobs
-from torchkiln.service.store.records import Job, JobRequest
+from torchkiln.service.store.records import Job, JobRequest, as_posted
 from torchkiln.service.store.reserve import Reserve
 from torchkiln.service.store.store import Store
 
@@ -48,19 +46,19 @@ class Runs:
     def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> Ticket:
         uses: dict[str, StagedFile | str] = {"inputs": inputs.file} if inputs else {}
         if model and options.model_id not in (None, model.file.sha256):
-            raise _bad_request("Both a `model` part and another model's `model_id` came.", "Send only one.")
+            raise bad_request("Both a `model` part and another model's `model_id` came.", "Send only one.")
         if model:
             model_id, filename, uses["model"] = model.file.sha256, model.filename, model.file
         elif options.model_id is not None:
             uses["model"] = model_id = options.model_id
             filename = self._uploaded(model_id).request.model_filename
         else:
-            raise _bad_request(
+            raise bad_request(
                 "Expected a `model` part or the option `model_id`, but neither came.",
                 "Post a saved model, as in: curl -F model=@model.pt2 http://127.0.0.1:8000/v1/runs",
             )
         request = JobRequest(
-            options=_as_posted(options),
+            options=as_posted(options),
             model_filename=filename,
             inputs_filename=inputs.filename if inputs else None,
         )
@@ -68,12 +66,10 @@ class Runs:
 
     def submit_example(self, name: str, options: RunOptions) -> Ticket:
         if name not in EXAMPLES:
-            raise _not_found(
+            raise not_found(
                 f"There is no example named {name!r}.", f"The examples are {', '.join(EXAMPLES)}."
             )
-        request = JobRequest(
-            options=_as_posted(options), model_filename=EXAMPLES[name].filename, example=name
-        )
+        request = JobRequest(options=as_posted(options), model_filename=EXAMPLES[name].filename, example=name)
         return self._scheduler.submit(self._new_run(options, request, ""), {})
 
     def get(self, run_id: str) -> Run:
@@ -121,7 +117,7 @@ class Runs:
         with self._diagnosing:
             run = self._job(run_id)
             if run.status != "done":
-                raise _bad_request(
+                raise bad_request(
                     f"Only a run that is done can be diagnosed, but this one's status is {run.status}.",
                     "Wait for it to finish. A failed run's error says where it stopped.",
                 )
@@ -147,7 +143,7 @@ class Runs:
     def diagnosis_file(self, run_id: str, role: str) -> Path:
         job = self._diagnosis(self._job(run_id).id, "done")
         if job is None:
-            raise _not_found("This run has no diagnosis yet.", f"POST /v1/runs/{run_id}/diagnosis makes one.")
+            raise not_found("This run has no diagnosis yet.", f"POST /v1/runs/{run_id}/diagnosis makes one.")
         return self._file(job, role, role)
 
     def _diagnosis(self, run_id: str, *statuses: str) -> Job | None:
@@ -159,7 +155,7 @@ class Runs:
             kind=RUN,
             name=(options.name or request.model_filename).replace("\0", "\ufffd"),
             model_id=model_id,
-            pipeline=options.pipeline,
+            pipeline=options.pipeline if options.pipeline in PIPELINES else "custom",
             threads=options.threads or self._settings.threads,
             request=request,
         )
@@ -167,33 +163,26 @@ class Runs:
     def _job(self, run_id: str) -> Job:
         job = self._store.get(run_id) if _HEX.fullmatch(run_id) else None
         if job is None or job.kind != RUN:
-            raise _not_found(f"There is no run with the id {run_id[:80]!r}.", "GET /v1/runs lists the runs.")
+            raise not_found(f"There is no run with the id {run_id[:80]!r}.", "GET /v1/runs lists the runs.")
         return job
 
     def _uploaded(self, model_id: str) -> Job:
         job = self._store.first_with_model(RUN, model_id) if _HEX.fullmatch(model_id) else None
         if job is None:
             hint = "Use `model.id` from a run that is still stored, or post the file again."
-            raise _not_found(f"There is no stored model with the id {model_id[:80]!r}.", hint)
+            raise not_found(f"There is no stored model with the id {model_id[:80]!r}.", hint)
         return job
 
     def _file(self, job: Job, role: str, what: str) -> Path:
         sha256 = self._store.files_of(job.id).get(role)
         if sha256 is None:
             hint = "Ask again once it is done." if job.active else f"GET the {job.kind} to see what it has."
-            raise _not_found(f"This {job.kind} has no {what}; its status is {job.status}.", hint)
+            raise not_found(f"This {job.kind} has no {what}; its status is {job.status}.", hint)
         return self._store.files.path(sha256)
 
     def _read(self, path: Path) -> bytes:
         with reading_stored():
             return path.read_bytes()
-
-
-def _as_posted(options: RunOptions) -> dict[str, Any]:
-    try:
-        return dict(json.loads(options.model_dump_json(exclude_unset=True)))
-    except PydanticSerializationError:
-        raise _bad_request("The options hold half of a surrogate pair.", "Send valid Unicode.") from None
 
 
 @contextmanager
@@ -202,12 +191,4 @@ def reading_stored() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise _not_found("The file is no longer stored.", "The run was probably deleted just now.") from None
-
-
-def _bad_request(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="invalid_request", hint=hint)
-
-
-def _not_found(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="not_found", hint=hint, status=404)
+        raise not_found("The file is no longer stored.", "The run was probably deleted just now.") from None

@@ -91,7 +91,7 @@ class RunRow(Schema):
     status: Status
     created_at: datetime
     model: UploadedModel
-    pipeline: str
+    pipeline: str = Field(description="`tuned`, `reference` or `custom`.")
     threads: int
     verdict: Verdict | None
     max_abs_error: float | None

@@ -12,6 +12,7 @@ from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.folders import remove_tree
 from torchkiln.service.jobs.local import LocalExecutor
 from torchkiln.service.jobs.scheduler import Scheduler
+from torchkiln.service.lowerings import Lowerings
 from torchkiln.service.metrics import Metrics
 from torchkiln.service.runs import Runs
 from torchkiln.service.schemas import Protections
@@ -27,6 +28,7 @@ class Service:
 
     settings: Settings
     runs: Runs
+    lowerings: Lowerings
     scheduler: Scheduler
     metrics: Metrics
     protections: Protections
@@ -60,7 +62,13 @@ def open_service(settings: Settings) -> Iterator[Service]:
         metrics.stored_bytes.set_function(lambda: store.stored_bytes)
         scheduler.recover()
         yield Service(
-            settings, Runs(store, scheduler, caches, settings), scheduler, metrics, protections, work
+            settings,
+            Runs(store, scheduler, caches, settings),
+            Lowerings(store, scheduler, settings),
+            scheduler,
+            metrics,
+            protections,
+            work,
         )
 
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from torchkiln.service.api import diagnosis, downloads, openapi, runs
+from torchkiln.service.api import diagnosis, downloads, lowerings, openapi, runs
 from torchkiln.service.api.access import require_key
 from torchkiln.service.api.dependencies import TheService
 from torchkiln.service.api.errors import handle_errors
@@ -57,7 +57,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for router in (runs.router, downloads.router, diagnosis.router):
+    for router in (runs.router, downloads.router, diagnosis.router, lowerings.router):
         app.include_router(router, dependencies=[Depends(require_key)])
     app.include_router(_operations)
     app.include_router(dashboard)

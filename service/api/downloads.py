@@ -31,13 +31,17 @@ def get_outputs(
 ) -> Response:
     """Whole outputs, keyed by name. Ask for safetensors where NumPy lacks a type, as it does bfloat16."""
     _, path = service.runs.file(id, f"outputs.{of}", "outputs")
+    return stored_outputs(path, of, format, service)
+
+
+def stored_outputs(path: Path, name: str, format: str, service: TheService) -> Response:
     if format == "safetensors":
-        return stored_file(path, f"{of}.safetensors")
-    archive = tempfile.SpooledTemporaryFile(2**22, dir=service.work)  # noqa: SIM115
+        return stored_file(path, f"{name}.safetensors")
+    archive = tempfile.SpooledTemporaryFile(2**22, dir=str(service.work))  # noqa: SIM115
     try:
         with reading_stored():
             safetensors_to_npz(path, archive)
-        return _stream(archive, f"{of}.npz")
+        return _stream(archive, f"{name}.npz")
     except Exception:
         archive.close()
         raise

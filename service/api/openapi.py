@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from torchkiln._options import RunOptions
+from torchkiln._workbench.options import LoweringOptions
 from torchkiln.service.schemas import Problem, UnfinishedRun
 
 Replies = dict[int | str, dict[str, Any]]
@@ -78,7 +79,10 @@ OPTIONS_BODY = {"requestBody": {"content": {"application/json": {"schema": _OPTI
 
 def document_options(app: FastAPI) -> None:
     """No route takes `RunOptions` as a parameter, so FastAPI does not know of it."""
-    _, found = models_json_schema([(RunOptions, "validation")], ref_template="#/components/schemas/{model}")
+    _, found = models_json_schema(
+        [(RunOptions, "validation"), (LoweringOptions, "validation")],
+        ref_template="#/components/schemas/{model}",
+    )
     found["$defs"]["RunOptions"]["examples"] = [{"threads": 1, "timing_budget_s": 0.5}]
     generate = app.openapi
 

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._report import IR_STAGES, Report
+from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files
 from torchkiln.service.settings import MB
@@ -17,6 +18,7 @@ from torchkiln.service.store.records import Job, Summary
 
 RUN = "run"
 DIAGNOSIS = "diagnosis"
+LOWERING = "lowering"
 
 _RESULT_BYTES = 128 * MB  # the server parses it
 _IR_BYTES = 256 * MB
@@ -79,6 +81,14 @@ def _check_diagnosis(made: Mapping[str, Path]) -> Summary:
     return Summary()
 
 
+def _check_lowering(made: Mapping[str, Path]) -> Summary:
+    outputs = LoweringReport.model_validate_json(made["result"].read_bytes()).outputs
+    shapes = _shapes(made["outputs"]) if "outputs" in made else None
+    if outputs is not None and shapes != {output.name: output.shape for output in outputs}:
+        raise invalid_reply("its outputs are not the tensors in its report", "store")
+    return Summary()
+
+
 def _shapes(path: Path) -> dict[str, list[int]] | None:
     with path.open("rb") as file:
         if int.from_bytes(file.read(8), "little") > _HEADER_BYTES:
@@ -95,6 +105,11 @@ _KINDS = {
         required={"result": _RESULT_BYTES, "outputs.compiled": None, "outputs.eager": None},
         optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES},
         check=_check_run,
+    ),
+    LOWERING: _Kind(
+        required={"result": _RESULT_BYTES, "trace": _IR_BYTES},
+        optional={"outputs": None},
+        check=_check_lowering,
     ),
     DIAGNOSIS: _Kind(required={"result": _RESULT_BYTES}, optional={"subgraph": None}, check=_check_diagnosis),
 }

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from torchkiln._options import Limits, RunOptions
+from torchkiln._workbench.options import LoweringOptions
 
 MAX_ERROR_CHARS = 60_000
 MAX_MESSAGE_BYTES = 2**20
@@ -58,6 +59,7 @@ class Task(_Message):
     limits: Limits
     memory_bytes: int
     scratch_bytes: int
+    lowering: LoweringOptions | None = None
 
 
 class Confined(_Message):

@@ -1,12 +1,15 @@
 """A job as it is stored. Documents stay readable: a new field needs a default, and none is renamed."""
 
+import json
 import uuid
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
+from pydantic_core import PydanticSerializationError
 
 from torchkiln._report import ModelFormat, Verdict
+from torchkiln.service.faults import bad_request
 from torchkiln.service.schemas import Problem, Progress, Schema, Status
 
 
@@ -50,3 +53,10 @@ class Job(Summary):
     @property
     def active(self) -> bool:
         return self.status in ("queued", "running")
+
+
+def as_posted(options: BaseModel) -> dict[str, Any]:
+    try:
+        return dict(json.loads(options.model_dump_json(exclude_unset=True)))
+    except PydanticSerializationError:
+        raise bad_request("The options hold half of a surrogate pair.", "Send valid Unicode.") from None

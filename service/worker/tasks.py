@@ -12,6 +12,7 @@ from torchkiln._examples import EXAMPLES
 from torchkiln._report import IR_STAGES
 from torchkiln._run import run_files
 from torchkiln.service.jobs.protocol import Task
+from torchkiln.service.worker.lowering import lower
 
 
 class Server(Protocol):
@@ -79,4 +80,8 @@ def _diagnose(task: Task, server: Server) -> None:
         diagnosis.save_subgraph(folder.made / "subgraph")
 
 
-TASKS: dict[str, Callable[[Task, Server], None]] = {"run": _run, "diagnosis": _diagnose}
+TASKS: dict[str, Callable[[Task, Server], None]] = {
+    "run": _run,
+    "diagnosis": _diagnose,
+    "lowering": lambda task, server: lower(task, server.begin, server.lease),
+}
