@@ -72,7 +72,9 @@ def build(
         on_stage("compile")
         executable = compile_module(lowered.mlir, options, clock.step)
         clock.lap("load from cache" if executable.cached else "other")
-        return Build(program, lowered, executable, clock.stages(), (*program.notes, *notes))
+        return Build(
+            program, lowered, executable, clock.stages(), (*program.notes, *executable.notes, *notes)
+        )
 
     on_stage("capture")
     program = captured(static=False)
