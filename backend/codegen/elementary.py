@@ -1,4 +1,4 @@
-"""exp, erf and tanh in float32, on whole vectors. The coefficients are minimax fits of relative error."""
+"""Elementary functions in float32, on whole vectors. Written-out coefficients are minimax fits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +12,11 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves a small number's nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 10))
+_EXPM1_LIMIT = 0.7
+_ATANH = tuple(2 / n for n in range(1, 11, 2))
+_ROOT_HALF_BITS = 0x3F3504F3
 
 _ERF_LIMIT = 3.92
 _ERF_ABOVE = (1.1283792, 0.1889203, 0.05138997, 0.0035461278, 0.00022939956)
@@ -63,6 +68,59 @@ def _exp(writer: Writer, x: Value) -> Value:
     return writer.op("arith.mulf", writer.op("arith.mulf", _polynomial(writer, _EXP, rest), first), second)
 
 
+def _expm1(writer: Writer, x: Value) -> Value:
+    series = writer.op("arith.mulf", x, _polynomial(writer, _EXPM1, x))
+    direct = writer.op("arith.subf", _exp(writer, x), writer.constant(1, "f32", x.lanes))
+    is_small = writer.compare("olt", writer.op("math.absf", x), writer.constant(_EXPM1_LIMIT, "f32", x.lanes))
+    return writer.select(is_small, series, direct)
+
+
+def _log(writer: Writer, x: Value) -> Value:
+    """n * ln 2 + 2 * atanh((m - 1) / (m + 1)), where x is 2**n * m and m is within a factor √2 of 1."""
+
+    def real(value: float) -> Value:
+        return writer.constant(value, "f32", x.lanes)
+
+    def whole(value: int) -> Value:
+        return writer.constant(value, "i32", x.lanes)
+
+    is_subnormal = writer.compare("olt", x, real(2.0**-126))
+    bits = writer.cast(
+        "arith.bitcast", writer.select(is_subnormal, writer.op("arith.mulf", x, real(2.0**23)), x), "i32"
+    )
+    exponent = writer.op("arith.shrsi", writer.op("arith.subi", bits, whole(_ROOT_HALF_BITS)), whole(23))
+    m = writer.cast(
+        "arith.bitcast", writer.op("arith.subi", bits, writer.op("arith.shli", exponent, whole(23))), "f32"
+    )
+    n = writer.op(
+        "arith.subf",
+        writer.cast("arith.sitofp", exponent, "f32"),
+        writer.select(is_subnormal, real(23), real(0)),
+    )
+    ratio = writer.op("arith.divf", writer.op("arith.subf", m, real(1)), writer.op("arith.addf", m, real(1)))
+    series = writer.op(
+        "arith.mulf", ratio, _polynomial(writer, _ATANH, writer.op("arith.mulf", ratio, ratio))
+    )
+    result = writer.multiply_add(n, real(_LN2_HIGH), writer.multiply_add(n, real(_LN2_LOW), series))
+    for predicate, limit, special in (
+        ("oeq", math.inf, math.inf),
+        ("oeq", 0, -math.inf),
+        ("ult", 0, math.nan),
+    ):
+        result = writer.select(writer.compare(predicate, x, real(limit)), real(special), result)
+    return result
+
+
+def _log1p(writer: Writer, x: Value) -> Value:
+    """The logarithm of 1 + x as it was rounded, corrected for that rounding."""
+    one = writer.constant(1, "f32", x.lanes)
+    rounded = writer.op("arith.addf", one, x)
+    added, plain = writer.op("arith.subf", rounded, one), _log(writer, rounded)
+    corrected = writer.op("arith.mulf", plain, writer.op("arith.divf", x, added))
+    result = writer.select(writer.compare("oeq", added, x), plain, corrected)
+    return writer.select(writer.compare("oeq", rounded, one), x, result)
+
+
 def _sigmoidal(
     limit: float, above: Sequence[float], below: Sequence[float]
 ) -> Callable[[Writer, Value], Value]:
@@ -82,6 +140,9 @@ def _sigmoidal(
 
 EXPANSIONS: dict[str, Callable[[Writer, Value], Value]] = {
     "math.exp": _exp,
+    "math.expm1": _expm1,
+    "math.log": _log,
+    "math.log1p": _log1p,
     "math.erf": _sigmoidal(_ERF_LIMIT, _ERF_ABOVE, _ERF_BELOW),
     "math.tanh": _sigmoidal(_TANH_LIMIT, _TANH_ABOVE, _TANH_BELOW),
 }

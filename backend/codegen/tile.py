@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
+from torchkiln.backend.codegen.transposes import load_turned
 from torchkiln.backend.codegen.writer import POINTER, Value
 from torchkiln.backend.graph.buffer import ITEM_BYTES
 from torchkiln.backend.graph.contraction import combiner_of, factors_of
@@ -102,8 +103,21 @@ def write_tile(evaluator: Evaluator, nest: Nest, tiling: Tiling, tile: Tile) -> 
     if tile.height > 1 and count == 1 and _has_long_epilogue(nest):
         _store_row_by_row(evaluator, nest, tile, running)
         return
+    if not nest.reductions and tile.height > 1:
+        _store_transposed(evaluator, nest, tile, rows)
+        return
     for number, (point, lane) in enumerate(cells):
         write_stores(evaluator, nest, at(point, running[number * count : (number + 1) * count], lane))
+
+
+def _store_transposed(evaluator: Evaluator, nest: Nest, tile: Tile, rows: list[Point]) -> None:
+    for column in tile.columns:
+        points = [_in_column(nest, row, column) for row in rows]
+        for read in nest.loads if column.lane else ():
+            assert column.lane is not None
+            load_turned(evaluator, [Rewriter(point)(read) for point in points], column.lane)
+        for point in points:
+            write_stores(evaluator, nest, at(point))
 
 
 def _in_column(nest: Nest, row: Point, column: Column) -> Point:

@@ -45,9 +45,7 @@ def write_tiled(
             for guard, columns in _panel_versions(evaluator, tiling, length, number):
 
                 def tile(position: Index, within: Index, columns: list[Column] = columns) -> None:
-                    for row_guard, height, row_at in _row_versions(
-                        evaluator, tiling.rows, row_count, position
-                    ):
+                    for row_guard, height, row_at in _row_versions(evaluator, tiling, row_count, position):
 
                         def row(offset: Index, row_at: Callable[[Index], Index] = row_at) -> dict[Var, Index]:
                             values = unflatten(row_at(offset), [var.extent for var in row_loops])
@@ -116,9 +114,11 @@ def _panel_versions(evaluator: Evaluator, tiling: Tiling, length: Index, number:
 
 
 def _row_versions(
-    evaluator: Evaluator, height: int, count: Index, tile: Index
+    evaluator: Evaluator, tiling: Tiling, count: Index, tile: Index
 ) -> Iterator[tuple[AbstractContextManager[None], int, Callable[[Index], Index]]]:
     """Each version's guard, its height and the row at each offset. A row made twice is only stored twice."""
+
+    height = tiling.rows
 
     def named(row: Index) -> Index:
         return row if row.static is not None else evaluator.named(evaluator.index(row), count)
@@ -130,7 +130,7 @@ def _row_versions(
         yield nullcontext(), height, (tile * height).__add__
     elif count.static is None:
         yield nullcontext(), height, lambda offset: named(minimum(tile * height + offset, count - 1))
-    elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static:
+    elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static or tiling.square:
         yield nullcontext(), height, starting(minimum(tile * height, count - height))
     else:
         tall = count.ceil_div(height) - spare

@@ -61,6 +61,9 @@ class Writer:
     def has(self, key: Hashable) -> bool:
         return key in self._visible
 
+    def remember(self, key: Hashable, value: Value) -> None:
+        self._visible.setdefault(key, value)
+
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` gave for this key in an enclosing block, or else what it gives now."""
         if key not in self._visible:

@@ -21,7 +21,8 @@ class Tiling:
 
     Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles
     of each of `panels` panels. The innermost `unrolled` reduction loops are written out whole, and the
-    next one `unroll` steps at a time, which must divide it. With `prefetch`, working on one packed panel fetches the next.
+    next one `unroll` steps at a time, which must divide it. With `prefetch`, working on one packed panel
+    fetches the next. A `square` tile keeps its full height at the edge, by going back over some rows.
     """
 
     panel: Panel
@@ -32,6 +33,7 @@ class Tiling:
     unrolled: int = 0
     unroll: int = 1
     prefetch: bool = False
+    square: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from torchkiln.backend.target import Target
 
 _Costs = Callable[[Nest, int], float]
 
-_LOOKAHEAD = 10
+_LOOKAHEAD = 16
+_LONGEST_CHAIN = 9
 _SMALL_BYTES = 16 << 10
 # In cycles. Bytes are charged for being written and read back, beyond L1 and beyond L2.
 _BARRIER = 1500
@@ -81,7 +82,11 @@ def _chains(nests: Iterable[Nest], writers: dict[Buffer, list[Nest]]) -> Iterato
         members.append(nest)
         read = {buffer for member in members for buffer in member.reads}
         links = [buffer for member in members for buffer in member.writes if buffer in read]
-        if not _may_join(nest) or any(link.border or len(writers[link]) > 1 for link in links):
+        if (
+            len(members) > _LONGEST_CHAIN
+            or not _may_join(nest)
+            or any(link.border or len(writers[link]) > 1 for link in links)
+        ):
             return
         if len(members) > 1:
             leading = [_leading_loops(member, links) for member in members]

@@ -17,6 +17,9 @@ from torchkiln.backend.target import Target
 # With this many tasks for each core, an uneven split costs little.
 _TASKS_PER_CORE = 12
 _PARTIAL_SUMS = 4
+_LARGEST_SQUARE = 8
+_TRANSPOSED_TILES = 8
+_TRANSPOSED_PANELS = 4
 _WINDOW_SUMS = 8
 _CACHE_LINE = 64
 _LARGEST_UNROLLED_WINDOW = 9
@@ -141,6 +144,23 @@ def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     )
 
 
+def transpose(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    """An elementwise nest that reads along one loop and writes along another."""
+    source = main_load(nest.roots)
+    # Preparation runs once, so there the longer code would cost more to compile than it saves.
+    if source is None or not nest.is_elementwise or nest.is_fixed or len(nest.loops) < 2:
+        return None
+    address, last = source.indices[0], nest.loops[-1]
+    row = next((var for var in nest.loops[:-1] if address.stride(var) == 1), None)
+    lanes = min(_LARGEST_SQUARE, lanes_for(last.extent, source.dtype, target))
+    if row is None or address.stride(last) in (None, 0, 1) or (row.extent.static or 0) < lanes or lanes < 4:
+        return None
+    # Two squares each way use up the cache lines that they touch, on both sides.
+    panel = Panel(lanes, 2 if (last.extent.static or 0) >= 2 * lanes else 1)
+    panels = min(_panel_count(nest, panel), _TRANSPOSED_PANELS)
+    return Tiling(panel, lanes, (nest.loops.index(row),), tiles=_TRANSPOSED_TILES, panels=panels, square=True)
+
+
 def elementwise(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     return _along_last_loop(nest, target, tasks, 1)
 
@@ -182,5 +202,6 @@ SCHEDULES: tuple[tuple[str, Callable[[Nest, Target, int], Tiling | Sweep | None]
     ("reduction", sweep),
     ("window", window),
     ("reduction", columns),
+    ("transpose", transpose),
     ("elementwise", elementwise),
 )

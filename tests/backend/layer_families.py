@@ -127,6 +127,13 @@ def elementwise(rng):
     return Function(change, torch.randn(shape[-1])), torch.randn(shape)
 
 
+def transpose(rng):
+    order = rng.choice([(0, 2, 1), (2, 1, 0), (2, 0, 1)])
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.int16])
+    image = (torch.randn(size(rng, high=17), size(rng, 7), size(rng, 7)) * 9).to(dtype)
+    return Function(lambda x: (x * 2).permute(order).contiguous()), image
+
+
 # Each with a kind of kernel that it must reach.
 FAMILIES = {
     linear: "contraction",
@@ -138,4 +145,5 @@ FAMILIES = {
     rows: "rows",
     attention: "attention",
     elementwise: "elementwise",
+    transpose: "transpose",
 }

@@ -1,4 +1,4 @@
-"""The vector forms of exp, erf and tanh."""
+"""The vector forms of elementary functions."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,8 @@ import torch
 from tests.backend.builds import Function, Lowered
 from torchkiln.backend.target import TARGETS
 
-FUNCTIONS = (torch.exp, torch.erf, torch.tanh)
-MOST_ULPS = (3, 8, 8)
+FUNCTIONS = (torch.exp, torch.erf, torch.tanh, torch.expm1, torch.log, torch.log1p)
+MOST_ULPS = (3, 8, 8, 6, 4, 5)
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-30, -3e38, 3e38, 88.72, 88.73, -87.4, -103.9, -104.1]
 
 
@@ -28,5 +28,5 @@ def test_accuracy_and_special_values(target):
         np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
         ulps = np.abs(got[finite] - exact.numpy()[finite]) / np.spacing(np.abs(rounded[finite]))
         assert ulps.max() <= limit, function.__name__
-        if function is not torch.exp:
+        if function in (torch.erf, torch.tanh):
             assert (np.abs(got[x.abs() > 9.5]) == 1).all()
