@@ -165,8 +165,8 @@ class Evaluator:
             return
         mask = self.mask(lane)
         writer.line(
-            f"llvm.intr.masked.store {vector}, {pointer}, {mask} {{alignment = {ITEM_BYTES[vector.dtype]} : i32}}"
-            f" : {vector.type}, {mask.type} into {POINTER}"
+            f"llvm.intr.masked.store {vector}, {pointer}, {mask}"
+            f" {{alignment = {ITEM_BYTES[vector.dtype]} : i32}} : {vector.type}, {mask.type} into {POINTER}"
         )
 
     def _at_lane(self, lane: Lane, position: Index) -> Rewriter:

@@ -34,7 +34,7 @@ def fingerprint(kernel: Kernel) -> Fingerprint:
             if part not in numbers:
                 described.append(contents(part))
                 numbers[part] = len(described) - 1
-            return type(part), numbers[part]
+            return type(part).__name__, numbers[part]
         if is_dataclass(part):
             return tuple(describe(getattr(part, f.name)) for f in fields(part) if f.name not in _IGNORED)
         return repr(part)

@@ -14,7 +14,7 @@ _PAGE = 4096
 
 @dataclass(frozen=True)
 class Workspace:
-    """`shared_bytes` for all threads, followed by `scratch_bytes` for each. Offsets count from the part's start."""
+    """`shared_bytes` for all threads, then `scratch_bytes` for each. Offsets are within those parts."""
 
     offsets: dict[Buffer, Index]
     shared_bytes: Index

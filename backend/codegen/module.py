@@ -127,8 +127,10 @@ def _link(parts: list[str], literals: Sequence[ir.Attribute], loops: ir.Module) 
     signatures = [
         _declaration(name, function) for name, function in defined.items() if name.startswith("loops_")
     ]
+    # Constants may be large, so their values are set after parsing, not printed.
     globals_ = [
-        f"llvm.mlir.global private constant @literal_{number}(dense<false> : tensor<1xi1>) : {_array_type(value.type)}"
+        f"llvm.mlir.global private constant @literal_{number}(dense<false> : tensor<1xi1>)"
+        f" : {_array_type(value.type)}"
         for number, value in enumerate(literals)
     ]
     module = mlir.parse("\n".join([*globals_, *signatures, *parts]), loops.context)

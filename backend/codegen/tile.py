@@ -223,7 +223,4 @@ class _Reducer:
         writer = evaluator.writer
         start = writer.offset(following, evaluator.index((self._number * nest.depth + step) * share), "i8")
         for offset in range(0, share * len(steps), _CACHE_LINE):
-            line = writer.offset(start, offset, "i8")
-            writer.line(
-                f'"llvm.intr.prefetch"({line}) <{{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}}> : ({POINTER}) -> ()'
-            )
+            writer.prefetch(writer.offset(start, offset, "i8"))

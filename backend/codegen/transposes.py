@@ -9,7 +9,7 @@ from torchkiln.backend.graph.index import ZERO, Index
 
 
 def load_turned(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None:
-    """Have `reads` ready for the evaluator, if each is a strided vector that starts one element after the one before."""
+    """Load `reads` together, if each is a strided vector that starts one element after the last."""
     first = reads[0]
     if not isinstance(first, Load) or first.children or first.dtype == "i1" or not lane.is_full:
         return

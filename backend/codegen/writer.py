@@ -145,6 +145,11 @@ class Writer:
     def store(self, value: Value, pointer: Value) -> None:
         self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")
 
+    def prefetch(self, pointer: Value) -> None:
+        """Into L2."""
+        options = "<{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}>"
+        self.line(f'"llvm.intr.prefetch"({pointer}) {options} : (!llvm.ptr) -> ()')
+
     def call(self, name: str, arguments: Sequence[Value], result: str | None = None) -> Value:
         """Call a function of the C library."""
         names, types = listed(arguments)

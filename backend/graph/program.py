@@ -56,8 +56,9 @@ class Call:
 class Nest:
     """For each point of `loops`: run the reductions over `reduced`, then make the stores.
 
-    Layout may reorder the loops, unless `keeps_order` is set. A nest may instead hold one check, made at every point, or one call. `nodes` names the graph nodes
-    that it computes. With a `condition`, it runs only if that holds. Without a `schedule` it is plain loops.
+    A nest may instead hold one check, made at every point, or one call. `nodes` names the graph nodes
+    that it computes. With a `condition`, it runs only if that holds. Layout may reorder its loops unless
+    `keeps_order` is set. Without a `schedule` it is plain loops.
     """
 
     loops: tuple[Var, ...]

@@ -17,11 +17,11 @@ class Panel:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Vectors run along the last loop. A tile is `rows` by one panel, and stays in registers while it is reduced.
+    """Vectors run along the last loop. A tile, `rows` by one panel, is reduced in registers.
 
     Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles
     of each of `panels` panels. The innermost `unrolled` reduction loops are written out whole, and the
-    next one `unroll` steps at a time, which must divide it. With `prefetch`, working on one packed panel
+    next one `unroll` steps at a time, which must divide it. With `prefetch`, work on one packed panel
     fetches the next. A `square` tile keeps its full height at the edge, by going back over some rows.
     """
 

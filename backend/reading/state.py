@@ -14,7 +14,7 @@ from torchkiln.backend.reading.values import Unplannable, View
 
 @dataclass
 class Reading:
-    """`literals` and `outlined` hold the MLIR that stays as it is: constants, and functions in plain loops."""
+    """`literals` and `outlined` hold what stays MLIR: constants, and functions in plain loops."""
 
     program: Program
     outlined: ir.Module

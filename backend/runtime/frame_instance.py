@@ -25,7 +25,7 @@ class _Context:
 
     def __init__(self, words: int, threads: int, constants: int, kernels: int) -> None:
         self._memory = arena.allocate(8 * words)
-        self.words = memoryview(self._memory).cast("q")
+        self.words = self._memory.data.cast("q")
         address = self._memory.ctypes.data
         self.words[Word.OWN_ADDRESS] = address
         self.words[Word.ARGUMENT_TABLE] = address + 8 * Word.OWN_ADDRESS

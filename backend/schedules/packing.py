@@ -14,6 +14,8 @@ from torchkiln.backend.target import Target
 
 # Copying a contiguous factor on each call pays only if this many rows then read it.
 _ROWS_TO_REPAY = 48
+# So few elements stay in registers, however they were gathered.
+_TINY = 64
 
 
 def pack_operands(program: Program) -> None:
@@ -72,6 +74,8 @@ def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:
     size = product(var.extent for var in vector.free).estimate()
     if size > max((read.buffer.elements.estimate() for read in loads([vector])), default=size):
         return False  # overlapping windows, which packing would multiply
+    if size <= _TINY:
+        return False
     column = nest.loops[-1]
     if not isinstance(vector, Load) or vector.indices[0].stride(column) != 1:
         return True

@@ -17,7 +17,8 @@ from torchkiln.backend.options import PIPELINES, Options
 from torchkiln.backend.peak import measure_peak
 
 ADD = """
-func.func @main(%a: tensor<?x4xf32> {torchkiln.dims = ["n", ""]}, %b: tensor<?x4xf32> {torchkiln.dims = ["n", ""]})
+func.func @main(%a: tensor<?x4xf32> {torchkiln.dims = ["n", ""]},
+                %b: tensor<?x4xf32> {torchkiln.dims = ["n", ""]})
     -> tensor<?x4xf32> {
   %sum = arith.addf %a, %b : tensor<?x4xf32>
   return %sum : tensor<?x4xf32>
