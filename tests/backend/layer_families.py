@@ -1,11 +1,14 @@
 """Random layers for each kind of schedule. Each function gives a module and its input."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.backend.builds import Function
+from tests.backend.builds import Bundle, Function, Lowered, assert_same
 
+LAYERS = 5
 # Ones, primes, and the neighbours of every tile and vector width.
 SIZES = (1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 47, 49, 64, 67, 77, 97)
 
@@ -147,3 +150,19 @@ FAMILIES = {
     elementwise: "elementwise",
     transpose: "transpose",
 }
+
+
+def check_family(family, seed, targets):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    modules, inputs = zip(*(family(rng) for _ in range(LAYERS)), strict=True)
+    lowered = Lowered(Bundle(modules), inputs)
+    expected = lowered.run(lowered.build("reference"), inputs)
+    kinds = set()
+    for target in targets:
+        executable = lowered.build(target=target)
+        assert not any(kernel.plain_loops for kernel in executable.kernels)
+        kinds |= {kernel.kind for kernel in executable.kernels}
+        for threads in (1, 3):
+            assert_same(lowered.run(executable, inputs, threads), expected, f"{target}, {threads} threads:")
+    return kinds

@@ -1,36 +1,16 @@
 """Each schedule, on each target, against the reference pipeline."""
 
-import random
-
 import pytest
 import torch
 
-from tests.backend.builds import Bundle, Lowered, assert_same
-from tests.backend.layer_families import FAMILIES
+from tests.backend.builds import Lowered
+from tests.backend.layer_families import FAMILIES, check_family
 from tests.backend.random_graphs import check_graph
 from torchkiln import TorchKilnError
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import Options
 from torchkiln.backend.runtime.cpu import missing_features
 from torchkiln.backend.target import TARGETS
-
-LAYERS = 5
-
-
-def check_family(family, seed, targets):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    modules, inputs = zip(*(family(rng) for _ in range(LAYERS)), strict=True)
-    lowered = Lowered(Bundle(modules), inputs)
-    expected = lowered.run(lowered.build("reference"), inputs)
-    kinds = set()
-    for target in targets:
-        executable = lowered.build(target=target)
-        assert not any(kernel.plain_loops for kernel in executable.kernels)
-        kinds |= {kernel.kind for kernel in executable.kernels}
-        for threads in (1, 3):
-            assert_same(lowered.run(executable, inputs, threads), expected, f"{target}, {threads} threads:")
-    return kinds
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
