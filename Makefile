@@ -3,7 +3,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0+cpu
 BIN := .venv/bin
 
-.PHONY: run test lint types bench
+.PHONY: run test lint tree types bench fuzz ops image-test
 
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
@@ -11,18 +11,34 @@ run: .venv/.installed
 test: lint types
 	$(BIN)/pytest -q
 
-lint: .venv/.installed-test
+lint: tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	cd build/tree && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
-# mypy does not follow setuptools' package map, so it reads a tree of links shaped like the wheel.
-types: .venv/.installed-test
-	rm -rf build/tree && mkdir -p build/tree/torchkiln
-	ln -s $(CURDIR)/torchkiln/* $(CURDIR)/frontend $(CURDIR)/backend $(CURDIR)/service build/tree/torchkiln/
+types: tree
 	cd build/tree && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache torchkiln
 
+# Checkers do not follow setuptools' package map, so they read a tree of links shaped like the wheel.
+tree: .venv/.installed-test
+	rm -rf build/tree && mkdir -p build/tree/torchkiln
+	ln -s $(CURDIR)/torchkiln/* $(CURDIR)/frontend $(CURDIR)/backend $(CURDIR)/service build/tree/torchkiln/
+
 bench: .venv/.installed-bench
-	$(BIN)/torchkiln bench
+	$(BIN)/torchkiln bench $(ARGS)
+
+# The long checks: benchmarks/NAME.py is `make bench-NAME`.
+bench-%: .venv/.installed-test .venv/.installed-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+fuzz: .venv/.installed-test
+	$(BIN)/python -m benchmarks.fuzz $(ARGS)
+
+ops: .venv/.installed-test
+	$(BIN)/python -m benchmarks.operator_sweep $(ARGS)
+
+image-test:
+	docker/image-test.sh
 
 # The CPU build goes in first: left to itself, pip picks several gigabytes of CUDA.
 .venv/.torch:
@@ -34,6 +50,7 @@ bench: .venv/.installed-bench
 	$(BIN)/pip install -q -e .
 	touch $@
 
+.PRECIOUS: .venv/.installed-%
 .venv/.installed-%: pyproject.toml setup.py .venv/.torch
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
