@@ -13,7 +13,6 @@ import time
 import timeit
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,23 +22,15 @@ from torchkiln._timing import time_in_turns
 from torchkiln.frontend.capture import capture
 from torchkiln.frontend.loading import adopt, load
 
-
-def saved(model: torch.nn.Module, args: tuple[Any, ...], form: str, folder: str) -> Path:
-    path = Path(folder, f"{form}.pt2")
-    if form == "export":
-        torch.export.save(torch.export.export(model, args), path)
-    elif form == "torchscript":
-        torch.jit.save(torch.jit.trace(model, args, check_trace=False), path)
-    else:
-        torch.save(torch.fx.symbolic_trace(model), path)
-    return path
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.models import FORMATS, save
 
 
 def eager_keeps_its_speed(folder: str) -> bool:
     model, args = build_model("mlp")
     ratios = {}
-    for form in ("export", "torchscript", "fx"):
-        loaded = load(saved(model, args, form, folder))
+    for form in FORMATS:
+        loaded = load(save(model, args, Path(folder, "model.pt2"), form))
         sides = [functools.partial(side, *args) for side in (loaded.eager, model)]
         with torch.inference_mode():
             uploaded, original = map(statistics.median, time_in_turns(sides, 1.0).seconds)
@@ -59,7 +50,7 @@ def capture_times(name: str, folder: str) -> None:
     model, args = build_model(name)
     times = []
     for form in ("module", "export", "torchscript"):
-        source = model if form == "module" else saved(model, args, form, folder)
+        source = model if form == "module" else save(model, args, Path(folder, "model.pt2"), form)
         start = time.perf_counter()
         capture(adopt(source), args)
         times.append(f"{form} {time.perf_counter() - start:.2f} s")

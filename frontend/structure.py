@@ -45,7 +45,7 @@ def register_record() -> None:
 
 
 def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
-    """Like pytree's, but it also opens dataclasses and the key-value cache of `transformers`."""
+    """Like pytree's, but it also opens dataclasses and the key-value caches of `transformers`."""
     while True:
         values, spec = pytree.tree_flatten(tree)
         if not any(_register(kind) for kind in {type(value) for value in values}):
@@ -59,6 +59,18 @@ def _register(kind: type) -> bool:
         importlib.import_module(
             "transformers.integrations.executorch"
         ).register_dynamic_cache_export_support()
+    elif (kind.__module__, kind.__name__) == ("transformers.cache_utils", "EncoderDecoderCache"):
+        parts = ["self_attention_cache", "cross_attention_cache"]
+        pytree.register_pytree_node(
+            kind,
+            lambda cache: ([getattr(cache, part) for part in parts], parts),
+            lambda caches, _: kind(*caches),
+            serialized_type_name=f"{kind.__module__}.{kind.__name__}",
+            flatten_with_keys_fn=lambda cache: (
+                [(pytree.GetAttrKey(p), getattr(cache, p)) for p in parts],
+                parts,
+            ),
+        )
     return kind in pytree.SUPPORTED_NODES
 
 

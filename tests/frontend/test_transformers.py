@@ -64,3 +64,12 @@ def test_a_live_model_returns_its_own_classes_at_any_length():
         assert type(result) is type(expected)
         assert isinstance(result.past_key_values, transformers.DynamicCache)
         torch.testing.assert_close(leaves(result), leaves(expected))
+
+
+def test_an_encoder_decoder_returns_both_its_caches():
+    config = transformers.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model = transformers.T5Model(config).eval()
+    kwargs = {"input_ids": torch.tensor([[1, 2, 3]]), "decoder_input_ids": torch.tensor([[4, 5]])}
+    result = Interpreted(model, (), kwargs)(**kwargs)
+    assert isinstance(result.past_key_values, transformers.EncoderDecoderCache)
+    torch.testing.assert_close(leaves(result), leaves(model(**kwargs)))
