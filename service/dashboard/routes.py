@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse
 
 from torchkiln._errors import TorchKilnError
 
@@ -20,9 +21,11 @@ PAGES = (
     "/runs/{run_id}/ir",
     "/history",
     "/compare",
+    "/workbench",
+    "/workbench/{lowering_id}",
 )
 
-MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
+MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 # Trusted Types with no policy makes the browser refuse innerHTML and its kin, so text cannot become markup.
 HEADERS = {
@@ -33,51 +36,48 @@ HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
 }
 
 router = APIRouter(include_in_schema=False)
 
 
 @dataclass(frozen=True)
-class Asset:
-    body: bytes
-    media_type: str
-    etag: str
-
-    @classmethod
-    def read(cls, path: Path) -> "Asset":
-        body = path.read_bytes()
-        return cls(body, MEDIA_TYPES[path.suffix], f'"{hashlib.sha256(body).hexdigest()[:16]}"')
-
-    def respond(self, request: Request) -> Response:
-        headers = HEADERS | {"ETag": self.etag}
-        if request.headers.get("if-none-match") == self.etag:
-            return Response(status_code=304, headers=headers)
-        return Response(self.body, media_type=self.media_type, headers=headers)
+class Site:
+    shell: str
+    assets: dict[str, bytes]
 
 
 @cache
-def assets() -> dict[str, Asset]:
-    """Every file by its address, so that no part of a request ever becomes a path."""
-    files = (path for path in STATIC.rglob("*") if path.suffix in MEDIA_TYPES)
-    return {path.relative_to(STATIC).as_posix(): Asset.read(path) for path in files}
+def site() -> Site:
+    """Assets are held by address, so no part of a request becomes a path.
+
+    Addresses begin with a hash of all the files: a browser keeps them for good, and never mixes two releases.
+    """
+    paths = sorted(path for path in STATIC.rglob("*") if path.suffix in MEDIA_TYPES)
+    files = {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}
+    version = hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
+    shell = (STATIC / "index.html").read_text("utf-8").replace('"/assets/', f'"/assets/{version}/')
+    # Named up front, modules load together instead of one level of imports after another.
+    scripts = (name for name in files if name.endswith(".js") and f'/{name}"' not in shell)
+    preloads = "".join(f'<link rel="modulepreload" href="/assets/{version}/{name}">' for name in scripts)
+    return Site(
+        shell.replace("</head>", f"{preloads}</head>"),
+        {f"{version}/{name}": body for name, body in files.items()},
+    )
 
 
 @router.get("/assets/{name:path}")
-async def asset(name: str, request: Request) -> Response:
-    if name not in assets():
+async def asset(name: str) -> Response:
+    if name not in site().assets:
         raise TorchKilnError(
-            f"The dashboard has no file named {name!r}.",
-            code="not_found",
-            hint="Reload the page.",
-            status=404,
+            "The dashboard has no such file.", code="not_found", hint="Reload the page.", status=404
         )
-    return assets()[name].respond(request)
+    headers = HEADERS | {"Cache-Control": "max-age=31536000, immutable"}
+    return Response(site().assets[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=headers)
 
 
-async def page(request: Request) -> Response:
-    return assets()["index.html"].respond(request)
+async def page() -> Response:
+    return HTMLResponse(site().shell, headers=HEADERS | {"Cache-Control": "no-cache"})
 
 
 for address in PAGES:

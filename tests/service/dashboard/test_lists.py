@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -115,5 +116,7 @@ def test_the_theme_follows_the_system_until_it_is_chosen(page):
 def test_pages_forbid_inline_code_and_serve_only_their_own_files(server):
     reply = server.client.get("/runs/any/diagnosis")
     assert "script-src 'self';" in reply.headers["content-security-policy"]
-    assert server.client.get("/", headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
-    assert server.client.get("/assets/%2e%2e/routes.py").status_code == 404
+    folder = re.search(r"/assets/\w+", reply.text)[0]
+    assert "immutable" in server.client.get(f"{folder}/js/main.js").headers["cache-control"]
+    assert server.client.get(f"{folder}/%2e%2e/routes.py").status_code == 404
+    assert server.client.get("/assets/another-release/js/main.js").status_code == 404

@@ -1,6 +1,7 @@
 """Outputs that are not ordinary finite floats, from real runs."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -18,11 +19,12 @@ def run_of(server, folder, function, *args, **options):
 
 @pytest.fixture(scope="module")
 def unusual(server, tmp_path_factory):
-    def outputs(x, n):
-        return x.sqrt(), 1 / (x * 0), x[:0] * 2, x.sum(), n + 1, x > 0, x.bfloat16(), x * 0 + 7
+    def outputs(x, n, wide):
+        return x.sqrt(), 1 / (x * 0), x[:0] * 2, x.sum(), n + 1, x > 0, x.bfloat16(), x * 0 + 7, -wide
 
     x = torch.tensor([-1.0, 4.0, 0.25])
-    return run_of(server, tmp_path_factory.mktemp("unusual"), outputs, x, torch.tensor([LARGE, -3]))
+    wide = torch.tensor([-sys.float_info.max, sys.float_info.max], dtype=torch.float64)
+    return run_of(server, tmp_path_factory.mktemp("unusual"), outputs, x, torch.tensor([LARGE, -3]), wide)
 
 
 def fact(page, label):
@@ -47,8 +49,9 @@ def assert_drawn_in_place(page):
         (5, {"Type": "bool [3]", "Eager": "False, True, True"}),
         (6, {"Type": "bfloat16 [3]", "Compiled": "-1, 4, 0.25"}),
         (7, {"Compiled": "7, 7, 7"}),
+        (8, {"Compiled": "1.7976931348623157e308, -1.7976931348623157e308"}),
     ],
-    ids=["nan", "infinite", "empty", "scalar", "integer", "boolean", "bfloat16", "constant"],
+    ids=["nan", "infinite", "empty", "scalar", "integer", "boolean", "bfloat16", "constant", "widest"],
 )
 def test_each_kind_of_output_reads_sensibly(page, unusual, index, facts):
     page.goto(f"/runs/{unusual}")

@@ -23,9 +23,12 @@ export function element(value, dtype) {
   return String(value);
 }
 
-export const count = (value) => (isMissing(value) ? MISSING : value.toLocaleString("en-US"));
+const GROUPED = new Intl.NumberFormat("en-US");
+const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact" });
+
+export const count = (value) => (isMissing(value) ? MISSING : GROUPED.format(value));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const compact = (value) => value.toLocaleString("en-US", { notation: "compact" });
+export const compact = (value) => COMPACT.format(value);
 export const ratio = (value) =>
   isMissing(value) ? MISSING : `${value < 0.1 ? number(value, 2) : value.toFixed(2)}×`;
 export const shape = (sizes) => (sizes.length ? `[${sizes.join(", ")}]` : "scalar");
@@ -60,3 +63,6 @@ export function date(timestamp, { precise = false } = {}) {
 }
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
+
+/** A pipeline is a name, or the user's own pass text. */
+export const pipeline = (text = "tuned") => (["tuned", "reference"].includes(text) ? text : "custom");

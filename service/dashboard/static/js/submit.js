@@ -19,7 +19,7 @@ export function submitFiles({ model, inputs }, options, transfer) {
 
 /** The options that repeat `run` on the model that the server already holds. */
 export function repeatOptions(run) {
-  const { wait, ...options } = run.options;
+  const options = { ...run.options, wait: undefined };
   return run.example ? options : { ...options, name: run.name, model_id: run.model.id };
 }
 

@@ -4,6 +4,8 @@ import { chart } from "./chart.js";
 import { key, label, series, xAxis, yTitle } from "./marks.js";
 import { extent, linear } from "./scales.js";
 
+// One path for each shade paints far sooner than one element for each of two thousand blocks.
+const SHADES = 24;
 // A few failing blocks are drawn larger than life, to be found at a glance.
 const FEW_FAILING = 20;
 const FAILING_CELL_PX = 9;
@@ -47,6 +49,7 @@ export function errorHeatMap(map, shape) {
   const passing = cells.filter((cell) => cell.error > 0 && !cell.mismatched);
   const failing = cells.filter((cell) => cell.mismatched);
   const [, largest] = extent(passing.map((cell) => cell.error));
+  const byShade = Map.groupBy(passing, (cell) => Math.round(SHADES * (cell.error / largest)));
   const legend = [
     passing.length > 0 && h("span", "0", h("span.ramp"), format.number(largest, 2)),
     failing.length > 0 && key("fail", failingCell, "Outside the tolerance"),
@@ -61,11 +64,10 @@ export function errorHeatMap(map, shape) {
       x: box.left + (cell.column + 0.5) * width,
       y: box.top + (cell.row + 0.5) * height,
     });
-    const shaded = (cell) => {
-      const { x, y } = centre(cell);
-      const opacity = 0.1 + (0.9 * cell.error) / largest;
-      return svg("rect.solid.cell", { x: x - width / 2, y: y - height / 2, width, height, opacity });
-    };
+    const outline = ({ row, column }) =>
+      `M${box.left + column * width} ${box.top + row * height}h${width}v${height}h${-width}z`;
+    const shaded = ([shade, alike]) =>
+      svg("path.solid.cell", { d: alike.map(outline).join(""), opacity: 0.1 + (0.9 * shade) / SHADES });
     const least = failing.length <= FEW_FAILING ? FAILING_CELL_PX : 0;
     const crossed = ({ x, y }) => failingCell(x, y, Math.max(width, least), Math.max(height, least));
     const columns = linear([-0.5, across * map.columns_per_cell - 0.5], [box.left, box.right], {
@@ -75,7 +77,7 @@ export function errorHeatMap(map, shape) {
     return {
       marks: [
         svg("rect.band", { x: box.left, y: box.top, width: width * across, height: height * down }),
-        series("data", passing.map(shaded)),
+        series("data", [...byShade].map(shaded)),
         series("fail", failing.map(centre).map(crossed)),
         rowTitle && [
           rows.ticks(4).map((tick) => label(box.left - 6, rows(tick) + 4, format.compact(tick), "end")),

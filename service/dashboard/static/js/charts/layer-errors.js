@@ -1,10 +1,16 @@
 import { svg } from "../dom.js";
 import * as format from "../format.js";
 import { chart } from "./chart.js";
-import { cross, disc, key, label, line, ring, rule, series, triangle, yAxis } from "./marks.js";
+import { cross, disc, halo, key, label, line, ring, rule, series, triangle, yAxis } from "./marks.js";
 import { errorScale } from "./scales.js";
 
 const CHARACTER_PX = 6.5;
+
+/** The end of a module's path, longer first. A bare index would say nothing. */
+function shortNames(name) {
+  const parts = name.split(".");
+  return [parts.slice(-2).join("."), ...parts.slice(-1).filter((part) => !/^\d+$/.test(part))];
+}
 
 function describe(node) {
   const figure = (error) => `${format.number(error.max_rel_error)}${error.diverges ? ", diverges" : ""}`;
@@ -23,7 +29,11 @@ export function layerErrors({ nodes, groups, first, open }) {
   const legend = [
     key("data", disc, "Accumulated up to this operation"),
     key("compiled", ring, "Added by it alone, on eager's inputs"),
-    first >= 0 && [key("fail", cross, "Diverges"), key("fail", triangle, "First divergence")],
+    first >= 0 && [
+      key("fail", cross, "Diverges"),
+      key("fail", halo, "Diverges by itself"),
+      key("fail", triangle, "First divergence"),
+    ],
   ];
   const errors = nodes.flatMap((node) => [node.accumulated, node.local]).filter(Boolean);
 
@@ -44,9 +54,7 @@ export function layerErrors({ nodes, groups, first, open }) {
 
     const band = ({ name, start, members }, index) => {
       const [left, width] = [box.left + start * step, members.length * step];
-      const fitting = [name, name.split(".").slice(-2).join(".")].find(
-        (text) => text.length * CHARACTER_PX < width,
-      );
+      const fitting = shortNames(name).find((text) => text.length * CHARACTER_PX < width);
       return [
         index % 2 === 1 && svg("rect.band", { x: left, y: box.top, width, height: box.bottom - box.top }),
         fitting && label(left + width / 2, box.bottom + 18, fitting),
@@ -72,7 +80,7 @@ export function layerErrors({ nodes, groups, first, open }) {
         ),
         series("data", line("stroke", accumulated), step > 5 && shapes(accumulated, false, disc)),
         series("compiled", shapes(local, false, ring)),
-        series("fail", shapes([...accumulated, ...local], true, cross), first >= 0 && flag()),
+        series("fail", shapes(accumulated, true, cross), shapes(local, true, halo), first >= 0 && flag()),
       ],
       points: nodes.flatMap((node, index) => {
         const error = node.accumulated ?? node.local;

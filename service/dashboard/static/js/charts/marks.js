@@ -7,6 +7,7 @@ const Y_TICK_SPACING_PX = 36;
 export const dot = (x, y) => svg("circle.soft", { cx: x, cy: y, r: 2.75 });
 export const disc = (x, y) => svg("circle.solid", { cx: x, cy: y, r: 3.25 });
 export const ring = (x, y) => svg("circle.hollow", { cx: x, cy: y, r: 2.75 });
+export const halo = (x, y) => svg("circle.stroke", { cx: x, cy: y, r: 6.5 });
 export const square = (x, y) => svg("rect.solid", { x: x - 5, y: y - 5, width: 10, height: 10 });
 export const cross = (x, y) => svg("path.stroke", { d: `M${x - 3.5} ${y - 3.5}l7 7m0-7l-7 7` });
 export const triangle = (x, y) => svg("path.solid", { d: `M${x - 6} ${y - 5}h12l-6 11z` });

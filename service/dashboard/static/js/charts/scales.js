@@ -10,7 +10,7 @@ export function extent(values) {
 /** The extent with a margin on each side, and some width even if all values are equal. */
 export function padded([low, high], share = 0.05) {
   const margin = high * share - low * share || Math.abs(high) * share || 1;
-  return [low - margin, high + margin];
+  return [Math.max(low - margin, -Number.MAX_VALUE), Math.min(high + margin, Number.MAX_VALUE)];
 }
 
 function roundStep(span, count) {
@@ -25,8 +25,10 @@ function multiples(low, high, step) {
 }
 
 export function linear([low, high], [start, end], { whole = false } = {}) {
-  const scale = (value) => start + ((value - low) / (high - low)) * (end - start);
-  scale.ticks = (count) => multiples(low, high, Math.max(roundStep(high - low, count), whole ? 1 : 0));
+  // In halves, because the distance between two float64 values can overflow.
+  const half = high / 2 - low / 2;
+  const scale = (value) => start + ((value / 2 - low / 2) / half) * (end - start);
+  scale.ticks = (count) => multiples(low, high, Math.max(roundStep(half, count / 2), whole ? 1 : 0));
   return scale;
 }
 

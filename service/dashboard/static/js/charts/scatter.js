@@ -3,6 +3,8 @@ import { chart } from "./chart.js";
 import { cross, dash, dot, key, rule, series, xAxis, yAxis } from "./marks.js";
 import { extent, linear, padded } from "./scales.js";
 
+const tick = (value) => format.number(value, 5);
+
 export function parityScatter({ eager, compiled, mismatched }, dtype) {
   const pairs = eager.map((value, index) => ({
     eager: value,
@@ -30,8 +32,8 @@ export function parityScatter({ eager, compiled, mismatched }, dtype) {
       points.filter((point) => point.wrong === wrong).map((point) => shape(point.x, point.y));
     return {
       marks: [
-        yAxis(box, y, format.number, "Compiled"),
-        xAxis(box, x, format.number, "Eager", 50),
+        yAxis(box, y, tick, "Compiled"),
+        xAxis(box, x, tick, "Eager", 50),
         series("guide", rule("dashed", box.left, box.bottom, box.right, box.top)),
         series("data", shapes(false, dot)),
         series("fail", shapes(true, cross)),

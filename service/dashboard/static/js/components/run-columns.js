@@ -22,7 +22,7 @@ export const COLUMNS = {
   setup: {
     title: "Setup",
     kind: "muted nowrap optional",
-    cell: (run) => `${run.pipeline}, ${format.plural(run.threads, "thread")}`,
+    cell: (run) => `${format.pipeline(run.pipeline)}, ${format.plural(run.threads, "thread")}`,
   },
 };
 

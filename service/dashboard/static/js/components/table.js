@@ -14,8 +14,8 @@ export function table(name, columns, rows, rowAttributes = () => ({})) {
       rowAttributes(row),
       shown.map(({ cell, kind }) => h("td", { class: kind }, cell(row, index))),
     );
-  return h(
-    "div.table-scroll",
-    h("table", { "aria-label": name }, h("thead", h("tr", shown.map(header))), h("tbody", rows.map(line))),
-  );
+  const head = h("thead", h("tr", shown.map(header)));
+  const element = h("table", { "aria-label": name }, head, h("tbody", rows.map(line)));
+  // With nothing inside to focus, the keyboard could not scroll it.
+  return h("div.table-scroll", { tabindex: element.querySelector("a, input") ? null : 0 }, element);
 }

@@ -6,7 +6,7 @@ import { table } from "../../components/table.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 
-const OPERATIONS_PER_GROUP = 4;
+const FEWEST_GROUPS = 8;
 const FEW_OPERATIONS = 30;
 const UNITS =
   "Accumulated and added errors are the worst relative ones. Distances to float64 are root mean squares.";
@@ -42,19 +42,21 @@ export function layerSections(reported, first, details) {
   ];
 }
 
-/** Stretches of operations under one module, as deep in the module tree as still leaves several in each. */
+/** Stretches of operations under one module. A long one is split by its submodules, and so on down. */
 function groupByModule(nodes) {
-  function atDepth(depth) {
+  const longest = Math.max(FEW_OPERATIONS, nodes.length / FEWEST_GROUPS);
+  function split(stretch, depth) {
     const groups = [];
-    for (const node of nodes) {
+    for (const node of stretch) {
       const name = node.module.split(".").slice(0, depth).join(".") || "(top level)";
       if (groups.at(-1)?.name !== name) groups.push({ name, start: node.index, members: [] });
       groups.at(-1).members.push(node);
     }
-    return groups;
+    const divisible = ({ members }) =>
+      members.length > longest && members.some((node) => node.module.split(".").length > depth);
+    return groups.flatMap((group) => (divisible(group) ? split(group.members, depth + 1) : group));
   }
-  const [coarsest, ...finer] = [1, 2, 3, 4, 5, 6].map(atDepth);
-  return finer.findLast((groups) => groups.length * OPERATIONS_PER_GROUP <= nodes.length) ?? coarsest;
+  return split(nodes, 1);
 }
 
 function sourceLines(nodes) {
@@ -99,7 +101,7 @@ function moduleGroup({ name, members }, anchors, open) {
           node.isFirst && firstBadge(),
         ),
     },
-    { title: "Module", kind: "muted wraps", cell: (node) => node.module },
+    { title: "Submodule", kind: "muted wraps", cell: (node) => node.module.slice(name.length + 1) },
     { title: "Accumulated", kind: "number", cell: (node) => errorCell(node.accumulated) },
     { title: "Added", kind: "number", cell: (node) => errorCell(node.local) },
     distance("compiled"),

@@ -44,7 +44,7 @@ export async function runView({ id, tab = "", query, signal }) {
 function heading(run, signal) {
   const details = [
     FORMATS[run.model.format],
-    `${run.options.pipeline ?? "tuned"} pipeline`,
+    `${format.pipeline(run.options.pipeline)} pipeline`,
     run.timing && format.plural(run.timing.threads, "thread"),
   ];
   const subtitle = [details.filter(Boolean).map((detail) => `${detail} · `), timestamp(run.created_at)];
