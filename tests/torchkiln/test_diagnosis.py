@@ -99,6 +99,18 @@ def test_a_wrong_fusion_is_located_where_kernel_boundaries_cannot_be_seen(monkey
     assert first.subgraph == ["conv2d_1", "batch_norm_1", "add_1"]
 
 
+def test_a_boundary_that_only_looks_wrong_is_passed_over(monkeypatch):
+    trace = FrameInstance.trace
+
+    def misreported(instance, *arrays):
+        for kernel, values in trace(instance, *arrays):
+            yield kernel, {name: value + (name == "embedding") for name, value in values.items()}
+
+    monkeypatch.setattr(FrameInstance, "trace", misreported)
+    with wrong_lowering("norm"):
+        assert diagnose(*models.transformer()).first_divergence.module == "norm"
+
+
 def test_the_subgraph_fails_again_and_passes_once_the_fault_is_gone(tmp_path):
     options, subgraph = RunOptions(threads=1, timing_budget_s=0), tmp_path / "subgraph.pt2"
     with wrong_lowering("1.conv"):

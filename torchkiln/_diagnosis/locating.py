@@ -1,6 +1,7 @@
 """Picks the first operation that diverges, and says why it does."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,8 @@ from torchkiln._diagnosis.reference import nearer
 from torchkiln._diagnosis.report import Blame, Divergence, Error, Place
 from torchkiln.backend.options import Options
 from torchkiln.frontend.program import origin_of
+
+KERNELS_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,13 @@ def place_of(node: fx.Node) -> Place:
 
 def locate(seen: Observed, narrower: Narrower, whole_fails: Callable[[Options], bool]) -> Finding | None:
     """`whole_fails` compiles and judges the whole model, for a fault that no piece of it repeats."""
-    reference, suspect = narrower.reference, _earliest_suspect(seen, narrower)
-    if suspect is None:
+    reference, suspects = narrower.reference, _suspects(seen, narrower)
+    if not suspects:
         return None
+    # The earliest that fails again when compiled by itself. If none does, the earliest of all.
+    repeated = ((suspect, _repeat(suspect, narrower)) for suspect in suspects)
+    suspect, smallest = next((found for found in repeated if found[1]), (suspects[0], []))
     node, value, error = suspect.span[-1], suspect.value, suspect.error
-    if suspect.kind == "drift":  # It has no culprit to narrow down to, and needs all that came before.
-        smallest = list(suspect.span) if narrower.fails(suspect.span) else []
-    else:
-        smallest = narrower.smallest(suspect.span)
     if smallest and suspect.kind == "kernel":
         node = smallest[-1]
         value = narrower.run(smallest)[node]
@@ -78,18 +80,25 @@ def locate(seen: Observed, narrower: Narrower, whole_fails: Callable[[Options], 
     return Finding(divergence, narrower.piece(smallest) if smallest else None, hidden)
 
 
-def _earliest_suspect(seen: Observed, narrower: Narrower) -> _Suspect | None:
-    """Mere drift counts if nothing is wrong, or if the run set a tolerance of its own."""
+def _repeat(suspect: _Suspect, narrower: Narrower) -> list[fx.Node]:
+    if suspect.kind == "drift":  # It has no culprit to narrow down to, and needs all that came before.
+        return list(suspect.span) if narrower.fails(suspect.span) else []
+    return narrower.smallest(suspect.span)
+
+
+def _suspects(seen: Observed, narrower: Narrower) -> list[_Suspect]:
+    """In the model's order. Mere drift counts if nothing is wrong, or if the run set its own tolerance."""
     reference, stored = narrower.reference, seen.stored.values
     suspects = []
     if node := seen.alone.first_diverging:
         suspects.append(_Suspect("alone", [node], seen.alone.values[node], seen.alone.errors[node]))
-    if wrong := next(reference.wrong_at_boundaries(stored, narrower.tolerance), None):
-        span, error = wrong
+    for span, error in itertools.islice(
+        reference.wrong_at_boundaries(stored, narrower.tolerance), KERNELS_TRIED
+    ):
         suspects.append(_Suspect("kernel", span, stored[span[-1]], error))
     if narrower.tolerance or not suspects:
         for compiled in (seen.exposed, seen.stored):
             if node := compiled.first_diverging:
                 before = reference.cone([node], reference.nodes)
                 suspects.append(_Suspect("drift", before, compiled.values[node], compiled.errors[node]))
-    return min(suspects, key=lambda suspect: reference.nodes.index(suspect.span[-1]), default=None)
+    return sorted(suspects, key=lambda suspect: reference.nodes.index(suspect.span[-1]))

@@ -81,8 +81,10 @@ def _stored(reference: Reference, compiled: CompiledModel) -> Tensors:
     arrays.update(
         zip((node.name for node in reference.program.results), compiled._instance(*inputs), strict=True)
     )
+    stored = {node: torch.from_numpy(arrays[node.name]) for node in reference.nodes if node.name in arrays}
+    # A node's last reshape or cast may have merged into its reader, and left only an earlier step's value.
     return {
-        node: torch.from_numpy(arrays[node.name]).view(reference.eager[node].dtype)
-        for node in reference.nodes
-        if node.name in arrays
+        node: value.view(eager.dtype)
+        for node, value in stored.items()
+        if (value.shape, value.itemsize) == ((eager := reference.eager[node]).shape, eager.itemsize)
     }
