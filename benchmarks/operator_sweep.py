@@ -56,9 +56,11 @@ def judge(entry: Any, options: argparse.Namespace) -> tuple[str, str]:
     except Exception as error:
         return "skipped", str(error)
     try:
-        actual = torchkiln.compile(model, model.inputs(), pipeline=options.pipeline, threads=1)(
-            *model.inputs()
-        )
+        compiled = torchkiln.compile(model, model.inputs(), pipeline=options.pipeline, threads=1)
+        generator = torch.get_rng_state()
+        actual = compiled(*model.inputs())
+        if not torch.equal(generator, torch.get_rng_state()):
+            return "skipped", "random"
     except torchkiln.TorchKilnError as error:
         if error.stage == "capture":
             return "skipped", error.message

@@ -219,6 +219,10 @@ def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     return Scalar(emit("arith.select", model.value.type, *operands), model.dtype)
 
 
+def bit_length(count: Scalar) -> Scalar:
+    return (count + 1).to(torch.float64).apply("math.log2").apply("math.ceil").to(torch.int64)
+
+
 def check(condition: Scalar, message: str, first: Operand = 0, second: Operand = 0) -> None:
     """Fail the call unless `condition` holds. `{0}` and `{1}` in the message show the two integers.
 

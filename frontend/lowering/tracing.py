@@ -80,7 +80,11 @@ class Tracer:
         try:
             return self._trace(op, decomposition, args)
         except _Mutation:
+            pass
+        try:
             return self._trace(op, torch.func.functionalize(decomposition), args)
+        except _Mutation:
+            raise Unsupported("it changes one of its operands in place") from None
 
     def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
         sizes = self._fresh_sizes()
@@ -103,10 +107,10 @@ class Tracer:
             operands.append(recorder.define(tensor))
             return tensor
 
-        # Below autograd, composite operations reach the recorder whole.
         with (
             FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True),
-            torch._C._AutoDispatchBelowAutograd(),
+            torch._C._AutoDispatchBelowAutograd(),  # so that composite operations reach the recorder whole
+            torch._C._DisableAutocast(),  # the caller's may be on, but the graph has its casts already
         ):
             positional, keywords = unbind(op, map_leaves(fake, args))
             with recorder:

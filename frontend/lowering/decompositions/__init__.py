@@ -9,10 +9,10 @@ from typing import Any
 
 from torchkiln.frontend.lowering.decompositions import (
     activations,
-    attention,
     convolution,
     indexing,
     normalisation,
+    products,
     recurrent,
     sampling,
     shapes,
@@ -20,10 +20,10 @@ from torchkiln.frontend.lowering.decompositions import (
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **activations.DECOMPOSITIONS,
-    **attention.DECOMPOSITIONS,
     **convolution.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **normalisation.DECOMPOSITIONS,
+    **products.DECOMPOSITIONS,
     **recurrent.DECOMPOSITIONS,
     **sampling.DECOMPOSITIONS,
     **shapes.DECOMPOSITIONS,

@@ -42,6 +42,19 @@ def _hard_tanh(x: Tensor, low: float, high: float) -> Tensor:
     return x.clamp(max(int(low), limits.min), min(int(high), limits.max))
 
 
+def _is_close(x: Tensor, y: Tensor, relative: float, absolute: float, equal_nan: bool) -> Tensor:
+    same = (x == y) | (x.isnan() & y.isnan()) if equal_nan else x == y
+    if relative == absolute == 0:
+        return same
+    error = ((x - y) if x.is_floating_point() else (x.float() - y.float())).abs()
+    return same | (error.isfinite() & (error <= absolute + (y * relative).abs()))
+
+
+def _randomised_relu(x: Tensor, lower: float, upper: float, training: bool, _: None) -> Tensor:
+    slope = torch.rand_like(x) * (upper - lower) + lower if training else (lower + upper) / 2
+    return torch.where(x > 0, x, x * slope)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.gelu: _gelu,
     aten.silu: in_float32(lambda x: x * x.sigmoid()),
@@ -52,6 +65,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.hardsigmoid: in_float32(lambda x: (x + 3).clamp(0, 6) / 6),
     aten.hardswish: in_float32(lambda x: x * (x + 3).clamp(0, 6) / 6),
     aten.leaky_relu: in_float32(lambda x, slope: torch.where(x > 0, x, x * slope)),
+    aten.rrelu: _randomised_relu,
+    aten.isclose: _is_close,
     aten.rsub: lambda x, other, alpha=1: aten.sub.Tensor(other, x, alpha=alpha),
     aten.pow.Tensor_Scalar: _power,
 }

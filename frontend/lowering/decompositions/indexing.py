@@ -69,6 +69,10 @@ def _index_reduce(
     return x.scatter_reduce(axis, _spread(positions, axis, source), source, reduce, include_self=include_self)
 
 
+def _put(x: Tensor, positions: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return x.flatten().index_put((positions.flatten(),), source.flatten(), accumulate).reshape(x.shape)
+
+
 def _one_hot(x: Tensor, classes: int) -> Tensor:
     valid = (
         torch.arange(classes).index_select(0, x.flatten()).reshape(x.shape)
@@ -140,6 +144,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.index_copy.default: lambda x, axis, positions, source: x.scatter(
         axis, _spread(positions, axis, source), source
     ),
+    aten.take.default: lambda x, positions: aten.index(x.flatten(), [positions]),
+    aten.put: _put,
     aten.one_hot: _one_hot,
     aten.topk: _top,
     aten.kthvalue.default: _kth_value,

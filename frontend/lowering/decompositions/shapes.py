@@ -16,18 +16,17 @@ def _transpose(x: Tensor, first: int, second: int) -> Tensor:
     return x.permute(axes)
 
 
-def _place(x: Tensor, axis: int, position: Any) -> Any:
-    return position + x.shape[axis] if position < 0 else position
+def _after(position: Any) -> Any:
+    """The end of a slice that holds one position."""
+    return None if position == -1 else position + 1
 
 
 def _select(x: Tensor, axis: int, position: Any) -> Any:
-    position = _place(x, axis, position)
-    return aten.slice(x, axis, position, position + 1).squeeze(axis)
+    return aten.slice(x, axis, position, _after(position)).squeeze(axis)
 
 
 def _select_scatter(x: Tensor, source: Tensor, axis: int, position: Any) -> Any:
-    position = _place(x, axis, position)
-    return aten.slice_scatter(x, source.unsqueeze(axis % x.dim()), axis, position, position + 1)
+    return aten.slice_scatter(x, source.unsqueeze(axis % x.dim()), axis, position, _after(position))
 
 
 def _split_with_sizes(x: Tensor, sizes: list[Any], axis: int) -> list[Tensor]:

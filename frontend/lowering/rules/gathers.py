@@ -9,7 +9,7 @@ import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.pointwise import common_type
-from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.scalars import Scalar, bit_length, check, where
 from torchkiln.frontend.lowering.sizes import require, smaller
 from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
 
@@ -108,23 +108,26 @@ def _search_sorted(
     sorter: Any = None,
     **_: Any,
 ) -> Tensor:
-    """Binary search, unrolled for the longest row that the sizes allow."""
     if sorter is not None:
-        raise Unsupported("a sorter is not supported")
-    length = edges.shape[-1]
-    dtype = common_type(edges, wanted)
+        edges = _gather(b, edges, edges, -1, sorter, False)
+    if edges.empty:
+        return b.full(out.shape, out.dtype, 0)
+    dtype, length = common_type(edges, wanted), b.scalar(edges.shape[-1])
+    halvings = bit_length(length)
 
-    def element(index: Index) -> Scalar:
-        number, low, high = b.broadcast(wanted, index, dtype), b.scalar(0), b.scalar(length)
-        for _ in range(length.bit_length() if isinstance(length, int) else 40):
+    def search(index: Index, result: Tensor) -> list[Tensor]:
+        number = b.broadcast(wanted, index, dtype)
+
+        def halve(_: Index, low: Scalar, high: Scalar) -> list[Scalar]:
             middle = (low + high) / 2
-            row = index[: edges.rank - 1]
-            edge = b.load(edges, [*row, middle.minimum(b.scalar(length - 1))]).to(dtype)
+            edge = b.load(edges, [*index[: edges.rank - 1], middle.minimum(length - 1)]).to(dtype)
             before = (edge > number) if right or side == "right" else (edge >= number)
-            low, high = where(~before & (low < high), middle + 1, low), where(before, middle, high)
-        return low
+            return [where(~before & (low < high), middle + 1, low), where(before, middle, high)]
 
-    return b.tabulate(out.shape, out.dtype, element)
+        return [b.store(result, index, b.loop([halvings], [length.like(0), length], halve)[0])]
+
+    places: Tensor = b.loop(out.shape, [b.full(out.shape, out.dtype, 0)], search)[0]
+    return places
 
 
 RULES: dict[Any, Callable[..., Any]] = {

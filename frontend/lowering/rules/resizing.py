@@ -3,12 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.scalars import Scalar, where, widened
+from torchkiln.frontend.lowering.sizes import floor_divide, larger, smaller
 from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
 
 aten = torch.ops.aten
@@ -56,54 +58,105 @@ def _nearest(offset: float) -> Callable[..., Tensor]:
     return rule
 
 
-def _linear_weights(fraction: Scalar) -> dict[int, Scalar]:
-    return {0: 1 - fraction, 1: fraction}
+@dataclass(frozen=True)
+class Kernel:
+    """`weight(distance)` is zero from `radius` on."""
+
+    radius: int
+    weight: Callable[[Scalar], Scalar]
+
+    @property
+    def offsets(self) -> range:
+        """The pixels that count, from the one at or before a point."""
+        return range(1 - self.radius, 1 + self.radius)
 
 
-def _cubic_weights(fraction: Scalar) -> dict[int, Scalar]:
-    """Keys' kernel with a = -0.75."""
+def _cubic(a: float) -> Kernel:
+    """Keys' kernel."""
 
-    def near(t: Scalar) -> Scalar:
-        return (t * 1.25 - 2.25) * t * t + 1
+    def weight(t: Scalar) -> Scalar:
+        near, far = (t * (a + 2) - (a + 3)) * t * t + 1, ((t * a - 5 * a) * t + 8 * a) * t - 4 * a
+        return where(t < 1, near, where(t < 2, far, 0))
 
-    def far(t: Scalar) -> Scalar:
-        return ((t * -0.75 + 3.75) * t - 6) * t + 3
-
-    return {-1: far(fraction + 1), 0: near(fraction), 1: near(1 - fraction), 2: far(2 - fraction)}
+    return Kernel(2, weight)
 
 
-def _blend_axis(
-    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, cubic: bool
+LINEAR = Kernel(1, lambda distance: (1 - distance).maximum(0))
+CUBIC = _cubic(-0.75)
+
+
+def _step(b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool) -> Scalar:
+    length, real = x.shape[axis], widened(x.dtype)
+    if not corners:
+        return _ratio(b, length, new_length, scale, real)
+    gaps = b.scalar(new_length - 1, real)
+    return where(gaps > 0, b.scalar(length - 1, real) / gaps, 0)
+
+
+def _interpolate(
+    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Kernel
 ) -> Tensor:
     length, real = x.shape[axis], widened(x.dtype)
-    if new_length == length and not cubic:
+    if new_length == length and kernel is LINEAR:
         return x
 
     def element(index: Index) -> Scalar:
         position, last = b.scalar(index[axis], real), b.scalar(length - 1)
-        if corners:
-            source = position * (last.to(real) / b.scalar(new_length - 1, real).maximum(1))
-        else:
-            source = (position + 0.5) * _ratio(b, length, new_length, scale, real) - 0.5
-        if not cubic:
+        step = _step(b, x, axis, new_length, scale, corners)
+        source = position * step if corners else (position + 0.5) * step - 0.5
+        if kernel is LINEAR:
             source = where(b.scalar(new_length).eq(b.scalar(length)), position, source.maximum(0))
         base = source.apply("math.floor").to(torch.int64).minimum(last)
         fraction = (source - base.to(real)).maximum(0).minimum(1)
         terms = [
-            b.load(x, replaced(index, axis, (base + tap).minimum(last).maximum(0))).to(real) * weight
-            for tap, weight in (_cubic_weights if cubic else _linear_weights)(fraction).items()
+            b.load(x, replaced(index, axis, (base + tap).minimum(last).maximum(0))).to(real)
+            * kernel.weight(abs(fraction - tap))
+            for tap in kernel.offsets
         ]
         return functools.reduce(operator.add, terms)
 
     return b.tabulate(replaced(x.shape, axis, new_length), real, element)
 
 
-def _blend(cubic: bool) -> Callable[..., Tensor]:
+def _antialias(
+    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Kernel
+) -> Tensor:
+    """When shrinking, the kernel stretches to cover every source pixel, and its weights are normalised."""
+    length, real = x.shape[axis], widened(x.dtype)
+    if new_length == length:
+        return x
+    widest = floor_divide(length, larger(new_length - 1, 1)) + 1
+    taps = smaller(2 * kernel.radius * widest + 1, length)
+
+    def window(position: Any, tap: Any) -> tuple[Scalar, Scalar]:
+        """The source pixel of one tap, and its weight."""
+        step = _step(b, x, axis, new_length, scale, corners)
+        centre, stretch = (b.scalar(position, real) + 0.5) * step, step.maximum(1)
+        place = (centre - stretch * kernel.radius + 0.5).to(torch.int64).maximum(0) + b.scalar(tap)
+        weight = kernel.weight(abs(place.to(real) - centre + 0.5) / stretch)
+        unchanged = b.scalar(new_length).eq(b.scalar(length))  # as a dynamic size may turn out to be
+        place = where(unchanged, b.scalar(position + tap), place)
+        weight = where(unchanged, b.scalar(tap).eq(0).to(real), weight)
+        return place.minimum(b.scalar(length - 1)), where(place < b.scalar(length), weight, 0)
+
+    places = b.tabulate([new_length, taps], torch.int64, lambda index: window(*index)[0])
+    weights = b.tabulate([new_length, taps], real, lambda index: window(*index)[1])
+    totals = b.reduce([new_length], real, [taps], lambda index, tap: b.load(weights, index + tap))
+
+    def term(index: Index, tap: Index) -> Scalar:
+        weight, total = b.load(weights, [index[axis], *tap]), b.load(totals, [index[axis]])
+        pixel = b.load(x, replaced(index, axis, b.load(places, [index[axis], *tap]))).to(real)
+        return where(weight.eq(0), 0, pixel * (weight / total))
+
+    return b.reduce(replaced(x.shape, axis, new_length), real, [taps], term)
+
+
+def _blend(resize_axis: Callable[..., Tensor], kernel: Kernel) -> Callable[..., Tensor]:
     def rule(b: Builder, out: Value, x: Tensor, _: Any, corners: bool, *scales: float | None) -> Tensor:
         if not x.dtype.is_floating_point:
             raise Unsupported("only floats are interpolated")
         for axis, scale in reversed(list(enumerate(scales, 2))):
-            x = _blend_axis(b, x, axis, out.shape[axis], scale, corners, cubic)
+            x = resize_axis(b, x, axis, out.shape[axis], scale, corners, kernel)
         return x
 
     return rule
@@ -116,10 +169,12 @@ def _with_listed_scales(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
 _BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
     **{getattr(aten, f"upsample_nearest{n}d"): _nearest(0) for n in (1, 2, 3)},
     **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest(0.5) for n in (1, 2, 3)},
-    aten.upsample_linear1d: _blend(cubic=False),
-    aten.upsample_bilinear2d: _blend(cubic=False),
-    aten.upsample_trilinear3d: _blend(cubic=False),
-    aten.upsample_bicubic2d: _blend(cubic=True),
+    aten.upsample_linear1d: _blend(_interpolate, LINEAR),
+    aten.upsample_bilinear2d: _blend(_interpolate, LINEAR),
+    aten.upsample_trilinear3d: _blend(_interpolate, LINEAR),
+    aten.upsample_bicubic2d: _blend(_interpolate, CUBIC),
+    aten._upsample_bilinear2d_aa: _blend(_antialias, LINEAR),
+    aten._upsample_bicubic2d_aa: _blend(_antialias, _cubic(-0.5)),
 }
 RULES: dict[Any, Callable[..., Any]] = {
     **{op.default: rule for op, rule in _BY_OPERATOR.items()},

@@ -8,7 +8,7 @@ import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.gathers import at_least_1d
-from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where
+from torchkiln.frontend.lowering.scalars import Scalar, bit_length, highest, lowest, where
 from torchkiln.frontend.lowering.steps import Value
 
 aten = torch.ops.aten
@@ -78,7 +78,7 @@ def _sort(
     """A stable bottom-up merge sort of positions, to and fro between the halves of a scratch tensor."""
     rows = at_least_1d(b, x)
     length = b.scalar(rows.shape[dim])
-    passes = length.maximum(1).to(torch.float64).apply("math.log2").to(torch.int64) + 1
+    passes = bit_length((length - 1).maximum(0))
 
     def before(first: Scalar, second: Scalar) -> Scalar:
         low, high = (second, first) if descending else (first, second)

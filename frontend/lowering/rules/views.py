@@ -90,6 +90,13 @@ def _slice(b: Builder, out: Value, x: Tensor, axis: int, start: Size | None, _: 
         return x
     if out.empty:
         return b.empty(out.shape, out.dtype)
+    if (
+        isinstance(start, int)
+        and start < 0
+        and isinstance(out.shape[axis], int)
+        and not isinstance(x.shape[axis], int)
+    ):
+        require(b, -start - 1, x.shape[axis], f"index {start} is out of range for size {{1}}")
     start = slice_start(start, x.shape[axis])
     require(b, start + (out.shape[axis] - 1) * step, x.shape[axis], "a slice reaches index {0} of size {1}")
     return b.slice(x, replaced([0] * x.rank, axis, start), out.shape, replaced([1] * x.rank, axis, step))

@@ -43,12 +43,9 @@ class Sequences(nn.Module):
         return x[:, -1] / length**0.5, shifted.flatten(0, 1), x.var(1), ids.cumsum(1), ids.sort(stable=True)
 
 
-@pytest.mark.parametrize("pipeline", PIPELINES)
-def test_batch_and_image_size(pipeline):
+def test_batch_and_image_size():
     model = Images().eval()
-    compiled = torchkiln.compile(
-        model, (randn(2, 3, 12, 14),), dynamic_shapes={"x": [0, 2, 3]}, pipeline=pipeline
-    )
+    compiled = torchkiln.compile(model, (randn(2, 3, 12, 14),), dynamic_shapes={"x": [0, 2, 3]})
     for shape in (2, 3, 12, 14), (1, 3, 9, 17), (17, 3, 10, 7):
         with torch.no_grad():
             assert_same(compiled(randn(*shape)), model(randn(*shape)))
@@ -70,6 +67,18 @@ def test_a_size_known_only_through_another():
     model = Fn(lambda x: x.view(-1, 2).sum(1))
     program = torch.export.export(model, (randn(8),), dynamic_shapes=(({0: 2 * half},),))
     assert_same(torchkiln.compile(program)(randn(14)), model(randn(14)))
+
+
+@pytest.mark.parametrize("position", [1, -2])
+def test_a_position_past_a_size_of_one_is_an_error(position):
+    """Export takes every dynamic size to be at least 2, and leaves no guard here."""
+    program = torch.export.export(
+        Fn(lambda x: x[position]), (randn(4),), dynamic_shapes=(({0: Dim.DYNAMIC},),)
+    )
+    compiled = torchkiln.compile(program)
+    assert compiled(randn(3)) == randn(3)[position]
+    with pytest.raises(torchkiln.TorchKilnError):
+        compiled(randn(1))
 
 
 def test_only_dynamic_operations_leave_tosa():

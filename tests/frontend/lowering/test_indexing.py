@@ -52,6 +52,7 @@ CASES = {
     "constant_pads": (lambda x: (F.pad(x, (1, -2, -1, 3), value=2.5), F.pad(x > 0, (1, 0))), X),
     "advanced": (lambda x, i: (x[i], x[:, i[:, None], i], x[i, :, i], x[..., i[:1]]), X, ROWS),
     "gathers": (lambda x, p: (x.gather(1, p), x.index_select(2, p[0, 0]), F.embedding(p, x[0])), X, PLACES),
+    "flat_positions": (lambda x, i: (x.take(i), x.put(i, x[0, :, 0], accumulate=True)), X, ROWS),
     "one_hot": (lambda p: F.one_hot(p, 5), PLACES),
     "search": (
         lambda x, e: (torch.bucketize(x, e), torch.searchsorted(e, e, right=True)),

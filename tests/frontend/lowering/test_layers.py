@@ -18,6 +18,11 @@ def resized(mode, **options):
     ]
 
 
+def sampled(x, grid):
+    choices = ("bilinear", "zeros", False), ("nearest", "border", True), ("bicubic", "reflection", False)
+    return [F.grid_sample(x, grid, *choice) for choice in choices]
+
+
 def cases():
     return {
         "products": (
@@ -33,6 +38,8 @@ def cases():
             HOLES[0, 0],
             LINE[0],
         ),
+        "pairs_of_rows": (lambda a: (torch.cdist(a, a[0] + 1, 1), a[0, 0, :4].addbmm(a, a.mT)), LINE),
+        "bilinear_layer": (nn.Bilinear(11, 8, 3), LINE, IMAGE[:, :, 0]),
         "einsum": (lambda q, k: torch.einsum("bhqd,bhkd->bqhk", q, k), QUERY, KEY),
         "half_linear": (nn.Linear(11, 3).bfloat16(), LINE.bfloat16()),
         "convolution": (nn.Conv2d(4, 5, (3, 2), (2, 3), (1, 2), (2, 1)), IMAGE),
@@ -68,6 +75,8 @@ def cases():
         "bilinear": (resized("bilinear"), IMAGE),
         "trilinear": (resized("trilinear", align_corners=True), VOLUME),
         "bicubic": (resized("bicubic"), IMAGE),
+        "antialiased": (lambda x: F.interpolate(x, (3, 11), mode="bicubic", antialias=True), IMAGE),
+        "grid": (sampled, IMAGE, randn(2, 3, 5, 2)),
         "masked_attention": (attend, QUERY, KEY, KEY.flip(0), MASK),
         "causal_attention": (lambda q, k: attend(q, k, k, is_causal=True, scale=0.3), QUERY, KEY),
         "grouped_attention": (lambda q, k: attend(q, k, k, enable_gqa=True), QUERY, KEY[:, :2]),

@@ -10,7 +10,9 @@ from torch_mlir.dialects import torch as torch_dialect
 import torchkiln
 from tests.frontend.lowering.against_eager import assert_same, lowered, randn
 from tests.models import Fn, convnet, mlp, transformer
-from torchkiln.frontend.lowering import tosa, tracing
+from torchkiln.frontend.capture import capture
+from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.lowering import lower, tosa, tracing
 
 X = randn(2, 4, 6, 6)
 
@@ -87,6 +89,15 @@ def test_a_repeated_layer_is_decomposed_once(monkeypatch):
     assert traced.count(torch.ops.aten.layer_norm.default) == 1
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(mode):
+    model, args = transformer()
+    program = capture(adopt(model), args)
+    expected = lower(program).mlir
+    with mode():
+        assert lower(program).mlir == expected
+
+
 class Spectrum(nn.Module):
     def forward(self, x):
         return torch.fft.rfft(x).abs()
@@ -136,13 +147,3 @@ def test_a_custom_operator_is_refused():
 def test_an_unused_complex_input_is_refused():
     with pytest.raises(torchkiln.TorchKilnError, match="complex64"):
         lowered(lambda x, _: x + 1, X, X.cfloat())
-
-
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_the_fused_encoder_layer_of_a_trace(norm_first):
-    layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True, norm_first=norm_first).eval()
-    hidden = torch.arange(6) > torch.tensor([[5], [3], [0], [4]])
-    with torch.no_grad():
-        traced = torch.jit.trace(layer, example_kwarg_inputs={"src": X[0], "src_key_padding_mask": hidden})
-        assert "_transformer_encoder_layer_fwd" in str(traced.inlined_graph)
-        assert_same(torchkiln.compile(traced, (X[0], hidden))(X[0], hidden), traced(X[0], hidden))

@@ -1,4 +1,4 @@
-"""Linear layers and attention, in terms of `matmul`."""
+"""Linear layers, attention and other operations on pairs of rows."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear
 
 from torchkiln.frontend.lowering.decompositions.normalisation import safe_softmax
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
@@ -28,6 +27,22 @@ def _add_product(addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: 
     if beta == 0:  # the addend is then ignored, NaN and all
         return product
     return product + (addend if beta == 1 else addend * beta)
+
+
+def _add_batch_of_products(addend: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+    return addend.addmm(left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@in_float32
+def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = (
+        (first @ weight.transpose(0, 1).flatten(1)).unflatten(-1, weight.shape[::2]) * second[..., None, :]
+    ).sum(-1)
+    return product if bias is None else product + bias  # type: ignore[no-any-return]
+
+
+def _distances(first: Tensor, second: Tensor, power: float, _: int | None) -> Any:
+    return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), power, -1)
 
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
@@ -70,45 +85,12 @@ def _flash_attention(
     return _attention(query, key, value, attn_mask, dropout, causal, scale, enable_gqa=True), None
 
 
-def _multi_head_attention(
-    query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *parameters: Any
-) -> tuple[Tensor, Tensor | None]:
-    """The fused form in a traced or scripted `nn.MultiheadAttention`. True in the mask hides a key."""
-    weight, bias, out_weight, out_bias, mask, need_weights, average_weights, mask_type = parameters
-    projections = zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
-    query, key, value = (linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections)
-    scores = (query @ key.transpose(-1, -2)) * query.shape[-1] ** -0.5
-    if mask is not None:
-        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask).bool(), -math.inf)
-    weights = scores.softmax(-1)
-    result = linear((weights @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
-    return result, (weights.mean(1) if average_weights else weights) if need_weights else None
-
-
-def _encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
-    """The fused form that a traced or scripted `nn.TransformerEncoderLayer` holds."""
-    attention, (use_gelu, norm_first, epsilon), (mask, mask_type) = args[:4], args[4:7], args[15:]
-    norms, expand, contract = (args[7:9], args[9:11]), args[11:13], args[13:15]
-
-    def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *attention, mask, False, False, mask_type)[0]
-
-    def feed_forward(x: Tensor) -> Tensor:
-        return linear((gelu if use_gelu else torch.relu)(linear(x, *expand)), *contract)
-
-    for block, norm in zip((attend, feed_forward), norms, strict=True):
-        if norm_first:
-            x = x + block(aten.layer_norm(x, [width], *norm, epsilon))
-        else:
-            x = aten.layer_norm(x + block(x), [width], *norm, epsilon)
-    return x
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.linear: _linear,
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default, aten.addmv.default), _add_product),
+    aten.addbmm.default: _add_batch_of_products,
+    aten.bilinear: _bilinear,
+    aten._cdist_forward: _distances,
     aten.scaled_dot_product_attention: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu: _flash_attention,
-    aten._native_multi_head_attention: _multi_head_attention,
-    aten._transformer_encoder_layer_fwd: _encoder_layer,
 }
