@@ -36,7 +36,7 @@ def _transformers_model(family: str, head: str, **settings: Any) -> nn.Module:
         import transformers
     except ImportError:
         raise TorchKilnError(
-            "This model needs transformers, which is not installed.", hint="pip install 'torchkiln[bench]'"
+            "This model needs transformers, which is not installed.", hint="pip install '.[bench]' in a clone"
         ) from None
     config = getattr(transformers, f"{family}Config")(**settings)
     model: nn.Module = getattr(transformers, family + head)(config)

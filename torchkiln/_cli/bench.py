@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         save_plot(results, arguments.out / "bench.png")
         say(f"Wrote {arguments.out / 'bench.png'}")
     else:
-        say("The plot needs matplotlib: pip install 'torchkiln[bench]'")
+        say("The plot needs matplotlib: pip install '.[bench]' in a clone")
     if any(OURS in result.errors for result in results.models):
         return 2
     return int(any(result.sides[OURS].parity.verdict != "pass" for result in results.models))
@@ -81,7 +81,7 @@ def _peers(given: str | None) -> list[str]:
         return installed_peers()
     peers = _known("peer", [name for name in given.split(",") if name not in ("none", EAGER)], PEER_PACKAGES)
     if absent := [peer for peer in peers if peer not in installed_peers()]:
-        raise TorchKilnError(f"{absent[0]} is not installed.", hint="pip install 'torchkiln[bench]'")
+        raise TorchKilnError(f"{absent[0]} is not installed.", hint="pip install '.[bench]' in a clone")
     return peers
 
 
