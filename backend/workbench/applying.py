@@ -3,10 +3,12 @@
 import re
 
 from torch_mlir import ir
+from torch_mlir.dialects import bufferization
 from torch_mlir.dialects.transform import interpreter
 from torch_mlir.passmanager import PassManager
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.backend import mlir
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
 from torchkiln.backend.workbench.context import first_diagnostic
 from torchkiln.backend.workbench.pass_text import Pass, pipeline_text
@@ -14,7 +16,8 @@ from torchkiln.backend.workbench.pass_text import Pass, pipeline_text
 _MAIN = "__transform_main"
 _DECOMPOSITION = """
 transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
-  %found = transform.structured.match ops{["linalg.softmax"]} in %root : (!transform.any_op) -> !transform.any_op
+  %found = transform.structured.match ops{["linalg.softmax"]} in %root
+    : (!transform.any_op) -> !transform.any_op
   transform.foreach %found : !transform.any_op {
   ^bb0(%one: !transform.any_op):
     %parts = transform.structured.decompose_interface %one : (!transform.any_op) -> !transform.any_op
@@ -31,6 +34,7 @@ def is_schedule(text: str) -> bool:
 def apply_pass(each: Pass, module: ir.Module, schedule: str | None = None) -> None:
     try:
         if each.name == DECOMPOSE:
+            _softmax_on_tensors(module)
             _interpret(_DECOMPOSITION, _MAIN, module)
         elif each.name == INTERPRETER and schedule:
             settings = dict(setting.partition("=")[::2] for setting in each.options.split())
@@ -41,6 +45,21 @@ def apply_pass(each: Pass, module: ir.Module, schedule: str | None = None) -> No
         raise lowering_failed(f"The step {each.name} failed: {first_diagnostic(error)}") from None
     except ValueError as error:
         raise lowering_failed(f"The step {each.name} failed: {' '.join(str(error).split())[:800]}") from None
+
+
+def _softmax_on_tensors(module: ir.Module) -> None:
+    """Upstream's decomposition makes invalid IR of a softmax on memrefs."""
+    for op in list(mlir.descendants(module.operation)):
+        if op.operation.name == "linalg.softmax" and not len(op.results):
+            source, target = op.operands
+            with module.context, op.location, ir.InsertionPoint(op):
+                kind = ir.RankedTensorType.get(source.type.shape, source.type.element_type)
+                values = bufferization.to_tensor(kind, source, restrict=True)
+                result = ir.Operation.create(
+                    op.operation.name, [kind], [values] * 2, {"dimension": op.dimension}
+                )
+                bufferization.materialize_in_destination(None, result.result, target, writable=True)
+            op.erase()
 
 
 def _interpret(schedule: str, entry: str, module: ir.Module) -> None:

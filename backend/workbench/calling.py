@@ -55,7 +55,9 @@ class _StandardInstance(Instance):
         weights = ((array.ctypes.data, array.shape) for array in self._weights)
         inputs = zip(addresses, shapes, strict=True)
         alive: list[Any] = []
-        table, written, given = [], [], []
+        table: list[int] = []
+        written: list[Result] = []
+        given: list[Result] = []
 
         def by_descriptor(address: int, shape: Shape) -> int:
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -126,5 +128,5 @@ def _described(words: list[int], slot: Slot) -> Array:
         return np.empty(shape, dtype)
     first = (ctypes.c_char * dtype.itemsize).from_address(start + offset * dtype.itemsize)
     return np.lib.stride_tricks.as_strided(
-        np.frombuffer(first, dtype), shape, [stride * dtype.itemsize for stride in strides]
+        np.frombuffer(memoryview(first), dtype), shape, [stride * dtype.itemsize for stride in strides]
     )

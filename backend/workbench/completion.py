@@ -73,22 +73,40 @@ def has_sign(op: ir.OpView) -> bool:
     return any(isinstance(element, ir.IntegerType) and not element.is_signless for element in elements)
 
 
+def _has_linalg_form(op: ir.OpView) -> bool:
+    owner = op.operation.parent if op.operation.name == "stablehlo.return" else op.operation
+    return owner.name.removeprefix("stablehlo.") not in (
+        "while",
+        "if",
+        "case",
+        "sort",
+        "scatter",
+        "custom_call",
+    )
+
+
+def _may_alias(op: ir.OpView) -> bool:
+    return "restrict" not in op.attributes
+
+
 def _is_strided(op: ir.OpView) -> bool:
     return any(isinstance(getattr(kind, "layout", None), ir.StridedLayoutAttr) for kind in _types(op))
 
 
 _TORCH = "torchdynamo-export-to-torch-backend-pipeline, torch-backend-to-linalg-on-tensors-backend-pipeline"
 _STABLEHLO = "stablehlo-legalize-deprecated-ops, stablehlo-legalize-to-linalg"
-_TOSA_NAMED = r"tosa\.(conv2d|conv3d|depthwise_conv2d|transpose_conv2d|matmul|(max|avg)_pool2d|transpose)"
+_TOSA_NAMED = r"tosa\.(conv2d|conv3d|depthwise_conv2d|matmul|(max|avg)_pool2d|transpose)"
 _VIEWS = r"memref\.(subview|expand_shape|collapse_shape)"
+_BUFFERIZE_BY_COPYING = str(Pass(BUFFERIZE.name, f"{BUFFERIZE.options} copy-before-write"))
 _DROP_CASTS = "reconcile-unrealized-casts, canonicalize"
 _VECTOR_LOOPS = r"vector\.transfer_(read|write)"
 
 RULES = (
     Rule(Phase.IMPORT, r"torch(_c)?\..*|func\.func", _TORCH, _on_torch_types),
-    Rule(Phase.IMPORT, r"stablehlo\..*", _STABLEHLO, tidy="canonicalize"),
+    Rule(Phase.IMPORT, r"stablehlo\..*", _STABLEHLO, _has_linalg_form, tidy="canonicalize"),
     Rule(Phase.IMPORT, r"shape\.(cstr_.*|assuming.*)", "convert-shape-constraints", tidy="canonicalize"),
     Rule(Phase.IMPORT, r"shape\..*", "shape-to-shape-lowering, convert-shape-to-std"),
+    Rule(Phase.IMPORT, r"tosa\.transpose_conv2d", "tosa-optional-decompositions"),
     Rule(Phase.TOSA_NAMED, r"tosa\.(cond_if|while_loop|scatter|yield)", "tosa-to-scf"),
     Rule(Phase.TOSA_NAMED, _TOSA_NAMED, "tosa-to-linalg-named", advice="It must come before tosa-to-linalg."),
     Rule(Phase.TOSA, r"tosa\.(?!const|apply_scale|reshape|slice|pad$|concat).*", "tosa-to-linalg"),
@@ -101,12 +119,13 @@ RULES = (
         r"linalg\.softmax",
         DECOMPOSE,
         advice="It has no loops of its own: its decomposition (transform.structured.decompose_interface) "
-        "must come before bufferization.",
+        "belongs before bufferization.",
     ),
     Rule(Phase.TENSORS, r"(arith|math)\.(?!constant).*", "convert-elementwise-to-linalg", _on_tensors),
     Rule(Phase.TENSORS, r"tensor\.pad", "convert-tensor-to-linalg"),
     Rule(Phase.TENSORS, r"tm_tensor\..*", "tm-tensor-bufferize", _on_tensors),
     Rule(Phase.TENSORS, r"vector\.(mask|multi_reduction)", "lower-vector-multi-reduction, lower-vector-mask"),
+    Rule(Phase.BUFFERS, r"bufferization\.to_tensor", _BUFFERIZE_BY_COPYING, _may_alias),
     Rule(Phase.BUFFERS, r"(?!tosa|stablehlo|builtin).*", str(BUFFERIZE), _on_tensors),
     Rule(Phase.LOOPS, r"bufferization\..*", "convert-bufferization-to-memref"),
     # A strided memref.copy would call a library function that the wheel lacks.
@@ -158,7 +177,7 @@ def left_over(module: ir.Module) -> dict[str, list[ir.OpView]]:
 
 
 def next_passes(module: ir.Module, before: Phase | None = None) -> Iterator[Pass]:
-    """The passes that the module needs, to the end or up to a phase. Apply each before asking for the next."""
+    """The passes that the module needs, to the end or up to a phase. Apply each before taking the next."""
     rules = [rule for rule in RULES if before is None or rule.phase < before]
     uses: dict[Rule, int] = defaultdict(int)
     while True:

@@ -50,8 +50,15 @@ def first_diagnostic(error: ir.MLIRError) -> str:
     if not error.error_diagnostics:
         return str(error)[:_MESSAGE_CHARS]
     first = error.error_diagnostics[0]
-    where, message = (
-        place(ir.Location.from_attr(first.location.attr, first.location.context)),
-        first.message.strip()[:_MESSAGE_CHARS],
-    )
+    where, message = place(_location(first)), first.message.strip()[:_MESSAGE_CHARS]
     return f"{where}: {message}" if where else message
+
+
+def error_line(error: ir.MLIRError) -> int:
+    positions = (file_position(_location(each)) for each in error.error_diagnostics)
+    return next((int(position.start_line) for position in positions if position is not None), 0)
+
+
+def _location(diagnostic: ir.DiagnosticInfo) -> ir.Location:
+    """A diagnostic's own is of the base class, which tells nothing."""
+    return ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)

@@ -76,7 +76,7 @@ def suggest(
     works: Callable[[Executable], bool],
     notes: list[str],
 ) -> str | None:
-    """The user's passes with what they lack, less any that fail or spoil the result; else the standard ones."""
+    """The user's passes with what they lack, less any that fail or miscompile; else the standard ones."""
     deadline = time.monotonic() + _SEARCH_S
 
     def attempt(passes: list[Pass]) -> _Attempt:

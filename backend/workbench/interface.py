@@ -171,5 +171,5 @@ def _uncallable(reason: str) -> TorchKilnError:
         f"The program cannot be called: {reason}.",
         code="unsupported_type",
         stage="inputs",
-        hint="Give its arguments and results ranks and plain types, or leave the inputs out to only lower it.",
+        hint="Give its arguments and results ranks and plain types, or send no inputs, to only lower it.",
     )

@@ -52,11 +52,14 @@ def link(
 ) -> StandardExecutable:
     """`module` must hold only the LLVM dialect, and is used up."""
     wrapper = f"_mlir_ciface_{entry}"
+    for name, function in mlir.functions(module).items():
+        if name.removeprefix("_mlir_ciface_") in (*_ALLOCATORS, mlir.CHECK):
+            function.erase()
     out_parameters = _has_out_parameters(module, wrapper, interface)
     calls = [
         op for op in mlir.descendants(module.operation) if op.operation.name == "llvm.call" and op.callee
     ]
-    _check_callees({call.callee.value for call in calls} - {mlir.CHECK}, module)
+    _check_callees({call.callee.value for call in calls}, module)
     messages: list[str] = []
     with module.context:
         for call in reversed(calls):
@@ -65,9 +68,6 @@ def link(
             elif call.callee.value == mlir.CHECK:
                 messages.append(call.attributes["message"].value if "message" in call.attributes else "sizes")
                 _return_on_failure(call, len(messages))
-    for name, function in mlir.functions(module).items():
-        if name in (*_ALLOCATORS, mlir.CHECK):
-            function.erase()
     support = mlir.parse(_SUPPORT.read_text(), module.context)
     for op in list(support.body.operations):
         module.body.append(op)

@@ -131,8 +131,6 @@ class Lowering:
         ):
             yield Step("inline", self._inline)
         yield from self._as_steps(next_passes(self.module, Phase.TOSA_NAMED))
-        if any(name.startswith("tosa.transpose_conv") for name in left_over(self.module)):
-            yield steps.passes("tosa-optional-decompositions", on_functions=True)
         if "linalg.softmax" in left_over(self.module):
             yield from self._as_steps([Pass(DECOMPOSE)])
         yield from TO_LINALG
@@ -206,7 +204,7 @@ class Lowering:
     def _find_kernels(self) -> None:
         """The entry's loop nests, as they last were before they became branches."""
         entry = mlir.functions(self.module).get(self._source.entry)
-        blocks = entry.regions[0].blocks if entry else ()
+        blocks = list(entry.regions[0].blocks) if entry else []
         found = tuple(
             KernelInfo(op.operation.name, "loops", mlir.node_names(op.location), plain_loops=True)
             for op in (blocks[0].operations if len(blocks) == 1 else ())

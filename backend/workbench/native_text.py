@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import iced_x86
@@ -10,12 +11,15 @@ from elftools.elf.elffile import ELFFile
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
+from torchkiln.backend import mlir
+from torchkiln.backend.runtime.frame import RUN
+from torchkiln.backend.runtime.manifest import KernelInfo
 from torchkiln.backend.workbench.documents import Document, Fragment
 
 _CONSTANT_CHARS = 300
 
 
-def llvm_ir(module: ir.Module) -> Document:
+def llvm_ir(module: ir.Module, kernels: Sequence[KernelInfo]) -> Document:
     lines = [
         f"{line[:_CONSTANT_CHARS]} ... ; elided" if line[:1] == "@" and len(line) > _CONSTANT_CHARS else line
         for line in llvm.translate_module_to_llvmir(module.operation).splitlines()
@@ -25,12 +29,30 @@ def llvm_ir(module: ir.Module) -> Document:
     for header in filter(lambda line: line.startswith("define "), remaining):
         body = [header, *itertools.takewhile("}".__ne__, remaining), "}"]
         functions.append(Fragment(header.partition("@")[2].partition("(")[0], (), "\n".join(body)))
-    return Document("\n".join(lines) + "\n", tuple(functions))
+    return Document("\n".join(lines) + "\n", _attributed(functions, module, kernels))
 
 
-def assembly(object_code: bytes) -> Document:
-    functions = tuple(_functions(ELFFile(io.BytesIO(object_code))))
+def assembly(object_code: bytes, module: ir.Module, kernels: Sequence[KernelInfo]) -> Document:
+    functions = _attributed(list(_functions(ELFFile(io.BytesIO(object_code)))), module, kernels)
     return Document("\n\n".join(function.text for function in functions) + "\n", functions)
+
+
+def _attributed(
+    functions: list[Fragment], module: ir.Module, kernels: Sequence[KernelInfo]
+) -> tuple[Fragment, ...]:
+    """A kernel with no function of its own was inlined, so its caller stands for it."""
+    own = {name: mlir.node_names(function.location) for name, function in mlir.functions(module).items()}
+    names = {each.function for each in functions}
+    placed = {node for name in names for node in own.get(name, ())}
+    inlined = tuple(
+        node for kernel in kernels if kernel.name not in names for node in kernel.nodes if node not in placed
+    )
+
+    def nodes(name: str) -> tuple[str, ...]:
+        is_caller = name.startswith(RUN) or not name.startswith(("torchkiln_", "__"))
+        return own.get(name) or (inlined if is_caller else ())
+
+    return tuple(replace(each, nodes=nodes(each.function)) for each in functions)
 
 
 def _functions(elf: Any) -> Iterator[Fragment]:

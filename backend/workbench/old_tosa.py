@@ -1,5 +1,6 @@
 """Upgrades TOSA from before 1.0: its operations are parsed as unknown ones, then made again."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -57,14 +58,20 @@ def restore(module: ir.Module) -> None:
         attributes = {key: op.attributes[key] for key in op.attributes}
         draft = _Draft(_RENAMED.get(name, name), list(op.operands), attributes, list(op.results.types))
         with module.context, op.location, ir.InsertionPoint(op):
-            _upgrade_attributes(draft)
-            if _BROADCASTING.fullmatch(draft.name):
-                _equalise_ranks(draft)
-            if draft.name in _UPGRADES:
-                _UPGRADES[draft.name](draft)
+            # What is malformed in any vintage is left for the verifier, which gives its line.
+            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                _upgrade(draft)
             for old, new in zip(op.results, draft.create().results, strict=True):
                 old.replace_all_uses_with(new)
         op.erase()
+
+
+def _upgrade(draft: _Draft) -> None:
+    _upgrade_attributes(draft)
+    if _BROADCASTING.fullmatch(draft.name):
+        _equalise_ranks(draft)
+    if draft.name in _UPGRADES:
+        _UPGRADES[draft.name](draft)
 
 
 def _upgrade_attributes(draft: _Draft) -> None:
@@ -105,7 +112,7 @@ def _reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
 
 
 def _integers(value: ir.Value) -> list[int]:
-    elements = value.owner.attributes["values"]
+    elements = value.owner.attributes["value" if value.owner.name == "arith.constant" else "values"]
     if elements.is_splat:
         return [int(elements.get_splat_value().value)] * math.prod(value.type.shape)
     return [int(number) for number in np.array(elements).ravel()]

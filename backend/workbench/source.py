@@ -9,7 +9,7 @@ from torch_mlir import ir
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench import old_syntax, old_tosa
-from torchkiln.backend.workbench.context import first_diagnostic, new_context
+from torchkiln.backend.workbench.context import error_line, first_diagnostic, new_context
 
 _BYTECODE = b"ML\xefR"
 _BANNER = re.compile(r"^[/* \t-]*IR Dump (?:Before|After).*$", re.MULTILINE)
@@ -74,40 +74,40 @@ def _last_dump(text: str, notes: list[str]) -> str:
 
 
 def _parse_or_upgrade(text: str, notes: list[str]) -> ir.Module:
-    try:
-        return ir.Module.parse(text, new_context())
-    except ir.MLIRError as error:
-        failure = error
     upgrades: list[str] = []
-    upgraded = old_syntax.upgrade(text, upgrades)
-    try:
-        module = ir.Module.parse(upgraded, new_context())
-    except ir.MLIRError as error:
-        module = _as_old_tosa(upgraded, upgrades) if "tosa." in upgraded else None
-        failure = error if upgrades else failure
-    if module is None:
-        also = f" These repairs were tried first: {' '.join(upgrades)}" if upgrades else ""
-        raise _unusable(f"The MLIR does not parse at {first_diagnostic(failure)}.{also}")
-    notes += upgrades
-    return module
+    failures: list[ir.MLIRError] = []
+    for read in (_as_it_is, _as_old_syntax, *[_as_old_tosa] * ("tosa." in text)):
+        upgrades.clear()
+        try:
+            module = read(text, upgrades)
+        except ir.MLIRError as error:
+            failures.append(error)
+        else:
+            notes += upgrades
+            return module
+    # The reading that got furthest found the fault that no upgrade mends.
+    raise _unusable(f"The MLIR does not parse at {first_diagnostic(max(failures, key=error_line))}.")
 
 
-def _as_old_tosa(text: str, notes: list[str]) -> ir.Module | None:
-    """None if it is not old TOSA either, so that the error is about the text as it came."""
+def _as_it_is(text: str, notes: list[str]) -> ir.Module:
+    return ir.Module.parse(text, new_context())
+
+
+def _as_old_syntax(text: str, notes: list[str]) -> ir.Module:
+    return ir.Module.parse(old_syntax.upgrade(text, notes), new_context())
+
+
+def _as_old_tosa(text: str, notes: list[str]) -> ir.Module:
     context = new_context()
     context.allow_unregistered_dialects = True
     context.dialects["tosa"]
-    try:
-        module = ir.Module.parse(old_tosa.disguise(text), context)
-        old_tosa.restore(module)
-        module = ir.Module.parse(module.operation.get_asm(enable_debug_info=True), new_context())
-    except (ir.MLIRError, AttributeError, IndexError, KeyError, TypeError, ValueError):
-        return None
+    module = ir.Module.parse(old_tosa.disguise(old_syntax.upgrade(text, notes)), context)
+    old_tosa.restore(module)
     notes.append(
         "Old syntax was upgraded. TOSA from before 1.0 now has `values` on constants, permutations as "
         "attributes, shapes as operands, zero points and accumulator types."
     )
-    return module
+    return ir.Module.parse(module.operation.get_asm(enable_debug_info=True), new_context())
 
 
 def _take_schedule(module: ir.Module) -> str | None:

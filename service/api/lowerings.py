@@ -52,7 +52,7 @@ class Cookbook(Schema):
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": _FORM}}},
 )
 async def lower(request: Request, service: TheService) -> Response:
-    """Lowers MLIR or a model step by step. A pipeline that fails gives 200, with `notes` and the steps so far."""
+    """Lowers MLIR or a model. A pipeline that fails gives 200, with `notes` and the steps so far."""
     service.scheduler.check_room()
     async with posted_form(request, ("source", "inputs"), service) as form:
         options = parse_into(LoweringOptions, form.options)
@@ -128,6 +128,6 @@ def get_lowering_source(id: str, service: TheService) -> Response:
 def get_lowering_text(
     id: str, text: Extra, service: TheService, kernel: _Kernel = None, line: _Line = None
 ) -> str:
-    """The LLVM IR, the assembly, or the IR where it stopped, whole and ready to be edited and posted again."""
+    """The LLVM IR, the assembly, or the IR where it stopped, whole and ready to be edited and resumed."""
     with reading_stored():
         return service.lowerings.trace(id).text(text, kernel, line)

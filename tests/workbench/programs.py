@@ -1,4 +1,5 @@
 """Programs in each dialect and vintage, with inputs and what they must give."""
+# ruff: noqa: E501 (MLIR as tools print it)
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -180,6 +181,34 @@ PROGRAMS = {
         [[1, 2, 3], [1, 3, 4]],
         lambda a, b: (a @ b).repeat(1, 2, 1),
         "bare",
+    ),
+    "old_tosa_transposed_convolution": Program(
+        """func.func @f(%x: tensor<1x4x4x2xf32>, %w: tensor<3x2x2x2xf32>, %b: tensor<3xf32>) -> tensor<1x8x8x3xf32> {
+          %0 = tosa.transpose_conv2d %x, %w, %b {out_pad = [0, 0, 0, 0], out_shape = [1, 8, 8, 3], stride = [2, 2]}
+            : (tensor<1x4x4x2xf32>, tensor<3x2x2x2xf32>, tensor<3xf32>) -> tensor<1x8x8x3xf32>
+          %p = arith.constant dense<[0, 2, 1, 3]> : tensor<4xi64>
+          %1 = "tosa.transpose"(%0, %p) : (tensor<1x8x8x3xf32>, tensor<4xi64>) -> tensor<1x8x8x3xf32>
+          return %1 : tensor<1x8x8x3xf32> }""",
+        [[1, 4, 4, 2], [3, 2, 2, 2], [3]],
+        lambda x, w, b: nhwc(functional.conv_transpose2d, x, w.permute(3, 0, 1, 2), b, stride=2).transpose(
+            1, 2
+        ),
+    ),
+    "softmax_on_memrefs": Program(
+        """func.func @f(%x: memref<3x4xf32>, %y: memref<3x4xf32>) {
+          linalg.softmax dimension(1) ins(%x : memref<3x4xf32>) outs(%y : memref<3x4xf32>)
+          return }""",
+        [[3, 4]],
+        lambda x: x.softmax(1),
+    ),
+    "torch_scan": Program(
+        """func.func @main(%x: !torch.vtensor<[2,3],si64>) -> !torch.vtensor<[2,3],si64> {
+          %one = torch.constant.int 1
+          %none = torch.constant.none
+          %y = torch.aten.cumsum %x, %one, %none : !torch.vtensor<[2,3],si64>, !torch.int, !torch.none -> !torch.vtensor<[2,3],si64>
+          return %y : !torch.vtensor<[2,3],si64> }""",
+        [([2, 3], "int64")],
+        lambda x: x.cumsum(1),
     ),
     "tosa_dynamic_batch": Program(
         """func.func @f(%a: tensor<?x4xf32>, %b: tensor<?x4xf32>) -> tensor<?x4xf32> {

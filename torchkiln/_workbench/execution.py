@@ -18,7 +18,7 @@ from torchkiln.backend.runtime.instance import Array
 
 
 class Bound:
-    """An executable with its weights and inputs. It has been called once, which gave `outputs` in `seconds`."""
+    """An executable with its weights and inputs. A first call gave `outputs`, in `seconds`."""
 
     def __init__(self, executable: Executable, values: Values, threads: int) -> None:
         instance = executable.bind([as_array(weight) for weight in values.weights], threads)

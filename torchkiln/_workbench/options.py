@@ -25,7 +25,7 @@ class LoweringOptions(_Closed):
     )
     resume: str | None = Field(
         default=None,
-        description="An earlier lowering. Its model's weights are used, and its source and inputs if none come.",
+        description="An earlier lowering. It lends its model's weights, and any part that is not posted.",
     )
     example: str | None = Field(default=None, description="A bundled model, in place of the `source` part.")
     input_specs: list[InputSpec] | None = Field(

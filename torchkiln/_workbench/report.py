@@ -1,4 +1,7 @@
-"""The report of a lowering. Imports no torch. It is stored: a new field needs a default, and none is renamed."""
+"""The report of a lowering. Imports no torch.
+
+It is stored: a new field needs a default, and none is renamed.
+"""
 
 from typing import Any, Literal
 
@@ -68,11 +71,11 @@ class Times(Record):
 
 class LoweringReport(Record):
     source_format: Literal["mlir", "model"] = "mlir"
-    source_ops: dict[str, int] = {}
+    source_ops: dict[str, int] = Field(default={})
     notes: list[str] = Field(default=[], description="Each repair, and each reason for stopping.")
-    steps: list[StepInfo] = []
+    steps: list[StepInfo] = Field(default=[])
     failure: str | None = _absent("The step that failed or crashed, and why.")
-    leftovers: list[LeftoverInfo] = []
+    leftovers: list[LeftoverInfo] = Field(default=[])
     suggested_pipeline: str | None = _absent(
         "Checked to compile and, with inputs, to agree with `reference`."
     )
@@ -80,6 +83,6 @@ class LoweringReport(Record):
     parity: Comparison | None = _absent("For a pipeline or schedule of your own.")
     timing: Times | None = _absent("If it ran.")
     lowering: Counts | None = _absent("If it reached LLVM.")
-    kernels: list[KernelSummary] = []
-    lines: list[SourceLine] = []
+    kernels: list[KernelSummary] = Field(default=[])
+    lines: list[SourceLine] = Field(default=[])
     extras: list[Extra] = Field(default=[], description="The texts that it has beside its steps.")

@@ -131,7 +131,9 @@ class _Session:
     def _observe(self, name: str, seconds: float, subject: object) -> None:
         if subject is not None:
             view = self._viewer.view(subject)
-            self._journal.step(name, seconds, view and view.document, view and view.operations)
+            self._journal.step(
+                name, seconds, view.document if view else None, view.operations if view else None
+            )
 
     def _record(self, outcome: Outcome) -> None:
         self._notes += custom.explanation(outcome)
@@ -157,8 +159,8 @@ class _Session:
                 once_per_weights=executable.manifest.preparation_kernels,
             ),
         )
-        self._journal.extra("llvm-ir", native_text.llvm_ir(module))
-        self._journal.extra("assembly", native_text.assembly(executable.object_code))
+        self._journal.extra("llvm-ir", native_text.llvm_ir(module, kernels))
+        self._journal.extra("assembly", native_text.assembly(executable.object_code, module, kernels))
 
     @functools.cached_property
     def _reference(self) -> Bound | None:

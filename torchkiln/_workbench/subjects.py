@@ -135,7 +135,7 @@ def _bound(
     limits: Limits,
     notes: list[str],
 ) -> Values:
-    """By the rules of a run. A memref of a known size that is written to may be left out, and starts as zeros."""
+    """By the rules of a run. A static memref that is written to may be left out, and starts as zeros."""
     slots = interface.arguments
     names = source.names if len(source.names) == len(slots) else [f"arg{n}" for n in range(len(slots))]
     arguments = tuple(

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+
+import torchkiln
+from tests.workbench.programs import PROGRAMS
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = torch.nn.Conv2d(2, 4, 3, padding=1)
+        self.head = torch.nn.Linear(4, 3)
+
+    def forward(self, x):
+        features = self.convolution(x).relu()
+        return self.head(features.mean((2, 3)))
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    torch.manual_seed(0)
+    model, x = Net().eval().requires_grad_(False), torch.randn(1, 2, 6, 6)
+    path = tmp_path_factory.mktemp("net") / "net.pt2"
+    torch.export.save(torch.export.export(model, (x,)), path)
+    return model, x, path
+
+
+def test_a_models_steps_narrow_to_a_line(lower, net):
+    model, x, path = net
+    lowered = lower(path)
+    lowered.assert_gives([model(x).numpy()])
+    report, trace = lowered.report, lowered.trace
+    assert "torch.aten.convolution" in trace.text(0)
+    line = next(
+        each.location for each in report.lines if "self.convolution" in each.text or "conv" in each.nodes[0]
+    )
+    assert "tosa.conv2d" in trace.text(1, line=line)
+    assert "linear" not in trace.text(lowered.step("read-loop-nests").index, line=line)
+
+
+def test_native_code_narrows_to_a_kernel(lower):
+    lowered = lower(PROGRAMS["mhlo_dense_layer"].text, pipeline="reference")
+    report, trace = lowered.report, lowered.trace
+    dot = next(str(number) for number, kernel in enumerate(report.kernels) if "line_3" in kernel.nodes[:1])
+    for key in (len(report.steps), "llvm-ir", "assembly"):
+        assert "mul" in trace.text(key, line="3")
+        assert 0 < len(trace.text(key, kernel=dot)) < len(trace.text(key)) / 2
+
+
+def test_the_diff_of_a_rewrite_shows_the_fusion(lower):
+    lowered = lower(PROGRAMS["conv_broadcast_add"].text)
+    added = [
+        line
+        for line in lowered.trace.diff(lowered.step("fuse-epilogues").index).splitlines()
+        if line[0] == "+"
+    ]
+    assert any("result0[" in line and "maximumf(acc0 + input2[" in line for line in added)
+
+
+@pytest.mark.parametrize("stage", ["torch", "tosa", "linalg", "loops", "llvm"])
+def test_a_model_resumes_from_every_stage(lower, net, stage):
+    model, x, path = net
+    text = lower(path, to=stage).trace.text("resumable")
+    assert {"loops": "scf.for"}.get(stage, f"{stage}.") in text
+    lower(text, [x.numpy() * 2], weights=path).assert_gives([model(x * 2).numpy()])
+
+
+def test_an_edit_takes_effect(lower, net):
+    model, x, path = net
+    text = lower(path, to="linalg").trace.text("resumable").replace("arith.maximumf", "arith.minimumf", 1)
+    edited = lower(text, weights=path).report.outputs[0].data
+    assert not np.allclose(edited, model(x).numpy().ravel(), atol=1e-3)
+
+
+def test_code_from_a_users_pipeline_resumes_at_llvm(lower):
+    program = PROGRAMS["affine_loops_and_scalars"]
+    pipeline = lower(program.text, pipeline="cse").report.suggested_pipeline
+    text = lower(program.text, pipeline=pipeline, to="llvm").trace.text("resumable")
+    arrays = program.arrays()
+    lower(text, arrays).assert_gives(program.wanted(arrays))
+
+
+def test_large_constants_are_elided_but_resume_whole(lower):
+    text = f"""func.func @f(%x: tensor<500xi32>) -> tensor<500xi32> {{
+      %c = arith.constant dense<{list(range(500))}> : tensor<500xi32>
+      %y = arith.addi %x, %c : tensor<500xi32>
+      return %y : tensor<500xi32> }}"""
+    stopped = lower(text, to="linalg")
+    assert "__elided__" in stopped.trace.text(0)
+    assert len(stopped.trace.text(0, line="2")) < 200
+    lower(stopped.trace.text("resumable"), [np.ones(500, "int32")]).assert_gives(
+        [np.arange(1, 501, dtype="int32")]
+    )
+
+
+def test_a_users_pipeline_keeps_the_models_checks_and_weights():
+    model, ids = torch.nn.Embedding(5, 3).requires_grad_(False), torch.tensor([1, 4])
+    with pytest.raises(torchkiln.TorchKilnError, match="cannot reach LLVM") as refused:
+        torchkiln.compile(model, (ids,), pipeline="--llvm-request-c-wrappers")
+    compiled = torchkiln.compile(model, (ids,), pipeline=refused.value.hint.partition(": ")[2])
+    with pytest.raises(torchkiln.TorchKilnError, match="7 is out of range"):
+        compiled(torch.tensor([1, 7]))
+    torch.testing.assert_close(compiled(ids), model(ids))
