@@ -10,7 +10,7 @@ from torchkiln.backend.executable import Executable
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.workbench.applying import is_schedule
 from torchkiln.backend.workbench.catalogue import INTERPRETER
-from torchkiln.backend.workbench.completion import explain, leftovers, next_passes, phase_of
+from torchkiln.backend.workbench.completion import explain, left_over, next_passes, phase_of
 from torchkiln.backend.workbench.context import new_context
 from torchkiln.backend.workbench.interface import Interface, read_interface
 from torchkiln.backend.workbench.lowering import Lowering, Outcome
@@ -132,7 +132,7 @@ def compile_with_pipeline(text: str | bytes, pipeline: str, observer: Observer) 
     texts = {"linalg": mlir.text(source.module)}
 
     def keep_texts(name: str, seconds: float, subject: object) -> None:
-        names = {each.operation for each in leftovers(lowering.module)}
+        names = left_over(lowering.module)
         if not names:
             texts["llvm"] = mlir.text(lowering.module, locations=False)
         elif any(each.startswith("linalg.") for each in names) and "memref.alloc" not in names:

@@ -85,7 +85,7 @@ def _modernised(passes: list[Pass], notes: list[str]) -> list[Pass]:
     partial = [each.name for each in passes if _PARTIAL_BUFFERIZERS.fullmatch(each.name)]
     if partial:
         notes.append(
-            f"Removed from MLIR: {', '.join(dict.fromkeys(partial))}. One {BUFFERIZE.name} does their work, "
+            f"Removed from MLIR: {', '.join(dict.fromkeys(partial))}. {BUFFERIZE.name} does their work, "
             f"and runs in place of {partial[0]}."
         )
     result: list[Pass] = []

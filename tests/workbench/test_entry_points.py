@@ -6,6 +6,8 @@ import torch
 
 from tests.workbench.programs import PROGRAMS, bundled
 from torchkiln import TorchKilnError
+from torchkiln.backend.workbench.interface import read_interface
+from torchkiln.backend.workbench.lowering import Lowering
 from torchkiln.backend.workbench.source import read_source
 
 SUM = bundled("arith_on_tensors")
@@ -46,6 +48,15 @@ def test_sizes_that_disagree_are_named(lower, name, pipeline):
         lower(
             PROGRAMS[name].text, [np.ones((3, 4), "float32"), np.ones((5, 4), "float32")], pipeline=pipeline
         )
+
+
+def test_one_build_serves_any_row_count():
+    source = read_source(SUM.encode(), [])
+    interface = read_interface(source.module.body.operations[0])
+    add = Lowering(source, interface, []).built_in("tuned").executable.bind([], threads=1)
+    for rows in (0, 1, 3, 1000):
+        x = np.arange(rows * 4, dtype="float32").reshape(rows, 4)
+        np.testing.assert_array_equal(add(x, x)[0], 2 * x, strict=True)
 
 
 def test_a_window_larger_than_its_input_is_refused(lower):

@@ -44,7 +44,7 @@ def test_spellings_of_one_pipeline(text):
 
 def test_the_old_tutorials_pipeline_is_explained_and_repaired(lower):
     program = PROGRAMS["softmax_columns"]
-    old = lower(program.text, program.arrays(), pipeline=(FOLDER / "old_pipeline.txt").read_text())
+    old = lower(program.text, pipeline=(FOLDER / "old_pipeline.txt").read_text())
     assert old.report.outputs is None
     for word in ("linalg-bufferize", "finalizing-bufferize", "one-shot-bufferize", "OpenMP", "decomposition"):
         assert word in old.notes
@@ -54,6 +54,7 @@ def test_the_old_tutorials_pipeline_is_explained_and_repaired(lower):
         ["line 5, column 8"],
         catalogue.DECOMPOSE,
     )
+    assert "leaves out affine-loop-fusion" in old.notes
     assert "affine-parallelize" in old.report.suggested_pipeline
     follow_suggestion(lower, program, old)
 

@@ -76,9 +76,7 @@ class LoweringReport(Record):
     steps: list[StepInfo] = Field(default=[])
     failure: str | None = _absent("The step that failed or crashed, and why.")
     leftovers: list[LeftoverInfo] = Field(default=[])
-    suggested_pipeline: str | None = _absent(
-        "Checked to compile and, with inputs, to agree with `reference`."
-    )
+    suggested_pipeline: str | None = _absent("Checked to compile, and to agree with `reference`.")
     outputs: list[Output] | None = _absent("If there were inputs, and the pipeline reached LLVM.")
     parity: Comparison | None = _absent("For a pipeline or schedule of your own.")
     timing: Times | None = _absent("If it ran.")

@@ -1,7 +1,6 @@
 """One whole lowering. The CLI and the service's worker both come here."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from torchkiln._workbench.execution import Bound, compare, measure
 from torchkiln._workbench.journal import OUTPUTS, Journal
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import Counts, KernelSummary, LeftoverInfo
-from torchkiln._workbench.subjects import Files, Subject, open_subject
+from torchkiln._workbench.subjects import Files, Subject, Values, open_subject, trial_values
 from torchkiln.backend.executable import Executable
 from torchkiln.backend.options import PIPELINES
 from torchkiln.backend.workbench import custom, native_text
@@ -162,26 +161,21 @@ class _Session:
         self._journal.extra("llvm-ir", native_text.llvm_ir(module, kernels))
         self._journal.extra("assembly", native_text.assembly(executable.object_code, module, kernels))
 
-    @functools.cached_property
-    def _reference(self) -> Bound | None:
+    def _reference(self, values: Values) -> Bound | None:
         """It checks sizes, so code without checks is only ever called on inputs that it has accepted."""
         subject = self._subject
-        if subject.values is None:
-            return None
         self._journal.doing("running the reference pipeline")
         lowering = Lowering(subject.source, subject.interface, [])
         outcome = lowering.built_in("reference", check_sizes=subject.torch_dialect is None)
         if outcome.executable is None:
-            self._notes.append(
-                "The reference pipeline cannot lower this source, so nothing was compared with it."
-            )
+            self._notes.append("The reference pipeline cannot lower this source, so it checked nothing.")
             return None
-        return Bound(outcome.executable, subject.values, self._threads)
+        return Bound(outcome.executable, values, self._threads)
 
     def _execute(self, executable: Executable, *, against_reference: bool) -> bool:
         """False if the outputs differ from the reference pipeline's."""
         assert self._subject.values is not None
-        reference = self._reference if against_reference else None
+        reference = self._reference(self._subject.values) if against_reference else None
         self._journal.doing("running the compiled code")
         ours = Bound(executable, self._subject.values, self._threads)
         named = {output_name(index): tensor for index, tensor in enumerate(ours.outputs)}
@@ -200,19 +194,27 @@ class _Session:
         return parity is None or parity.verdict == "pass"
 
     def _suggest(self, plan: custom.Plan) -> None:
-        subject, reference = self._subject, self._reference
+        subject = self._subject
+        values = subject.values or trial_values(subject)
+        try:
+            reference = self._reference(values) if values else None
+        except TorchKilnError:
+            if subject.values:
+                raise
+            reference = None  # the made-up sizes do not suit it
 
         def works(executable: Executable) -> bool:
-            if reference is None or subject.values is None:
+            if reference is None or values is None:
                 return True
             try:
-                return compare(Bound(executable, subject.values, self._threads), reference).verdict == "pass"
+                return compare(Bound(executable, values, self._threads), reference).verdict == "pass"
             except TorchKilnError:
                 return False
 
         self._journal.doing("looking for a pipeline that works")
         suggestion = custom.suggest(subject.source, subject.interface, plan, works, self._notes)
         if suggestion:
-            checked = "agrees with the reference pipeline on these inputs" if reference else "reaches LLVM"
+            inputs = "these inputs" if subject.values else "random inputs"
+            checked = f"agrees with the reference pipeline on {inputs}" if reference else "reaches LLVM"
             self._notes.append(f"The suggested pipeline was tried, and {checked}.")
         self._journal.update(suggested_pipeline=suggestion)

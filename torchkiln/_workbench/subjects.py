@@ -1,5 +1,6 @@
 """What is to be lowered, from MLIR or from a model, with the values to call it on."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,8 @@ from torchkiln.frontend.model import Argument, Call, Model
 from torchkiln.frontend.program import Program, origin_of
 
 _LINE_CHARS = 120
+_TRIAL_SIZE = 4
+_MOST_TRIAL_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,27 @@ def _bound(
             limits.check_tensor(argument.name, torch.empty(shape, dtype=argument.dtype, device="meta").nbytes)
             given = torch.zeros(shape, dtype=argument.dtype)
         tensors.append(given)
-    weights = sum(slot.weight for slot in slots)
+    return _split(interface, tensors)
+
+
+def trial_values(subject: Subject) -> Values | None:
+    """Made-up values, to try a pipeline on where none came. Integers are small, and no divisor is zero."""
+    if subject.interface is None or subject.source.has_elided_constants:
+        return None
+    slots = subject.interface.arguments
+    shapes = [[_TRIAL_SIZE if size is None else size for size in slot.shape] for slot in slots]
+    if sum(map(math.prod, shapes)) > _MOST_TRIAL_ELEMENTS:
+        return None
+    random = torch.Generator().manual_seed(0)
+    tensors = [
+        (torch.rand(shape, generator=random) * 2 + 1).to(getattr(torch, slot.dtype))
+        for slot, shape in zip(slots, shapes, strict=True)
+    ]
+    return _split(subject.interface, tensors)
+
+
+def _split(interface: Interface, tensors: list[torch.Tensor]) -> Values:
+    weights = sum(slot.weight for slot in interface.arguments)
     return Values(tensors[:weights], tensors[weights:], _output_dtypes(interface, []))
 
 
