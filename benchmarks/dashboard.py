@@ -48,6 +48,12 @@ window.painted = new Promise((resolve) => new MutationObserver((_, observer) => 
   requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
 }).observe(document, {childList: true, subtree: true}));
 """
+CLICK = """async (link) => {
+  const start = performance.now();
+  link.click();
+  return (await window.painted) - start;
+}"""
+HEAT_MAP = ".chart .cell"
 
 
 def synthetic_rows(count):
@@ -90,6 +96,18 @@ def open_ms(browser, address, selector):
     return statistics.median(times)
 
 
+def click_ms(browser, address, run, selector):
+    """From a click on the run in the list until `selector` is painted."""
+    times = []
+    for _ in range(REPEATS):
+        page = browser.new_page()
+        page.add_init_script(STOPWATCH % selector)
+        page.goto(address)
+        times.append(page.locator(f"a[href='/runs/{run}']").evaluate(CLICK))
+        page.close()
+    return statistics.median(times)
+
+
 def large_run(server, folder, elements):
     """An outer product, so that the upload is small and only the output is large."""
     torch.manual_seed(0)
@@ -114,8 +132,9 @@ def main():
                 for label, query in FILTERS.items()
             ]
             results += [
-                ("Open the list of runs", open_ms(browser, server.url, "tbody tr"), OPEN_MS),
-                ("Open the large run", open_ms(browser, f"{server.url}/runs/{run}", ".chart .cell"), OPEN_MS),
+                ("Page of runs, empty cache", open_ms(browser, server.url, "tbody tr"), OPEN_MS),
+                ("Large run, from the list", click_ms(browser, server.url, run, HEAT_MAP), OPEN_MS),
+                ("Large run, empty cache", open_ms(browser, f"{server.url}/runs/{run}", HEAT_MAP), OPEN_MS),
             ]
 
     print(f"{args.runs:,} stored runs; an output of {args.elements:,} elements.")

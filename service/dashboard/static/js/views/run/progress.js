@@ -12,6 +12,7 @@ import { reproduceSection } from "./reproduce.js";
 
 const POLL_MS = 300;
 
+// A stage that only some runs have, such as exporting a bundled example, is listed when it begins.
 const STAGES = {
   load: "Load the model",
   inputs: "Read the inputs",
