@@ -10,6 +10,7 @@ import { newRunView } from "./views/new-run.js";
 import { runView } from "./views/run/run.js";
 import { runsView } from "./views/runs.js";
 import { signInView } from "./views/sign-in.js";
+import { workbenchView } from "./views/workbench/workbench.js";
 
 const ROUTES = [
   { pattern: /^\/$/, view: runsView, section: "/" },
@@ -17,6 +18,7 @@ const ROUTES = [
   { pattern: /^\/runs\/(?<id>[^/]+)(?<tab>\/diagnosis|\/ir)?$/, view: runView, section: "/" },
   { pattern: /^\/history$/, view: historyView, section: "/history" },
   { pattern: /^\/compare$/, view: compareView, section: "/history" },
+  { pattern: /^\/workbench(?:\/(?<id>[^/]+))?$/, view: workbenchView, section: "/workbench" },
 ];
 
 const signOutButton = document.getElementById("sign-out");
