@@ -28,7 +28,7 @@ def _outline(op: ir.OpView, name: str, module: ir.Module) -> None:
     arguments = [value for value in captured if value not in constants]
     kinds = [value.type for value in arguments]
     function = func.FuncOp(name, (kinds, []), visibility="private", ip=ir.InsertionPoint(module.body))
-    function.attributes["no_inline"] = ir.UnitAttr.get()
+    function.attributes["llvm.no_inline"] = ir.UnitAttr.get()
     if "iterator_types" in op.attributes and "reduction" in str(op.attributes["iterator_types"]):
         # Only elementwise work is ever done in place. Knowing that, LLVM keeps the sum in a register.
         apart = {"llvm.noalias": ir.UnitAttr.get()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchkiln._errors import TorchKilnError
+from torchkiln._memory import without_collection
 from torchkiln._options import Limits
 from torchkiln._report import IR_STAGES, Lowering, Stage, StageTime
 from torchkiln.backend.compiler import compile_module
@@ -48,6 +49,7 @@ class Build:
         )
 
 
+@without_collection()
 def build(
     model: Model,
     call: Call,

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
+from collections.abc import Iterator
 
 import psutil
 
@@ -19,6 +21,18 @@ def keep_heap() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of PyTorch's as well."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def trim_heap() -> None:

@@ -90,14 +90,22 @@ class EntryWriter:
         clock(first)
         writer.loop(first, self._word(Word.END_KERNEL), [], step)
         arguments = f"{_FRAME}: {POINTER}, {self._thread}: i64, {threads}: i64"
-        return self._function(f"func.func private @{name}_kernels({arguments}) attributes {{no_inline}}")
+        return self._function(f"func.func private @{name}_kernels({arguments})")
 
     @property
     def declarations(self) -> set[str]:
         return self._writer.declarations
 
     def _function(self, header: str) -> str:
-        return "\n".join([f"{header} {{", *self._writer.lines, "return", "}"])
+        # These only pass arguments on, and optimising so long a function takes LLVM a long time.
+        return "\n".join(
+            [
+                f"{header} attributes {{llvm.no_inline, llvm.optimize_none}} {{",
+                *self._writer.lines,
+                "return",
+                "}",
+            ]
+        )
 
     def _switch(self, number: Value, count: int, case: Callable[[int], bool]) -> Value:
         writer = self._writer

@@ -58,7 +58,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
     ]
     text = "\n".join(
         [
-            f"({', '.join(arguments)}) attributes {{no_inline, llvm.linkage = #llvm.linkage<internal>}} {{",
+            f"({', '.join(arguments)}) attributes {{llvm.no_inline, llvm.linkage = #llvm.linkage<internal>}} {{",
             *writer.lines,
             "return",
             "}",

@@ -57,9 +57,12 @@ def fuse_chunks(program: Program) -> None:
     costs = functools.cache(lambda nest, parts: cycles(nest, program.target, parts))
     pending, program.kernels = deque(program.nests), []
     while pending:
-        options = [
-            (_best_cut(chain, costs, program.target), passed) for chain, passed in _chains(pending, writers)
-        ]
+        options = []
+        for longer, between in _chains(pending, writers):
+            options.append((_best_cut(longer, costs, program.target), between))
+            # One link may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
+            if len(options) > 1 and max(cut.gain for cut, _ in options[-2:]) <= 0:
+                break
         chain, passed = max(options, key=lambda option: option[0].gain, default=(None, []))
         if chain is None or chain.gain <= 0:
             program.kernels.append(Kernel((pending.popleft(),)))

@@ -141,9 +141,11 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
     def tap(i: int, j: int) -> Expr:
         return Rewriter({down: Index.of(i), across: Index.of(j)})(convolution.weight)
 
+    epilogue = replace(nest, reduced=(), reductions=())
+
     def output(i: int, j: int, value: Expr) -> Store:
         value = apply("arith.addf", value, nest.reductions[0].initial)
-        finished = nest.rewritten(
+        finished = epilogue.rewritten(
             Rewriter(before=lambda expr: value if isinstance(expr, Accumulator) else None)
         )
         return finished.rewritten(Rewriter({row: position(0, i, 0), column: position(1, j, 0)})).stores[0]

@@ -137,11 +137,11 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
 
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     """Any other reduction, done for several points at once."""
-    return (
-        _along_last_loop(nest, target, tasks, max(1, _PARTIAL_SUMS // len(nest.reductions)))
-        if nest.reductions
-        else None
-    )
+    if not nest.reductions:
+        return None
+    # What runs only on a condition is rare, so its code is kept short.
+    vectors = 1 if nest.condition else max(1, _PARTIAL_SUMS // len(nest.reductions))
+    return _along_last_loop(nest, target, tasks, vectors)
 
 
 def transpose(nest: Nest, target: Target, tasks: int) -> Tiling | None:
