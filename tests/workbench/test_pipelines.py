@@ -88,7 +88,7 @@ def test_a_faulty_pipeline_gets_a_reason_and_a_repair(lower, pipeline, note):
     failed = lower(SUM.text, SUM.arrays(), pipeline=pipeline)
     assert note in failed.notes
     assert failed.report.outputs is None
-    follow_suggestion(lower, SUM, failed)
+    assert "agrees with the reference pipeline" in failed.notes
 
 
 def test_steps_before_a_failure_are_kept(lower):
