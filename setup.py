@@ -2,7 +2,9 @@
 
 from setuptools import find_packages, setup
 
-ROOTS = {"torchkiln": "torchkiln"} | {f"torchkiln.{name}": name for name in ("frontend", "backend", "service")}
+ROOTS = {"torchkiln": "torchkiln"} | {
+    f"torchkiln.{name}": name for name in ("frontend", "backend", "service")
+}
 
 setup(
     package_dir=ROOTS,

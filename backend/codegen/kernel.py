@@ -15,6 +15,8 @@ from torchkiln.backend.graph.program import Check, Kernel, Nest
 from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
 
 _PLAIN_LOOPS = Tiling(Panel(1, 1))
+# Inlined into the entry point, kernels would make one function too long for LLVM to compile quickly.
+_ATTRIBUTES = "{llvm.no_inline, llvm.linkage = #llvm.linkage<internal>}"
 _STATUS = Value("%status", POINTER)
 
 
@@ -56,14 +58,8 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
         *(f"{value}: {POINTER} {{llvm.noalias}}" for value in buffers.values()),
         *(f"{value}: i64" for value in sizes.values()),
     ]
-    text = "\n".join(
-        [
-            f"({', '.join(arguments)}) attributes {{llvm.no_inline, llvm.linkage = #llvm.linkage<internal>}} {{",
-            *writer.lines,
-            "return",
-            "}",
-        ]
-    )
+    header = f"({', '.join(arguments)}) attributes {_ATTRIBUTES} {{"
+    text = "\n".join([header, *writer.lines, "return", "}"])
     return KernelCode(text, tuple(buffers), tuple(sizes), frozenset(writer.declarations))
 
 
