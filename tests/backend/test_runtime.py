@@ -77,7 +77,8 @@ def test_a_size_that_depends_on_data_runs_as_plain_loops():
 
 
 def test_tuned_code_allocates_nothing_and_calls_no_library_for_arithmetic(network):
-    functions = mlir.functions(mlir.parse(network[1].ir("llvm")))
+    module = mlir.parse(network[1].ir("llvm"))
+    functions = mlir.functions(module)
     external = {name for name, function in functions.items() if len(function.regions[0].blocks) == 0}
     assert external == {"clock_gettime", "sched_yield"}
 
