@@ -2,6 +2,7 @@
 
 import errno
 import sqlite3
+from contextlib import ExitStack
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from alembic.util import CommandError
 
 from torchkiln._errors import TorchKilnError
 
+_SQLITE_CONNECTIONS = 15
 _POSTGRES_DISK_FULL = "53100"
 
 
@@ -18,6 +20,8 @@ def open_database(url: str) -> sa.Engine:
     try:
         engine = _engine(sa.make_url(url))
         _migrate(engine)
+        if engine.dialect.name == "sqlite":
+            _fill_pool(engine)
     except ImportError as error:
         raise _unusable(f"its driver is missing ({error})", 'Run pip install ".[postgres]".') from None
     except CommandError as error:
@@ -29,6 +33,13 @@ def open_database(url: str) -> sa.Engine:
         hint = "Write it as postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH."
         raise _unusable("TORCHKILN_DATABASE_URL is not a database's URL", hint) from None
     return engine
+
+
+def _fill_pool(engine: sa.Engine) -> None:
+    """Opened at the start, so that the server's descriptors stay the same under any load."""
+    with ExitStack() as held:
+        for _ in range(_SQLITE_CONNECTIONS):
+            held.enter_context(engine.connect())
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -55,7 +66,9 @@ def _engine(url: sa.URL) -> sa.Engine:
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
         return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
-    engine = sa.create_engine(url, connect_args={"timeout": 30}, hide_parameters=True)
+    engine = sa.create_engine(
+        url, connect_args={"timeout": 30}, hide_parameters=True, pool_size=_SQLITE_CONNECTIONS, max_overflow=0
+    )
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
