@@ -8,24 +8,15 @@ from torchkiln.backend.graph.expr import Load, constant, load
 from torchkiln.backend.graph.index import ZERO, Index, maximum
 from torchkiln.backend.graph.loops import merge
 from torchkiln.backend.graph.program import Nest, Program, Store, loops_over
-from torchkiln.backend.rewrites.fusion import axis_loops, inliner, redirect_node_values
+from torchkiln.backend.rewrites.fusion import axis_loops, inline_where
 
 
 def share_borders(program: Program) -> None:
     """Move the border of each padded copy to the buffer that it copies."""
-    copies: dict[Buffer, Nest] = {}
-    kept = []
-    for original in program.nests:
-        nest = original.rewritten(inliner(copies)) if any(b in copies for b in original.reads) else original
-        if _move_border(nest):
-            copies[nest.writes[0]] = nest
-        else:
-            kept.append(nest)
-    program.nests = kept
-    redirect_node_values(program, copies)
+    inline_where(program, _move_border)
 
 
-def widen_border(buffer: Buffer, border: Border) -> bool:
+def _widen_border(buffer: Buffer, border: Border) -> bool:
     """False if the buffer already has a border of another value."""
     old = buffer.border or border
     if old.fill != border.fill or math.copysign(1, old.fill) != math.copysign(1, border.fill):
@@ -56,7 +47,7 @@ def _move_border(copy: Nest) -> bool:
         ):
             return False
         low[axes[0]], high[axes[0]] = before, after
-    return widen_border(read.buffer, Border(tuple(low), tuple(high), border.fill))
+    return _widen_border(read.buffer, Border(tuple(low), tuple(high), border.fill))
 
 
 def _border_nests(buffer: Buffer) -> list[Nest]:

@@ -1,5 +1,6 @@
 """Fusion: views vanish, elementwise nests move into their reader, and what follows a reduction joins it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torchkiln.backend.graph.buffer import Buffer
@@ -28,16 +29,16 @@ def axis_loops(nest: Nest) -> list[Var | None] | None:
     return found
 
 
-def element_of(producer: Nest, read: Load) -> Expr:
+def _element_of(producer: Nest, read: Load) -> Expr:
     """What an elementwise nest would have stored at the place that `read` names."""
     pairs = zip(axis_loops(producer) or (), read.indices, strict=True)
     return Rewriter({var: index for var, index in pairs if var})(producer.stores[0].value)
 
 
-def inliner(producers: dict[Buffer, Nest]) -> Rewriter:
+def _inliner(producers: dict[Buffer, Nest]) -> Rewriter:
     def inline(expr: Expr) -> Expr:
         return (
-            element_of(producers[expr.buffer], expr)
+            _element_of(producers[expr.buffer], expr)
             if isinstance(expr, Load) and expr.buffer in producers
             else expr
         )
@@ -45,9 +46,18 @@ def inliner(producers: dict[Buffer, Nest]) -> Rewriter:
     return Rewriter(after=inline)
 
 
-def redirect_node_values(program: Program, producers: dict[Buffer, Nest]) -> None:
-    """Update the record of nodes' values after `producers` have been dropped."""
-    inline = inliner(producers)
+def inline_where(program: Program, dissolves: Callable[[Nest], bool]) -> None:
+    """First to last, put each nest that `dissolves` accepts into all of its readers."""
+    gone: dict[Buffer, Nest] = {}
+    kept = []
+    for original in program.nests:
+        nest = original.rewritten(_inliner(gone)) if any(b in gone for b in original.reads) else original
+        if dissolves(nest):
+            gone[nest.writes[0]] = nest
+        else:
+            kept.append(nest)
+    program.nests = kept
+    inline = _inliner(gone)
     for node, value in program.node_values.items():
         program.node_values[node] = replace(value, place=inline(value.place))
 
@@ -62,17 +72,12 @@ def _can_vanish(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
 def fold_views(program: Program) -> None:
     """Transposes, broadcasts, slices and fills become the indices or constants of their readers."""
     writers = writers_of(program.nests)
-    views: dict[Buffer, Nest] = {}
-    kept = []
-    for original in program.nests:
-        nest = original.rewritten(inliner(views)) if any(b in views for b in original.reads) else original
+
+    def is_view(nest: Nest) -> bool:
         value = nest.stores[0].value if nest.is_elementwise else None
-        if isinstance(value, Constant | Load) and not value.children and _can_vanish(nest, writers):
-            views[nest.writes[0]] = nest
-        else:
-            kept.append(nest)
-    program.nests = kept
-    redirect_node_values(program, views)
+        return isinstance(value, Constant | Load) and not value.children and _can_vanish(nest, writers)
+
+    inline_where(program, is_view)
 
 
 def drop_unread(program: Program) -> None:
@@ -98,7 +103,7 @@ def fuse_elementwise(program: Program) -> None:
             reader = nests[min(found)] if len(found) == 1 else None
             if reader and _is_worth_inlining(producer, reader):
                 home = min(found)
-                inline = inliner({producer.writes[0]: producer})
+                inline = _inliner({producer.writes[0]: producer})
                 nests[home] = reader.rewritten(inline, nodes=_joined(producer, reader))
                 nests[position] = None
         for buffer in producer.reads:
