@@ -85,3 +85,17 @@ job_files = sa.Table(
     sa.Column("sha256", sa.ForeignKey("files.sha256", name="job_files_file"), nullable=False),
     sa.Index("job_files_by_file", "sha256"),
 )
+
+# `run_id` is no foreign key: a model goes on serving when the run that proved it is deleted.
+served_models = sa.Table(
+    "served_models",
+    metadata,
+    sa.Column("name", sa.String(128), primary_key=True),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("run_id", sa.String(32), nullable=False),
+    sa.Column("loaded", sa.Boolean, nullable=False),
+    sa.Column("created_at", UtcTime, nullable=False),
+    sa.Column("model_id", sa.ForeignKey("files.sha256", name="served_model_file"), nullable=False),
+    sa.Column("inputs_id", sa.ForeignKey("files.sha256", name="served_inputs_file")),
+    sa.Column("definition", sa.JSON, nullable=False),
+)
