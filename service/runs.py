@@ -104,7 +104,7 @@ class Runs:
                 self._scheduler.cancel(child.id)
         with self._reserve.lent():
             self._store.delete(run_id)
-        if job.model_id and not self._store.first_with_model(RUN, job.model_id):
+        if job.model_id and not self._store.holds(job.model_id):
             self._caches.forget(job.model_id)
         return None
 

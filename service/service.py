@@ -30,6 +30,7 @@ class Service:
     runs: Runs
     lowerings: Lowerings
     scheduler: Scheduler
+    attempts: Attempts
     metrics: Metrics
     protections: Protections
     work: Path
@@ -55,7 +56,8 @@ def open_service(settings: Settings) -> Iterator[Service]:
 
         metrics = Metrics()
         caches = UploadCaches(settings.cache, settings.max_cache_mb * MB)
-        scheduler = Scheduler(Attempts(store, executor, caches, work, settings), metrics)
+        attempts = Attempts(store, executor, caches, work, settings)
+        scheduler = Scheduler(attempts, metrics)
         cleanup.callback(scheduler.stop)
         metrics.running.set_function(lambda: scheduler.counts()[0])
         metrics.queued.set_function(lambda: scheduler.counts()[1])
@@ -66,6 +68,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
             Runs(store, scheduler, caches, settings),
             Lowerings(store, scheduler, settings),
             scheduler,
+            attempts,
             metrics,
             protections,
             work,

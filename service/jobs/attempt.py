@@ -1,5 +1,8 @@
 """One attempt at a job: lay out its folder, execute it, check what it made and store that."""
 
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +11,7 @@ from torchkiln._options import RunOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln.backend.options import PIPELINES
 from torchkiln.service.jobs.cache import UploadCaches
-from torchkiln.service.jobs.executor import Execution, Executor
+from torchkiln.service.jobs.executor import Execution, Executor, Resident
 from torchkiln.service.jobs.folders import job_folder
 from torchkiln.service.jobs.kinds import LOWERING, collect
 from torchkiln.service.jobs.lowering import keep_steps
@@ -29,12 +32,7 @@ class Attempts:
     def make(self, job: Job, execution: Execution) -> Summary | None:
         """Records a success and gives its summary (None: a cancellation came first), or raises."""
         uses = self.store.files_of(job.id)
-        given = {role: self.store.files.path(sha256) for role, sha256 in uses.items()}
-        # A user's own pipeline can put any code in the worker, so that job has no part in the model's cache.
-        cached = job.kind != LOWERING and job.pipeline in PIPELINES
-        with job_folder(self.work, given) as folder:
-            if job.model_id and cached:
-                self.caches.lend(job.model_id, uses.get("inputs"), folder.cache)
+        with self._folder(job, uses) as folder:
             try:
                 self.executor.execute(self._task(job, folder), execution)
             except TorchKilnError as error:
@@ -42,11 +40,25 @@ class Attempts:
                     raise
             summary, made = collect(job, folder.made)
             model_id = job.model_id or made["model"].sha256
-            if cached:
+            if _uses_cache(job):
                 inputs = None if execution.inputs_are_data else uses.get("inputs")
                 self.caches.keep(model_id, inputs, folder.cache)
             won = self.store.finish(job.id, "done", progress=execution.progress, summary=summary, made=made)
         return summary if won else None
+
+    def reside(self, job: Job, uses: Mapping[str, str], execution: Execution) -> Resident:
+        """Starts a worker that stays. `job` need not be stored; `uses` gives each role a stored file."""
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(self._folder(job, uses))
+            return _Housed(self.executor.reside(self._task(job, folder), execution), cleanup.pop_all())
+
+    @contextmanager
+    def _folder(self, job: Job, uses: Mapping[str, str]) -> Iterator[JobFolder]:
+        given = {role: self.store.files.path(sha256) for role, sha256 in uses.items()}
+        with job_folder(self.work, given) as folder:
+            if job.model_id and _uses_cache(job):
+                self.caches.lend(job.model_id, uses.get("inputs"), folder.cache)
+            yield folder
 
     def _task(self, job: Job, folder: JobFolder) -> Task:
         options = job.request.options | {"threads": job.threads}
@@ -62,3 +74,28 @@ class Attempts:
             memory_bytes=int(self.settings.job_memory_mb * MB),
             scratch_bytes=int(self.settings.max_scratch_mb * MB),
         )
+
+
+def _uses_cache(job: Job) -> bool:
+    """A user's own pipeline can put any code in the worker, so that job has no part in the model's cache."""
+    return job.kind != LOWERING and job.pipeline in PIPELINES
+
+
+@dataclass(frozen=True)
+class _Housed:
+    """A resident whose folder goes with it."""
+
+    resident: Resident
+    folder: ExitStack
+
+    @property
+    def channel(self) -> socket.socket:
+        return self.resident.channel
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.resident.memory_bytes
+
+    def stop(self) -> TorchKilnError | None:
+        with self.folder:
+            return self.resident.stop()

@@ -1,5 +1,6 @@
 """The interface between the queue and whatever runs its jobs."""
 
+import socket
 import threading
 import time
 from dataclasses import dataclass, field
@@ -31,6 +32,21 @@ class Interrupted(Exception):
     """The job was cancelled, or the server is stopping."""
 
 
+class Resident(Protocol):
+    """A confined worker that stays, as a served model's does. A job that is timed never pauses it."""
+
+    @property
+    def channel(self) -> socket.socket:
+        """A stream to the worker, which is as little to be trusted as any. It ends when the worker does."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """What the worker used at the last look, beyond the loaded libraries."""
+
+    def stop(self) -> TorchKilnError | None:
+        """Returns once the worker is gone. Gives the reason if it had ended by itself. May be repeated."""
+
+
 class Executor(Protocol):
     def start(self) -> Protections: ...
 
@@ -39,6 +55,9 @@ class Executor(Protocol):
 
         The results are left in `task.folder.made`, unchecked. Raises `TorchKilnError` or `Interrupted`.
         """
+
+    def reside(self, task: Task, execution: Execution) -> Resident:
+        """As `execute`, but only until the worker says that it is ready. Its folder must outlast it."""
 
     def close(self) -> None: ...
 

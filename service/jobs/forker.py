@@ -38,6 +38,10 @@ class Worker:
         except (ValueError, ConnectionError):
             return None
 
+    def hung_up(self) -> bool:
+        """Known sooner than its exit code: whoever reads the end of the channel finds this true."""
+        return any(_hung_up(each) for each in (self.channel, self.control))
+
     def close(self) -> None:
         """The parent kills a worker whose control socket closes."""
         self.channel.close()
@@ -77,11 +81,7 @@ class Forker:
 
     def _listening(self) -> bool:
         """Goes by the socket, which closes well before a large process has finished dying."""
-        if self._parent is None:
-            return False
-        hang_up = select.poll()
-        hang_up.register(self._parent[1], select.POLLHUP)
-        return not hang_up.poll(0)
+        return self._parent is not None and not _hung_up(self._parent[1])
 
     def _restart(self) -> Protections:
         self._kill()
@@ -118,3 +118,11 @@ class Forker:
             requests.close()
             process.kill()
             process.wait()
+
+
+def _hung_up(connection: socket.socket) -> bool:
+    if connection.fileno() < 0:
+        return True
+    hang_up = select.poll()
+    hang_up.register(connection, select.POLLHUP)
+    return bool(hang_up.poll(0))

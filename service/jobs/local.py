@@ -1,13 +1,14 @@
 """The default executor: one confined process on this machine for each job."""
 
 import selectors
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from torchkiln.service.jobs.cores import Cores
-from torchkiln.service.jobs.executor import Execution, Interrupted
+from torchkiln.service.jobs.executor import Execution, Interrupted, Resident
 from torchkiln.service.jobs.forker import Forker, Worker
-from torchkiln.service.jobs.protocol import Task
+from torchkiln.service.jobs.protocol import Done, Ready, Task
+from torchkiln.service.jobs.resident import LocalResident
 from torchkiln.service.jobs.supervisor import Supervisor
 from torchkiln.service.resources import available_resources
 from torchkiln.service.schemas import Protections
@@ -26,15 +27,31 @@ class LocalExecutor:
         return self._forker.start()
 
     def execute(self, task: Task, execution: Execution) -> None:
-        for _ in range(_FORK_ATTEMPTS):
-            with suppress(ChildProcessError), closing(self._forker.fork()) as worker:
-                pid = _await_birth(worker, execution)
-                if pid is not None:
-                    return Supervisor(worker, pid, task, execution, self._cores, self._settings).watch()
-        raise ChildProcessError("the workers' parent process keeps dying; see its output above")
+        worker, supervisor = self._fork(task, execution)
+        with closing(worker):
+            supervisor.watch(Done)
+
+    def reside(self, task: Task, execution: Execution) -> Resident:
+        worker, supervisor = self._fork(task, execution)
+        try:
+            supervisor.watch(Ready)
+        except BaseException:
+            worker.close()
+            raise
+        return LocalResident(worker, supervisor)
 
     def close(self) -> None:
         self._forker.close()
+
+    def _fork(self, task: Task, execution: Execution) -> tuple[Worker, Supervisor]:
+        for _ in range(_FORK_ATTEMPTS):
+            with suppress(ChildProcessError), ExitStack() as unborn:
+                worker = unborn.enter_context(closing(self._forker.fork()))
+                pid = _await_birth(worker, execution)
+                if pid is not None:
+                    unborn.pop_all()
+                    return worker, Supervisor(worker, pid, task, execution, self._cores, self._settings)
+        raise ChildProcessError("the workers' parent process keeps dying; see its output above")
 
 
 def _await_birth(worker: Worker, execution: Execution) -> int | None:

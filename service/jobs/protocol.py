@@ -101,5 +101,11 @@ class Done(_Message):
     type: Literal["done"] = "done"
 
 
-Reply = Confined | StageBegan | Lease | Failed | Exhausted | Done
+class Ready(_Message):
+    """A resident's last message. Once a newline has answered it, the channel is its user's."""
+
+    type: Literal["ready"] = "ready"
+
+
+Reply = Confined | StageBegan | Lease | Failed | Exhausted | Done | Ready
 REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

@@ -1,6 +1,7 @@
 """Watches one worker from birth to death: checks what it says, and holds it to its limits."""
 
 import os
+import select
 import selectors
 import signal
 import socket
@@ -19,6 +20,7 @@ from torchkiln.service.settings import Settings
 from torchkiln.service.store.database import disk_full
 
 _TICK_S = 0.05
+_RESIDENT_TICK_MS = 200  # each look takes the interpreter from requests
 _MAX_MESSAGES = 500
 _MAX_LEASE_S = 60  # in all; after it the job times beside the others, so that it cannot starve them
 _OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "annot allocate memory")
@@ -48,18 +50,41 @@ class Supervisor:
         self._messages = 0
         self._ran_s = 0.0
         self._leased_s = 0.0
-        self._done = False
+        self._last: protocol.Done | protocol.Ready | None = None
+        self.memory_bytes = 0
 
-    def watch(self) -> None:
+    def watch(self, goal: type[protocol.Done | protocol.Ready]) -> None:
+        """Follows the worker up to its last message. It lives on only if that is the `Ready` asked for."""
+        exit_code = None
         with self._cores.shared_with(self._tenant):
             try:
                 self._follow()
             finally:
                 # Only a dead worker's files are safe to read, and its cores safe to lend.
-                self._worker.signal(signal.SIGKILL)
-                exit_code = self._worker.receive_number()
-        if not self._done:
+                if goal is protocol.Done or not isinstance(self._last, goal):
+                    exit_code = self._kill()
+        if self._last is None:
             raise self._death(exit_code)
+        if not isinstance(self._last, goal):
+            raise invalid_reply("it came out of order", self._execution.stage)
+        self._set_paused(False)  # it may have been paused just as it spoke
+        self._grant()
+
+    def guard(self) -> TorchKilnError:
+        """Holds a resident to its limits until it is dead, and gives the reason."""
+        ended = select.poll()
+        ended.register(self._worker.control, select.POLLIN)
+        try:
+            while not ended.poll(_RESIDENT_TICK_MS):
+                self._enforce_use(("write_bytes",))  # wchar would count its replies
+        except TorchKilnError as excess:
+            self._kill()
+            return excess
+        return self._death(self._worker.receive_number())
+
+    def _kill(self) -> int | None:
+        self._worker.signal(signal.SIGKILL)
+        return self._worker.receive_number()
 
     def _follow(self) -> None:
         channel = self._worker.channel
@@ -69,7 +94,7 @@ class Supervisor:
             selector.register(channel, selectors.EVENT_READ)
             selector.register(self._worker.control, selectors.EVENT_READ)
             before = time.monotonic()
-            while not self._done:
+            while self._last is None:
                 ready = [key.fileobj for key, _ in selector.select(_TICK_S)]
                 if self._execution.interrupt.is_set():
                     raise Interrupted
@@ -119,8 +144,8 @@ class Supervisor:
                 )
             case protocol.Exhausted():
                 raise self._exhausted(reply.resource)
-            case protocol.Done():
-                self._done = True
+            case protocol.Done() | protocol.Ready():
+                self._last = reply
 
     def _enforce(self, seconds: float) -> None:
         self._ran_s += 0 if self._tenant.paused else seconds
@@ -129,8 +154,12 @@ class Supervisor:
             self._cores.release(self._tenant)
         if self._ran_s > self._settings.job_timeout_s:
             raise self._over("job_timeout_s", "timeout", "The job timed out")
+        self._enforce_use(("wchar", "write_bytes"))
+
+    def _enforce_use(self, writes: tuple[str, ...]) -> None:
         status = self._counters("status")
-        if _resident_bytes(status) - self._inherited_bytes > self._task.memory_bytes:
+        self.memory_bytes = max(0, _resident_bytes(status) - self._inherited_bytes)
+        if self.memory_bytes > self._task.memory_bytes:
             raise self._exhausted("memory")
         if status.get("Threads", 0) > self._max_threads:
             raise TorchKilnError(
@@ -140,7 +169,7 @@ class Supervisor:
                 hint="The model's own code starts them. Export it with torch.export, which leaves that out.",
             )
         written = self._counters("io")
-        if max(written.get("wchar", 0), written.get("write_bytes", 0)) > self._task.scratch_bytes:
+        if max(written.get(counter, 0) for counter in writes) > self._task.scratch_bytes:
             raise self._exhausted("scratch")
 
     def _counters(self, name: str) -> dict[str, int]:

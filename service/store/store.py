@@ -1,7 +1,7 @@
 """Jobs and the files that they use, kept consistent whenever the process is killed.
 
 A file's row is committed before the file is moved in, and deleted after the file is. So every file on
-disk has a row, and `_free` finds those that a crash left with no user. It never touches a file that
+disk has a row, and `free` finds those that a crash left with no user. It never touches a file that
 this database does not know, so pointing the service at another database loses nothing.
 """
 
@@ -16,7 +16,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.service.schemas import Problem, Progress, Status
 from torchkiln.service.store.files import FileStore, StagedFile
 from torchkiln.service.store.records import Job, Summary
-from torchkiln.service.store.tables import files, job_files, jobs
+from torchkiln.service.store.tables import files, job_files, jobs, metadata
 
 _ACTIVE = jobs.c.status.in_(("queued", "running"))
 
@@ -31,7 +31,13 @@ class Store:
         self._writing = threading.RLock()
         with engine.connect() as connection:
             self.stored_bytes = int(connection.scalar(sa.select(sa.func.sum(files.c.size))) or 0)
-        self._free(None)
+        self.free(None)
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction that no other writer runs beside."""
+        with self._writing, self.engine.begin() as connection:
+            yield connection
 
     def add(self, job: Job, uses: Mapping[str, StagedFile | str]) -> None:
         """`uses` gives each role a new file, or the hash of a stored one."""
@@ -92,7 +98,7 @@ class Store:
             with self.engine.begin() as connection:
                 used = set(connection.scalars(sa.select(job_files.c.sha256).join(jobs).where(family)))
                 connection.execute(jobs.delete().where(family))
-            self._free(used)
+            self.free(used)
 
     def get(self, job_id: str) -> Job | None:
         return next(iter(self._select(jobs.c.id == job_id)), None)
@@ -108,6 +114,10 @@ class Store:
         with self.engine.connect() as connection:
             row = connection.execute(query.order_by(jobs.c.created_at).limit(1)).mappings().first()
         return None if row is None else Job.model_validate(dict(row))
+
+    def holds(self, sha256: str) -> bool:
+        with self.engine.connect() as connection:
+            return bool(connection.scalar(sa.select(sa.exists().where(files.c.sha256 == sha256))))
 
     def files_of(self, job_id: str) -> dict[str, str]:
         """Hashes by role."""
@@ -135,7 +145,7 @@ class Store:
             finally:
                 if staged:
                     with suppress(sa.exc.DBAPIError):  # the next start frees them instead
-                        self._free(staged)
+                        self.free(staged)
 
     def _take_in(self, staged: Mapping[str, StagedFile], needed: set[str]) -> None:
         with self.engine.begin() as connection:
@@ -153,17 +163,21 @@ class Store:
         for file in staged.values():
             self.files.put(file)
 
-    def _free(self, among: Collection[str] | None) -> None:
-        unused: sa.ColumnElement[bool] = ~sa.exists().where(job_files.c.sha256 == files.c.sha256)
+    def free(self, among: Collection[str] | None) -> None:
+        """Removes those of these files, or of all, that no row refers to. Call it after the commit."""
+        keys = (key for table in metadata.tables.values() for key in table.foreign_keys)
+        unused = sa.and_(
+            *(~sa.exists().where(key.parent == files.c.sha256) for key in keys if key.references(files))
+        )
         if among is not None:
             unused &= files.c.sha256.in_(list(among))
-        with self.engine.begin() as connection:
+        with self.writing() as connection:
             rows = connection.execute(files.select().where(unused)).all()
             for row in rows:
                 self.files.remove(row.sha256)
             if rows:
                 connection.execute(files.delete().where(unused))
-        self.stored_bytes -= sum(row.size for row in rows)
+            self.stored_bytes -= sum(row.size for row in rows)
 
 
 def _link(connection: sa.Connection, job_id: str, hashes: Mapping[str, str]) -> None:

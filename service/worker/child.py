@@ -33,6 +33,7 @@ class _Server:
         self._incoming = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
         self._outgoing = open(_CHANNEL, "wb", closefd=False)  # noqa: SIM115
         self.stage = "start"
+        self.resident = False
 
     def receive_task(self) -> protocol.Task:
         return protocol.Task.model_validate_json(self._incoming.readline())
@@ -54,6 +55,12 @@ class _Server:
         finally:
             self.send(protocol.Lease(wanted=False))
 
+    def ready(self) -> int:
+        self.send(protocol.Ready())
+        self.resident = True
+        os.read(_CHANNEL, 1)  # unbuffered, since a request may follow at once
+        return _CHANNEL
+
 
 def work(channel: int, libraries: list[Path], promised: Protections) -> None:
     os.dup2(channel, _CHANNEL)
@@ -64,9 +71,13 @@ def work(channel: int, libraries: list[Path], promised: Protections) -> None:
         _enter(task, libraries, promised)
         server.send(protocol.Confined(inputs_are_data=inputs_are_data(task)))
         TASKS[task.kind](task, server)
-        server.send(protocol.Done())
+        if not server.resident:
+            server.send(protocol.Done())
     except BaseException as error:  # a pickle can raise SystemExit
-        server.send(_exhaustion(error) or _failure(error, server.stage))
+        if server.resident:
+            traceback.print_exception(error)  # the server quotes the end of the log
+        else:
+            server.send(_exhaustion(error) or _failure(error, server.stage))
 
 
 def _enter(task: protocol.Task, libraries: list[Path], promised: Protections) -> None:

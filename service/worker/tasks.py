@@ -20,6 +20,9 @@ class Server(Protocol):
 
     def lease(self) -> AbstractContextManager[None]: ...
 
+    def ready(self) -> int:
+        """Makes the worker a resident. Gives the descriptor of its channel, for `os.read` and `os.write`."""
+
 
 def inputs_are_data(task: Task) -> bool:
     """False if reading the inputs may unpickle, which could put the worker in their author's hands."""
