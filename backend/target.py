@@ -8,6 +8,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.cpu import LEVELS, missing_features
 
 _KIB = 1024
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, origins, structure
 from torchkiln.frontend.assignments import Assignments
 from torchkiln.frontend.program import Origin, Weight
+from torchkiln.frontend.recurrence import not_unrolling
 
 PREFIX = "model"
 CONSTANT_TYPES = (type(None), bool, int, float, str)
@@ -99,7 +100,8 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
         flat = _Flat(traceable, leaves, reports.append)
         try:
-            with contextlib.redirect_stderr(io.StringIO()):  # A failed export prints its whole graph.
+            # A failed export prints its whole graph.
+            with contextlib.redirect_stderr(io.StringIO()), not_unrolling():
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
         except GuardOnDataDependentSymNode as error:
             raise depends_on_data(failing_line(error, "A branch, loop or size")) from error

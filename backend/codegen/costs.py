@@ -2,7 +2,7 @@
 
 from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
 from torchkiln.backend.graph.expr import Apply, Expr, is_float, walk
-from torchkiln.backend.graph.index import ONE, Index, minimum, product, total
+from torchkiln.backend.graph.index import Index, minimum, product, total
 from torchkiln.backend.graph.program import Kernel
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.target import Target
@@ -14,7 +14,7 @@ def operations(kernel: Kernel) -> Index:
     def count(roots: list[Expr]) -> int:
         return sum(isinstance(expr, Apply) and is_float(expr.dtype) for expr in walk(roots))
 
-    return _chunks(kernel) * total(
+    return kernel.rounds * total(
         nest.points
         * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
         for nest in kernel.nests
@@ -28,15 +28,13 @@ def traffic(kernel: Kernel) -> Index:
     for nest in (nest for nest in kernel.nests if not nest.condition):
         for access in nest.accesses:
             if access.buffer.role is not Role.SCRATCH:
-                elements = product(var.extent for var in access.free)
+                elements = product(
+                    var.extent for var in access.free if not (nest.length and var in nest.reduced)
+                )
                 touched.setdefault(access.buffer, []).append(elements * ITEM_BYTES[access.dtype])
     return total(minimum(total(parts), buffer.bytes) for buffer, parts in touched.items())
 
 
 def work(kernel: Kernel, target: Target) -> float:
     """In cycles of one core."""
-    return _chunks(kernel).estimate() * sum(cycles(nest, target) for nest in kernel.nests)
-
-
-def _chunks(kernel: Kernel) -> Index:
-    return kernel.chunk.extent if kernel.chunk else ONE
+    return kernel.rounds.estimate() * sum(cycles(nest, target) for nest in kernel.nests)

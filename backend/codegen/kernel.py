@@ -34,9 +34,10 @@ class KernelCode:
 def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
     buffers: dict[Buffer, Value] = {}
     sizes: dict[Symbol, Value] = {}
+    steps: dict[Symbol, Value] = {}
     outside = Outside(
         lambda buffer: buffers.setdefault(buffer, Value(f"%buffer{len(buffers)}", POINTER)),
-        lambda symbol: sizes.setdefault(symbol, Value(f"%size{len(sizes)}", "i64")),
+        lambda symbol: steps.get(symbol) or sizes.setdefault(symbol, Value(f"%size{len(sizes)}", "i64")),
     )
     writer = Writer()
     evaluator, team = Evaluator(writer, outside), Team(Value("%thread", "i64"), Value("%threads", "i64"))
@@ -51,11 +52,24 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
                 _write_nest(evaluator, nest, None, {chunk: digits[0]}, messages)
 
         for_each_task(evaluator, [chunk.extent], team, write_chunk)
+    elif repeat := kernel.repeat:
+
+        def write_step(step: Value, _: list[Value]) -> list[Value]:
+            steps[repeat.step] = step
+            for nest in kernel.nests:
+                _write_nest(evaluator, nest, team, {}, messages)
+                with writer.when(writer.compare("ne", team.size, writer.constant(1))):
+                    writer.line(f"llvm.call @barrier({_STATUS}, {team.size}) : ({POINTER}, i64) -> ()")
+            return []
+
+        writer.loop(writer.constant(0), evaluator.index(repeat.count), [], write_step)
     else:
         _write_nest(evaluator, kernel.nests[0], team, {}, messages)
+    # Across a barrier, a thread reads what others wrote.
+    private = "" if kernel.repeat else " {llvm.noalias}"
     arguments = [
         f"{team.thread}: i64, {team.size}: i64, {_STATUS}: {POINTER}",
-        *(f"{value}: {POINTER} {{llvm.noalias}}" for value in buffers.values()),
+        *(f"{value}: {POINTER}{private}" for value in buffers.values()),
         *(f"{value}: i64" for value in sizes.values()),
     ]
     header = f"({', '.join(arguments)}) attributes {_ATTRIBUTES} {{"

@@ -91,6 +91,8 @@ def _kept_buffers(program: Program) -> list[Buffer]:
 
 def _kind(kernel: Kernel) -> str:
     kinds = [nest.kind or ("check" if nest.check else "loops") for nest in kernel.nests]
+    if kernel.repeat:
+        return "recurrence"
     if len(kinds) == 1:
         return kinds[0]
     if "winograd" in kinds:

@@ -27,8 +27,8 @@ from torchkiln.backend.graph.program import Nest
 from torchkiln.backend.graph.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.graph.schedule import Tiling
 from torchkiln.backend.schedules.panels import operands
+from torchkiln.backend.target import CACHE_LINE
 
-_CACHE_LINE = 64
 _LARGEST_UNROLLED_EPILOGUE = 8
 SPILL_BYTES = 4096
 SPILL = Value("%spill", POINTER)
@@ -181,8 +181,10 @@ class _Reducer:
             )
         var, *inner = loops
         if inner or unroll == 1:
+            length, zero = self._nest.length, evaluator.writer.constant(0)
+            limits = (zero, evaluator.value(at(self._cells[0][0])(length))) if length else None
             return evaluator.loop(
-                var.extent, lambda n, values: self.loops(inner, outer | {var: n}, values), running
+                var.extent, lambda n, values: self.loops(inner, outer | {var: n}, values), running, limits
             )
 
         def several(n: Index, values: list[Value]) -> list[Value]:
@@ -222,5 +224,5 @@ class _Reducer:
         step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])
         writer = evaluator.writer
         start = writer.offset(following, evaluator.index((self._number * nest.depth + step) * share), "i8")
-        for offset in range(0, share * len(steps), _CACHE_LINE):
+        for offset in range(0, share * len(steps), CACHE_LINE):
             writer.prefetch(writer.offset(start, offset, "i8"))

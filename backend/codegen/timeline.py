@@ -37,7 +37,9 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[Slot]:
     written: dict[Buffer, bool] = {}
     for kernel, size in zip(kernels, sizes, strict=True):
         divisible = all(nest.stores for nest in kernel.nests)
-        shared = threaded and divisible and (size >= _WORTH_SHARING or _is_dynamic(kernel))
+        # What is repeated passes a barrier after each nest.
+        barriers = len(kernel.nests) * kernel.rounds.estimate() if kernel.repeat else 1
+        shared = threaded and divisible and (size >= _WORTH_SHARING * barriers or _is_dynamic(kernel))
         reads, writes = (
             [b for b in group if b.role is not Role.SCRATCH] for group in (kernel.reads, kernel.writes)
         )
@@ -50,12 +52,10 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[Slot]:
         read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
         written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
         parts = min(_MOST_PARTS, int(size / target.cores / _SMALLEST_PART))
-        slots.append(Slot(kernel, shared, epoch, max(1, parts) if shared else 1))
+        slots.append(Slot(kernel, shared, epoch, max(1, parts) if shared and not kernel.repeat else 1))
     return slots
 
 
 def _is_dynamic(kernel: Kernel) -> bool:
-    loops = [var for nest in kernel.nests for var in nest.loops + nest.reduced] + list(
-        filter(None, [kernel.chunk])
-    )
-    return any(var.extent.static is None for var in loops)
+    loops = [var for nest in kernel.nests for var in nest.loops + nest.reduced]
+    return any(var.extent.static is None for var in filter(None, [*loops, kernel.chunk]))

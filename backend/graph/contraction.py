@@ -16,7 +16,7 @@ class Combiner:
 
 
 def combiner_of(nest: Nest) -> Combiner | None:
-    if len(nest.reductions) != 1:
+    if len(nest.reductions) != 1 or nest.length:
         return None
     update = nest.reductions[0].update
     running = accumulator(update.dtype)

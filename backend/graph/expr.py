@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.index import Atom, Index, Var, intern, product
+from torchkiln.backend.graph.index import Atom, Index, Symbol, Var, intern, product
 
 
 class Expr:
@@ -157,11 +158,11 @@ class Rewriter:
 
     def __init__(
         self,
-        variables: Mapping[Var, Index] | None = None,
+        variables: Mapping[Var, Index] | Mapping[Symbol, Index] | None = None,
         before: Callable[[Expr], Expr | None] | None = None,
         after: Callable[[Expr], Expr] | None = None,
     ) -> None:
-        self._variables = variables or {}
+        self._variables: Mapping[Any, Index] = variables or {}
         self._before = before
         self._after = after
         self._done: dict[Expr, Expr] = {}
@@ -185,4 +186,4 @@ class Rewriter:
         if isinstance(atom, Data):
             expr = self(atom.expr)
             return None if expr is atom.expr else as_index(expr)
-        return self._variables.get(atom) if isinstance(atom, Var) else None
+        return self._variables.get(atom)

@@ -56,6 +56,8 @@ class Printer:
         title = "kernel:"
         if kernel.chunk:
             title = f"kernel, for chunk < {_NestPrinter(self, Nest(())).index(kernel.chunk.extent)}:"
+        if kernel.repeat:
+            title = f"kernel, for step < {_NestPrinter(self, Nest(())).index(kernel.repeat.count)} in turn:"
         nests = (*kernel.borders, *kernel.nests)
         lines = [f"  {line}" for nest in nests for line in _NestPrinter(self, nest, chunk).lines()]
         nodes = tuple(dict.fromkeys(node for nest in kernel.nests for node in nest.nodes))
@@ -82,6 +84,9 @@ class _NestPrinter:
 
     def lines(self) -> Iterator[str]:
         nest = self._nest
+        if nest.mark:
+            yield f"// The nests between these two marks run for step < {self.index(nest.mark.count)} in turn"
+            return
         yield f"// {', '.join(nest.nodes) or 'no node'}" + (f" ({nest.kind})" if nest.kind else "")
         yield from map(self._declaration, nest.writes)
         if nest.schedule:
@@ -97,7 +102,10 @@ class _NestPrinter:
         for number, reduction in enumerate(nest.reductions):
             yield from self._statement(f"acc{number} = {self._expr(reduction.initial)}")
         if nest.reductions:
-            yield self._loops(nest.reduced)
+            if nest.length:
+                yield from self._statement(f"for r0 < {self._expr(nest.length)}:")
+            else:
+                yield self._loops(nest.reduced)
             outside = dict(self._named)
             updates = [self._expr(reduction.update) for reduction in nest.reductions]
             names = ", ".join(f"acc{number}" for number in range(len(updates)))

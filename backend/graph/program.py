@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any
 
 from torchkiln.backend.graph.buffer import Buffer
 from torchkiln.backend.graph.expr import Expr, Load, Rewriter, embedded, loads
-from torchkiln.backend.graph.index import ZERO, Index, Symbol, Var, product
+from torchkiln.backend.graph.index import ONE, ZERO, Index, Symbol, Var, product
 from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
 from torchkiln.backend.target import Target
 
@@ -52,13 +53,24 @@ class Call:
     writes: tuple[Buffer, ...]
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """Runs nests in turn, `count` times, while `step` counts. `carried` passes from one step to the next."""
+
+    step: Symbol
+    count: Index
+    carried: tuple[Buffer, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """For each point of `loops`: run the reductions over `reduced`, then make the stores.
 
-    A nest may instead hold one check, made at every point, or one call. `nodes` names the graph nodes
-    that it computes. With a `condition`, it runs only if that holds. Layout may reorder its loops unless
-    `keeps_order` is set. Without a `schedule` it is plain loops.
+    A nest may instead hold one check, made at every point, or one call, or be one of the two `mark`s
+    that enclose what is repeated. `nodes` names the graph nodes that it computes. With a `condition`, it
+    runs only if that holds. With a `length`, its one reduction loop takes that many steps, which may differ
+    from point to point. Layout may reorder its loops unless `keeps_order` is set. Without a `schedule` it
+    is plain loops.
     """
 
     loops: tuple[Var, ...]
@@ -73,6 +85,8 @@ class Nest:
     schedule: Tiling | Sweep | None = None
     kind: str | None = None
     condition: Expr | None = None
+    length: Expr | None = None
+    mark: Repeat | None = None
 
     @cached_property
     def roots(self) -> list[Expr]:
@@ -82,11 +96,8 @@ class Nest:
             roots += [store.value, *embedded(store.place.indices), *([store.guard] if store.guard else [])]
         if self.check:
             roots += [self.check.condition, *self.check.values]
-        return (
-            roots
-            + list(self.call.scalars if self.call else ())
-            + ([self.condition] if self.condition else [])
-        )
+        scalars = self.call.scalars if self.call else ()
+        return [*roots, *scalars, *filter(None, (self.condition, self.length))]
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -98,9 +109,8 @@ class Nest:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        return list(
-            dict.fromkeys([*(load.buffer for load in self.loads), *(self.call.reads if self.call else ())])
-        )
+        whole = self.call.reads if self.call else self.mark.carried if self.mark else ()
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *whole]))
 
     @cached_property
     def writes(self) -> list[Buffer]:
@@ -121,8 +131,8 @@ class Nest:
 
     @property
     def depth(self) -> Index:
-        """The steps of reduction at each point."""
-        return product(var.extent for var in self.reduced)
+        """The steps of reduction at each point, or one where the data decides."""
+        return ONE if self.length else product(var.extent for var in self.reduced)
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Nest:
         def optional(expr: Expr | None) -> Expr | None:
@@ -147,6 +157,7 @@ class Nest:
             ),
             "call": call and replace(call, scalars=tuple(map(rewriter, call.scalars))),
             "condition": optional(self.condition),
+            "length": optional(self.length),
         }
         return replace(self, **(parts | changes))
 
@@ -155,12 +166,19 @@ class Nest:
 class Kernel:
     """One call. With a `chunk`, its nests run one after another on each chunk of their rows.
 
+    With `repeat` they run again and again, and threads meet after each.
     `borders` fill the padding of the buffers that it is the first to write.
     """
 
     nests: tuple[Nest, ...]
     chunk: Var | None = None
     borders: tuple[Nest, ...] = ()
+    repeat: Repeat | None = None
+
+    @property
+    def rounds(self) -> Index:
+        """How often each nest runs."""
+        return self.chunk.extent if self.chunk else self.repeat.count if self.repeat else ONE
 
     @property
     def reads(self) -> list[Buffer]:
@@ -200,6 +218,11 @@ def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ..
     """Loops for the axes longer than one, and the index along every axis."""
     variables = [None if size == 1 else Var(size) for size in shape]
     return tuple(filter(None, variables)), tuple(var.index if var else ZERO for var in variables)
+
+
+def sections_of(nests: Iterable[Nest]) -> list[int]:
+    """For each nest, the marks up to it. Work must not move from one section to another."""
+    return list(itertools.accumulate(int(nest.mark is not None) for nest in nests))
 
 
 def readers_of(nests: Iterable[Nest]) -> defaultdict[Buffer, list[Nest]]:

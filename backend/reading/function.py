@@ -9,6 +9,7 @@ from torchkiln.backend.graph.index import Index, Symbol
 from torchkiln.backend.graph.program import Check, Nest, NodeValue, Program, loops_over
 from torchkiln.backend.reading.generic import read_generic, read_scalar_or_element
 from torchkiln.backend.reading.outline import outline
+from torchkiln.backend.reading.recurrence import is_recurrence, read_recurrence
 from torchkiln.backend.reading.state import Reading
 from torchkiln.backend.reading.tensors import TENSOR_READERS
 from torchkiln.backend.reading.values import NotANest, Unplannable, View
@@ -70,6 +71,8 @@ def _read_operation(reading: Reading, op: ir.OpView) -> None:
     name = op.operation.name
     if name == "linalg.generic":
         reading.views.update(zip(op.results, read_generic(reading, op), strict=True))
+    elif is_recurrence(op):
+        read_recurrence(reading, op, _read_operation)
     elif mlir.is_check(op):
         _read_check(reading, op)
     elif name in TENSOR_READERS and isinstance(op.result.type, ir.RankedTensorType):

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -13,11 +14,12 @@ from torchkiln.backend.graph.expr import (
     Expr,
     accumulator,
     as_index,
+    constant,
     index_value,
     load,
     walk,
 )
-from torchkiln.backend.graph.index import ONE, Index, Var, maximum, minimum, product
+from torchkiln.backend.graph.index import ONE, Index, Symbol, Var, maximum, minimum, product
 from torchkiln.backend.graph.program import Check, Nest, Reduction, Store, loops_over
 from torchkiln.backend.reading.scalars import affine_index, read_scalar
 from torchkiln.backend.reading.state import Reading
@@ -44,7 +46,8 @@ def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
     initials = arguments[first_output:]
     if reduced:
         arguments[first_output:] = [accumulator(value.dtype, number) for number, value in enumerate(initials)]
-    values = _read_body(reading, op.region.blocks[0], arguments, indices, variables)
+    body = _Body(reading, indices, variables, may_loop=not reduced)
+    values = body.read(op.region.blocks[0], arguments)
 
     buffers = [Buffer(reading.views[output].dtype, reading.views[output].shape) for output in op.outputs]
     targets = [load(buffer, *place) for buffer, place in zip(buffers, places[first_output:], strict=True)]
@@ -53,6 +56,9 @@ def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
         reading.add(
             Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=reading.nodes)
         )
+    elif inner := body.inner:
+        stores = tuple(map(Store, targets, values))
+        reading.add(replace(inner, loops=loops, stores=stores, nodes=reading.nodes))
     else:
         for target, value in zip(targets, values, strict=True):
             reading.add(Nest(loops, (Store(target, value),), nodes=reading.nodes))
@@ -101,31 +107,63 @@ def _element(reading: Reading, operand: ir.Value, place: Sequence[Index], variab
     return view.at(place)
 
 
-def _read_body(
-    reading: Reading,
-    body: ir.Block,
-    arguments: Sequence[Expr],
-    indices: Sequence[Index],
-    variables: Sequence[Var],
-) -> list[Expr]:
-    scalars = ChainMap(dict(zip(body.arguments, arguments, strict=True)), reading.scalars)
-    *operations, end = body.operations
-    if len(operations) > _LONGEST_BODY:
-        raise NotANest("a very long body")
-    checks = []
-    for op in operations:
-        if op.operation.name == "linalg.index":
-            scalars[op.result] = index_value(indices[op.dim.value])
-        elif mlir.is_check(op) and len(op.operands) == 3:
-            condition, first, second = (scalars[operand] for operand in op.operands)
-            if any(isinstance(expr, Accumulator) for expr in walk((condition, first, second))):
-                raise NotANest("a check on a running value")
-            checks.append(Check(condition, (first, second), mlir.check_message(op)))
-        else:
-            value = read_scalar_or_element(reading, op, scalars)
-            scalars[op.result] = value
-    # A check gets a nest of its own, which leaves the arithmetic free to be fused and vectorised.
-    for check in checks:
-        used = check.condition.free.union(*(value.free for value in check.values))
-        reading.add(Nest(tuple(var for var in variables if var in used), check=check, nodes=reading.nodes))
-    return [scalars[operand] for operand in end.operands]
+class _Body:
+    """Reads a body. `inner` is the reduction that a loop in it makes, if it has one."""
+
+    def __init__(
+        self, reading: Reading, indices: Sequence[Index], variables: Sequence[Var], may_loop: bool
+    ) -> None:
+        self._reading = reading
+        self._indices = indices
+        self._variables = variables
+        self._may_loop = may_loop
+        self._scalars: ChainMap[ir.Value, Expr] = ChainMap({}, reading.scalars)
+        self._checks: list[Check] = []
+        self.inner: Nest | None = None
+
+    def read(self, body: ir.Block, arguments: Sequence[Expr]) -> list[Expr]:
+        values = self._block(body, arguments)
+        # A check gets a nest of its own, which leaves the arithmetic free to be fused and vectorised.
+        checks = [Nest((), check=check, nodes=self._reading.nodes) for check in self._checks]
+        used = [frozenset().union(*(root.free for root in nest.roots)) for nest in checks]
+        is_running = any(isinstance(expr, Accumulator) for nest in checks for expr in walk(nest.roots))
+        if is_running or not all(free <= set(self._variables) for free in used):
+            raise NotANest("a check on a running value")
+        for nest, free in zip(checks, used, strict=True):
+            self._reading.add(replace(nest, loops=tuple(var for var in self._variables if var in free)))
+        return values
+
+    def _block(self, block: ir.Block, arguments: Sequence[Expr]) -> list[Expr]:
+        scalars = self._scalars
+        scalars.update(zip(block.arguments, arguments, strict=True))
+        *operations, end = block.operations
+        if len(operations) > _LONGEST_BODY:
+            raise NotANest("a very long body")
+        for op in operations:
+            if op.operation.name == "linalg.index":
+                scalars[op.result] = index_value(self._indices[op.dim.value])
+            elif op.operation.name == "scf.for" and self._may_loop:
+                self._loop(op)
+            elif mlir.is_check(op) and len(op.operands) == 3:
+                condition, first, second = (scalars[operand] for operand in op.operands)
+                self._checks.append(Check(condition, (first, second), mlir.check_message(op)))
+            else:
+                value = read_scalar_or_element(self._reading, op, scalars)
+                scalars[op.result] = value
+        return [scalars[operand] for operand in end.operands]
+
+    def _loop(self, op: ir.OpView) -> None:
+        if not op.results or any(operand not in self._scalars for operand in op.operands):
+            raise NotANest("a loop over tensors")
+        start, stop, stride, *initials = (self._scalars[operand] for operand in op.operands)
+        if stride is not constant("i64", 1):
+            raise NotANest("a loop that skips")
+        self._may_loop, checks = False, len(self._checks)
+        step = Var(Symbol("length").index)
+        running = [accumulator(value.dtype, number) for number, value in enumerate(initials)]
+        updates = self._block(op.region.blocks[0], [index_value(as_index(start) + step.index), *running])
+        if len(self._checks) > checks:
+            raise NotANest("a check in a loop that may not run")
+        length = index_value(as_index(stop) - as_index(start))
+        self.inner = Nest((), (), (step,), tuple(map(Reduction, initials, updates)), length=length)
+        self._scalars.update(zip(op.results, running, strict=True))

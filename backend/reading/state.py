@@ -14,14 +14,19 @@ from torchkiln.backend.reading.values import Unplannable, View
 
 @dataclass
 class Reading:
-    """`literals` and `outlined` hold what stays MLIR: constants, and functions in plain loops."""
+    """`literals` and `outlined` hold what stays MLIR: constants, and functions in plain loops.
+
+    `assembled` gives the buffer behind each result of a tensor.insert_slice.
+    """
 
     program: Program
     outlined: ir.Module
     literals: list[ir.Attribute] = field(default_factory=list)
     views: dict[ir.Value, View] = field(default_factory=dict)
     scalars: dict[ir.Value, Expr] = field(default_factory=dict)
+    assembled: dict[ir.Value, Buffer] = field(default_factory=dict)
     nodes: tuple[str, ...] = ()
+    is_repeated: bool = False
 
     def mixed(self, static: Iterable[int], dynamic: Iterable[ir.Value]) -> tuple[Index, ...]:
         """MLIR lists static numbers with a marker in the place of each dynamic one."""

@@ -134,9 +134,20 @@ def _extract_slice(reading: Reading, op: ir.OpView) -> View:
 
 
 def _insert_slice(reading: Reading, op: ir.OpView) -> View:
-    whole = reading.views[op.dest]
-    offsets, sizes, steps = _slice_of(reading, op, whole)
-    buffer = reading.copy(whole, Buffer(whole.dtype, whole.shape))
+    """TOSA concatenates by a chain of these, which can all write to one buffer."""
+    whole, source = reading.views[op.dest], op.dest.owner
+    buffer = reading.assembled.get(op.dest) if len(list(op.dest.uses)) == 1 else None
+    if buffer is None or source.operation.parent != op.operation.parent:
+        buffer = Buffer(whole.dtype, whole.shape)
+        if not isinstance(op.dest, ir.OpResult) or source.operation.name != "tensor.empty":
+            reading.copy(whole, buffer)
+    reading.assembled[op.result] = buffer
+    return write_slice(reading, op, buffer)
+
+
+def write_slice(reading: Reading, op: ir.OpView, buffer: Buffer) -> View:
+    """Do a tensor.insert_slice in place."""
+    offsets, sizes, steps = _slice_of(reading, op, View.of(buffer))
     return View.of(reading.copy(_reshaped(reading, reading.views[op.source], sizes), buffer, offsets, steps))
 
 

@@ -49,7 +49,18 @@ class _Chain:
 
 def one_kernel_each(program: Program) -> None:
     program.prepare_kernels = [Kernel((nest,)) for nest in program.prepare]
-    program.kernels = [Kernel((nest,)) for nest in program.nests]
+    pending, program.kernels = deque(program.nests), []
+    while pending:
+        program.kernels.append(_first_alone(pending))
+
+
+def _first_alone(pending: deque[Nest]) -> Kernel:
+    """Take the first nest off, or all that its mark repeats."""
+    first = pending.popleft()
+    if first.mark is None:
+        return Kernel((first,))
+    body = tuple(itertools.takewhile(lambda nest: nest.mark is None, iter(pending.popleft, None)))
+    return Kernel(body, repeat=first.mark)
 
 
 def fuse_chunks(program: Program) -> None:
@@ -65,7 +76,7 @@ def fuse_chunks(program: Program) -> None:
                 break
         chain, passed = max(options, key=lambda option: option[0].gain, default=(None, []))
         if chain is None or chain.gain <= 0:
-            program.kernels.append(Kernel((pending.popleft(),)))
+            program.kernels.append(_first_alone(pending))
             continue
         # What was passed over needs nothing from the chain, so it can run first.
         program.kernels += [*(Kernel((nest,)) for nest in passed), _chunked(chain, readers)]
@@ -78,6 +89,8 @@ def _chains(nests: Iterable[Nest], writers: dict[Buffer, list[Nest]]) -> Iterato
     members: list[Nest] = []
     passed: list[Nest] = []
     for nest in itertools.islice(nests, _LOOKAHEAD):
+        if nest.mark:
+            return
         written = {buffer for member in members for buffer in member.writes}
         if members and written.isdisjoint(nest.reads + nest.writes):
             passed.append(nest)

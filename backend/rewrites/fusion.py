@@ -7,7 +7,7 @@ from torchkiln.backend.graph.buffer import Buffer
 from torchkiln.backend.graph.expr import Constant, Expr, Load, Rewriter, loads, walk
 from torchkiln.backend.graph.index import ONE, Index, Var, flatten, product, total, unflatten
 from torchkiln.backend.graph.loops import digits, split_divisions
-from torchkiln.backend.graph.program import Nest, Program, readers_of, writers_of
+from torchkiln.backend.graph.program import Nest, Program, readers_of, sections_of, writers_of
 
 # Past this many operations a fused body costs more to compile than it saves.
 _LARGEST_BODY = 160
@@ -85,7 +85,7 @@ def drop_unread(program: Program) -> None:
     kept = []
     for nest in reversed(program.nests):
         stores = tuple(store for store in nest.stores if store.place.buffer in needed)
-        if stores or nest.check or nest.call:
+        if stores or nest.check or nest.call or nest.mark:
             kept.append(nest if len(stores) == len(nest.stores) else replace(nest, stores=stores))
             needed.update(kept[-1].reads, kept[-1].writes)
     program.nests = kept[::-1]
@@ -94,14 +94,14 @@ def drop_unread(program: Program) -> None:
 def fuse_elementwise(program: Program) -> None:
     """Last to first, so that a value read twice along one chain has a single reader when its turn comes."""
     nests: list[Nest | None] = list(program.nests)
-    writers = writers_of(program.nests)
+    writers, sections = writers_of(program.nests), sections_of(program.nests)
     readers: dict[Buffer, set[int]] = {}
     for position in reversed(range(len(nests))):
         producer, home = program.nests[position], position
         if producer.is_elementwise and _can_vanish(producer, writers):
             found = readers.get(producer.writes[0], set())
             reader = nests[min(found)] if len(found) == 1 else None
-            if reader and _is_worth_inlining(producer, reader):
+            if reader and sections[min(found)] == sections[position] and _is_worth_inlining(producer, reader):
                 home = min(found)
                 inline = _inliner({producer.writes[0]: producer})
                 nests[home] = reader.rewritten(inline, nodes=_joined(producer, reader))
@@ -129,7 +129,9 @@ def fuse_epilogues(program: Program) -> None:
     nests: list[Nest | None] = list(program.nests)
     roots: dict[Buffer, int] = {}
     for position, nest in enumerate(program.nests):
-        if nest.reductions and _can_vanish(nest, writers) and len(readers[nest.writes[0]]) == 1:
+        if nest.mark:
+            roots.clear()
+        elif nest.reductions and _can_vanish(nest, writers) and len(readers[nest.writes[0]]) == 1:
             roots[nest.writes[0]] = position
         elif nest.is_elementwise:
             fusible = [b for b in nest.reads if b in roots and b.fixed == nest.writes[0].fixed]

@@ -12,16 +12,16 @@ from torchkiln.backend.graph.program import Kernel, Nest, Program
 from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
 from torchkiln.backend.graph.windows import is_window, slides
 from torchkiln.backend.schedules.panels import lanes_for, most_rows, operands, row_loops, tile_cycles
-from torchkiln.backend.target import Target
+from torchkiln.backend.target import CACHE_LINE, Target
 
 # With this many tasks for each core, an uneven split costs little.
 _TASKS_PER_CORE = 12
 _PARTIAL_SUMS = 4
+_GATHERED_SUMS = 8
 _LARGEST_SQUARE = 8
 _TRANSPOSED_TILES = 8
 _TRANSPOSED_PANELS = 4
 _WINDOW_SUMS = 8
-_CACHE_LINE = 64
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_ROW = 11
 _CONTRACTION_UNROLL = 2
@@ -41,7 +41,8 @@ def vectorise(program: Program) -> None:
 
 
 def _scheduled(nest: Nest, target: Target, tasks: int) -> Nest:
-    if nest.stores:
+    # The lanes of a vector must all take the same number of steps.
+    if nest.stores and not (nest.length and nest.length.free & set(nest.loops[-1:])):
         for kind, schedule in SCHEDULES:
             if found := schedule(nest, target, tasks):
                 return replace(nest, schedule=found, kind=nest.kind or kind)
@@ -127,7 +128,7 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     lanes = lanes_for(last.extent, nest.reductions[0].update.dtype, target)
     # A whole cache line at a time, unless a long row of weights needs the registers.
     is_wide = nest.reduced[-1].extent.estimate() <= 3 and (last.extent.static or 0) >= 2 * lanes
-    panel = Panel(lanes, 2 if is_wide and target.vector_bytes < _CACHE_LINE else 1)
+    panel = Panel(lanes, 2 if is_wide and target.vector_bytes < CACHE_LINE else 1)
     count = max(1, row.extent.estimate())
     rows = math.ceil(count / math.ceil(count * panel.vectors / _WINDOW_SUMS))
     outer = nest.points.estimate() // max(1, rows * nest.loops[-1].extent.estimate())
@@ -140,7 +141,8 @@ def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     if not nest.reductions:
         return None
     # What runs only on a condition is rare, so its code is kept short.
-    vectors = 1 if nest.condition else max(1, _PARTIAL_SUMS // len(nest.reductions))
+    sums = _GATHERED_SUMS if nest.length else _PARTIAL_SUMS
+    vectors = 1 if nest.condition else max(1, sums // len(nest.reductions))
     return _along_last_loop(nest, target, tasks, vectors)
 
 

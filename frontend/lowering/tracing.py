@@ -193,6 +193,6 @@ class _Recorder(TorchDispatchMode):
             raise Unsupported("a size or a number in it depends on the data")
         returned = self._infer(op, args, kwargs)
         tensors = [leaf for leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
-        if tensors:
+        if tensors or op.overloadpacket is aten._assert_async:
             self.steps.append(Step(op, named, tuple(self.define(tensor) for tensor in tensors)))
         return returned

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchkiln.frontend.lowering.decompositions import (
     activations,
+    bags,
     convolution,
     indexing,
     normalisation,
@@ -20,6 +21,7 @@ from torchkiln.frontend.lowering.decompositions import (
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **activations.DECOMPOSITIONS,
+    **bags.DECOMPOSITIONS,
     **convolution.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **normalisation.DECOMPOSITIONS,

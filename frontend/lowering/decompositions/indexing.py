@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkiln.frontend.lowering.decompositions.precision import in_float32
 from torchkiln.frontend.lowering.scalars import highest, lowest
-from torchkiln.frontend.lowering.steps import Unsupported
 
 aten = torch.ops.aten
 
@@ -103,38 +101,6 @@ def _median(x: Tensor, axis: int, keep: bool) -> list[Tensor]:
     return _ranked(x, axis, torch.where(numbers < length, numbers, (length - 1) // 2), keep)
 
 
-@in_float32
-def _embedding_bag(
-    table: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    _: bool,
-    mode: int,
-    __: bool,
-    weights: Tensor | None,
-    last_offset: bool,
-    padding: int | None = None,
-) -> tuple[Tensor, None, None, None]:
-    """Each id's row is scattered into its bag. One more bag takes the rows that are to be left out."""
-    if ids.dim() != 1:
-        raise Unsupported("its indices are not one-dimensional")
-    bags = offsets.shape[0] - last_offset
-    bag = torch.searchsorted(offsets, torch.arange(ids.shape[0]), right=True) - 1
-    if padding is not None:
-        bag = torch.where(ids == padding, bags, bag)
-    rows = torch.embedding(table, ids)
-    rows = rows if weights is None else rows * weights.unsqueeze(1)
-    reduce = ("sum", "mean", "amax")[mode]
-    totals = table.new_zeros(bags + 1, table.shape[1])
-    totals = totals.scatter_reduce(0, _spread(bag, 0, rows), rows, reduce, include_self=mode == 0)
-    return totals[:bags], None, None, None
-
-
-def _padded_embedding_bag(table: Tensor, *args: Any) -> Any:
-    *others, padding = args
-    return _embedding_bag(table, *others, None if padding is None else padding % table.shape[0])
-
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.index_put: _masked_put,
     aten.masked_scatter: _masked_scatter,
@@ -151,7 +117,4 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.kthvalue.default: _kth_value,
     aten.median.dim: _median,
     aten.median.default: lambda x: _median(x.flatten(), 0, False)[0],
-    aten.embedding_bag.default: _embedding_bag,
-    aten.embedding_bag.padding_idx: _padded_embedding_bag,
-    **dict.fromkeys((aten._embedding_bag, aten._embedding_bag_forward_only), _embedding_bag),
 }

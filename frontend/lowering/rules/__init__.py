@@ -19,10 +19,12 @@ from torchkiln.frontend.lowering.rules import (
     pointwise,
     pooling,
     randomness,
+    recurrent,
     reductions,
     resizing,
     scans,
     scatters,
+    segments,
     views,
 )
 from torchkiln.frontend.lowering.steps import Step, Unsupported, leaves, unbind
@@ -37,10 +39,12 @@ RULES: dict[Any, Callable[..., Any]] = {
     **pointwise.RULES,
     **pooling.RULES,
     **randomness.RULES,
+    **recurrent.RULES,
     **reductions.RULES,
     **resizing.RULES,
     **scans.RULES,
     **scatters.RULES,
+    **segments.RULES,
     **views.RULES,
 }
 

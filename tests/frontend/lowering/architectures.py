@@ -1,5 +1,7 @@
 """Well-known architectures at tiny sizes: `model, inputs = build(name)`."""
 
+import itertools
+
 import torch
 import transformers
 from torch import nn
@@ -21,52 +23,84 @@ def library_model(kind, inputs, **config):
 class CachedLlama(nn.Module):
     """One decoding step, with grouped-query attention and a gated feed-forward layer."""
 
-    def __init__(self):
+    def __init__(self, **config):
         super().__init__()
-        self.model = transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(**LAYER, vocab_size=50, num_key_value_heads=1)
-        )
+        self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
 
     def forward(self, ids, keys, values):
         cache = transformers.DynamicCache()
-        cache.update(keys, values, 0)
-        return self.model(ids, past_key_values=cache).logits, cache.layers[0].keys, cache.layers[0].values
+        for layer, pair in enumerate(zip(keys, values, strict=True)):
+            cache.update(*pair, layer)
+        logits = self.model(ids, past_key_values=cache).logits
+        return logits, [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
+
+
+def convolutions(inputs, outputs):
+    return nn.Sequential(
+        *(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.SiLU()),
+        *(nn.Conv2d(outputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()),
+    )
 
 
 class UNet(nn.Module):
-    def __init__(self):
+    """Goes up by transposed convolution and by bilinear interpolation in turn."""
+
+    def __init__(self, widths):
         super().__init__()
-        self.down = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.SiLU())
-        self.bottom = nn.Sequential(
-            nn.MaxPool2d(2), nn.Conv2d(4, 8, 3, padding=1), nn.ConvTranspose2d(8, 4, 2, 2)
+        self.down = nn.ModuleList(map(convolutions, [3, *widths], widths))
+        self.up = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(wide, narrow, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+            if level % 2
+            else nn.ConvTranspose2d(wide, narrow, 2, 2)
+            for level, (narrow, wide) in enumerate(itertools.pairwise(widths))
         )
-        self.head = nn.Sequential(nn.Conv2d(8, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+        self.merge = nn.ModuleList(convolutions(2 * width, width) for width in widths[:-1])
+        self.head = nn.Conv2d(widths[0], 2, 1)
 
     def forward(self, image):
-        skip = self.down(image)
-        return self.head(torch.cat([skip, self.bottom(skip)], 1))
+        skips = [self.down[0](image)]
+        for down in self.down[1:]:
+            skips.append(down(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, merge in zip(reversed(self.up), reversed(self.merge), strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], 1))
+        return self.head(x)
 
 
 class Tagger(nn.Module):
-    def __init__(self):
+    def __init__(self, words, width, hidden, layers):
         super().__init__()
-        self.embed, self.tags = nn.Embedding(50, 8), nn.Linear(12, 5)
-        self.lstm = nn.LSTM(8, 6, batch_first=True, bidirectional=True)
+        self.embed, self.tags = nn.Embedding(words, width), nn.Linear(2 * hidden, 17)
+        self.lstm = nn.LSTM(width, hidden, layers, batch_first=True, bidirectional=True)
 
     def forward(self, ids):
         return self.tags(self.lstm(self.embed(ids))[0]).log_softmax(-1)
 
 
-class Recommender(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.history, self.tags = nn.EmbeddingBag(50, 8), nn.EmbeddingBag(50, 8, mode="sum")
-        self.score = nn.Linear(3, 1)
+def perceptron(*widths):
+    return nn.Sequential(
+        *(part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU()))
+    )
 
-    def forward(self, history, offsets, tags, dense):
-        features = torch.stack([self.history(history, offsets), self.tags(tags), dense], 1)
-        rows, columns = torch.tril_indices(3, 3, -1)
-        return self.score((features @ features.mT)[:, rows, columns]).sigmoid()
+
+class Recommender(nn.Module):
+    """Scores the pairwise products of pooled embeddings. `tags` has bags of one size, the histories any."""
+
+    def __init__(self, tables, items, width):
+        super().__init__()
+        self.histories = nn.ModuleList(nn.EmbeddingBag(items, width) for _ in range(tables - 1))
+        self.tags = nn.EmbeddingBag(items, width, mode="sum")
+        self.bottom = perceptron(13, 8 * width, 4 * width, width)
+        self.top = perceptron(width + tables * (tables + 1) // 2, 8 * width, 4 * width)
+        self.score = nn.Linear(4 * width, 1)
+
+    def forward(self, histories, offsets, tags, dense):
+        bags = [table(ids, offsets) for table, ids in zip(self.histories, histories, strict=True)]
+        dense = self.bottom(dense)
+        features = torch.stack([*bags, self.tags(tags), dense], 1)
+        rows, columns = torch.tril_indices(len(bags) + 2, len(bags) + 2, -1)
+        pairs = (features @ features.mT)[:, rows, columns]
+        return self.score(self.top(torch.cat([dense, pairs], 1))).sigmoid()
 
 
 ARCHITECTURES = {
@@ -125,20 +159,24 @@ ARCHITECTURES = {
         **{"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2},
     ),
     "llama": lambda: (
-        CachedLlama(),
-        {"ids": IDS[:, :2], "keys": randn(2, 1, 5, 8), "values": -randn(2, 1, 5, 8)},
+        CachedLlama(**LAYER, vocab_size=50, num_key_value_heads=1),
+        {"ids": IDS[:, :2], "keys": [randn(2, 1, 5, 8)], "values": [-randn(2, 1, 5, 8)]},
     ),
-    "unet": lambda: (UNet(), {"image": PIXELS}),
-    "tagger": lambda: (Tagger(), {"ids": IDS[:, :4]}),
+    "unet": lambda: (UNet([4, 8, 8]), {"image": PIXELS}),
+    "tagger": lambda: (Tagger(50, 8, 6, 1), {"ids": IDS[:, :4]}),
     "recommender": lambda: (
-        Recommender(),
-        {"history": IDS[0].clone(), "offsets": torch.tensor([0, 3]), "tags": IDS, "dense": randn(2, 8)},
+        Recommender(2, 50, 8),
+        {"histories": [IDS[0].clone()], "offsets": torch.tensor([0, 3]), "tags": IDS, "dense": randn(2, 13)},
     ),
 }
 
 
-def build(name):
+def seeded(builder):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model, inputs = ARCHITECTURES[name]()
+        model, inputs = builder()
     return model.eval().requires_grad_(False), inputs
+
+
+def build(name):
+    return seeded(ARCHITECTURES[name])
