@@ -7,15 +7,18 @@ from torchkiln._errors import TorchKilnError
 
 if TYPE_CHECKING:
     from torchkiln._api import compare, compile, diagnose
+    from torchkiln._client.client import Client
 
-__all__ = ["TorchKilnError", "compare", "compile", "diagnose"]
+__all__ = ["Client", "TorchKilnError", "compare", "compile", "diagnose"]
+
+_MODULES = {"Client": "_client.client"}
 
 
 def __getattr__(name: str) -> object:
-    """The functions load on first use, because they import torch and that takes seconds."""
+    """Each name loads on first use. Most import torch, which takes seconds; the others must work without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("torchkiln._api"), name)
+    return getattr(importlib.import_module(f"torchkiln.{_MODULES.get(name, '_api')}"), name)
 
 
 def __dir__() -> list[str]:

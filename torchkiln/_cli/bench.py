@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torchkiln._bench.catalogue import EAGER, MODELS, OURS, PEER_PACKAGES, STANDARD_MODELS, installed_peers
 from torchkiln._bench.results import ModelResult, Results, SideResult, geometric_mean
-from torchkiln._cli.job import writing
 from torchkiln._cli.report_view import show_profile
 from torchkiln._cli.terminal import milliseconds, say, show_table, stages
 from torchkiln._errors import TorchKilnError
+from torchkiln._files import writing
 
 _PACKAGES = ("torchkiln", "torch", "torch-mlir", "transformers", "onnxruntime", "openvino")
 

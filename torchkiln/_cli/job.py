@@ -1,9 +1,6 @@
 """What `run` and `diagnose` do alike with their arguments."""
 
 import argparse
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import TRIAL_KINDS, RunOptions, parse_options
@@ -23,11 +20,3 @@ def check_files(arguments: argparse.Namespace) -> None:
         if path is not None and not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"
             raise TorchKilnError(f"The {role} file {path} {problem}.", code="missing_file")
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TorchKilnError(f"{path} cannot be written: {error.strerror}.", code="unwritable_file") from None

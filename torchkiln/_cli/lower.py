@@ -9,9 +9,9 @@ import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from torchkiln._cli.job import writing
 from torchkiln._cli.terminal import milliseconds, printable, say, show_table
 from torchkiln._errors import TorchKilnError
+from torchkiln._files import writing
 from torchkiln._options import parse_into
 from torchkiln._workbench.journal import DOING, RESULT, TRACE, Trace, after_crash
 from torchkiln._workbench.options import STAGES, LoweringOptions

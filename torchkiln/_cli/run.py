@@ -6,15 +6,15 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torchkiln._cache_dir import default_cache_dir
-from torchkiln._cli.job import check_files, options_from, writing
+from torchkiln._cli.job import check_files, options_from
 from torchkiln._cli.report_view import show_report
-from torchkiln._cli.terminal import say, stages
+from torchkiln._cli.terminal import Stages, say, stages
 from torchkiln._errors import TorchKilnError
+from torchkiln._files import writing
 from torchkiln._options import RunOptions
 from torchkiln._report import Report
 
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
     return EXIT_CODES[report.parity.verdict]
 
 
-def _here(arguments: argparse.Namespace, options: RunOptions, begin: Callable[[str], None]) -> dict[str, Any]:
+def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> dict[str, Any]:
     begin("start")
     from torchkiln._npz import safetensors_to_npz
     from torchkiln._run import run_files
@@ -58,13 +58,18 @@ def _here(arguments: argparse.Namespace, options: RunOptions, begin: Callable[[s
     return {"status": "done", **result.report.model_dump(mode="json")}
 
 
-def _on_server(
-    arguments: argparse.Namespace, options: RunOptions, begin: Callable[[str], None]
-) -> dict[str, Any]:
-    from torchkiln._cli.remote import Server
+def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> dict[str, Any]:
+    from torchkiln._client.client import Client
 
-    with Server(arguments.server) as server:
-        reply = server.run(arguments.model, arguments.inputs, options, begin)
+    begin("upload")
+    with Client(arguments.server) as client:
+        run = client.run(
+            arguments.model,
+            arguments.inputs,
+            on_upload=begin.upload,
+            on_stage=begin,
+            **options.model_dump(exclude_unset=True),
+        )
         if arguments.outputs:
-            server.save_outputs(reply["id"], arguments.outputs)
-    return reply
+            client.save_outputs(run.id, arguments.outputs)
+    return run.model_dump(mode="json")

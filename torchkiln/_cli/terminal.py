@@ -4,10 +4,11 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
+from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
@@ -41,22 +42,31 @@ def show_table(headers: list[str], rows: list[list[str]]) -> None:
     console().print(table)
 
 
+class Stages:
+    """Call it as each stage begins. Standard error gets a line for each, with its time."""
+
+    def __init__(self, spinner: Status) -> None:
+        self._spinner = spinner
+        self._current, self._started = "", 0.0
+
+    def __call__(self, stage: str) -> None:
+        if stage == self._current:
+            return
+        if self._current:
+            seconds = time.perf_counter() - self._started
+            self._spinner.console.print(f"{printable(self._current):<24} {seconds:6.2f} s", style="dim")
+        self._current, self._started = stage, time.perf_counter()
+        self._spinner.update(Text(printable(stage)))
+
+    def upload(self, sent: int, total: int) -> None:
+        self("upload")
+        self._spinner.update(Text(f"upload {sent / 2**20:,.1f} of {total / 2**20:,.1f} MB"))
+
+
 @contextlib.contextmanager
-def stages() -> Iterator[Callable[[str], None]]:
-    """Call the result as each stage begins. Standard error gets a line for each, with its time."""
-    errors = console(stderr=True)
-    current, started = "", 0.0
-    with errors.status("") as spinner:
-
-        def begin(stage: str) -> None:
-            nonlocal current, started
-            if stage == current:
-                return
-            if current:
-                errors.print(f"{printable(current):<24} {time.perf_counter() - started:6.2f} s", style="dim")
-            current, started = stage, time.perf_counter()
-            spinner.update(Text(printable(stage)))
-
+def stages() -> Iterator[Stages]:
+    with console(stderr=True).status("") as spinner:
+        begin = Stages(spinner)
         yield begin
         begin("")
 

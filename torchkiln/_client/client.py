@@ -1,0 +1,156 @@
+"""The routes of the service, as methods."""
+
+import contextlib
+import io
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, Unpack
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+
+from torchkiln._client.connection import Connection, OnUpload
+from torchkiln._client.parts import Inputs, Options, opened
+from torchkiln._client.replies import Run, RunPage, RunRow, RunState
+from torchkiln._diagnosis.report import Diagnosis
+from torchkiln._errors import TorchKilnError
+from torchkiln._files import FilePath
+from torchkiln._options import parse_options
+from torchkiln._report import IrStage
+
+OnStage = Callable[[str], None]
+Side = Literal["compiled", "eager"]
+_FIRST_POLL_S, _LAST_POLL_S = 0.05, 0.5
+
+
+class Client:
+    """A TorchKiln service. Every failure is a `TorchKilnError`, with the server's code, stage and hint.
+
+    `api_key` defaults to `TORCHKILN_API_KEY`. `timeout_s` is the longest that the server may be silent.
+    """
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", *, api_key: str | None = None, timeout_s: float | None = 900
+    ) -> None:
+        key = os.environ.get("TORCHKILN_API_KEY", "") if api_key is None else api_key
+        self._connection = Connection(url, key.strip(), timeout_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<torchkiln.Client of {self._connection.url}>"
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def run(
+        self,
+        model: FilePath | None = None,
+        inputs: Inputs | None = None,
+        *,
+        name: str | None = None,
+        on_upload: OnUpload | None = None,
+        on_stage: OnStage | None = None,
+        **options: Unpack[Options],
+    ) -> Run:
+        """Post a saved model and follow the run to its end. An interrupt cancels it.
+
+        `inputs` is a file, or arrays by name or in order. `on_upload(sent, total)` counts bytes.
+        """
+        queued = {**options, "wait": False} | ({} if name is None else {"name": name})
+        posted = self._upload("POST", "/v1/runs", model, inputs, queued, on_upload)
+        run_id = self._connection.parse(RunState, posted).id
+        try:
+            return self.get_run(run_id, on_stage=on_stage)
+        except KeyboardInterrupt:
+            with contextlib.suppress(TorchKilnError):
+                self.delete_run(run_id)
+            raise
+
+    def get_run(self, run_id: str, *, on_stage: OnStage | None = None) -> Run:
+        """Wait for a run to end. One that failed raises its error."""
+        pause, told = _FIRST_POLL_S, None
+        while True:
+            response = self._connection.request("GET", _run_path(run_id))
+            state = self._connection.parse(RunState, response)
+            if state.status == "done":
+                return self._connection.parse(Run, response)
+            if state.status not in ("queued", "running"):
+                raise TorchKilnError(
+                    state.error or f"The run was {state.status}.",
+                    code=state.code or state.status,
+                    stage=state.stage or "request",
+                    hint=state.hint or "",
+                )
+            if on_stage and (stage := state.stage or state.status) != told:
+                on_stage(told := stage)
+            time.sleep(pause)
+            pause = min(_LAST_POLL_S, pause * 1.2)
+
+    def list_runs(self) -> Iterator[RunRow]:
+        """Every run, newest first, fetched a page at a time."""
+        cursor: str | None = ""
+        while cursor is not None:
+            response = self._connection.request("GET", "/v1/runs", params={"cursor": cursor})
+            page = self._connection.parse(RunPage, response)
+            yield from page.runs
+            cursor = page.next
+
+    def delete_run(self, run_id: str) -> None:
+        """Cancel a run that has not ended, or remove one that has."""
+        self._connection.request("DELETE", _run_path(run_id))
+
+    def outputs(self, run_id: str, of: Side = "compiled") -> dict[str, NDArray[Any]]:
+        """A run's whole outputs, by name."""
+        response = self._connection.request("GET", f"{_run_path(run_id)}/outputs", params={"of": of})
+        with np.load(io.BytesIO(response.content)) as arrays:
+            return dict(arrays)
+
+    def save_outputs(self, run_id: str, path: FilePath, of: Side = "compiled") -> None:
+        """As safetensors, which also holds bfloat16, if `path` ends so; else as `.npz`."""
+        form = "safetensors" if Path(path).suffix == ".safetensors" else "npz"
+        self._connection.download(f"{_run_path(run_id)}/outputs", path, of=of, format=form)
+
+    def ir(self, run_id: str, stage: IrStage) -> str:
+        return self._connection.request("GET", f"{_run_path(run_id)}/ir/{_segment(stage)}").text
+
+    def diagnose(self, run_id: str) -> Diagnosis:
+        """Find the first operation of a run that differs from eager."""
+        path = f"{_run_path(run_id)}/diagnosis"
+        diagnosis = self._connection.parse(Diagnosis, self._connection.request("POST", path))
+        if diagnosis.has_subgraph:
+            diagnosis._subgraph = self._connection.request("GET", f"{path}/subgraph").content
+        return diagnosis
+
+    def _upload(
+        self,
+        method: str,
+        path: str,
+        model: FilePath | None,
+        inputs: Inputs | None,
+        options: Mapping[str, Any],
+        on_upload: OnUpload | None,
+    ) -> httpx.Response:
+        checked = parse_options(dict(options)).model_dump_json(exclude_unset=True)
+        with opened(model, inputs) as files:
+            return self._connection.upload(method, path, files, checked, on_upload)
+
+
+def _run_path(run_id: str) -> str:
+    return f"/v1/runs/{_segment(run_id)}"
+
+
+def _segment(text: str) -> str:
+    """A name as one part of a path. Left as they are, `..` and an empty name would lead to another route."""
+    if not isinstance(text, str) or not text:
+        raise TorchKilnError(f"Expected a name or an id, got {text!r:.60}.", code="invalid_request")
+    escaped = quote(text, safe="", errors="replace")
+    return escaped if text.strip(".") else escaped.replace(".", "%2E")

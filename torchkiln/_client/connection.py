@@ -1,0 +1,117 @@
+"""Requests to one server, with every failure as a TorchKilnError."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._files import FilePath, replacing
+
+OnUpload = Callable[[int, int], None]
+Part = tuple[str, IO[bytes]]
+_Reply = TypeVar("_Reply", bound=BaseModel)
+_CONNECT_TIMEOUT_S = 10
+
+
+class Connection:
+    def __init__(self, url: str, key: str, timeout_s: float | None) -> None:
+        self.url = url if "://" in url else f"http://{url}"
+        if not (key.isascii() and key.isprintable()):
+            raise TorchKilnError(
+                "The API key (TORCHKILN_API_KEY) has characters that a header cannot carry.",
+                code="invalid_key",
+            )
+        try:
+            self._http = httpx.Client(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
+            )
+        except httpx.InvalidURL as error:
+            raise TorchKilnError(f"The server {url} is not a URL: {error}.", code="invalid_server") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+    def request(self, method: str, path: str, **content: Any) -> httpx.Response:
+        with self._exchange(method, path, **content) as response:
+            response.read()
+        return response
+
+    def upload(
+        self, method: str, path: str, files: Mapping[str, Part], options: str, on_upload: OnUpload | None
+    ) -> httpx.Response:
+        form = httpx.Request(method, self.url, files={**files, "options": (None, options)})
+        headers = {name: form.headers[name] for name in ("Content-Type", "Content-Length")}
+
+        def counted() -> Iterator[bytes]:
+            assert isinstance(form.stream, httpx.SyncByteStream)
+            sent = 0
+            for chunk in form.stream:
+                yield chunk
+                sent += len(chunk)
+                if on_upload:
+                    on_upload(sent, int(headers["Content-Length"]))
+
+        return self.request(method, path, content=counted(), headers=headers)
+
+    def download(self, path: str, target: FilePath, **query: str) -> None:
+        with self._exchange("GET", path, params=query) as response, replacing(target) as file:
+            for chunk in response.iter_bytes():
+                file.write(chunk)
+
+    def parse(self, kind: type[_Reply], response: httpx.Response) -> _Reply:
+        try:
+            return kind.model_validate_json(response.content)
+        except ValidationError:
+            raise self.foreign(response) from None
+
+    def foreign(self, response: httpx.Response) -> TorchKilnError:
+        return TorchKilnError(
+            f"{self.url} answered {response.status_code} {response.reason_phrase}, unlike TorchKiln.",
+            code="invalid_server",
+            hint="Give the service's base address, such as http://127.0.0.1:8000.",
+            status=response.status_code,
+        )
+
+    @contextlib.contextmanager
+    def _exchange(self, method: str, path: str, **content: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **content) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except httpx.ReadTimeout:
+            raise TorchKilnError(
+                f"The server at {self.url} sent nothing for {self._http.timeout.read:g} s.",
+                code="server_timeout",
+                hint="It may still be working. Give the client a longer timeout_s.",
+            ) from None
+        except httpx.HTTPError as error:
+            raise TorchKilnError(
+                f"The server at {self.url} cannot be reached: {error}.",
+                code="unreachable_server",
+                hint="Check the address, or start a server with `torchkiln serve`.",
+            ) from None
+
+    def _refusal(self, response: httpx.Response) -> TorchKilnError:
+        problem = self.parse(_Problem, response)
+        unauthorized = response.status_code == httpx.codes.UNAUTHORIZED
+        return TorchKilnError(
+            problem.error,
+            code=problem.code,
+            stage=problem.stage,
+            hint="Set TORCHKILN_API_KEY to the server's key." if unauthorized else problem.hint,
+            status=response.status_code,
+        )
+
+
+class _Problem(BaseModel):
+    error: str
+    code: str = "error"
+    stage: str = "request"
+    hint: str = ""

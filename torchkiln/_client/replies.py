@@ -1,0 +1,48 @@
+"""The service's replies. Fields that a later server adds are kept as they came."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict
+
+from torchkiln._report import Report, Verdict
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Run(Report, Reply):
+    """A finished run: the report that `torchkiln.compare` gives, and its place on the server."""
+
+    id: str
+    name: str
+    status: str
+    created_at: datetime
+
+
+class RunState(Reply):
+    """What any run has, finished or not."""
+
+    id: str
+    status: str
+    stage: str | None = None
+    error: str | None = None
+    code: str | None = None
+    hint: str | None = None
+
+
+class RunRow(Reply):
+    """A run in a list. The figures are None until it is done."""
+
+    id: str
+    name: str
+    status: str
+    created_at: datetime
+    verdict: Verdict | None
+    max_abs_error: float | None
+    speedup: float | None
+
+
+class RunPage(Reply):
+    runs: list[RunRow]
+    next: str | None
