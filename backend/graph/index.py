@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-# What a dynamic size is taken to be where a heuristic needs a number.
-NOMINAL_SIZE = 48
+from torchkiln.backend.graph.guesses import Guess
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -51,15 +50,23 @@ class Atom:
         return False
 
     def estimate(self) -> int:
-        return NOMINAL_SIZE
+        return Guess.of_length().current
 
 
 class Symbol(Atom):
-    """A dynamic size of an input."""
+    """A size that is known only when the code runs."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, guess: Guess | None = None) -> None:
         super().__init__()
         self.name = name
+        self.guess = guess or Guess.of_length()
+
+    @staticmethod
+    def of_input(name: str, axis: int, typical: int) -> Symbol:
+        return Symbol(name, Guess.of_length(typical) if axis else Guess.of_batch())
+
+    def estimate(self) -> int:
+        return self.guess.current
 
     def is_natural(self) -> bool:
         return True

@@ -1,0 +1,45 @@
+"""What a dynamic size is taken to be where a heuristic needs a number.
+
+A choice that would be costly if the guess were wrong is weighed for a small call and for a large one.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+_Found = TypeVar("_Found")
+_SHORTEST_GUESS = 64
+_case = ContextVar("case", default="usual")
+
+
+@dataclass(frozen=True)
+class Guess:
+    small: int
+    usual: int
+    large: int
+
+    @classmethod
+    def of_batch(cls) -> "Guess":
+        return cls(1, 4, 16)
+
+    @classmethod
+    def of_length(cls, typical: int = 0) -> "Guess":
+        usual = max(typical, _SHORTEST_GUESS)
+        return cls(usual, usual, 2 * usual)
+
+    @property
+    def current(self) -> int:
+        return int(getattr(self, _case.get()))
+
+
+def in_case(case: str, estimate: Callable[[], _Found]) -> _Found:
+    token = _case.set(case)
+    try:
+        return estimate()
+    finally:
+        _case.reset(token)
+
+
+def small_and_large(estimate: Callable[[], _Found]) -> tuple[_Found, _Found]:
+    return in_case("small", estimate), in_case("large", estimate)
