@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils import _pytree as pytree
+
+if TYPE_CHECKING:
+    from torchkiln.frontend.binding import Binder, Leaf
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,15 @@ class TensorSpec:
     name: str
     dtype: torch.dtype
     shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Convention:
+    """What a model's `flatten` and `rebuild` are made from, for those that must do the same without them."""
+
+    binder: "Binder"
+    result: pytree.TreeSpec
+    leaves: tuple["Leaf", ...]
 
 
 @dataclass(frozen=True)
@@ -31,3 +44,4 @@ class Signature:
     mutated: tuple[int, ...]
     flatten: Callable[[tuple[Any, ...], Mapping[str, Any]], Sequence[torch.Tensor]]
     rebuild: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]
+    convention: Convention | None = None
