@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from torchkiln.backend.codegen import widened
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
 from torchkiln.backend.codegen.writer import Value, Writer
 from torchkiln.backend.graph.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
 
 # The maximum or minimum with a second operand that is known not to be NaN.
 BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
+_QUARTER_TURNS = {"math.sin": 0, "math.cos": 1}
 
 
 def compute(writer: Writer, op: str, dtype: str, operands: Sequence[Value]) -> Value:
@@ -44,6 +46,20 @@ def _function(writer: Writer, op: str, values: Sequence[Value]) -> Value:
         return writer.op("arith.divf", writer.constant(1, dtype, lanes), writer.op("math.sqrt", values[0]))
     if dtype == "f32" and op in EXPANSIONS:
         return EXPANSIONS[op](writer, values[0])
+    if dtype == "f32" and lanes and op == "math.powf":
+        return widened.power(writer, *values)
+    if dtype == "f32" and lanes and op in _QUARTER_TURNS:
+        limit = writer.constant(widened.LARGEST_ANGLE, dtype, lanes)
+        return writer.either(
+            writer.any(writer.compare("ogt", writer.op("math.absf", values[0]), limit)),
+            lambda: _from_libm(writer, op, values),
+            widened.sine(writer, values[0], _QUARTER_TURNS[op]),
+        )
+    return _from_libm(writer, op, values)
+
+
+def _from_libm(writer: Writer, op: str, values: Sequence[Value]) -> Value:
+    dtype, lanes = values[0].dtype, values[0].lanes
     name = ("pow" if op == "math.powf" else op.removeprefix("math.")) + ("f" if dtype == "f32" else "")
     results = [
         writer.call(name, [writer.lane(value, n) for value in values], dtype) for n in range(max(lanes, 1))

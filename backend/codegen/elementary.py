@@ -35,10 +35,10 @@ def at_least(writer: Writer, x: Value, limit: Value) -> Value:
     return writer.select(writer.compare("ogt", limit, x), limit, x)
 
 
-def _polynomial(writer: Writer, coefficients: Sequence[float], x: Value) -> Value:
-    result = writer.constant(coefficients[-1], "f32", x.lanes)
+def polynomial(writer: Writer, coefficients: Sequence[float], x: Value) -> Value:
+    result = writer.constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
-        result = writer.multiply_add(result, x, writer.constant(coefficient, "f32", x.lanes))
+        result = writer.multiply_add(result, x, writer.constant(coefficient, x.dtype, x.lanes))
     return result
 
 
@@ -65,11 +65,11 @@ def _exp(writer: Writer, x: Value) -> Value:
     )
     # Masked scores underflow all the time, and getting zero by way of a subnormal product is slow.
     second = writer.select(writer.compare("olt", x, real(_EXP_UNDERFLOWS)), real(0), second)
-    return writer.op("arith.mulf", writer.op("arith.mulf", _polynomial(writer, _EXP, rest), first), second)
+    return writer.op("arith.mulf", writer.op("arith.mulf", polynomial(writer, _EXP, rest), first), second)
 
 
 def _expm1(writer: Writer, x: Value) -> Value:
-    series = writer.op("arith.mulf", x, _polynomial(writer, _EXPM1, x))
+    series = writer.op("arith.mulf", x, polynomial(writer, _EXPM1, x))
     direct = writer.op("arith.subf", _exp(writer, x), writer.constant(1, "f32", x.lanes))
     is_small = writer.compare("olt", writer.op("math.absf", x), writer.constant(_EXPM1_LIMIT, "f32", x.lanes))
     return writer.select(is_small, series, direct)
@@ -98,9 +98,7 @@ def _log(writer: Writer, x: Value) -> Value:
         writer.select(is_subnormal, real(23), real(0)),
     )
     ratio = writer.op("arith.divf", writer.op("arith.subf", m, real(1)), writer.op("arith.addf", m, real(1)))
-    series = writer.op(
-        "arith.mulf", ratio, _polynomial(writer, _ATANH, writer.op("arith.mulf", ratio, ratio))
-    )
+    series = writer.op("arith.mulf", ratio, polynomial(writer, _ATANH, writer.op("arith.mulf", ratio, ratio)))
     result = writer.multiply_add(n, real(_LN2_HIGH), writer.multiply_add(n, real(_LN2_LOW), series))
     for predicate, limit, special in (
         ("oeq", math.inf, math.inf),
@@ -130,8 +128,8 @@ def _sigmoidal(
         square = at_most(
             writer, writer.op("arith.mulf", x, x), writer.constant(limit * limit, "f32", x.lanes)
         )
-        numerator = writer.op("arith.mulf", x, _polynomial(writer, above, square))
-        ratio = writer.op("arith.divf", numerator, _polynomial(writer, below, square))
+        numerator = writer.op("arith.mulf", x, polynomial(writer, above, square))
+        ratio = writer.op("arith.divf", numerator, polynomial(writer, below, square))
         one, minus_one = (writer.constant(value, "f32", x.lanes) for value in (1, -1))
         return at_least(writer, at_most(writer, ratio, one), minus_one)
 

@@ -135,7 +135,7 @@ class Evaluator:
         if lane is None:
             return holds
         holds = holds if lane.is_full else writer.op("arith.andi", holds, self.mask(lane))
-        return writer.pure(f"vector.reduction <or>, {holds} : {holds.type} into i1", "i1")
+        return writer.any(holds)
 
     def store(self, place: Load, value: Value) -> None:
         writer, address, lane = self.writer, place.indices[0], _lane_of(place)

@@ -1,7 +1,6 @@
 """Writes one register tile: its starting values, its reduction loops and its stores."""
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from torchkiln.backend.graph.expr import (
     main_load,
     walk,
 )
-from torchkiln.backend.graph.index import ZERO, Index, Var, flatten
+from torchkiln.backend.graph.index import ZERO, Index, Var, flatten, maximum
 from torchkiln.backend.graph.program import Nest
 from torchkiln.backend.graph.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.graph.schedule import Tiling
@@ -44,12 +43,13 @@ class Column:
 
 @dataclass(frozen=True)
 class Tile:
-    """`row` gives the other loops' values at an offset in the tile. `number` is its place in its task."""
+    """`row` gives the other loops' values at an offset in the tile. `number` is its place among `peers`."""
 
     height: int
     row: Callable[[Index], Point]
     columns: list[Column]
     number: Index
+    peers: Index
 
 
 def at(
@@ -98,7 +98,7 @@ def write_tile(evaluator: Evaluator, nest: Nest, tiling: Tiling, tile: Tile) -> 
         for reduction in nest.reductions
     ]
     if nest.reductions:
-        running = _Reducer(evaluator, nest, tiling, cells, tile.number).loops(nest.reduced, {}, running)
+        running = _Reducer(evaluator, nest, tiling, cells, tile).loops(nest.reduced, {}, running)
     count = len(nest.reductions)
     if tile.height > 1 and count == 1 and _has_long_epilogue(nest):
         _store_row_by_row(evaluator, nest, tile, running)
@@ -161,13 +161,13 @@ class _Reducer:
         nest: Nest,
         tiling: Tiling,
         cells: list[tuple[Point, Lane | None]],
-        number: Index,
+        tile: Tile,
     ) -> None:
         self._evaluator = evaluator
         self._nest = nest
         self._tiling = tiling
         self._cells = cells
-        self._number = number
+        self._tile = tile
         self._updates = updates_of(nest)
         # A window's steps are put in the order of memory, so that each load is used up at once.
         self._window = main_load(self._updates) if combiner_of(nest) and not nest.panel else None
@@ -220,9 +220,13 @@ class _Reducer:
         following = evaluator.pointer(
             packed.buffer, Rewriter({lane: ZERO}).index(corner) + nest.depth * width
         )
-        share = math.ceil(width * ITEM_BYTES[packed.dtype] / self._tiling.tiles)
+        row_bytes, peers = width * ITEM_BYTES[packed.dtype], self._tile.peers
+        # A lone tile reads straight on, which the processor follows by itself.
+        share = Index.of(row_bytes).ceil_div(peers if peers.static else maximum(peers, Index.of(2)))
         step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])
         writer = evaluator.writer
-        start = writer.offset(following, evaluator.index((self._number * nest.depth + step) * share), "i8")
-        for offset in range(0, share * len(steps), CACHE_LINE):
+        start = writer.offset(
+            following, evaluator.index((self._tile.number * nest.depth + step) * share), "i8"
+        )
+        for offset in range(0, (share.static or row_bytes // 2) * len(steps), CACHE_LINE):
             writer.prefetch(writer.offset(start, offset, "i8"))

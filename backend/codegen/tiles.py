@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
 from torchkiln.backend.codegen.tasks import Team, for_each_task
@@ -23,7 +24,15 @@ def write_tiled(
 ) -> None:
     row_loops = [nest.loops[position] for position in tiling.row_loops]
     row_count = product(var.extent for var in row_loops)
+    if thin := tiling.thin:
+        for predicate, version in (("sle", thin), ("sgt", replace(tiling, thin=None))):
+            with _when(evaluator, predicate, row_count, Index.of(thin.rows)):
+                write_tiled(evaluator, nest, version, team, fixed)
+        return
     tiles = row_count.ceil_div(tiling.rows)
+    blocks = tiles.ceil_div(tiling.tiles)
+    is_uneven = tiles.static is None and tiling.tiles > 1
+    block = tiles.ceil_div(blocks) if is_uneven else Index.of(tiling.tiles)
     length = nest.loops[-1].extent if nest.loops else ONE
     panels = length.ceil_div(tiling.panel.width)
     # Tasks go in the order of the loops, with a block of tiles in the place of the first row loop.
@@ -32,7 +41,7 @@ def write_tiled(
     after = [var for var in nest.loops[split:-1] if var not in row_loops]
     counts = [
         *(var.extent for var in before),
-        tiles.ceil_div(tiling.tiles),
+        blocks,
         *(var.extent for var in after),
         panels.ceil_div(tiling.panels),
     ]
@@ -52,18 +61,18 @@ def write_tiled(
                             return point | dict(zip(row_loops, values, strict=True))
 
                         with row_guard:
-                            write_tile(evaluator, nest, tiling, Tile(height, row, columns, within))
+                            write_tile(evaluator, nest, tiling, Tile(height, row, columns, within, block))
 
                 with guard:
-                    _for_block(evaluator, tile_block, tiling.tiles, tiles, tile)
+                    _for_block(evaluator, tile_block, block, tiles, tile)
 
-        _for_block(evaluator, panel_block, tiling.panels, panels, panel)
+        _for_block(evaluator, panel_block, Index.of(tiling.panels), panels, panel)
 
     for_each_task(evaluator, counts, team, task)
 
 
 def _for_block(
-    evaluator: Evaluator, block: Index, size: int, count: Index, body: Callable[[Index, Index], None]
+    evaluator: Evaluator, block: Index, size: Index, count: Index, body: Callable[[Index, Index], None]
 ) -> None:
     """`body` takes each number in the block, and its place within it."""
     if size == 1 or count == 1:
@@ -126,10 +135,18 @@ def _row_versions(
     def starting(row: Index) -> Callable[[Index], Index]:
         return named(row).__add__
 
+    def clamped(first: Index) -> Callable[[Index], Index]:
+        return lambda offset: named(minimum(first + offset, count - 1))
+
     if height == 1 or count % height == 0:
         yield nullcontext(), height, (tile * height).__add__
+    elif count.static is None and not tiling.short:
+        yield nullcontext(), height, clamped(tile * height)
     elif count.static is None:
-        yield nullcontext(), height, lambda offset: named(minimum(tile * height + offset, count - 1))
+        tiles, saved = count.ceil_div(height), height - tiling.short
+        tall = tiles - minimum(tiles, (tiles * height - count) // saved)
+        yield _when(evaluator, "slt", tile, tall), height, clamped(tile * height)
+        yield _when(evaluator, "sge", tile, tall), tiling.short, clamped(tile * tiling.short + tall * saved)
     elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static or tiling.square:
         yield nullcontext(), height, starting(minimum(tile * height, count - height))
     else:

@@ -101,6 +101,9 @@ class Writer:
         types = f"{condition.type}, {chosen.type}" if condition.lanes else chosen.type
         return self.pure(f"arith.select {condition}, {chosen}, {other} : {types}", chosen.dtype, chosen.lanes)
 
+    def any(self, conditions: Value) -> Value:
+        return self.pure(f"vector.reduction <or>, {conditions} : {conditions.type} into i1", "i1")
+
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         """Fused where the target can, and two operations elsewhere."""
         names, types = listed((left, right, addend))
@@ -177,6 +180,14 @@ class Writer:
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.block(f"scf.if {condition}")
+
+    def either(self, condition: Value, make: Callable[[], Value], other: Value) -> Value:
+        """What `make` gives if the condition holds. Only then is its code run."""
+        result = self.fresh(other.dtype, other.lanes)
+        with self.block(f"{result} = scf.if {condition} -> {other.type}", "} else {"):
+            self.line(f"scf.yield {make()} : {other.type}")
+        self.line(f"scf.yield {other} : {other.type}\n}}")
+        return result
 
     def loop(
         self,

@@ -23,6 +23,9 @@ class Tiling:
     of each of `panels` panels. The innermost `unrolled` reduction loops are written out whole, and the
     next one `unroll` steps at a time, which must divide it. With `prefetch`, work on one packed panel
     fetches the next. A `square` tile keeps its full height at the edge, by going back over some rows.
+
+    With a dynamic number of rows, some tiles are only `short` rows high, so that few rows are made twice.
+    If there turn out to be no more rows than `thin` has, that wider tiling is used instead.
     """
 
     panel: Panel
@@ -34,6 +37,8 @@ class Tiling:
     unroll: int = 1
     prefetch: bool = False
     square: bool = False
+    short: int = 0
+    thin: "Tiling | None" = None
 
 
 @dataclass(frozen=True)

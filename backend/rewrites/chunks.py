@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from torchkiln.backend.graph.buffer import Buffer, Role
 from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
+from torchkiln.backend.graph.guesses import in_case
 from torchkiln.backend.graph.index import ONE, Index, Var, product, total, unflatten
 from torchkiln.backend.graph.loops import digits, with_loops
 from torchkiln.backend.graph.program import Kernel, Nest, Program, Store, readers_of, writers_of
@@ -65,7 +66,8 @@ def _first_alone(pending: deque[Nest]) -> Kernel:
 
 def fuse_chunks(program: Program) -> None:
     readers, writers = readers_of(program.nests), writers_of(program.nests)
-    costs = functools.cache(lambda nest, parts: cycles(nest, program.target, parts))
+    cases = ("small", "large") if program.symbols else ("usual",)
+    costs = {case: functools.cache(lambda nest, parts: cycles(nest, program.target, parts)) for case in cases}
     pending, program.kernels = deque(program.nests), []
     while pending:
         options = []
@@ -115,12 +117,17 @@ def _may_join(nest: Nest) -> bool:
     return bool(nest.stores) and nest.kind != "pack" and not nest.condition
 
 
-def _best_cut(chain: _Chain, costs: _Costs, target: Target) -> _Chain:
+def _best_cut(chain: _Chain, costs: dict[str, _Costs], target: Target) -> _Chain:
+    """With dynamic sizes, a cut is worth what it gains in the worse case."""
+
+    def gain(cut: _Chain) -> float:
+        return min(in_case(case, functools.partial(_gain, cut, costs[case], target)) for case in costs)
+
     counts = _candidate_counts(chain.leading)
     cuts = [
         replace(chain, count=n) for n in counts if all(_cut(loops, n) is not None for loops in chain.leading)
     ]
-    return max((replace(cut, gain=_gain(cut, costs, target)) for cut in cuts), key=lambda cut: cut.gain)
+    return max((replace(cut, gain=gain(cut)) for cut in cuts), key=lambda cut: cut.gain)
 
 
 def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:

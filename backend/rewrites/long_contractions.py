@@ -24,7 +24,7 @@ def split_long_contractions(program: Program) -> None:
 
 
 def _part_count(nest: Nest, target: Target) -> int:
-    factors, depth, points = factors_of(nest), nest.depth.static, nest.points.static
+    factors, depth, points = factors_of(nest), nest.depth.static, nest.points.estimate()
     if factors is None or len(nest.reduced) != 1 or not depth or not points or nest.is_fixed:
         return 1
     data, weight = sorted(factors, key=is_fixed)

@@ -5,6 +5,7 @@ would spread as NaN over its whole patch, so any result that is not finite raise
 convolution is then done again in the ordinary way.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ from torchkiln.backend.graph.expr import (
     load,
 )
 from torchkiln.backend.graph.fixed import is_fixed
+from torchkiln.backend.graph.guesses import small_and_large
 from torchkiln.backend.graph.index import Index, Var, minimum, product
 from torchkiln.backend.graph.program import Nest, Program, Store, loops_over
 from torchkiln.backend.rewrites.winograd_transforms import TRANSFORMS, Transform
@@ -87,9 +89,10 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
     channels, filters = convolution.channel.extent.static or 0, convolution.filter.extent.static or 0
     if min(channels, filters) < _FEWEST_CHANNELS:
         return None
-    lanes, images = target.vector_bytes // 4, product(var.extent for var in convolution.batch).estimate()
+    lanes = target.vector_bytes // 4
 
     def cycles(transform: Transform | None) -> float:
+        images = product(var.extent for var in convolution.batch).estimate()
         size, products = (transform.outputs, transform.inputs**2) if transform else (1, 9)
         tiles = max(
             1, images * math.prod(math.ceil(var.extent.estimate() / size) for var, _ in convolution.windows)
@@ -103,7 +106,8 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
 
     # The larger transform rounds three times worse, which later layers average out and a result cannot.
     is_result = convolution.nest.writes[0].role is Role.RESULT
-    return min([None, *TRANSFORMS[: 1 if is_result else None]], key=cycles)
+    options = [None, *TRANSFORMS[: 1 if is_result else None]]
+    return min(options, key=lambda option: math.prod(small_and_large(functools.partial(cycles, option))))
 
 
 def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> list[Nest]:

@@ -17,6 +17,8 @@ _LATENCY = 4
 _MOST_VECTORS = 8
 # Each row may need a general register for its address.
 _MOST_ROWS = 8
+# Any height divides this.
+_MANY_ROWS = 840
 
 
 def lanes_for(extent: Index, dtype: str, target: Target) -> int:
@@ -72,7 +74,8 @@ def choose_panel(nest: Nest, target: Target) -> Nest:
         last = max(reversed(columns), key=lambda var: var.extent.estimate())
     nest = replace(nest, loops=(*(var for var in nest.loops if var is not last), last))
     lanes = lanes_for(last.extent, vector.dtype, target)
-    count = max(1, product(var.extent for var in row_loops(nest)).estimate())
+    count = product(var.extent for var in row_loops(nest)).static
+    count = _MANY_ROWS if count is None else max(1, count)
     needed = max(1, math.ceil(last.extent.estimate() / lanes))
 
     def cycles(vectors: int) -> float:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
 from torchkiln.backend.graph.contraction import combiner_of
-from torchkiln.backend.graph.expr import Load, main_load, walk
-from torchkiln.backend.graph.index import Var, product
+from torchkiln.backend.graph.expr import Load, loads, main_load
+from torchkiln.backend.graph.guesses import in_case
+from torchkiln.backend.graph.index import Var, product, total
 from torchkiln.backend.graph.program import Kernel, Nest, Program
 from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
 from torchkiln.backend.graph.windows import is_window, slides
@@ -25,6 +26,9 @@ _WINDOW_SUMS = 8
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_ROW = 11
 _CONTRACTION_UNROLL = 2
+_THIN_ROWS = 2
+_LONG_ROW_TILES = 4
+_DEEP = 512
 
 
 def vectorise(program: Program) -> None:
@@ -55,11 +59,17 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     scalar, vector = operands(nest)
     height = most_rows(nest.panel.vectors, target)
     loops = _tiled_rows(nest, row_loops(nest), height, nest.panel.vectors)
-    count = max(1, product(var.extent for var in loops).estimate())
+    exact = product(var.extent for var in loops)
+    # Blocks that suit many rows suit few as well, since they are evened out when the code runs.
+    count = max(1, in_case("large", exact.estimate))
     tiles = math.ceil(count / height)
-    rows = math.ceil(count / tiles) if all(var.extent.static is not None for var in loops) else height
     positions = tuple(map(nest.loops.index, loops))
-    tiling = Tiling(nest.panel, rows, positions)
+    if exact.static is None:
+        tiling = Tiling(nest.panel, height, positions, short=height * 2 // 3)
+        if in_case("small", exact.estimate) <= _THIN_ROWS:
+            tiling = replace(tiling, thin=_thin(nest, nest.panel, positions))
+    else:
+        tiling = Tiling(nest.panel, math.ceil(count / tiles), positions)
     # Where rows overlap, unrolled steps would share loads, and holding on to those spills the sums.
     if not (
         loops and nest.reduced and isinstance(scalar, Load) and slides(scalar, loops[-1], nest.reduced[-1])
@@ -68,24 +78,34 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
 
     item, depth = ITEM_BYTES[vector.dtype], nest.depth.estimate()
     panels = _panel_count(nest, nest.panel)
-    outer = max(1, nest.points.estimate() // max(1, count * nest.loops[-1].extent.estimate()))
-    if panels * nest.panel.width * depth * item <= target.l1_bytes // 2 or tiles == 1:
+    others = product(var.extent for var in nest.loops[:-1] if var not in loops)
+    outer = max(1, in_case("small", others.estimate))
+    if panels * nest.panel.width * depth * item <= target.l1_bytes // 2 or (tiles == 1 and exact.static):
         # Every panel stays in the cache, or is read only once: go along the rows of the output.
         return replace(tiling, panels=_share(panels, math.ceil(tasks / (outer * tiles))))
     # A block of rows stays in L2 while the panels stream past it.
-    sources = sum(read.buffer.bytes.estimate() for read in walk([scalar]) if isinstance(read, Load))
-    row_bytes = max(1, min(depth * item, sources // (count * outer)))
+    sources = total(read.buffer.bytes for read in loads([scalar])).estimate()
+    row_bytes = max(1, min(depth * item, sources // max(1, (exact * others).estimate())))
     blocks = max(
         math.ceil(count * row_bytes / (target.l2_bytes // 3)), math.ceil(tasks / (outer * panels * 2))
     )
-    if tasks > 1 and nest.loops[-1].extent.estimate() * depth < count * (
-        nest.loops[-1].extent.estimate() + row_bytes // item
-    ):
+    width = nest.loops[-1].extent.estimate()
+    if tasks > 1 and exact.static and width * depth < count * (width + row_bytes // item):
         # The weights are the smaller part, so threads keep to their own rows, as their neighbours do.
         blocks = math.ceil(blocks / target.cores) * target.cores
     block = max(math.ceil(tiles / blocks), min(tiles, 4))
+    if exact.static is None and blocks == 1:
+        block = max(block, target.l2_bytes // 3 // (row_bytes * height))
     streams = isinstance(vector, Load) and (vector.buffer.role is Role.CONSTANT or panels * block > 64)
     return replace(tiling, tiles=block, prefetch=streams)
+
+
+def _thin(nest: Nest, panel: Panel, row_loops: tuple[int, ...]) -> Tiling | None:
+    """A row or two need several panels at once, for enough sums to keep the arithmetic units busy."""
+    wide = Panel(panel.lanes, panel.vectors * 2)
+    if panel.vectors > 2 or (nest.loops[-1].extent.static or 0) < wide.width:
+        return None
+    return Tiling(wide, _THIN_ROWS, row_loops)
 
 
 def _tiled_rows(nest: Nest, loops: list[Var], height: int, vectors: int) -> list[Var]:
@@ -97,6 +117,8 @@ def _tiled_rows(nest: Nest, loops: list[Var], height: int, vectors: int) -> list
     depth = nest.depth.estimate()
     alone = count / inner * tile_cycles(height, inner, vectors) * depth
     straddling = tile_cycles(height, count, vectors) * depth + 3 * count
+    if loops[-1].extent.static is None and inner >= _LONG_ROW_TILES * height and depth < _DEEP:
+        return loops[-1:]  # straddling would divide by a dynamic size for each row
     # Only rows that tiles count through can share a panel while it is in the cache.
     return loops if depth >= 64 or straddling < alone else loops[-1:]
 

@@ -47,3 +47,8 @@ def test_attention_with_a_dynamic_length():
 
     shapes = [(2, 5, 9), (1, 1, 9), (3, 8, 9), (1, 16, 9), (2, 17, 9), (1, 77, 9)]
     check_sizes(Function(attend, torch.randn(9, 72)), shapes, [0, 1])
+
+
+def test_every_number_of_rows_finds_its_tiles():
+    layers = nn.Sequential(nn.Linear(1100, 300), nn.ReLU(), nn.Linear(300, 70))
+    check_sizes(layers, [(n, 1100) for n in (3, *range(20), 97, 251)], [0])

@@ -7,15 +7,18 @@ import torch
 from tests.backend.builds import Function, Lowered
 from torchkiln.backend.target import TARGETS
 
-FUNCTIONS = (torch.exp, torch.erf, torch.tanh, torch.expm1, torch.log, torch.log1p)
-MOST_ULPS = (3, 8, 8, 6, 4, 5)
+FUNCTIONS = (torch.exp, torch.erf, torch.tanh, torch.expm1, torch.log, torch.log1p, torch.sin, torch.cos)
+MOST_ULPS = (3, 8, 8, 6, 4, 5, 3, 3)
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 1e-30, -3e38, 3e38, 88.72, 88.73, -87.4, -103.9, -104.1]
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_accuracy_and_special_values(target):
     tiny = np.geomspace(1e-20, 1, 5000)
-    x = np.concatenate([SPECIAL, np.linspace(-110, 95, 50_001), np.linspace(-10, 10, 200_001), tiny, -tiny])
+    angles = np.geomspace(1, 1e6, 20_000).round() * np.pi / 2
+    x = np.concatenate(
+        [SPECIAL, np.linspace(-110, 95, 50_001), np.linspace(-10, 10, 200_001), tiny, -tiny, angles]
+    )
     x = torch.from_numpy(x.astype(np.float32))
     lowered = Lowered(Function(lambda x: [function(x) for function in FUNCTIONS]), [x])
     executable = lowered.build(target=target)
@@ -30,3 +33,27 @@ def test_accuracy_and_special_values(target):
         assert ulps.max() <= limit, function.__name__
         if function in (torch.erf, torch.tanh):
             assert (np.abs(got[x.abs() > 9.5]) == 1).all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_powers_are_rounded_from_the_true_value(target):
+    numbers = [
+        *SPECIAL,
+        *range(-11, 12),
+        0.5,
+        -0.5,
+        2.5,
+        2**24 - 1,
+        1 + 2**-23,
+        *np.geomspace(1e-3, 1e3, 300),
+    ]
+    base, exponent = torch.cartesian_prod(*[torch.tensor(numbers, dtype=torch.float32)] * 2).T.contiguous()
+    lowered = Lowered(Function(torch.pow), [base, exponent])
+    (got,) = lowered.run(lowered.build(target=target), [base, exponent])
+    exact = base.double().pow(exponent.double()).numpy()
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(np.float32)
+    is_number = ~np.isnan(exact)
+    np.testing.assert_array_equal(np.isnan(got), ~is_number)
+    np.testing.assert_array_equal(got[exact == rounded], rounded[exact == rounded])
+    assert np.abs(got.view(np.int32).astype(np.int64) - rounded.view(np.int32))[is_number].max() <= 1
