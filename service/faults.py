@@ -3,7 +3,7 @@
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.store.database import disk_full, is_disk_full
+from torchkiln.service.store.database import disk_full, is_database_away, is_disk_full
 
 
 def explain(fault: Exception, stage: str) -> TorchKilnError:
@@ -12,6 +12,15 @@ def explain(fault: Exception, stage: str) -> TorchKilnError:
         return fault
     if is_disk_full(fault):
         return disk_full(stage)
+    if is_database_away(fault):
+        structlog.get_logger().warning("the database is away", cause=str(fault))
+        return TorchKilnError(
+            "The database cannot be reached.",
+            code="database_unavailable",
+            stage=stage,
+            hint="Try again once it is back. Nothing that was acknowledged is lost.",
+            status=503,
+        )
     structlog.get_logger().error("internal error", exc_info=fault)
     return TorchKilnError(
         f"The service failed with {type(fault).__name__}, through no fault of the request.",

@@ -2,9 +2,8 @@
 
 import json
 import re
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torchkiln.service import views
 from torchkiln.service.faults import bad_request, not_found
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
-from torchkiln.service.jobs.scheduler import Scheduler, Ticket
+from torchkiln.service.jobs.scheduler import Duplicate, Scheduler, Ticket
 from torchkiln.service.schemas import PageQuery, Run, RunFilter, RunPage, RunRow
 from torchkiln.service.settings import Settings
 from torchkiln.service.store.files import StagedFile
@@ -41,9 +40,14 @@ class Runs:
         self._caches = caches
         self._settings = settings
         self._reserve = Reserve(settings.data / "torchkiln.reserve")
-        self._diagnosing = threading.Lock()
 
     def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> Ticket:
+        return self._scheduler.submit(*self.prepare(model, inputs, options))
+
+    def prepare(
+        self, model: Upload | None, inputs: Upload | None, options: RunOptions
+    ) -> tuple[Job, dict[str, StagedFile | str]]:
+        """The run that this request asks for, and its files."""
         uses: dict[str, StagedFile | str] = {"inputs": inputs.file} if inputs else {}
         if model and options.model_id not in (None, model.file.sha256):
             raise bad_request("Both a `model` part and another model's `model_id` came.", "Send only one.")
@@ -62,7 +66,7 @@ class Runs:
             model_filename=filename,
             inputs_filename=inputs.filename if inputs else None,
         )
-        return self._scheduler.submit(self._new_run(options, request, model_id), uses)
+        return self._new_run(options, request, model_id), uses
 
     def submit_example(self, name: str, options: RunOptions) -> Ticket:
         if name not in EXAMPLES:
@@ -73,12 +77,10 @@ class Runs:
         return self._scheduler.submit(self._new_run(options, request, ""), {})
 
     def get(self, run_id: str) -> Run:
-        # The ticket is taken first: if it is gone, the row already holds the ending.
-        ticket = self._scheduler.ticket(run_id)
+        live = self._scheduler.progress(run_id)  # first: if it is gone, the row already holds the ending
         job = self._job(run_id)
         if job.status != "done":
-            live = list(ticket.execution.progress) if ticket and job.active else job.progress
-            return views.unfinished_run(job, live)
+            return views.unfinished_run(job, live if live and job.status == "running" else job.progress)
         report = json.loads(self._read(self._file(job, "result", "report")))
         return views.finished_run(job, report, diagnosed=self._diagnosis(run_id, "done") is not None)
 
@@ -114,28 +116,27 @@ class Runs:
 
     def diagnose(self, run_id: str) -> Ticket | None:
         """Starts a diagnosis, or joins the one under way. None if one is already stored."""
-        with self._diagnosing:
-            run = self._job(run_id)
-            if run.status != "done":
-                raise bad_request(
-                    f"Only a run that is done can be diagnosed, but this one's status is {run.status}.",
-                    "Wait for it to finish. A failed run's error says where it stopped.",
-                )
+        run = self._job(run_id)
+        if run.status != "done":
+            raise bad_request(
+                f"Only a run that is done can be diagnosed, but this one's status is {run.status}.",
+                "Wait for it to finish. A failed run's error says where it stopped.",
+            )
+        inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
+        uses = {
+            role: file for role, file in self._store.files_of(run_id).items() if role in ("model", "inputs")
+        }
+        while True:  # another request, to any server, may start one at the same moment
             under_way = self._diagnosis(run_id, "queued", "running")
             if under_way and (ticket := self._scheduler.ticket(under_way.id)):
                 return ticket
             if self._diagnosis(run_id, "done"):
                 return None
-            for earlier in self._store.children(run_id):
-                if earlier.kind == DIAGNOSIS:
-                    self._store.delete(earlier.id)
-            inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
-            uses = {
-                role: file
-                for role, file in self._store.files_of(run_id).items()
-                if role in ("model", "inputs")
-            }
-            return self._scheduler.submit(Job(kind=DIAGNOSIS, parent_id=run_id, **inherited), uses)
+            if failed := self._diagnosis(run_id, "failed", "cancelled"):
+                self._store.delete(failed.id)
+            with suppress(Duplicate):
+                job = Job(kind=DIAGNOSIS, parent_id=run_id, **inherited)
+                return self._scheduler.submit(job, uses, only_child=True)
 
     def diagnosis(self, run_id: str) -> Diagnosis:
         return Diagnosis.model_validate_json(self._read(self.diagnosis_file(run_id, "result")))

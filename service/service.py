@@ -1,6 +1,5 @@
 """Puts the store, the executor and the queue together over one data folder."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from pathlib import Path
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.cache import UploadCaches
-from torchkiln.service.jobs.folders import remove_tree
 from torchkiln.service.jobs.local import LocalExecutor
 from torchkiln.service.jobs.scheduler import Scheduler
 from torchkiln.service.lowerings import Lowerings
@@ -17,14 +15,12 @@ from torchkiln.service.metrics import Metrics
 from torchkiln.service.runs import Runs
 from torchkiln.service.schemas import Protections
 from torchkiln.service.settings import MB, Settings, is_loopback
-from torchkiln.service.store.database import open_database
-from torchkiln.service.store.files import FileStore
-from torchkiln.service.store.store import Store
+from torchkiln.service.store.opening import open_store, private_paths
 
 
 @dataclass(frozen=True)
 class Service:
-    """`work` is for files in passing. It is on the store's disk, and emptied at each start."""
+    """`work` is for files in passing. It is in the data folder, and emptied at each start."""
 
     settings: Settings
     runs: Runs
@@ -39,17 +35,8 @@ class Service:
 @contextmanager
 def open_service(settings: Settings) -> Iterator[Service]:
     with ExitStack() as cleanup:
-        work = _claim_folder(settings.data, cleanup)
-        engine = open_database(settings.database)
-        cleanup.callback(engine.dispose)
-        store = Store(
-            engine, FileStore(settings.data / "files"), lambda total: _check_stored(total, settings)
-        )
-
-        private = [settings.data, settings.cache]
-        if engine.name == "sqlite" and engine.url.database:
-            private += [Path(engine.url.database + part).resolve() for part in ("", "-wal", "-shm")]
-        executor = LocalExecutor(settings, work, private)
+        store, work = cleanup.enter_context(open_store(settings)), settings.work
+        executor = LocalExecutor(settings, work, private_paths(settings, store))
         cleanup.callback(executor.close)
         protections = executor.start()
         _check_exposure(settings, protections)
@@ -62,7 +49,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
         metrics.running.set_function(lambda: scheduler.counts()[0])
         metrics.queued.set_function(lambda: scheduler.counts()[1])
         metrics.stored_bytes.set_function(lambda: store.stored_bytes)
-        scheduler.recover()
+        scheduler.start()
         yield Service(
             settings,
             Runs(store, scheduler, caches, settings),
@@ -85,28 +72,3 @@ def _check_exposure(settings: Settings, protections: Protections) -> None:
             hint="Use Linux 5.13 or later with Landlock and libseccomp, or listen on 127.0.0.1. If you trust "
             "everyone who has the key, pass --allow-unconfined (TORCHKILN_ALLOW_UNCONFINED=1).",
         )
-
-
-def _claim_folder(data: Path, cleanup: ExitStack) -> Path:
-    work = data / "torchkiln-work"  # a name that no folder of the user's has, since it is emptied
-    try:
-        data.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fcntl.flock(cleanup.enter_context((data / "torchkiln.lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if work.exists():
-            remove_tree(work)
-        work.mkdir()
-    except OSError as error:
-        reason = "another server is using it" if isinstance(error, BlockingIOError) else error.strerror
-        raise TorchKilnError(
-            f"The data folder {data} cannot be used: {reason}.",
-            code="data_folder",
-            stage="start",
-            hint="Choose another with --data.",
-        ) from None
-    return work
-
-
-def _check_stored(total: int, settings: Settings) -> None:
-    if total > settings.max_stored_mb * MB:
-        finding = f"The store is full, as this would bring it to {total / MB:,.2f} MB"
-        raise settings.exceeded("max_stored_mb", finding, code="store_full", stage="store", status=413)

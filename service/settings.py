@@ -41,7 +41,9 @@ class Settings(BaseSettings):
 
     api_key: SecretStr | None = None
     database_url: SecretStr | None = None
+    files_url: SecretStr | None = None
     cache_dir: Path | None = None
+    lease_s: FiniteFloat = Field(30, ge=2, le=86_400)
 
     job_timeout_s: _Amount = 600
     job_memory_mb: _Amount = Field(default_factory=_default_job_memory)
@@ -54,6 +56,15 @@ class Settings(BaseSettings):
     max_scratch_mb: _Amount = 8192
     max_stored_mb: _Amount = 102_400
     max_cache_mb: _Amount = 2048
+    serving_memory_mb: _Amount = Field(default_factory=lambda: available_resources().memory_mb // 2)
+    infer_timeout_s: _Amount = Field(
+        default_factory=lambda earlier: min(60, earlier.get("job_timeout_s", 60))
+    )
+    max_request_mb: _Amount = Field(
+        default_factory=lambda earlier: min(128, earlier.get("max_upload_mb", 128))
+    )
+    max_waiting_requests: int = Field(1024, ge=1)
+    max_mirror_mb: _Amount = 4096
 
     @field_validator("data", "cache_dir")
     @classmethod
@@ -77,6 +88,10 @@ class Settings(BaseSettings):
         return (self.cache_dir or self.data / "cache") / "uploads"
 
     @property
+    def work(self) -> Path:
+        return self.data / "torchkiln-work"  # a name that no folder of the user's has, since it is emptied
+
+    @property
     def limits(self) -> Limits:
         return Limits(self.max_unpacked_mb, self.max_tensor_mb, self.max_graph_nodes, self.max_json_depth)
 
@@ -95,6 +110,8 @@ class Settings(BaseSettings):
 
 _REMEDIES = {
     "max_queue": "Try again after the seconds in Retry-After",
+    "max_waiting_requests": "Try again after the seconds in Retry-After",
+    "serving_memory_mb": "Serve a smaller model",
     "max_stored_mb": "Delete runs that are no longer needed",
 }
 

@@ -30,7 +30,7 @@ class Attempts:
     settings: Settings
 
     def make(self, job: Job, execution: Execution) -> Summary | None:
-        """Records a success and gives its summary (None: a cancellation came first), or raises."""
+        """Records a success and gives its summary (None: the claim was gone), or raises."""
         uses = self.store.files_of(job.id)
         with self._folder(job, uses) as folder:
             try:
@@ -43,7 +43,9 @@ class Attempts:
             if _uses_cache(job):
                 inputs = None if execution.inputs_are_data else uses.get("inputs")
                 self.caches.keep(model_id, inputs, folder.cache)
-            won = self.store.finish(job.id, "done", progress=execution.progress, summary=summary, made=made)
+            won = self.store.finish(
+                job.id, "done", attempt=job.attempts, progress=execution.progress, summary=summary, made=made
+            )
         return summary if won else None
 
     def reside(self, job: Job, uses: Mapping[str, str], execution: Execution) -> Resident:

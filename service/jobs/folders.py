@@ -20,7 +20,10 @@ def job_folder(work: Path, given: Mapping[str, Path]) -> Iterator[JobFolder]:
         for each in (folder.given, folder.scratch, folder.made, folder.cache):
             each.mkdir()
         for role, path in given.items():
-            (folder.given / role).symlink_to(path)
+            try:
+                (folder.given / role).hardlink_to(path)  # a remote store's mirror may drop its own name
+            except OSError:
+                (folder.given / role).symlink_to(path)
         yield folder
     finally:
         remove_tree(folder.root)

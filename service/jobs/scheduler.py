@@ -1,173 +1,207 @@
-"""The bounded queue. A job is in the database before it is acknowledged, and always gets an ending."""
+"""The bounded queue. A job is in the database before it is acknowledged, and always gets an ending.
+
+The database is the queue, and every server on it takes jobs from there. One thread compares it with what
+this server runs and waits for: at once after any change made here, and otherwise by the clock.
+"""
 
 import math
 import threading
-import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.faults import explain
 from torchkiln.service.jobs.attempt import Attempts
-from torchkiln.service.jobs.executor import Execution, Interrupted
+from torchkiln.service.jobs.executor import Execution
+from torchkiln.service.jobs.runner import Runner
+from torchkiln.service.jobs.tickets import Claim, Ticket
 from torchkiln.service.metrics import Metrics
-from torchkiln.service.schemas import Problem
+from torchkiln.service.periodic import Periodic
+from torchkiln.service.schemas import Progress
 from torchkiln.service.store.files import StagedFile
-from torchkiln.service.store.records import Job
+from torchkiln.service.store.queue import QueueState
+from torchkiln.service.store.records import Failure, Job
+from torchkiln.service.store.store import has_sibling
 
-# A job that was running each time the server died may be what killed it.
+__all__ = ["MAX_ATTEMPTS", "Duplicate", "Scheduler", "Ticket"]
+
+# A job that was running each time a server died may be what killed it.
 MAX_ATTEMPTS = 3
 
-_log = structlog.get_logger()
+_LOOK_S = 0.2
+_LONE_LOOK_S = 1.0  # only to notice that another server has come
 
 
-@dataclass(eq=False)
-class Ticket:
-    """A job that has not ended. `ending` gets its error, or None if it was done or cancelled."""
-
-    job: Job
-    execution: Execution = field(default_factory=Execution)
-    ending: Future[TorchKilnError | None] = field(default_factory=Future)
-    request_id: str | None = field(
-        default_factory=lambda: structlog.contextvars.get_contextvars().get("request_id")
-    )
-    started: bool = False
-
-    def __post_init__(self) -> None:
-        self.ending.set_running_or_notify_cancel()  # a client that stops waiting cannot cancel it
+class Duplicate(Exception):
+    """The job's parent has one of its kind, under way or done."""
 
 
 class Scheduler:
     def __init__(self, attempts: Attempts, metrics: Metrics) -> None:
-        self._attempts = attempts
         self._store = attempts.store
         self._settings = attempts.settings
         self._metrics = metrics
-        self._pool = ThreadPoolExecutor(self._settings.workers, "job")
-        self._tickets: dict[str, Ticket] = {}
-        self._lock = threading.RLock()
         self._stopping = threading.Event()
-        self._typical_s = 2.0
+        self._runner = Runner(attempts, metrics, self._stopping)
+        self._pool = ThreadPoolExecutor(self._settings.workers, "job")
+        self._watch = Periodic("scheduler", self._look, _LONE_LOOK_S)
+        self._lock = threading.RLock()
+        self._tickets: dict[str, Ticket] = {}
+        self._claims: dict[str, Claim] = {}
+        self._seen = QueueState()
 
-    def recover(self) -> None:
-        """Takes up what an earlier process accepted and did not finish."""
-        for job in self._store.unfinished():
-            if job.attempts >= MAX_ATTEMPTS:
-                self._store.finish(job.id, "failed", problem=Problem.of(_abandoned(job)))
-                continue
-            if job.status == "running":
-                self._store.requeue(job.id, job.attempts)
-            self._enqueue(Ticket(job))
+    def start(self) -> None:
+        """Takes up at once what is waiting, such as what an earlier process accepted and did not finish."""
+        self._watch.turn()
+        self._watch.start()
 
     def check_room(self) -> None:
+        """By the last look, so that it never waits for the database. `submit` has the last word."""
         if self._stopping.is_set():
             raise _stopped("The server is stopping, and takes no more jobs.")
-        if len(self._tickets) >= self._settings.workers + self._settings.max_queue:
-            finding = "The queue is full"
-            raise self._settings.exceeded("max_queue", finding, code="queue_full", stage="queue", status=429)
+        self._check_depth(self._seen)
 
-    def submit(self, job: Job, uses: Mapping[str, StagedFile | str]) -> Ticket:
-        with self._lock:
-            self.check_room()
-            self._store.add(job, uses)
-            return self._enqueue(Ticket(job))
+    def submit(self, job: Job, uses: Mapping[str, StagedFile | str], *, only_child: bool = False) -> Ticket:
+        """With `only_child`, may raise `Duplicate`."""
+
+        def admit(connection: sa.Connection) -> None:
+            if only_child and has_sibling(connection, job):
+                raise Duplicate
+            self._check_depth(self._store.queue.state(connection))
+
+        self.check_room()
+        request_id = structlog.contextvars.get_contextvars().get("request_id")
+        self._store.add(job, uses, request_id=request_id, admit=admit)
+        return self._follow(job)
 
     def ticket(self, job_id: str) -> Ticket | None:
-        return self._tickets.get(job_id)
+        """None if the job has ended. May read the database."""
+        if ticket := self._tickets.get(job_id):
+            return ticket
+        job = self._store.get(job_id) if job_id.isalnum() else None
+        return self._follow(job) if job and job.active else None
+
+    def progress(self, job_id: str) -> list[Progress] | None:
+        """Of a job that runs here, which is ahead of what the store has."""
+        claim = self._claims.get(job_id)
+        return list(claim.execution.progress) if claim else None
 
     def cancel(self, job_id: str) -> None:
-        """Returns once the job's worker is dead."""
-        with self._lock:
-            ticket = self.ticket(job_id)
-            progress = list(ticket.execution.progress) if ticket else []
-            if self._store.finish(job_id, "cancelled", progress=progress) and ticket:
-                self._metrics.jobs.labels(ticket.job.kind, "cancelled").inc()
-            if ticket is None:
-                return
-            ticket.execution.interrupt.set()
-            if not ticket.started:
-                self._end(ticket, None)
-        wait([ticket.ending], timeout=10)
+        """Returns once the job's worker is dead, unless another server has it. That one soon notices."""
+        ticket = self.ticket(job_id)
+        if ticket and self._store.finish(job_id, "cancelled", progress=self.progress(job_id)):
+            self._metrics.jobs.labels(ticket.job.kind, "cancelled").inc()
+        self._watch.wake()
+        wait([ticket.ending] if ticket else [], timeout=10)
 
     def counts(self) -> tuple[int, int]:
-        """Running and queued. Takes no lock, so that it never waits for the disk."""
-        tickets = list(self._tickets.values())
-        running = sum(ticket.started for ticket in tickets)
-        return running, len(tickets) - running
+        """Running here, and queued for any server. Takes no lock, so that it never waits for the disk."""
+        claims, entries = self._claims.copy(), self._seen.entries
+        return len(claims), sum(not (each.server_id or job_id in claims) for job_id, each in entries.items())
 
     def retry_after_s(self) -> int:
         """About how long until a place in the queue is free."""
-        return max(1, math.ceil(self._typical_s / self._settings.workers))
+        return max(1, math.ceil(self._runner.typical_s / self._workers(self._seen)))
 
     def stop(self) -> None:
-        """Kills the workers. Their jobs stay queued for the next start."""
+        """Kills the workers. Their jobs stay queued, for another server or the next start."""
+        self._stopping.set()
+        self._watch.stop()
         with self._lock:
-            self._stopping.set()
-            for ticket in self._tickets.values():
-                ticket.execution.interrupt.set()
-        self._pool.shutdown(cancel_futures=True)
-        for ticket in list(self._tickets.values()):
-            self._end(ticket, _stopped("The server is stopping. The job is stored, and resumes with it."))
+            self._interrupt_all()
+        self._pool.shutdown()
+        for job_id in list(self._tickets):
+            self._end(job_id, _resumes())
 
-    def _enqueue(self, ticket: Ticket) -> Ticket:
-        self._tickets[ticket.job.id] = ticket
-        self._pool.submit(self._run, ticket)
+    def _workers(self, state: QueueState) -> int:
+        return self._settings.workers + sum(state.peers.values())
+
+    def _check_depth(self, state: QueueState) -> None:
+        if len(state.entries) >= self._workers(state) + self._settings.max_queue:
+            finding = "The queue is full"
+            raise self._settings.exceeded("max_queue", finding, code="queue_full", stage="queue", status=429)
+
+    def _follow(self, job: Job) -> Ticket:
+        with self._lock:
+            ticket = self._tickets.setdefault(job.id, Ticket(job, Execution(progress=list(job.progress))))
+            if self._stopping.is_set():
+                self._end(job.id, _resumes())
+        self._watch.turn()
         return ticket
 
-    def _run(self, ticket: Ticket) -> None:
-        job, execution = ticket.job, ticket.execution
+    def _look(self) -> float:
         with self._lock:
-            if execution.interrupt.is_set():
-                return
-            ticket.started = True
-        execution.started = time.monotonic()
-        with structlog.contextvars.bound_contextvars(request_id=ticket.request_id, job=job.id, kind=job.kind):
-            try:
-                if self._store.claim(job.id) and (summary := self._attempts.make(job, execution)):
-                    self._count(ticket, "done", verdict=summary.verdict)
-                self._end(ticket, None)
-            except Interrupted:
-                if not self._stopping.is_set():
-                    self._end(ticket, None)
-                    return
-                with suppress(sa.exc.DBAPIError):
-                    self._store.requeue(job.id, job.attempts)  # a clean stop costs the job no attempt
-            except Exception as fault:
-                self._fail(ticket, explain(fault, execution.stage))
+            if self._stopping.is_set():
+                return _LONE_LOOK_S
+            if self._cut_off():
+                self._interrupt_all()  # before another server starts the same jobs
+            with self._store.engine.connect() as connection:
+                self._seen = state = self._store.queue.state(connection)
+            self._mind_claims(state)
+            for job_id in self._tickets.keys() - self._claims.keys():
+                self._mind_ticket(job_id, state)
+            self._take_jobs(state)
+        return _LOOK_S if state.peers else _LONE_LOOK_S
 
-    def _fail(self, ticket: Ticket, error: TorchKilnError) -> None:
-        self._count(ticket, "failed", code=error.code)
-        while True:
-            try:
-                progress = ticket.execution.progress
-                self._store.finish(ticket.job.id, "failed", progress=progress, problem=Problem.of(error))
-                return
-            except sa.exc.SQLAlchemyError as fault:
-                _log.warning("the failure cannot be recorded yet", cause=type(fault).__name__)
-            finally:
-                self._end(ticket, error)
-            if self._stopping.wait(1):
-                return
+    def _mind_claims(self, state: QueueState) -> None:
+        own = self._store.membership.server.id
+        ours = {job_id: entry for job_id, entry in state.entries.items() if entry.server_id == own}
+        for job_id, claim in self._claims.items():
+            progress = list(claim.execution.progress)
+            if job_id not in ours:  # cancelled, or taken over
+                claim.execution.interrupt.set()
+            elif state.peers and len(progress) > claim.published:
+                self._store.queue.publish(claim.job, progress)
+                claim.published = len(progress)
+        for job_id in ours.keys() - self._claims.keys():  # the database was away when it should have been
+            self._store.queue.release(job_id, ours[job_id].attempts)
 
-    def _count(
-        self, ticket: Ticket, status: str, *, verdict: str | None = None, code: str | None = None
-    ) -> None:
-        seconds = time.monotonic() - ticket.execution.started
-        self._typical_s += (seconds - self._typical_s) / 5
-        self._metrics.jobs.labels(ticket.job.kind, status).inc()
-        self._metrics.job_seconds.labels(ticket.job.kind).observe(seconds)
-        if verdict:
-            self._metrics.verdicts.labels(verdict).inc()
-        _log.info("job ended", status=status, verdict=verdict, code=code, seconds=round(seconds, 3))
+    def _mind_ticket(self, job_id: str, state: QueueState) -> None:
+        if job_id in state.entries and not state.entries[job_id].server_id:
+            return
+        job = self._store.get(job_id)
+        if job and job.active:
+            self._tickets[job_id].execution.progress = job.progress
+        elif job_id not in state.entries:  # or its waiter could still be told that the queue is full
+            self._end(job_id, job.problem.as_error() if job and job.problem else None)
 
-    def _end(self, ticket: Ticket, error: TorchKilnError | None) -> None:
+    def _take_jobs(self, state: QueueState) -> None:
+        for job_id, entry in state.entries.items():
+            if entry.server_id or job_id in self._claims:
+                continue
+            if entry.attempts >= MAX_ATTEMPTS:
+                self._store.finish(job_id, "failed", problem=Failure.of(_abandoned(entry.attempts)))
+            elif self._may_claim() and (job := self._store.queue.claim(job_id)):
+                self._start(Claim(job, Execution(), entry.request_id))
+
+    def _may_claim(self) -> bool:
+        return len(self._claims) < self._settings.workers and not self._cut_off()
+
+    def _cut_off(self) -> bool:
+        return bool(self._seen.peers) and self._store.membership.lapsing
+
+    def _start(self, claim: Claim) -> None:
+        self._claims[claim.job.id] = claim
+        self._tickets.setdefault(claim.job.id, Ticket(claim.job)).execution = claim.execution
+        self._pool.submit(self._run, claim)
+
+    def _run(self, claim: Claim) -> None:
+        try:
+            self._runner.run(claim, lambda error: self._end(claim.job.id, error))
+        finally:
+            with self._lock:
+                del self._claims[claim.job.id]
+            self._watch.wake()
+
+    def _interrupt_all(self) -> None:
+        for claim in self._claims.values():
+            claim.execution.interrupt.set()
+
+    def _end(self, job_id: str, error: TorchKilnError | None) -> None:
         with self._lock:
-            if self._tickets.pop(ticket.job.id, None):
+            if ticket := self._tickets.pop(job_id, None):
                 ticket.ending.set_result(error)
 
 
@@ -177,9 +211,13 @@ def _stopped(message: str) -> TorchKilnError:
     )
 
 
-def _abandoned(job: Job) -> TorchKilnError:
+def _resumes() -> TorchKilnError:
+    return _stopped("The server is stopping. The job is stored, and resumes with it or on another.")
+
+
+def _abandoned(attempts: int) -> TorchKilnError:
     return TorchKilnError(
-        f"The server was killed each of the {job.attempts} times that it ran this job.",
+        f"The server was killed each of the {attempts} times that it ran this job.",
         code="interrupted",
         stage="queue",
         hint="Post it again. If the server dies again, lower TORCHKILN_JOB_MEMORY_MB or --workers.",

@@ -1,8 +1,11 @@
-"""Opens SQLite or PostgreSQL, and brings its schema up to date."""
+"""Opens SQLite or PostgreSQL, brings its schema up to date, and lets one writer in at a time."""
 
 import errno
 import sqlite3
-from contextlib import ExitStack
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -13,7 +16,39 @@ from alembic.util import CommandError
 from torchkiln._errors import TorchKilnError
 
 _SQLITE_CONNECTIONS = 15
+_SQLITE_PATIENCE_S = 30
 _POSTGRES_DISK_FULL = "53100"
+_POSTGRES_WRITERS_LOCK = int.from_bytes(b"kiln")
+# Without these, a database that has dropped off the network holds its callers for a quarter of an hour.
+_POSTGRES_PATIENCE = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+
+
+class Writer:
+    def __init__(self, engine: sa.Engine) -> None:
+        self.engine = engine
+        self._turn = threading.Lock()  # or this server's own threads would wait by SQLite's slow polling
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        with self._turn, _alone(self.engine) as connection:
+            if self.engine.name == "postgresql":  # a server that freezes here must not stop the others
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+            yield connection
+
+
+@contextmanager
+def _alone(engine: sa.Engine) -> Iterator[sa.Connection]:
+    with engine.connect().execution_options(begin="BEGIN IMMEDIATE") as connection, connection.begin():
+        if engine.name == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_WRITERS_LOCK)))
+        yield connection
+
+
+def clock(connection: sa.Connection) -> sa.ColumnElement[float]:
+    """Unix time as the database has it, so that the servers' clocks need not agree."""
+    if connection.engine.name == "sqlite":
+        return (sa.func.julianday("now", type_=sa.Double) - 2440587.5) * 86400
+    return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
 
 def open_database(url: str) -> sa.Engine:
@@ -51,6 +86,16 @@ def is_disk_full(error: BaseException) -> bool:
     )
 
 
+def is_database_away(error: BaseException) -> bool:
+    """No connection, or a broken one. The driver gives those no code, or one of the classes 08 and 57."""
+    if not isinstance(error, sa.exc.DBAPIError):
+        return False
+    state = getattr(error.orig, "sqlstate", "SQLite") or "08"
+    return error.connection_invalidated or (
+        isinstance(error, sa.exc.OperationalError) and state.startswith(("08", "57"))
+    )
+
+
 def disk_full(stage: str) -> TorchKilnError:
     return TorchKilnError(
         "The server's disk is full, so this could not be stored.",
@@ -65,29 +110,51 @@ def _engine(url: sa.URL) -> sa.Engine:
     if url.drivername in ("postgres", "postgresql"):
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
-        return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        patience = {name: value for name, value in _POSTGRES_PATIENCE.items() if name not in url.query}
+        libpq = url.get_driver_name().startswith("psycopg")
+        return sa.create_engine(
+            url, connect_args=patience if libpq else {}, pool_pre_ping=True, hide_parameters=True
+        )
     engine = sa.create_engine(
-        url, connect_args={"timeout": 30}, hide_parameters=True, pool_size=_SQLITE_CONNECTIONS, max_overflow=0
+        url,
+        connect_args={"timeout": _SQLITE_PATIENCE_S},
+        hide_parameters=True,
+        pool_size=_SQLITE_CONNECTIONS,
+        max_overflow=0,
     )
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
         connection.isolation_level = None
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "wal_autocheckpoint=200"):
+        _use_wal(connection)
+        for pragma in ("synchronous=FULL", "foreign_keys=ON", "wal_autocheckpoint=200"):
             connection.execute(f"PRAGMA {pragma}")
 
     # The driver would leave CREATE TABLE outside the transaction, and a kill would halve a migration.
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
+        connection.exec_driver_sql(connection.get_execution_options().get("begin", "BEGIN"))
 
     return engine
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """When two servers both find a new database, SQLite refuses one of them this without waiting."""
+    deadline = time.monotonic() + _SQLITE_PATIENCE_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
 
 
 def _migrate(engine: sa.Engine) -> None:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    with engine.begin() as connection:
+    with _alone(engine) as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
 

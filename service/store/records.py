@@ -3,11 +3,12 @@
 import json
 import uuid
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 from pydantic_core import PydanticSerializationError
 
+from torchkiln._errors import TorchKilnError
 from torchkiln._report import ModelFormat, Verdict
 from torchkiln.service.faults import bad_request
 from torchkiln.service.schemas import Problem, Progress, Schema, Status
@@ -34,6 +35,21 @@ class Summary(Schema):
     overlapped: bool | None = None
 
 
+class Failure(Problem):
+    """With its status, so that any server can answer whoever waits for the job."""
+
+    status: int = 422
+
+    @classmethod
+    def of(cls, error: TorchKilnError, run_id: str | None = None) -> Self:
+        return super().of(error, run_id).model_copy(update={"status": error.status})
+
+    def as_error(self) -> TorchKilnError:
+        return TorchKilnError(
+            self.error, code=self.code, stage=self.stage, hint=self.hint, status=self.status
+        )
+
+
 class Job(Summary):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     kind: str
@@ -48,7 +64,7 @@ class Job(Summary):
     threads: int = 1
     request: JobRequest = JobRequest()
     progress: list[Progress] = Field(default_factory=list)
-    problem: Problem | None = None
+    problem: Failure | None = None
 
     @property
     def active(self) -> bool:

@@ -1,22 +1,19 @@
-"""Jobs and the files that they use, kept consistent whenever the process is killed.
+"""Jobs and the files that they use. Any number of servers may have one store open."""
 
-A file's row is committed before the file is moved in, and deleted after the file is. So every file on
-disk has a row, and `free` finds those that a crash left with no user. It never touches a file that
-this database does not know, so pointing the service at another database loses nothing.
-"""
-
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from torchkiln._errors import TorchKilnError
-from torchkiln.service.schemas import Problem, Progress, Status
-from torchkiln.service.store.files import FileStore, StagedFile
-from torchkiln.service.store.records import Job, Summary
-from torchkiln.service.store.tables import files, job_files, jobs, metadata
+from torchkiln.service.schemas import Progress, Status
+from torchkiln.service.store.database import Writer
+from torchkiln.service.store.files import Files, StagedFile
+from torchkiln.service.store.ledger import Ledger, deleted
+from torchkiln.service.store.membership import Membership, Server
+from torchkiln.service.store.queue import Queue
+from torchkiln.service.store.records import Failure, Job, Summary
+from torchkiln.service.store.tables import files, job_files, jobs, queue, totals
 
 _ACTIVE = jobs.c.status.in_(("queued", "running"))
 
@@ -24,81 +21,92 @@ _ACTIVE = jobs.c.status.in_(("queued", "running"))
 class Store:
     """`check_total` is given the bytes that a write would bring the store to, and raises to refuse it."""
 
-    def __init__(self, engine: sa.Engine, file_store: FileStore, check_total: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        file_store: Files,
+        check_total: Callable[[int], None],
+        server: Server | None = None,
+    ) -> None:
         self.engine = engine
         self.files = file_store
-        self._check_total = check_total
-        self._writing = threading.RLock()
-        with engine.connect() as connection:
-            self.stored_bytes = int(connection.scalar(sa.select(sa.func.sum(files.c.size))) or 0)
-        self.free(None)
+        self._writer = Writer(engine)
+        self.membership = Membership(self._writer, server or Server())
+        self.queue = Queue(self._writer, self.membership)
+        self.ledger = Ledger(self._writer, file_store, self.membership, check_total)
 
-    @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        """A transaction that no other writer runs beside."""
-        with self._writing, self.engine.begin() as connection:
-            yield connection
+    def writing(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction that no other writer, of any server, runs beside. Keep it short, and unnested."""
+        return self._writer.writing()
 
-    def add(self, job: Job, uses: Mapping[str, StagedFile | str]) -> None:
-        """`uses` gives each role a new file, or the hash of a stored one."""
-        with self._transaction_using(uses) as (connection, hashes):
+    def add(
+        self,
+        job: Job,
+        uses: Mapping[str, StagedFile | str],
+        *,
+        request_id: str | None = None,
+        admit: Callable[[sa.Connection], None] = lambda connection: None,
+    ) -> None:
+        """`uses` gives each role a new file, or the hash of a stored one. `admit` raises to refuse."""
+        with self.ledger.using(uses.values()) as connection:
             if job.parent_id and not connection.scalar(
                 sa.select(sa.exists().where(jobs.c.id == job.parent_id))
             ):
-                raise _deleted("run")
+                raise deleted("run")
+            admit(connection)
             connection.execute(jobs.insert().values(job.model_dump()))
-            _link(connection, job.id, hashes)
-
-    def claim(self, job_id: str) -> bool:
-        """Starts an attempt. False if the job is no longer queued."""
-        with self._writing, self.engine.begin() as connection:
-            waiting = jobs.update().where(jobs.c.id == job_id, jobs.c.status == "queued")
-            return (
-                connection.execute(waiting.values(status="running", attempts=jobs.c.attempts + 1)).rowcount
-                > 0
-            )
-
-    def requeue(self, job_id: str, attempts: int) -> None:
-        with self._writing, self.engine.begin() as connection:
-            connection.execute(
-                jobs.update().where(jobs.c.id == job_id, _ACTIVE).values(status="queued", attempts=attempts)
-            )
+            if job.active:
+                connection.execute(queue.insert().values(job_id=job.id, request_id=request_id))
+            _link(connection, job.id, uses)
 
     def finish(
         self,
         job_id: str,
         status: Status,
         *,
-        progress: Sequence[Progress] = (),
-        problem: Problem | None = None,
+        attempt: int | None = None,
+        progress: Sequence[Progress] | None = None,
+        problem: Failure | None = None,
         summary: Summary | None = None,
         made: Mapping[str, StagedFile] | None = None,
     ) -> bool:
-        """The first to finish a job wins: for any other this changes nothing, and gives False."""
-        with self._transaction_using(made or {}) as (connection, hashes):
-            values = (summary or Summary()).model_dump() | {
-                "status": status,
-                "finished_at": datetime.now(UTC),
-                "progress": [step.model_dump() for step in progress],
-                "problem": problem and problem.model_dump(),
-            }
-            if "model" in hashes:
-                values["model_id"] = hashes["model"]
-            won = connection.execute(
-                jobs.update().where(jobs.c.id == job_id, _ACTIVE).values(values)
-            ).rowcount
-            if won:
-                _link(connection, job_id, hashes)
-        return won > 0
+        """The first to finish a job wins: for any other this changes nothing, and gives False.
+
+        With `attempt`, so it does unless this server still has the claim of that number.
+        """
+        made = made or {}
+        values = (summary or Summary()).model_dump() | {
+            "status": status,
+            "problem": problem and problem.model_dump(),
+        }
+        if progress is not None:
+            values["progress"] = [step.model_dump() for step in progress]
+        if "model" in made:
+            values["model_id"] = made["model"].sha256
+        this = jobs.c.id == job_id if attempt is None else self.queue.claimed(job_id, attempt)
+        with self.ledger.using(made.values()) as connection:
+            ending = jobs.update().where(this, _ACTIVE).values(finished_at=datetime.now(UTC), **values)
+            if won := connection.execute(ending).rowcount > 0:
+                connection.execute(queue.delete().where(queue.c.job_id == job_id))
+                _link(connection, job_id, made)
+        return won
 
     def delete(self, job_id: str) -> None:
         """Removes a job, its children, and the files that only they used."""
         family = sa.or_(jobs.c.id == job_id, jobs.c.parent_id == job_id)
-        with self._writing:
-            with self.engine.begin() as connection:
-                used = set(connection.scalars(sa.select(job_files.c.sha256).join(jobs).where(family)))
-                connection.execute(jobs.delete().where(family))
-            self.free(used)
+        with self.writing() as connection:
+            used = set(connection.scalars(sa.select(job_files.c.sha256).join(jobs).where(family)))
+            connection.execute(jobs.delete().where(family))
+        self.free(used)
+
+    def free(self, among: Collection[str]) -> None:
+        """Removes those of these files that no row refers to. Call it after the commit."""
+        self.ledger.free(among)
+
+    @property
+    def stored_bytes(self) -> int:
+        with self.engine.connect() as connection:
+            return int(connection.execute(totals.select()).scalar_one())
 
     def get(self, job_id: str) -> Job | None:
         return next(iter(self._select(jobs.c.id == job_id)), None)
@@ -107,7 +115,7 @@ class Store:
         return self._select(jobs.c.parent_id == job_id)
 
     def unfinished(self) -> list[Job]:
-        return self._select(_ACTIVE)
+        return self._select(jobs.c.id.in_(sa.select(queue.c.job_id)))
 
     def first_with_model(self, kind: str, model_id: str) -> Job | None:
         query = jobs.select().where(jobs.c.kind == kind, jobs.c.model_id == model_id)
@@ -130,66 +138,18 @@ class Store:
             rows = connection.execute(jobs.select().where(condition).order_by(jobs.c.seq)).mappings()
             return [Job.model_validate(dict(row)) for row in rows]
 
-    @contextmanager
-    def _transaction_using(
-        self, uses: Mapping[str, StagedFile | str]
-    ) -> Iterator[tuple[sa.Connection, dict[str, str]]]:
-        """Stores the files first, and afterwards frees those that the transaction did not link."""
-        hashes = {role: use if isinstance(use, str) else use.sha256 for role, use in uses.items()}
-        staged = {use.sha256: use for use in uses.values() if isinstance(use, StagedFile)}
-        with self._writing:
-            try:
-                self._take_in(staged, set(hashes.values()))
-                with self.engine.begin() as connection:
-                    yield connection, hashes
-            finally:
-                if staged:
-                    with suppress(sa.exc.DBAPIError):  # the next start frees them instead
-                        self.free(staged)
 
-    def _take_in(self, staged: Mapping[str, StagedFile], needed: set[str]) -> None:
-        with self.engine.begin() as connection:
-            unknown = needed - set(
-                connection.scalars(sa.select(files.c.sha256).where(files.c.sha256.in_(needed)))
-            )
-            if not unknown <= staged.keys():
-                raise _deleted("file")
-            rows = [{"sha256": sha256, "size": staged[sha256].size} for sha256 in unknown]
-            growth = sum(staged[sha256].size for sha256 in unknown)
-            if rows:
-                self._check_total(self.stored_bytes + growth)
-                connection.execute(files.insert(), rows)
-        self.stored_bytes += growth
-        for file in staged.values():
-            self.files.put(file)
-
-    def free(self, among: Collection[str] | None) -> None:
-        """Removes those of these files, or of all, that no row refers to. Call it after the commit."""
-        keys = (key for table in metadata.tables.values() for key in table.foreign_keys)
-        unused = sa.and_(
-            *(~sa.exists().where(key.parent == files.c.sha256) for key in keys if key.references(files))
-        )
-        if among is not None:
-            unused &= files.c.sha256.in_(list(among))
-        with self.writing() as connection:
-            rows = connection.execute(files.select().where(unused)).all()
-            for row in rows:
-                self.files.remove(row.sha256)
-            if rows:
-                connection.execute(files.delete().where(unused))
-            self.stored_bytes -= sum(row.size for row in rows)
+def has_sibling(connection: sa.Connection, job: Job) -> bool:
+    """Whether its parent has a job of this kind that is under way or done."""
+    alike = sa.select(jobs.c.kind, jobs.c.status).where(jobs.c.parent_id == job.parent_id)
+    rows = connection.execute(alike).all()
+    return any(row.kind == job.kind and row.status not in ("failed", "cancelled") for row in rows)
 
 
-def _link(connection: sa.Connection, job_id: str, hashes: Mapping[str, str]) -> None:
-    if hashes:
-        rows = [{"job_id": job_id, "role": role, "sha256": sha256} for role, sha256 in hashes.items()]
+def _link(connection: sa.Connection, job_id: str, uses: Mapping[str, StagedFile | str]) -> None:
+    rows = [
+        {"job_id": job_id, "role": role, "sha256": use if isinstance(use, str) else use.sha256}
+        for role, use in uses.items()
+    ]
+    if rows:
         connection.execute(job_files.insert(), rows)
-
-
-def _deleted(what: str) -> TorchKilnError:
-    return TorchKilnError(
-        f"The {what} that this request needs was deleted meanwhile.",
-        code="not_found",
-        hint="Post the model again.",
-        status=404,
-    )

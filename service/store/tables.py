@@ -99,3 +99,34 @@ served_models = sa.Table(
     sa.Column("inputs_id", sa.ForeignKey("files.sha256", name="served_inputs_file")),
     sa.Column("definition", sa.JSON, nullable=False),
 )
+
+# A `server_id` is no foreign key: whatever names a server that is not here is left over, and is taken back.
+servers = sa.Table(
+    "servers",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("workers", sa.Integer, nullable=False),
+    sa.Column("lease_ends", sa.Double, nullable=False),  # Unix time, by the database's clock
+)
+
+# The jobs that have not ended. One with a server is running there.
+queue = sa.Table(
+    "queue",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey("jobs.id", name="queue_job", ondelete="CASCADE"), primary_key=True),
+    sa.Column("server_id", sa.String(32)),
+    sa.Column("request_id", sa.Text),
+)
+
+# Files that a server is writing or removing just now.
+file_holds = sa.Table(
+    "file_holds",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("sha256", sa.ForeignKey("files.sha256", name="held_file"), primary_key=True),
+    sa.Column("server_id", sa.String(32), nullable=False),
+    sa.Column("removing", sa.Boolean, nullable=False),
+)
+
+# One row, which saves adding up `files` at each write.
+totals = sa.Table("totals", metadata, sa.Column("stored_bytes", sa.BigInteger, nullable=False))

@@ -10,12 +10,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.schemas import Problem, Progress, RunFilter
+from torchkiln.service.schemas import Progress, RunFilter
 from torchkiln.service.store import tables
 from torchkiln.service.store.database import open_database
 from torchkiln.service.store.files import FileStore, StagedFile
 from torchkiln.service.store.listing import list_jobs
-from torchkiln.service.store.records import Job, JobRequest, Summary
+from torchkiln.service.store.records import Failure, Job, JobRequest, Summary
 from torchkiln.service.store.store import Store
 
 
@@ -25,8 +25,9 @@ def engine(request, tmp_path):
     engine = open_database(url)
     yield engine
     with engine.begin() as connection:
-        connection.execute(tables.jobs.delete())
-        connection.execute(tables.files.delete())
+        for table in (tables.jobs, tables.file_holds, tables.files, tables.servers):
+            connection.execute(table.delete())
+        connection.execute(tables.totals.update().values(stored_bytes=0))
     engine.dispose()
 
 
@@ -74,10 +75,10 @@ def test_a_job_reads_back_as_written(store):
 
 def test_only_the_first_ending_counts(store, stage, tmp_path):
     job = add(store)
-    assert store.claim(job.id) and not store.claim(job.id)
+    assert store.queue.claim(job.id) and not store.queue.claim(job.id)
     assert store.finish(job.id, "cancelled", progress=[Progress(stage="load", elapsed_s=0.5)])
     assert not store.finish(job.id, "done", summary=Summary(verdict="pass"), made={"result": stage(b"late")})
-    store.requeue(job.id, 0)
+    store.queue.release(job.id, 1)
     ended = store.get(job.id)
     assert (ended.status, ended.verdict, ended.attempts, ended.progress[0].stage) == (
         "cancelled",
@@ -89,7 +90,7 @@ def test_only_the_first_ending_counts(store, stage, tmp_path):
 
 
 def test_a_failure_keeps_its_reason(store):
-    job, problem = add(store), Problem(error="nul \0 inside", code="c", stage="s", hint="h")
+    job, problem = add(store), Failure(error="nul \0 inside", code="c", stage="s", hint="h", status=413)
     store.finish(job.id, "failed", problem=problem)
     assert store.get(job.id).problem == problem
     assert store.unfinished() == []
@@ -127,14 +128,16 @@ def test_a_refused_write_leaves_nothing(reopen, stage, tmp_path):
     assert (on_disk(tmp_path), len(store.unfinished())) == ([b"12345"], 2)
 
 
-def test_opening_frees_what_a_crash_left_but_no_unknown_file(store, reopen, stage, engine, tmp_path):
+def test_a_sweep_frees_what_a_crash_left_but_no_unknown_file(store, stage, engine, tmp_path):
     add(store, {"model": stage(b"used")})
     orphan, foreign = stage(b"orphan"), stage(b"of another database")
     with engine.begin() as connection:
         connection.execute(tables.files.insert().values(sha256=orphan.sha256, size=orphan.size))
     store.files.put(orphan)
     store.files.put(foreign)
-    assert reopen().stored_bytes == 4
+    store.ledger.recount()
+    store.ledger.sweep()
+    assert store.stored_bytes == 4
     assert on_disk(tmp_path) == [b"of another database", b"used"]
 
 

@@ -1,0 +1,94 @@
+"""Opens the store that the settings name, and claims the data folder for this server."""
+
+import fcntl
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import structlog
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.jobs.folders import remove_tree
+from torchkiln.service.settings import MB, Settings
+from torchkiln.service.store.database import open_database
+from torchkiln.service.store.files import Files, FileStore
+from torchkiln.service.store.membership import Server
+from torchkiln.service.store.remote import open_files
+from torchkiln.service.store.store import Store
+from torchkiln.service.store.upkeep import kept_up
+
+
+@contextmanager
+def open_store(settings: Settings) -> Iterator[Store]:
+    with ExitStack() as cleanup:
+        server = Server(settings.workers, settings.lease_s, _claim_folder(settings, cleanup))
+        engine = open_database(settings.database)
+        cleanup.callback(engine.dispose)
+        store = Store(engine, _files(settings, server), lambda total: _check_stored(total, settings), server)
+        cleanup.enter_context(kept_up(store))
+        _hand_over(settings.data / "files", store)
+        yield store
+
+
+def private_paths(settings: Settings, store: Store) -> list[Path]:
+    """What no worker on this machine may read, even if it lies among Python's packages."""
+    private = [settings.data, settings.cache]
+    if isinstance(store.files, FileStore):
+        private.append(store.files.root)
+    if store.engine.name == "sqlite" and store.engine.url.database:
+        private += [Path(store.engine.url.database + part).resolve() for part in ("", "-wal", "-shm")]
+    return private
+
+
+def _claim_folder(settings: Settings, cleanup: ExitStack) -> str:
+    """Gives the folder's id, which its lock file keeps from one start to the next."""
+    try:
+        settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = cleanup.enter_context((settings.data / "torchkiln.lock").open("a+b", buffering=0))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if settings.work.exists():
+            remove_tree(settings.work)
+        settings.work.mkdir()
+    except OSError as error:
+        reason = "another server is using it" if isinstance(error, BlockingIOError) else error.strerror
+        raise TorchKilnError(
+            f"The data folder {settings.data} cannot be used: {reason}.",
+            code="data_folder",
+            stage="start",
+            hint="Choose another with --data.",
+        ) from None
+    lock.seek(0)
+    if not re.fullmatch(rb"[0-9a-f]{16}", folder_id := lock.read(32)):
+        folder_id = uuid.uuid4().hex[16:].encode()
+        with suppress(OSError):  # on a full disk
+            lock.truncate(0)
+            lock.write(folder_id)
+    return folder_id.decode()
+
+
+def _files(settings: Settings, server: Server) -> Files:
+    if settings.files_url is None:
+        return FileStore(settings.data / "files")
+    url = settings.files_url.get_secret_value()
+    return open_files(url, server.id, settings.work / "mirror", settings.max_mirror_mb * MB)
+
+
+def _hand_over(folder: Path, store: Store) -> None:
+    """Once a URL is set, copies there what the data folder had. The originals stay, marked as copied."""
+    copied = folder / "copied"
+    if isinstance(store.files, FileStore) and folder.exists() and store.files.root.samefile(folder):
+        copied.unlink(missing_ok=True)
+    elif folder.is_dir() and not copied.exists():
+        structlog.get_logger().info("copying the data folder's files to TORCHKILN_FILES_URL")
+        for path in folder.glob("??/*"):
+            if store.holds(path.name):
+                store.files.copy_in(path, path.name)
+        copied.touch()
+
+
+def _check_stored(total: int, settings: Settings) -> None:
+    if total > settings.max_stored_mb * MB:
+        finding = f"The store is full, as this would bring it to {total / MB:,.2f} MB"
+        raise settings.exceeded("max_stored_mb", finding, code="store_full", stage="store", status=413)
