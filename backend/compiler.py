@@ -9,14 +9,15 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from torchkiln.backend import mlir, plain, steps, tuned
+from torchkiln.backend import mlir, plain, steps
 from torchkiln.backend.cache import DiskCache
 from torchkiln.backend.executable import Executable
 from torchkiln.backend.jit import build_native
 from torchkiln.backend.options import PIPELINES, Options
 from torchkiln.backend.pipelines import OPTIMISE, TO_LINALG
-from torchkiln.backend.runtime.frame import ENTRY_POINTS
+from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.signature import read_signature
+from torchkiln.backend.staging import program as staging
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.target import Target, find_target
 
@@ -55,14 +56,14 @@ def build_linalg(module: ir.Module, options: Options, target: Target, observer: 
     signature = read_signature(mlir.entry_function(module))
     texts = {"linalg": mlir.text(module)}
     lowered = (
-        tuned.lower_program(module, signature, target, options, observer)
+        staging.lower_program(module, signature, target, options, observer)
         if options.pipeline == "tuned"
         else None
     )
     module, manifest = lowered or (module, plain.lower_program(module, signature, target, observer))
     texts["llvm"] = mlir.text(module, locations=False)
     start = time.perf_counter()
-    library, code = build_native(module, target, ENTRY_POINTS[manifest.convention])
+    library, code = build_native(module, target, entry_points(manifest))
     observer("llvm", time.perf_counter() - start, None)
     return Executable(manifest, library, code, texts)
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.frame import LAYOUT_VERSION, entry_points
 from torchkiln.backend.runtime.frame_instance import FrameInstance
-from torchkiln.backend.runtime.instance import Array, Instance
-from torchkiln.backend.runtime.library import Library, load_object
+from torchkiln.backend.runtime.instance import Array, Instance, contiguous
+from torchkiln.backend.runtime.library import Library, load_object, require_level
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.runtime.memref_instance import MemrefInstance
+from torchkiln.backend.runtime.staged_instance import StagedInstance
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,30 @@ class Executable:
 
     def bind(self, weights: Sequence[Array], threads: int) -> Instance:
         """Take a snapshot of the weights, packed as the kernels want them."""
+        instance = self._new_instance(threads)
+        instance.pack(contiguous(self.manifest.signature.weights, weights, "weight"))
+        return instance
+
+    def restore(self, packed: Sequence[Array], threads: int) -> Instance:
+        """An instance like the one whose `packed()` gave these."""
+        instance = self._new_instance(threads)
+        blocks = instance.packed()
+        if [block.nbytes for block in blocks] != [block.nbytes for block in packed]:
+            raise TorchKilnError("These packed weights belong to other code.", code="bad_input", stage="load")
+        for block, stored in zip(blocks, packed, strict=True):
+            block[:] = stored
+        return instance
+
+    def _new_instance(self, threads: int) -> Instance:
         if self.manifest.convention == "memref":
-            return MemrefInstance(self.manifest, self.library, weights)
-        return FrameInstance(self.manifest, self.library, weights, threads)
+            return MemrefInstance(self.manifest, self.library)
+        kind = StagedInstance if self.manifest.convention == "staged" else FrameInstance
+        return kind(self.manifest, self.library, threads)
 
     def to_bytes(self) -> bytes:
         stream = io.BytesIO()
         with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr("layout", str(LAYOUT_VERSION))
             archive.writestr("manifest.json", TypeAdapter(Manifest).dump_json(self.manifest))
             archive.writestr("model.o", self.object_code)
             for stage, text in self.texts.items():
@@ -56,7 +75,15 @@ class Executable:
     def from_bytes(cls, content: bytes) -> "Executable":
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
+        if (version := int(files.pop("layout"))) > LAYOUT_VERSION:
+            raise TorchKilnError(
+                f"This code has layout {version}, and this version of TorchKiln runs up to {LAYOUT_VERSION}.",
+                code="newer_version",
+                stage="load",
+                hint="Upgrade TorchKiln, or compile the model again.",
+            )
         manifest = TypeAdapter(Manifest).validate_json(files.pop("manifest.json"))
+        require_level(manifest.level)
         code = files.pop("model.o")
         texts = {name.removeprefix("ir/"): text.decode() for name, text in files.items()}
-        return cls(manifest, load_object(code, manifest.convention), code, texts, cached=True)
+        return cls(manifest, load_object(code, entry_points(manifest)), code, texts, cached=True)

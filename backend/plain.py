@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from torchkiln.backend import mlir, steps
+from torchkiln.backend.allocations import check_allocations, free_on_failure
 from torchkiln.backend.checks import return_on_failure
 from torchkiln.backend.pipelines import LOOPS_TO_LLVM, TO_LOOPS
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Signature
@@ -18,11 +19,17 @@ def lower_functions(module: ir.Module, names: Sequence[str], messages: list[str]
     def lower_checks(module: ir.Module) -> None:
         found = mlir.functions(module)
         for name in names:
+            check_allocations(found[name])
             return_on_failure(found[name], messages)
         if mlir.CHECK in found:
             found[mlir.CHECK].erase()
 
-    steps.run([*TO_LOOPS, Step("lower-checks", lower_checks), *LOOPS_TO_LLVM], module, observer)
+    def list_allocations(module: ir.Module) -> None:
+        for name in names if messages else ():
+            free_on_failure(module, name)
+
+    checks, listing = Step("lower-checks", lower_checks), Step("list-allocations", list_allocations)
+    steps.run([*TO_LOOPS, checks, *LOOPS_TO_LLVM, listing], module, observer)
 
 
 def lower_program(module: ir.Module, signature: Signature, target: Target, observer: Observer) -> Manifest:

@@ -6,7 +6,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.manifest import NUMPY_TYPES, Signature, TensorSpec
 
 
-def tensor_spec(tensor: ir.Type, names: tuple[str, ...] = ()) -> TensorSpec:
+def tensor_spec(tensor: ir.Type, names: tuple[str, ...] = (), typical: tuple[int, ...] = ()) -> TensorSpec:
     if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in NUMPY_TYPES:
         raise TorchKilnError(
             f"Expected a ranked tensor of {', '.join(NUMPY_TYPES)}, but got {tensor}.",
@@ -14,7 +14,7 @@ def tensor_spec(tensor: ir.Type, names: tuple[str, ...] = ()) -> TensorSpec:
             stage="lower",
         )
     shape = tuple(None if tensor.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.shape))
-    return TensorSpec(str(tensor.element_type), shape, names)
+    return TensorSpec(str(tensor.element_type), shape, names, typical)
 
 
 def read_signature(function: ir.OpView) -> Signature:
@@ -22,7 +22,8 @@ def read_signature(function: ir.OpView) -> Signature:
     listed = function.attributes["arg_attrs"] if "arg_attrs" in function.attributes else None  # noqa: SIM401
     for index, tensor in enumerate(function.type.inputs):
         attributes = {named.name: named.attr for named in listed[index]} if listed else {}
-        spec = tensor_spec(tensor, tuple(name.value for name in attributes.get("torchkiln.dims", ())))
+        names = tuple(name.value for name in attributes.get("torchkiln.dims", ()))
+        spec = tensor_spec(tensor, names, tuple(attributes.get("torchkiln.typical", ())))
         if "torchkiln.weight" not in attributes:
             inputs.append(spec)
         elif inputs or None in spec.shape:

@@ -9,6 +9,7 @@ from torchkiln.backend.codegen.module import write_module
 from torchkiln.backend.options import Options
 from torchkiln.backend.pipelines import OPTIMISE, VECTORS_TO_LLVM
 from torchkiln.backend.reading.function import read_function
+from torchkiln.backend.reading.state import Reading
 from torchkiln.backend.reading.values import Unplannable
 from torchkiln.backend.runtime.manifest import Manifest, Signature
 from torchkiln.backend.steps import Observer
@@ -18,13 +19,19 @@ from torchkiln.backend.target import Target
 def lower_program(
     module: ir.Module, signature: Signature, target: Target, options: Options, observer: Observer
 ) -> tuple[ir.Module, Manifest] | None:
-    """None if sizes depend on data, so that only plain loops will do. `module` is left as it is."""
+    """In one stage. None if only plain loops will do. `module` is left as it is."""
     start = time.perf_counter()
     try:
         reading = read_function(mlir.entry_function(module), signature, target)
     except Unplannable:
         return None
     observer("read-loop-nests", time.perf_counter() - start, reading.program)
+    return lower_reading(reading, signature, options, observer)
+
+
+def lower_reading(
+    reading: Reading, signature: Signature, options: Options, observer: Observer
+) -> tuple[ir.Module, Manifest]:
     steps.run(OPTIMISE, reading.program, observer, options.disabled)
     messages: list[str] = []
     outlined = [name for name in mlir.functions(reading.outlined) if name != mlir.CHECK]

@@ -21,36 +21,47 @@ def read_function(function: ir.OpView, signature: Signature, target: Target) -> 
     """Leaves `function` as it is. Raises Unplannable where sizes depend on data."""
     if len(function.body.blocks) != 1:
         raise Unplannable("branches between blocks")
-    declaration = f"func.func private @{mlir.CHECK}(i1, i64, i64)"
-    reading = Reading(Program(target), mlir.parse(declaration, function.context))
-    for argument, buffer in zip(
-        function.arguments, _argument_buffers(reading.program, signature), strict=True
-    ):
-        reading.views[argument] = View.of(buffer)
+    reading = start_reading(target, function.context)
+    buffers = argument_buffers(reading.program, signature)
+    reading.views.update(zip(function.arguments, map(View.of, buffers), strict=True))
     *operations, end = function.entry_block.operations
-    last_views: dict[str, View] = {}
     for op in operations:
-        reading.nodes = mlir.node_names(op.location)
-        try:
-            _read_operation(reading, op)
-        except NotANest:
-            outline(reading, op)
-        if len(reading.nodes) == len(op.results) == 1 and op.result in reading.views:
-            last_views[reading.nodes[0]] = reading.views[op.result]
-
-    reading.nodes = ()
-    for number, value in enumerate(end.operands):
-        view = reading.views[value]
-        result = reading.copy(view, Buffer(view.dtype, view.shape, Role.RESULT, number))
-        reading.program.results.append(result)
-        last_views |= {node: View.of(result) for node, last in last_views.items() if last is view}
-    for node, view in last_views.items():
-        _, indices = loops_over(view.shape)
-        reading.program.node_values[node] = NodeValue(view.shape, indices, view.at(indices))
+        read_operation(reading, op)
+    for value in end.operands:
+        add_result(reading, reading.views[value])
+    record_node_values(reading)
     return reading
 
 
-def _argument_buffers(program: Program, signature: Signature) -> list[Buffer]:
+def start_reading(target: Target, context: ir.Context) -> Reading:
+    return Reading(Program(target), mlir.parse(f"func.func private @{mlir.CHECK}(i1, i64, i64)", context))
+
+
+def read_operation(reading: Reading, op: ir.OpView) -> None:
+    reading.nodes = mlir.node_names(op.location)
+    try:
+        _read_as_nests(reading, op)
+    except NotANest:
+        outline(reading, op)
+    if len(reading.nodes) == len(op.results) == 1 and op.result in reading.views:
+        reading.last_views[reading.nodes[0]] = reading.views[op.result]
+
+
+def add_result(reading: Reading, view: View) -> None:
+    results, reading.nodes = reading.program.results, ()
+    results.append(reading.copy(view, Buffer(view.dtype, view.shape, Role.RESULT, len(results))))
+    reading.last_views |= {
+        node: View.of(results[-1]) for node, last in reading.last_views.items() if last is view
+    }
+
+
+def record_node_values(reading: Reading) -> None:
+    for node, view in reading.last_views.items():
+        _, indices = loops_over(view.shape)
+        reading.program.node_values[node] = NodeValue(view.shape, indices, view.at(indices))
+
+
+def argument_buffers(program: Program, signature: Signature) -> list[Buffer]:
     buffers = [
         Buffer(spec.dtype, tuple(Index.of(size or 0) for size in spec.shape), Role.WEIGHT, number, fixed=True)
         for number, spec in enumerate(signature.weights)
@@ -60,19 +71,21 @@ def _argument_buffers(program: Program, signature: Signature) -> list[Buffer]:
         shape = []
         for axis, size in enumerate(spec.shape):
             name = (spec.names and spec.names[axis]) or f"input{number}.{axis}"
-            shape.append(symbols.setdefault(name, Symbol(name)).index if size is None else Index.of(size))
+            if size is None and name not in symbols:
+                symbols[name] = Symbol.of_input(name, axis, spec.typical[axis] if spec.typical else 0)
+            shape.append(symbols[name].index if size is None else Index.of(size))
         program.input_shapes.append(tuple(shape))
         buffers.append(Buffer(spec.dtype, tuple(shape), Role.INPUT, number))
     program.symbols = list(symbols.values())
     return buffers
 
 
-def _read_operation(reading: Reading, op: ir.OpView) -> None:
+def _read_as_nests(reading: Reading, op: ir.OpView) -> None:
     name = op.operation.name
     if name == "linalg.generic":
         reading.views.update(zip(op.results, read_generic(reading, op), strict=True))
     elif is_recurrence(op):
-        read_recurrence(reading, op, _read_operation)
+        read_recurrence(reading, op, _read_as_nests)
     elif mlir.is_check(op):
         _read_check(reading, op)
     elif name in TENSOR_READERS and isinstance(op.result.type, ir.RankedTensorType):

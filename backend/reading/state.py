@@ -25,6 +25,7 @@ class Reading:
     views: dict[ir.Value, View] = field(default_factory=dict)
     scalars: dict[ir.Value, Expr] = field(default_factory=dict)
     assembled: dict[ir.Value, Buffer] = field(default_factory=dict)
+    last_views: dict[str, View] = field(default_factory=dict)  # by graph node
     nodes: tuple[str, ...] = ()
     is_repeated: bool = False
 

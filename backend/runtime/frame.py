@@ -3,13 +3,27 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from torchkiln.backend.runtime.manifest import Signature
+from torchkiln.backend.runtime.manifest import Manifest, Signature
+
+# Compiled code is stored. Raise this when code built to an older frame or manifest would be misread.
+LAYOUT_VERSION = 1
 
 PLAN = "torchkiln_plan"  # checks the sizes, then writes the results' shapes and the workspace's size
 PREPARE = "torchkiln_prepare"  # reads the weights and fills the constants
 RUN = "torchkiln_run"
 C_INTERFACE = "_mlir_ciface_main"
-ENTRY_POINTS = {"frame": (PLAN, PREPARE, RUN), "memref": (C_INTERFACE,)}
+FRAME_ENTRY_POINTS = (PLAN, PREPARE, RUN)
+
+
+def stage_suffix(number: int) -> str:
+    return f"_stage{number}"
+
+
+def entry_points(manifest: Manifest) -> list[str]:
+    if manifest.convention == "memref":
+        return [C_INTERFACE]
+    suffixes = map(stage_suffix, range(len(manifest.stages))) if manifest.convention == "staged" else [""]
+    return [name + suffix for suffix in suffixes for name in FRAME_ENTRY_POINTS]
 
 
 class Word(IntEnum):

@@ -15,6 +15,9 @@ Array = NDArray[Any]
 Result = TypeVar("Result")
 Allocator = Callable[[int, Shape], tuple[Result, int]]
 
+_PROFILE_SECONDS = 0.05
+_PROFILE_CALLS = 25
+
 
 class Instance(ABC):
     """Safe to call from several threads. Results belong to the caller."""
@@ -23,6 +26,14 @@ class Instance(ABC):
         require_level(manifest.level)
         self._manifest = manifest
         self._library = library
+
+    @abstractmethod
+    def pack(self, weights: list[Array]) -> None:
+        """Take a snapshot of contiguous weights, before the first call."""
+
+    @abstractmethod
+    def packed(self) -> list[Array]:
+        """The very bytes that hold the snapshot."""
 
     @abstractmethod
     def run(
@@ -45,6 +56,17 @@ class Instance(ABC):
     def _new_array(self, index: int, shape: Shape) -> tuple[Array, int]:
         array = np.empty(shape, self._manifest.signature.results[index].numpy_type)
         return array, array.ctypes.data
+
+
+def median_profile(kernels: Sequence[KernelInfo], sample: Callable[[], Array]) -> list[KernelProfile]:
+    """`sample` makes one call, and gives each kernel's seconds, operations and bytes."""
+    samples = [sample()]
+    while len(samples) < _PROFILE_CALLS and sum(each[:, 0].sum() for each in samples) < _PROFILE_SECONDS:
+        samples.append(sample())
+    rows = zip(kernels, np.median(samples, axis=0).tolist(), strict=True)
+    return [
+        KernelProfile(kernel, seconds, int(flops), int(moved)) for kernel, (seconds, flops, moved) in rows
+    ]
 
 
 def contiguous(specs: Sequence[TensorSpec], arrays: Sequence[Array], role: str) -> list[Array]:

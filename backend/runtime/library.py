@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.cpu import missing_features
-from torchkiln.backend.runtime.frame import ENTRY_POINTS
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def load_support_libraries() -> None:
         ctypes.CDLL(name, mode=ctypes.RTLD_GLOBAL)
 
 
-def load_object(code: bytes, convention: str) -> Library:
+def load_object(code: bytes, entry_points: Sequence[str]) -> Library:
     """Link an object file that the ExecutionEngine left earlier."""
     from llvmlite import binding
 
@@ -50,7 +49,7 @@ def load_object(code: bytes, convention: str) -> Library:
     binding.initialize_native_asmprinter()
     linker = binding.create_lljit_compiler()
     builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in ENTRY_POINTS[convention]:
+    for name in entry_points:
         builder.export_symbol(f"_mlir_{name}")
     linked = builder.link(linker, "model")
-    return Library({name: linked[f"_mlir_{name}"] for name in ENTRY_POINTS[convention]}, (linked, linker))
+    return Library({name: linked[f"_mlir_{name}"] for name in entry_points}, (linked, linker))

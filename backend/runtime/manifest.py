@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.backend.runtime.control import Control
 
 Shape = tuple[int, ...]
 
@@ -25,11 +26,15 @@ NUMPY_TYPES = {
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """None stands for a dynamic size; `names` ties those that must be equal."""
+    """None stands for a dynamic size; `names` ties those that must be equal.
+
+    `typical` holds the example's sizes, for tuning.
+    """
 
     dtype: str
     shape: tuple[int | None, ...]
     names: tuple[str, ...] = ()
+    typical: tuple[int, ...] = ()
 
     @property
     def numpy_type(self) -> np.dtype[np.generic]:
@@ -76,9 +81,12 @@ class Probe:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`convention` is "frame" for the tuned pipeline and "memref" for MLIR's standard C interface."""
+    """`convention` is "frame" for the tuned pipeline and "memref" for MLIR's standard C interface.
 
-    convention: Literal["frame", "memref"]
+    A "staged" program is several of the first kind, its `stages`, run as `control` says.
+    """
+
+    convention: Literal["frame", "memref", "staged"]
     level: str
     signature: Signature
     kernels: tuple[KernelInfo, ...]
@@ -87,13 +95,19 @@ class Manifest:
     copied_weights: tuple[tuple[int, int], ...] = ()  # each one's number, and its offset among the constants
     preparation_kernels: int = 0
     probes: tuple[Probe, ...] = ()
+    stages: tuple["Manifest", ...] = ()
+    control: Control | None = None
 
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:
         """The error for a failed check. Status n stands for message n - 1."""
         message = self.messages[status - 1].replace("{0}", str(first)).replace("{1}", str(second))
-        return TorchKilnError(
-            f"A run-time check failed: {message}.",
-            code="check_failed",
-            stage="run",
-            hint="Check the sizes and values of the inputs.",
-        )
+        return failed_check(message)
+
+
+def failed_check(message: str) -> TorchKilnError:
+    return TorchKilnError(
+        f"A run-time check failed: {message}.",
+        code="check_failed",
+        stage="run",
+        hint="Check the sizes and values of the inputs.",
+    )

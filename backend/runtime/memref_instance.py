@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchkiln.backend.runtime.frame import C_INTERFACE
-from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes, contiguous
+from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes
 from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import Manifest, Shape
 
@@ -20,10 +20,27 @@ def _descriptor(address: int, shape: Shape) -> list[int]:
     return [address, address, 0, *shape, *strides]
 
 
-class MemrefInstance(Instance):
-    def __init__(self, manifest: Manifest, library: Library, weights: Sequence[Array]) -> None:
+class UnpackedInstance(Instance):
+    """For code that reads weights as they are."""
+
+    def __init__(self, manifest: Manifest, library: Library) -> None:
         super().__init__(manifest, library)
-        self._weights = [array.copy() for array in contiguous(manifest.signature.weights, weights, "weight")]
+        self._weights = [
+            np.empty([size or 0 for size in spec.shape], spec.numpy_type)
+            for spec in manifest.signature.weights
+        ]
+
+    def pack(self, weights: list[Array]) -> None:
+        for own, weight in zip(self._weights, weights, strict=True):
+            own[...] = weight.view(own.dtype)
+
+    def packed(self) -> list[Array]:
+        return [weight.reshape(-1).view(np.uint8) for weight in self._weights]
+
+
+class MemrefInstance(UnpackedInstance):
+    def __init__(self, manifest: Manifest, library: Library) -> None:
+        super().__init__(manifest, library)
         self._free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
     def run(

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from torchkiln.backend.executable import Executable
-from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes, contiguous
+from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes
 from torchkiln.backend.runtime.manifest import Shape
+from torchkiln.backend.runtime.memref_instance import UnpackedInstance
 from torchkiln.backend.workbench.interface import Interface, Slot
 
 RELEASE, STATUS = "torchkiln_release", "torchkiln_status_address"
@@ -29,16 +30,14 @@ class StandardExecutable(Executable):
     # The code keeps its status and its allocations in globals.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def bind(self, weights: Sequence[Array], threads: int) -> Instance:
-        return _StandardInstance(self, weights)
+    def _new_instance(self, threads: int) -> Instance:
+        return _StandardInstance(self)
 
 
-class _StandardInstance(Instance):
-    def __init__(self, executable: StandardExecutable, weights: Sequence[Array]) -> None:
+class _StandardInstance(UnpackedInstance):
+    def __init__(self, executable: StandardExecutable) -> None:
         super().__init__(executable.manifest, executable.library)
         self._executable = executable
-        specs = executable.manifest.signature.weights
-        self._weights = [array.copy() for array in contiguous(specs, weights, "weight")]
         self._returned_slots = () if executable.out_parameters else executable.interface.results
         self._returned_type = np.dtype([("", *_layout(slot)) for slot in self._returned_slots], align=True)
         self._entry, self._release = map(self._library.function, (executable.wrapper, RELEASE))

@@ -12,7 +12,7 @@ from torchkiln.backend.executable import Executable
 from torchkiln.backend.jit import build_native
 from torchkiln.backend.options import Options
 from torchkiln.backend.pipelines import TO_LINALG
-from torchkiln.backend.runtime.frame import ENTRY_POINTS
+from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.steps import Observer, Step
 from torchkiln.backend.target import find_target
@@ -178,7 +178,7 @@ class Lowering:
 
     def _resume_native(self, manifest: Manifest) -> Outcome:
         resumable = stages.resumable_text(self.module) if self._to else None
-        library, code = build_native(self.module, find_target(), ENTRY_POINTS[manifest.convention])
+        library, code = build_native(self.module, find_target(), entry_points(manifest))
         return Outcome(self.module, Executable(manifest, library, code, {}), resumable)
 
     def _standard(self, planned: Iterable[Step[ir.Module]]) -> Outcome:

@@ -70,9 +70,9 @@ def test_an_index_out_of_range_is_an_error_naming_it(pipeline):
     np.testing.assert_array_equal(instance(np.array([1, 6]))[0], table.weight.detach()[[1, 6]])
 
 
-def test_a_size_that_depends_on_data_runs_as_plain_loops():
+def test_a_size_that_depends_on_data_runs_on_tuned_kernels():
     executable = compile_module(FIRST_ELEMENTS, Options())
-    assert [kernel.plain_loops for kernel in executable.kernels] == [True]
+    assert not any(kernel.plain_loops for kernel in executable.kernels)
     np.testing.assert_array_equal(executable.bind([], 1)(ones(5), np.array(3))[0], -ones(3))
 
 

@@ -1,0 +1,93 @@
+"""Calls a program of several stages, each of them tuned code."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from torchkiln.backend.runtime.control import Run, nested
+from torchkiln.backend.runtime.frame import stage_suffix
+from torchkiln.backend.runtime.frame_code import Frame, FrameCode
+from torchkiln.backend.runtime.instance import (
+    Allocator,
+    Array,
+    Instance,
+    Result,
+    check_shapes,
+    contiguous,
+    median_profile,
+)
+from torchkiln.backend.runtime.library import Library
+from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape
+from torchkiln.backend.runtime.walker import Action, Launcher, Walker
+
+
+class StagedInstance(Instance):
+    def __init__(self, manifest: Manifest, library: Library, threads: int) -> None:
+        super().__init__(manifest, library)
+        self._stages = [
+            FrameCode(stage, library, threads, stage_suffix(number))
+            for number, stage in enumerate(manifest.stages)
+        ]
+        self._idle: list[Walker] = []
+        self._accepted: list[Shape] | None = None
+
+    def pack(self, weights: list[Array]) -> None:
+        assert self._manifest.control is not None
+        for step in nested(self._manifest.control.steps):
+            if isinstance(step, Run):
+                self._stages[step.stage].pack([weights[number] for number in step.weights])
+
+    def packed(self) -> list[Array]:
+        return [stage.constants for stage in self._stages]
+
+    def run(
+        self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]
+    ) -> list[Result]:
+        if shapes != self._accepted:
+            check_shapes(self._manifest.signature.inputs, shapes, "input")
+            self._accepted = list(shapes)
+        try:
+            walker = self._idle.pop()
+        except IndexError:
+            walker = Walker(self._manifest, self._stages)
+        try:
+            return walker.walk(addresses, shapes, allocate)
+        finally:
+            self._idle.append(walker)
+
+    def profile(self, *arrays: Array) -> list[KernelProfile]:
+        """A kernel's figures are its totals over a call: nothing in a branch not taken, more in a loop."""
+        kernels = self._manifest.kernels
+        totals = np.zeros((len(kernels), 3))
+        by_stage = np.split(totals, np.cumsum([len(stage.kernels) for stage in self._manifest.stages]))
+
+        def timed(stage: int, frame: Frame) -> Action:
+            return lambda: np.add(by_stage[stage], frame.run_timed(), out=by_stage[stage])
+
+        call = self._watched(arrays, timed)
+
+        def sample() -> Array:
+            totals[:] = 0
+            call()
+            return totals.copy()
+
+        return median_profile(kernels, sample)
+
+    def trace(self, *arrays: Array) -> Iterator[tuple[KernelInfo, dict[str, Array]]]:
+        """Only the kernels that ran, each as it last did."""
+        latest: dict[int, list[tuple[KernelInfo, dict[str, Array]]]] = {}
+
+        def traced(stage: int, frame: Frame) -> Action:
+            return lambda: latest.update({stage: list(frame.run_traced())})
+
+        self._watched(arrays, traced)()
+        for kernels in latest.values():
+            yield from kernels
+
+    def _watched(self, arrays: Sequence[Array], launcher: Launcher) -> Callable[[], list[Array]]:
+        """A call on `arrays`, whose stages `launcher` runs."""
+        inputs = contiguous(self._manifest.signature.inputs, arrays, "input")
+        walker = Walker(self._manifest, self._stages, launcher)
+        return lambda: walker.walk(
+            [a.ctypes.data for a in inputs], [a.shape for a in inputs], self._new_array
+        )

@@ -1,0 +1,87 @@
+"""What an operation means for where stages end."""
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir
+from torchkiln.backend.reading.recurrence import is_recurrence
+
+_LOOPS = ("scf.for", "scf.while")
+_ELEMENT_BY_ELEMENT = (*_LOOPS, "scf.if", "tensor.insert", "tensor.cast")
+# Every index that these take is a size or a position, which planning must know and check.
+_SIZED = (
+    "tensor.empty",
+    "tensor.expand_shape",
+    "tensor.extract_slice",
+    "tensor.from_elements",
+    "tensor.insert_slice",
+    "tensor.pad",
+)
+_VIEWS = (
+    "tensor.cast",
+    "tensor.collapse_shape",
+    "tensor.empty",
+    "tensor.expand_shape",
+    "tensor.extract_slice",
+    "tensor.from_elements",
+    "tensor.reshape",
+    "tensor.splat",
+)
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def may_need_stages(function: ir.OpView) -> bool:
+    """Whether the function has control flow, or takes a number out of a tensor."""
+    return any(
+        is_control(op) or name == "tensor.extract" or (name in _LOOPS and not all(map(is_tensor, op.results)))
+        for op in function.entry_block.operations
+        if (name := op.operation.name) != "linalg.generic"
+    )
+
+
+def is_control(op: ir.OpView) -> bool:
+    """A loop that works element by element, such as a sort, is not: it becomes one kernel."""
+    name = op.operation.name
+    if name == "arith.select":
+        return is_tensor(op.result) and not is_tensor(op.operands[0])
+    if name not in _LOOPS or is_recurrence(op):
+        return bool(name == "scf.if")
+    makers = {inner.operation.name for inner in mlir.descendants(op) if any(map(is_tensor, inner.results))}
+    if not makers.issubset(_ELEMENT_BY_ELEMENT):
+        return True
+    return "tensor.insert" not in makers and any(map(is_tensor, op.results))
+
+
+def size_operands(op: ir.OpView) -> list[ir.Value]:
+    name = op.operation.name
+    if name == "tensor.splat":
+        return list(op.dynamicSizes)
+    if is_recurrence(op):
+        return [op.operands[1]]
+    return [value for value in op.operands if name in _SIZED and isinstance(value.type, ir.IndexType)]
+
+
+def is_cheap(op: ir.OpView) -> bool:
+    """Whether doing it again, fused into its reader, costs no more than reading a stored result."""
+    if op.operation.name == "linalg.generic":
+        return "reduction" not in str(op.iterator_types)
+    return op.operation.name in _VIEWS
+
+
+def may_fault(op: ir.OpView) -> bool:
+    """Whether an integer that failed its check could make this read out of bounds, trap or never end."""
+    name = op.operation.name
+    return bool(len(op.regions) or name.startswith("tensor.") or "div" in name or "rem" in name)
+
+
+def factor_of(op: ir.OpView) -> ir.Value | None:
+    """The operand that the result is a positive multiple of, if there is one."""
+    name = op.operation.name
+    if name == "arith.index_cast" and {str(op.operands[0].type), str(op.result.type)} == {"i64", "index"}:
+        return op.operands[0]
+    if name == "arith.muli" and isinstance(scale := op.operands[1], ir.OpResult):
+        is_constant = scale.owner.operation.name == "arith.constant" and not is_tensor(scale)
+        return op.operands[0] if is_constant and scale.owner.attributes["value"].value > 0 else None
+    return None

@@ -1,0 +1,112 @@
+"""One stretch of straight-line work, and the values that pass from one to another."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from torchkiln.backend.graph.buffer import Buffer, Role
+from torchkiln.backend.graph.expr import Expr, load, walk
+from torchkiln.backend.graph.index import Index, Symbol
+from torchkiln.backend.reading.function import add_result, record_node_values
+from torchkiln.backend.reading.state import Reading
+from torchkiln.backend.reading.values import View
+from torchkiln.backend.runtime.manifest import Signature, TensorSpec
+
+Content: TypeAlias = View | Expr
+
+
+@dataclass(eq=False)
+class Held:
+    """A value of the function. A scalar has no `shape`.
+
+    It is worked out in `home`, and reaches another stage through `register` unless `remake` can work it out
+    again there. A `fixed` one depends on the weights alone.
+    """
+
+    dtype: str
+    shape: tuple[Index, ...] | None
+    home: "Stage | None" = None
+    register: int | None = None
+    remake: Callable[["Stage"], Content] | None = None
+    fixed: bool = False
+    # For a scalar: whether it was read from memory, or else the scalars that it was worked out from.
+    is_read: bool = False
+    sources: tuple["Held", ...] = ()
+    multiple_of: "Held | None" = None
+
+
+@dataclass(eq=False)
+class Stage:
+    """All stages share their symbols, so a size is the same polynomial in each, and fusion sees it so.
+
+    A stage is told their values, as the shape of a last input that holds nothing, and only the addresses of
+    its other inputs. `is_guarded` is set once it holds a check on data, which cannot stop it midway.
+    """
+
+    reading: Reading
+    contents: dict[Held, Content] = field(default_factory=dict)
+    weights: dict[int, TensorSpec] = field(default_factory=dict)
+    inputs: list[tuple[int, str]] = field(default_factory=list)
+    symbols: dict[Symbol, None] = field(default_factory=dict)
+    results: list[int] = field(default_factory=list)
+    updated: list[int] = field(default_factory=list)
+    is_guarded: bool = False
+
+    @property
+    def has_effect(self) -> bool:
+        program = self.reading.program
+        return bool(self.results or program.size_checks or any(n.check or n.call for n in program.nests))
+
+    def take_weight(self, number: int, spec: TensorSpec) -> View:
+        shape = tuple(Index.of(size or 0) for size in spec.shape)
+        self.weights[number] = spec
+        return View.of(Buffer(spec.dtype, shape, Role.WEIGHT, len(self.weights) - 1, fixed=True))
+
+    def take_input(self, held: Held, register: int) -> Content:
+        buffer = Buffer(held.dtype, self.take_sizes(held.shape or ()), Role.INPUT, len(self.inputs))
+        self.inputs.append((register, held.dtype))
+        return load(buffer) if held.shape is None else View.of(buffer)
+
+    def take_sizes(self, sizes: Iterable[Index]) -> tuple[Index, ...]:
+        sizes = tuple(sizes)
+        self.symbols |= dict.fromkeys(symbols_in(sizes))
+        return sizes
+
+    def take_scalar(self, expr: Expr) -> Expr:
+        """`expr` depends on sizes alone."""
+        self.take_sizes(index for part in walk([expr]) for index in part.indices)
+        return expr
+
+    def give(self, content: Content, register: int) -> None:
+        add_result(self.reading, content if isinstance(content, View) else _as_tensor(content))
+        self.results.append(register)
+
+    def update(self, held: Held, register: int) -> Buffer:
+        """A result that starts as `held`, which is in the register already."""
+        results = self.reading.program.results
+        results.append(Buffer(held.dtype, self.take_sizes(held.shape or ()), Role.RESULT, len(results)))
+        self.results.append(register)
+        self.updated.append(register)
+        return results[-1]
+
+    def finish(self) -> Signature:
+        program = self.reading.program
+        record_node_values(self.reading)
+        program.symbols = list(self.symbols)
+        program.input_shapes = [*[()] * len(self.inputs), tuple(symbol.index for symbol in self.symbols)]
+        inputs = [TensorSpec(dtype, ()) for _, dtype in self.inputs]
+        return Signature(
+            tuple(self.weights.values()),
+            (*inputs, TensorSpec("i1", (None,) * len(self.symbols))),
+            tuple(
+                TensorSpec(each.dtype, tuple(size.static for size in each.shape)) for each in program.results
+            ),
+        )
+
+
+def symbols_in(sizes: Iterable[Index]) -> list[Symbol]:
+    return [atom for size in sizes for atom in size.atoms() if isinstance(atom, Symbol)]
+
+
+def _as_tensor(scalar: Expr) -> View:
+    return View(scalar.dtype, (), lambda indices: scalar)

@@ -1,0 +1,153 @@
+"""Control flow and data-dependent sizes, on tuned kernels and in the reference pipeline."""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.backend import staged_programs as programs
+from torchkiln import TorchKilnError
+from torchkiln.backend.compiler import compile_module
+from torchkiln.backend.executable import Executable
+from torchkiln.backend.options import PIPELINES, Options
+
+W = np.random.default_rng(0).standard_normal((24, 24), np.float32) / 5
+CASES = {
+    "BRANCH": [(3, True), (3, False), (70, False), (0, True), (70, True)],
+    "NESTED": [(3, 0), (3, 1), (3, 6), (50, 5), (1, -2)],
+    "ROW_BY_ROW": [(5, [1, 5]), (5, [3, 3]), (90, [2, 80]), (2, [7, 0])],
+    "FIRST_ROWS": [(9, 4), (9, 0), (9, 40), (100, 77)],
+    "EITHER": [(3, True), (3, False)],
+}
+
+
+@functools.cache
+def built(name, pipeline="tuned"):
+    return compile_module(getattr(programs, name), Options(pipeline))
+
+
+def rows(count):
+    return np.random.default_rng(count).standard_normal((count, 24), np.float32)
+
+
+def check(instance, name, count, argument):
+    x = rows(count)
+    results = instance(x, np.array(argument))
+    np.testing.assert_array_equal(x, rows(count))
+    for got, wanted in zip(results, getattr(programs, name.lower())(W, x, argument), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("name", CASES)
+def test_one_build_follows_each_call(name, pipeline):
+    instance = built(name, pipeline).bind([W], 2)
+    for case in CASES[name]:
+        check(instance, name, *case)
+
+
+@pytest.mark.parametrize("name", ["BRANCH", "NESTED", "ROW_BY_ROW", "FIRST_ROWS"])
+def test_every_stage_has_tuned_kernels_and_packed_weights(name):
+    executable = built(name)
+    assert not any(kernel.plain_loops for kernel in executable.kernels)
+    products = [s for s in executable.manifest.stages if "contraction" in [k.kind for k in s.kernels]]
+    assert products
+    for stage in products:
+        assert stage.preparation_kernels
+        assert not stage.copied_weights
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_failed_check_ends_a_loop_that_would_never_end(pipeline):
+    instance = built("CHASE", pipeline).bind([], 2)
+    with pytest.raises(TorchKilnError, match="link 77 is not below 5"):
+        instance(np.array([0, 2, 77, 0, 0]), np.array([1]))
+    assert instance(np.array([0, 2, 4, 0, 3]), np.array([1]))[0] == 0
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_check_on_a_position_stops_the_call_before_it_is_used(pipeline):
+    instance = built("ROW_BY_ROW", pipeline).bind([W], 1)
+    with pytest.raises(TorchKilnError, match="row 1000000000 is not among 5"):
+        instance(rows(5), np.array([10**9, 10**10]))
+    check(instance, "ROW_BY_ROW", 5, [1, 5])
+
+
+@pytest.mark.parametrize(
+    ("count", "words"), [(-1, "would be -1"), (2**32, "not fit in memory"), (2**23, "not that much memory")]
+)
+def test_a_size_that_cannot_be_is_an_error(count, words):
+    instance = built("FIRST_ROWS").bind([W], 1)
+    with pytest.raises(TorchKilnError, match=words):
+        instance(rows(3), np.array(count))
+    check(instance, "FIRST_ROWS", 3, 2)
+
+
+@pytest.mark.parametrize("count", [-1, 2**32, 2**23])
+def test_plain_loops_refuse_such_sizes_too(count):
+    with pytest.raises(TorchKilnError, match="negative size, or not fit in memory"):
+        built("FIRST_ROWS", "reference").bind([W], 1)(rows(3), np.array(count))
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_failed_calls_leave_no_memory_behind(pipeline):
+    instance, x = built("ROW_BY_ROW", pipeline).bind([W], 1), rows(20_000)
+
+    def resident_after_failures(count):
+        for _ in range(count):
+            with pytest.raises(TorchKilnError):
+                instance(x, np.array([19_999, 20_001]))
+        return psutil.Process().memory_info().rss
+
+    before = resident_after_failures(3)
+    assert resident_after_failures(40) - before < 10 * x.nbytes
+
+
+def test_a_loop_that_sets_one_row_at_a_time_copies_the_tensor_only_once(monkeypatch):
+    instance, copies, copy = built("ROW_BY_ROW").bind([W], 1), [], ctypes.memmove
+    monkeypatch.setattr(ctypes, "memmove", lambda *arguments: copies.append(copy(*arguments)))
+    moved = sum(row.bytes for row in instance.profile(rows(1000), np.array([1, 1000])))
+    assert moved < 40 * rows(1000).nbytes
+    copies.clear()
+    check(instance, "ROW_BY_ROW", 1000, [1, 1000])
+    assert len(copies) == 2  # of what is returned as well, and of the result
+
+
+def test_callers_with_different_paths_and_sizes_run_at_once():
+    instance = built("NESTED").bind([W], 2)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: check(instance, "NESTED", n % 7 + 1, n % 5), range(60)))
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("name", CASES)
+def test_stored_code_and_packed_weights_run_again(name, pipeline):
+    loaded = Executable.from_bytes(built(name, pipeline).to_bytes())
+    assert loaded.manifest == built(name, pipeline).manifest
+    check(loaded.restore(built(name, pipeline).bind([W], 1).packed(), 2), name, *CASES[name][1])
+
+
+def test_a_profile_adds_up_the_steps_of_a_loop_and_leaves_out_a_branch_not_taken():
+    def products(name, argument):
+        profile = built(name).bind([W], 2).profile(rows(4), np.array(argument))
+        assert [row.kernel for row in profile] == list(built(name).kernels)
+        return [row for row in profile if row.kernel.kind == "contraction"]
+
+    assert [row.seconds > 0 for row in products("BRANCH", False)] == [False, True]
+    assert products("NESTED", 2)[0].flops == 2 * products("NESTED", 1)[0].flops > 0
+
+
+def test_a_trace_shows_the_branch_taken():
+    executable = compile_module(
+        programs.BRANCH.replace("%x: tensor<?", "%given: tensor<3").replace(
+            "  %c0 =", f"  %x = tensor.cast %given : tensor<3x24xf32> to {programs.ROWS}\n  %c0 ="
+        ),
+        Options(),
+    )
+    steps = executable.bind([W], 1).trace(rows(3), np.array(True))
+    values = {node: value for _, stored in steps for node, value in stored.items()}
+    assert values.keys() == {"then"}
+    np.testing.assert_allclose(values["then"], programs.branch(W, rows(3), True)[0], atol=1e-5)
