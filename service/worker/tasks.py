@@ -13,6 +13,7 @@ from torchkiln._report import IR_STAGES
 from torchkiln._run import run_files
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.worker.lowering import lower
+from torchkiln.service.worker.serving.loop import serve
 
 
 class Server(Protocol):
@@ -87,4 +88,5 @@ TASKS: dict[str, Callable[[Task, Server], None]] = {
     "run": _run,
     "diagnosis": _diagnose,
     "lowering": lambda task, server: lower(task, server.begin, server.lease),
+    "serve": lambda task, server: serve(task, _inputs(task), server.begin, server.ready),
 }

@@ -1,0 +1,1 @@
+"""Served models, from the server's side. Their workers run `torchkiln.service.worker.serving`."""

@@ -1,0 +1,93 @@
+"""One version of a served model in this process: its workers, its queue and its figures."""
+
+import asyncio
+
+from torchkiln._options import RunOptions
+from torchkiln._served import Batching, ServedModel, State
+from torchkiln.backend.options import PIPELINES
+from torchkiln.service.serving.batching import Batcher
+from torchkiln.service.serving.sampling import Sampler
+from torchkiln.service.serving.statistics import Statistics
+from torchkiln.service.serving.workers import Pool, WarmWorker
+from torchkiln.service.settings import MB
+from torchkiln.service.store.records import Job, JobRequest
+from torchkiln.service.store.served import ServedRecord
+
+_SERVE = "serve"
+
+
+def worker_for(pool: Pool, record: ServedRecord, threads: int) -> WarmWorker:
+    definition = record.definition
+    pipeline = definition.serve_options.pipeline
+    options = {name: value for name, value in definition.options.items() if name in RunOptions.model_fields}
+    job = Job(
+        kind=_SERVE,
+        name=record.name,
+        model_id=record.model_id,
+        pipeline=pipeline if pipeline in PIPELINES else "custom",
+        threads=threads,
+        request=JobRequest(options=options, model_filename=definition.model_filename),
+    )
+    return WarmWorker(pool, job, record.uses, definition.interface)
+
+
+class Deployment:
+    """A request holds it, by `with`, from finding it to being answered, and `rest` waits for those."""
+
+    def __init__(self, pool: Pool, record: ServedRecord, worker: WarmWorker | None = None) -> None:
+        definition, options = record.definition, record.definition.serve_options
+        assert definition.interface
+        self.record = record
+        self.interface = definition.interface
+        self.statistics = Statistics()
+        self.worker = worker or worker_for(pool, record, definition.threads)
+        self.max_rows = min(self.interface.max_rows, options.max_batch_size)
+        self.batcher = Batcher(pool, self.worker, self.interface, self.max_rows, self.statistics)
+        self.sampler = Sampler(pool, worker_for(pool, record, threads=1), options.check_rate)
+        self._requests = 0
+        self._unused = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._requests += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
+        if not self._requests:
+            self._unused.set()
+
+    @property
+    def state(self) -> State:
+        if not self.record.loaded:
+            return "unloaded"
+        if self.worker.running:
+            return "ready"
+        return "failed" if self.worker.failure else "loading" if self.worker.wanted else "asleep"
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.worker.memory_bytes + self.sampler.worker.memory_bytes
+
+    async def rest(self) -> None:
+        """Stops its workers, once it has answered the requests that it has taken."""
+        if self._requests:
+            self._unused.clear()
+            await self._unused.wait()
+        await asyncio.gather(self.worker.stop(), self.sampler.stop())
+
+    def describe(self) -> ServedModel:
+        record, failure = self.record, self.worker.failure
+        reason = self.interface.why_unbatched or ("A batch may have only one row." * (self.max_rows < 2))
+        return ServedModel(
+            **record.model_dump(include={"name", "created_at", "run_id", "model_id"}),
+            version=str(record.version),
+            state=self.state,
+            error=failure.message if failure else None,
+            options=record.definition.options,
+            threads=record.definition.threads,
+            inputs=self.interface.inputs,
+            outputs=self.interface.outputs,
+            batching=Batching(enabled=self.max_rows > 1, max_batch_size=max(self.max_rows, 1), reason=reason),
+            memory_mb=round(self.memory_bytes / MB, 1),
+            traffic=self.statistics.traffic(self.worker.losses),
+            checks=self.sampler.summary(),
+        )

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol's messages, with its binary tensor extension."""

@@ -1,0 +1,30 @@
+"""Writes the reply to an inference request."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from torchkiln._served import TensorSpec
+from torchkiln.service.serving.protocol import numbers
+from torchkiln.service.serving.protocol.requests import Inference
+from torchkiln.service.serving.tensors import Tensor
+
+
+def write_reply(
+    name: str, version: int, request: Inference, specs: Sequence[TensorSpec], outputs: Sequence[Tensor]
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if binary tensors follow that."""
+    described, binary = [], []
+    for number, is_binary in request.outputs:
+        spec, tensor = specs[number], outputs[number]
+        output: dict[str, Any] = {"name": spec.name, "datatype": spec.datatype, "shape": tensor.shape}
+        if is_binary:
+            output["parameters"] = {"binary_data_size": len(tensor.data)}
+            binary.append(tensor.data)
+        else:
+            output["data"] = numbers.to_list(tensor.data, spec.datatype)
+        described.append(output)
+    reply = {"model_name": name, "model_version": str(version), "outputs": described}
+    text = to_json(reply if request.id is None else {"id": request.id} | reply, inf_nan_mode="strings")
+    return (b"".join([text, *binary]), len(text)) if binary else (text, None)

@@ -1,0 +1,187 @@
+"""Reads an inference request, and holds it to what the model takes and gives."""
+
+import codecs
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
+
+from torchkiln._errors import TorchKilnError
+from torchkiln._served import ANY_SIZE, TensorSpec
+from torchkiln.service.serving.frames import Interface
+from torchkiln.service.serving.protocol import numbers
+from torchkiln.service.serving.tensors import Shape, Tensor, admits, byte_size, expectation, listed
+
+_MAX_ELEMENTS = 2**48  # even where another size is 0
+# Parameters of extensions that we lack. To ignore one would give another answer than was asked for.
+_REFUSED = {
+    "shared_memory_region": "shared memory",
+    "classification": "classification",
+    "sequence_id": "sequences",
+}
+
+_Size = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+
+
+class Parameters(BaseModel):
+    """Any other is ignored."""
+
+    binary_data_size: _Size | None = Field(default=None, description="An input's bytes, after the JSON.")
+    binary_data: StrictBool | None = Field(default=None, description="Give this output as bytes.")
+    binary_data_output: StrictBool = Field(default=False, description="Give every output as bytes.")
+    shared_memory_region: Any = Field(default=None, description="Refused.")
+    classification: Any = Field(default=None, description="Refused.")
+    sequence_id: Any = Field(default=None, description="Refused.")
+
+
+class RequestInput(BaseModel):
+    name: str
+    shape: tuple[_Size, ...] = Field(max_length=64)
+    datatype: str
+    parameters: Parameters | None = None
+    data: Any = Field(default=None, description="Row-major: flat, or nested as `shape`.")
+
+
+class RequestOutput(BaseModel):
+    name: str
+    parameters: Parameters | None = None
+
+
+class InferenceRequest(BaseModel):
+    id: str | None = None
+    parameters: Parameters | None = None
+    inputs: list[RequestInput] = Field(fail_fast=True)
+    outputs: list[RequestOutput] | None = Field(default=None, fail_fast=True, description="Default: all.")
+
+
+@dataclass(frozen=True, slots=True)
+class Inference:
+    """`inputs` are in the model's order. `outputs` has each wanted one's number, and whether it is binary."""
+
+    id: str | None
+    inputs: list[Tensor]
+    outputs: list[tuple[int, bool]]
+
+
+def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> Inference:
+    """`json_bytes` is the header Inference-Header-Content-Length."""
+    try:
+        if json_bytes == 0:
+            every = [(number, True) for number in range(len(interface.outputs))]
+            return Inference(None, [_raw_input(memoryview(body), interface.inputs)], every)
+        if json_bytes is not None and json_bytes > len(body):
+            raise ValueError(
+                f"Inference-Header-Content-Length is {json_bytes:,}, but the body has only {len(body):,} bytes"
+            )
+        text = body[:json_bytes]
+        request = _parse(text, json_bytes)
+        inputs = _inputs(request.inputs, memoryview(body)[len(text) :], interface.inputs)
+        return Inference(request.id, inputs, _outputs(request, interface.outputs))
+    except ValueError as finding:
+        raise TorchKilnError(
+            f"{finding}. {expectation(interface.inputs)}",
+            code="bad_input",
+            stage="inputs",
+            hint="GET /v2/models/{name} gives the model's inputs and outputs.",
+            status=400,
+        ) from None
+
+
+def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
+    try:
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            text = text.decode("utf-16", errors="replace").encode()
+        request = InferenceRequest.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        place = ".".join(map(str, problem["loc"])) or "body"
+        unmarked = json_bytes is None and problem["type"] == "json_invalid" and b"binary_data_size" in text
+        advice = " (binary tensors need the header Inference-Header-Content-Length)" * unmarked
+        raise ValueError(f"The request's {place} cannot be used: {problem['msg']}{advice}") from None
+    parts: list[InferenceRequest | RequestInput | RequestOutput] = [request, *request.inputs]
+    for part in (*parts, *(request.outputs or ())):
+        for name, extension in _REFUSED.items() if part.parameters else ():
+            if getattr(part.parameters, name):
+                raise ValueError(
+                    f"The parameter {name} came, but this server has no extension for {extension}"
+                )
+    return request
+
+
+def _inputs(given: list[RequestInput], binary: memoryview, specs: Sequence[TensorSpec]) -> list[Tensor]:
+    by_name = {spec.name: spec for spec in specs}
+    tensors: dict[str, Tensor] = {}
+    for each in given:
+        if each.name not in by_name:
+            raise ValueError(f"The model has no input named {each.name[:100]!r}")
+        if each.name in tensors:
+            raise ValueError(f"The input {each.name!r} came twice")
+        size = each.parameters.binary_data_size if each.parameters else None
+        try:
+            tensors[each.name] = _tensor(each, by_name[each.name], size, binary)
+        except ValueError as finding:
+            raise ValueError(f"The input {each.name!r} {finding}") from None
+        binary = binary[size or 0 :]
+    if missing := [repr(name) for name in by_name if name not in tensors]:
+        raise ValueError(f"The request lacks {', '.join(missing)}")
+    if binary:
+        raise ValueError(
+            f"The body has {len(binary):,} bytes more than its inputs' binary_data_size add up to"
+        )
+    return [tensors[name] for name in by_name]
+
+
+def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: memoryview) -> Tensor:
+    shape = given.shape
+    if given.datatype != spec.datatype:
+        raise ValueError(f"has the datatype {given.datatype[:20]!r}, not {spec.datatype}")
+    if not admits(spec, shape) or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise ValueError(f"has the shape {list(shape)}")
+    if (size is None) == (given.data is None):
+        raise ValueError("needs either `data` or the parameter `binary_data_size`, and not both")
+    if size is None:
+        return Tensor(shape, numbers.to_bytes(given.data, spec.datatype, shape))
+    if size != (needed := byte_size(spec, shape)):
+        raise ValueError(
+            f"has a binary_data_size of {size}, but {spec.datatype} {list(shape)} is {needed} bytes"
+        )
+    if size > len(binary):
+        raise ValueError(f"needs {size} bytes, but only {len(binary)} are left in the body")
+    return _binary_tensor(spec, shape, binary[:size])
+
+
+def _binary_tensor(spec: TensorSpec, shape: Shape, data: memoryview) -> Tensor:
+    if spec.datatype == "BOOL" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
+        return Tensor(shape, (np.frombuffer(data, np.uint8) != 0).tobytes())  # compiled code reads one bit
+    return Tensor(shape, data)
+
+
+def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> Tensor:
+    """A body with no JSON is the only input's bytes, whose count gives the one size that may vary."""
+    if len(specs) != 1 or specs[0].shape.count(ANY_SIZE) > 1:
+        raise ValueError("A body with no JSON suits only a model with one input and at most one dynamic size")
+    spec = specs[0]
+    free = len(data) // (abs(byte_size(spec, spec.shape)) or 1)
+    shape = tuple(free if size == ANY_SIZE else size for size in spec.shape)
+    if byte_size(spec, shape) != len(data):
+        raise ValueError(f"The body's {len(data)} bytes do not make up the input {spec.name!r}")
+    return _binary_tensor(spec, shape, data)
+
+
+def _outputs(request: InferenceRequest, specs: Sequence[TensorSpec]) -> list[tuple[int, bool]]:
+    all_binary = request.parameters is not None and request.parameters.binary_data_output
+    if not request.outputs:
+        return [(number, all_binary) for number in range(len(specs))]
+    numbered = {spec.name: number for number, spec in enumerate(specs)}
+    wanted: dict[int, bool] = {}
+    for each in request.outputs:
+        if each.name not in numbered:
+            raise ValueError(f"The model has no output named {each.name[:100]!r}: it gives {listed(specs)}")
+        if numbered[each.name] in wanted:
+            raise ValueError(f"The output {each.name!r} was asked for twice")
+        binary = each.parameters.binary_data if each.parameters else None
+        wanted[numbered[each.name]] = all_binary if binary is None else binary
+    return list(wanted.items())

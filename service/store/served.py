@@ -1,0 +1,94 @@
+"""Which models are served. Every API process on the store follows this table."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import Field
+
+from torchkiln._served import ServeOptions
+from torchkiln.service.faults import not_found
+from torchkiln.service.schemas import Schema
+from torchkiln.service.serving.frames import Interface
+from torchkiln.service.store.store import Store
+from torchkiln.service.store.tables import files, served_models
+
+
+class Definition(Schema):
+    """A stored document: a new field needs a default, and none is renamed."""
+
+    format: int = 1
+    options: dict[str, Any] = Field(description="Only those that were posted.")
+    model_filename: str
+    threads: int
+    interface: Interface | None = Field(default=None, description="Known once a worker has loaded it.")
+    memory_bytes: int = 0
+
+    @property
+    def serve_options(self) -> ServeOptions:
+        return ServeOptions.model_validate(self.options)
+
+
+class ServedRecord(Schema):
+    name: str
+    version: int = 0
+    run_id: str
+    loaded: bool = True
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    model_id: str
+    inputs_id: str | None
+    definition: Definition
+
+    @property
+    def uses(self) -> dict[str, str]:
+        return {"model": self.model_id} | ({"inputs": self.inputs_id} if self.inputs_id else {})
+
+
+class ServedTable:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def all(self) -> list[ServedRecord]:
+        """Newest first."""
+        with self._store.engine.connect() as connection:
+            rows = connection.execute(served_models.select().order_by(served_models.c.created_at.desc()))
+            return [ServedRecord.model_validate(dict(row)) for row in rows.mappings()]
+
+    def outline(self) -> dict[str, tuple[str, bool]]:
+        """Each name's run, and whether it is loaded: all that can change, and cheap to ask for often."""
+        query = sa.select(served_models.c.name, served_models.c.run_id, served_models.c.loaded)
+        with self._store.engine.connect() as connection:
+            return {row.name: (row.run_id, row.loaded) for row in connection.execute(query)}
+
+    def put(self, record: ServedRecord) -> ServedRecord:
+        """Stores it as the next version of its name."""
+        with self._store.writing() as connection:
+            used = set(record.uses.values())
+            if set(connection.scalars(sa.select(files.c.sha256).where(files.c.sha256.in_(used)))) != used:
+                raise not_found("The model's run was deleted before it could be served.", "Put it again.")
+            earlier = _remove(connection, record.name)
+            record = record.model_copy(update={"version": earlier.version + 1 if earlier else 1})
+            connection.execute(served_models.insert().values(record.model_dump()))
+        self._free(earlier)
+        return record
+
+    def set_loaded(self, name: str, loaded: bool) -> None:
+        with self._store.writing() as connection:
+            connection.execute(
+                served_models.update().where(served_models.c.name == name).values(loaded=loaded)
+            )
+
+    def delete(self, name: str) -> None:
+        with self._store.writing() as connection:
+            removed = _remove(connection, name)
+        self._free(removed)
+
+    def _free(self, record: ServedRecord | None) -> None:
+        if record:
+            self._store.free(list(record.uses.values()))
+
+
+def _remove(connection: sa.Connection, name: str) -> ServedRecord | None:
+    row = connection.execute(served_models.select().where(served_models.c.name == name)).mappings().first()
+    connection.execute(served_models.delete().where(served_models.c.name == name))
+    return None if row is None else ServedRecord.model_validate(dict(row))

@@ -1,0 +1,143 @@
+"""A compiled model that is called on flat lists of tensors, as the protocol has them."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torchkiln._build import OnStage, build
+from torchkiln._compiled import CompiledModel
+from torchkiln._errors import TorchKilnError
+from torchkiln._parity.check import Checker, Side, output_name
+from torchkiln._parity.judge import Tolerance
+from torchkiln._report import Parity
+from torchkiln._run import Job
+from torchkiln._served import ANY_SIZE, TensorSpec
+from torchkiln._snapshots import copy_call
+from torchkiln._values import dtype_name
+from torchkiln.backend.options import Options
+from torchkiln.frontend import structure
+from torchkiln.frontend.evaluation import leaves
+from torchkiln.frontend.lowering.steps import plain
+from torchkiln.frontend.model import Call
+from torchkiln.frontend.program import Program
+from torchkiln.service.jobs.protocol import Task
+from torchkiln.service.serving.frames import Interface, sendable
+from torchkiln.service.serving.tensors import DTYPE_NAMES
+from torchkiln.service.worker.serving.independence import Entangled, batch_axes
+
+Tensors = Sequence[torch.Tensor]
+
+_DATATYPES = {name: datatype for datatype, name in DTYPE_NAMES.items()}
+
+
+class FlatModel:
+    """`axes` gives each output's batch axis. It is None unless rows are proven to be independent."""
+
+    def __init__(self, job: Job, task: Task, on_stage: OnStage) -> None:
+        options = task.options
+        backend = Options(pipeline=options.pipeline, cache_dir=task.folder.cache)
+        built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
+        self._program = program = built.program
+        self._compiled = CompiledModel(built, task.threads)
+        self._checker = Checker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
+        self._call = _call_maker(program, job.call)
+        on_stage("parity")
+        self._require_parity(job.call)
+
+        inputs = [node.meta["val"] for node in program.placeholders[len(program.weights) :]]
+        outputs = _outputs(program, inputs)
+        self.axes: list[int] | None = None
+        why_unbatched = ""
+        try:
+            self.axes = _output_axes(program, inputs, outputs, batch_axes(program, built.lowered._decomposed))
+        except Entangled as reason:
+            why_unbatched = sendable(str(reason))
+        self.interface = Interface(
+            inputs=[_spec(spec.name, value) for spec, value in zip(program.signature.inputs, inputs)],  # noqa: B905
+            outputs=[_spec(output_name(index), value) for index, value in enumerate(outputs)],
+            stateful=bool(program.state),
+            max_rows=min(map(_most_rows, inputs)) if self.axes else 0,
+            rows_lead=bool(self.axes) and all(map(_has_rows_first, outputs, itertools.repeat(inputs))),
+            why_unbatched=why_unbatched,
+        )
+
+    def __call__(self, tensors: Tensors) -> list[torch.Tensor]:
+        call = self._call(tensors)
+        result = self._compiled(*call.args, **call.kwargs)
+        return [result] if isinstance(result, torch.Tensor) else leaves(result)
+
+    def check_sizes(self, tensors: Tensors) -> None:
+        """Raises what a call would, if these sizes are outside the model's ranges and guards."""
+        call = self._call(tensors)
+        self._program.signature.flatten(call.args, call.kwargs)
+
+    def judge(self, inputs: Tensors, outputs: Tensors) -> Parity:
+        """Compares outputs that were served with eager's."""
+        call = self._call(inputs)
+        eager = self._checker.run_eager(call)
+        return self._checker.judge(call, Side(list(outputs), eager.tensors), eager, summarise=False)
+
+    def _require_parity(self, call: Call) -> None:
+        """The code may be newly compiled, for another CPU or by another release than the one that passed."""
+        checker = self._checker
+        parity = checker.judge(call, checker.run_compiled(call), checker.run_eager(call), summarise=False)
+        if parity.verdict != "pass":
+            raise TorchKilnError(
+                f"The model does not pass parity on this machine: {parity.reason}",
+                code="parity_failed",
+                stage="parity",
+                hint="Post it as a run, and ask for that run's diagnosis.",
+            )
+
+
+def _call_maker(program: Program, example: Call) -> Callable[[Tensors], Call]:
+    """Puts tensors where the example has its own. Its other arguments are built into the code."""
+    example = copy_call(example)  # so that no tensor is in it twice
+    tensors = program.signature.flatten(example.args, example.kwargs)
+    if not example.kwargs and [*map(id, example.args)] == [*map(id, tensors)]:
+        return lambda given: Call(tuple(given))
+    values, tree = structure.flatten((example.args, dict(example.kwargs)))
+    numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+    places = [(numbers.get(id(value)), value) for value in values]
+    return lambda given: Call(*tree.unflatten([value if at is None else given[at] for at, value in places]))
+
+
+def _outputs(program: Program, inputs: Tensors) -> list[torch.Tensor]:
+    """A fake tensor for each output. The signature is run on markers, to see where it puts each."""
+    results = [node.meta["val"] for node in program.results]
+    markers = [torch.zeros((), dtype=value.dtype) for value in (*results, *inputs)]
+    marked = dict(zip(map(id, markers), (*results, *inputs), strict=True))
+    rebuilt = program.signature.rebuild(markers[: len(results)], markers[len(results) :])
+    return [marked.get(id(leaf), leaf) for leaf in leaves(rebuilt)]
+
+
+def _output_axes(program: Program, inputs: Tensors, outputs: Tensors, of_results: list[int]) -> list[int]:
+    axes = {id(value): 0 for value in inputs}
+    axes |= {id(node.meta["val"]): axis for node, axis in zip(program.results, of_results, strict=True)}
+    if not all(id(output) in axes for output in outputs):
+        raise Entangled("An output does not have one part for each row of the batch.")
+    return [axes[id(output)] for output in outputs]
+
+
+def _has_rows_first(output: torch.Tensor, inputs: Tensors) -> bool:
+    return any(plain(output.shape[0]) == plain(each.shape[0]) for each in inputs)
+
+
+def _most_rows(value: torch.Tensor) -> int:
+    size = value.shape[0]
+    assert isinstance(size, torch.SymInt)
+    return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, sys.maxsize))
+
+
+def _spec(name: str, value: torch.Tensor) -> TensorSpec:
+    if dtype_name(value.dtype) not in _DATATYPES:
+        raise TorchKilnError(
+            f"{name} is {dtype_name(value.dtype)}, which cannot be served.",
+            code="unsupported_model",
+            stage="serve",
+            hint=f"Have the model take and give only {', '.join(_DATATYPES)}.",
+        )
+    shape = tuple(size if isinstance(size, int) else ANY_SIZE for size in value.shape)
+    return TensorSpec(name=name, datatype=_DATATYPES[dtype_name(value.dtype)], shape=shape)
