@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, tracing
 from torchkiln.frontend.binding import Binder, check_plain_tensor, rebuilder
+from torchkiln.frontend.control import every_node
 from torchkiln.frontend.dynamic_shapes import Axes, dynamic_axes, enlarged
 from torchkiln.frontend.evaluation import call_eager, reason
 from torchkiln.frontend.functional import arguments_by_name
@@ -22,8 +23,9 @@ from torchkiln.frontend.modules import parameters_of
 from torchkiln.frontend.normalising import Normalised, normalise
 from torchkiln.frontend.padded_encoders import zeroing_padding
 from torchkiln.frontend.program import Program, origin_of
-from torchkiln.frontend.signature import Signature
+from torchkiln.frontend.signature import Convention, Signature
 from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
+from torchkiln.frontend.strides import with_strides_resolved
 from torchkiln.frontend.structure import Layout, bad_input, describe
 from torchkiln.frontend.torchscript.interpreter import traceable_script
 from torchkiln.frontend.views import share_memory
@@ -53,6 +55,7 @@ def capture(
     else:
         program = _from_module(model, source, layout, leaves, [{} for _ in dims] if static else dims)
     _check_weights(program)
+    program = with_strides_resolved(program)
     notes = (*_training_notes(program), *(() if static else _fixed_axis_notes(model, program, dims)))
     return replace(program, notes=program.notes + notes)
 
@@ -112,7 +115,7 @@ def _from_module(
             program = _traced(model, traceable, layout, leaves, dims)
     except Exception as error:
         raise _explained(error, model, module, layout, leaves) from error
-    if any(map(_mixes_types, program.graph.nodes)):
+    if any(map(_mixes_types, every_node(program.graph))):
         _run_in_eager(model, module, layout, leaves)
     if isinstance(module, fx.GraphModule):
         tracing.restore_fx_lines(program.graph, module)
@@ -144,10 +147,10 @@ def _program(
     constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
     changed_inputs = tuple(index for index in flat.mutated if index < len(flat.inputs))
     binder = Binder(layout, constants, flat.inputs, flat.sizes, changed_inputs)
-    signature = Signature(
-        flat.inputs, flat.mutated, binder.flatten, rebuilder(result, flat.leaves, flat.mutated)
-    )
-    program = Program(flat.graph, flat.weights, flat.state, signature, flat.subgraphs)
+    rebuild = rebuilder(result, flat.leaves, flat.mutated)
+    convention = Convention(binder, result, flat.leaves)
+    signature = Signature(flat.inputs, flat.mutated, binder.flatten, rebuild, convention)
+    program = Program(flat.graph, flat.weights, flat.state, signature)
     if traced and flat.sizes.axes:
         binder.verify = SmallSizeCheck(traced, program, layout, constants, flat.sizes)
     return program
@@ -235,7 +238,7 @@ def _check_weights(program: Program) -> None:
 
 
 def _training_notes(program: Program) -> tuple[str, ...]:
-    for node in program.graph.nodes:
+    for node in every_node(program.graph):
         if isinstance(node.target, torch._ops.OpOverload):
             name, given = node.target._opname, arguments_by_name(node)
             updates = "norm" in name and given.get("training") and given.get("running_mean") is not None

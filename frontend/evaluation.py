@@ -1,7 +1,8 @@
 """Runs a Program's graph with PyTorch, as it is or in float64: for judging results, never for giving them."""
 
+import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend import structure
+from torchkiln.frontend import control, structure
 from torchkiln.frontend.functional import arguments_by_name
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.program import Origin, Program, origin_of
 
 aten = torch.ops.aten
+RunNode = Callable[[fx.Node, Mapping[fx.Node, Any]], Any]
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -58,8 +60,7 @@ def leaves(result: Any) -> list[torch.Tensor]:
 
 
 def random_operations(program: Program) -> list[Origin]:
-    graphs = [program.graph, *(body.graph for body in program.subgraphs.values())]
-    return [origin_of(node) for graph in graphs for node in graph.nodes if is_random(node)]
+    return [origin_of(node) for node in control.every_node(program.graph) if is_random(node)]
 
 
 def is_random(node: fx.Node) -> bool:
@@ -88,35 +89,41 @@ def walk(
 ) -> Iterator[tuple[fx.Node, Any]]:
     """Each node with its value, in order. Weights are widened as they are used, and dead values dropped."""
     operands = [*(weight.read().detach() for weight in program.weights), *(t.detach() for t in tensors)]
-    yield from _walk(program.graph, operands, program.subgraphs, float64)
+    for node, value in walk_graph(program.graph, operands, functools.partial(run_node, float64=float64)):
+        yield node, _widened(value) if float64 and node.op == "placeholder" else value
 
 
-def _walk(
-    graph: fx.Graph, operands: Sequence[Any], bodies: Mapping[str, Any], float64: bool
-) -> Iterator[tuple[fx.Node, Any]]:
-    values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+def walk_graph(graph: fx.Graph, operands: Sequence[Any], run: RunNode) -> Iterator[tuple[fx.Node, Any]]:
+    values = dict(zip((node for node in graph.nodes if node.op == "placeholder"), operands, strict=True))
     last_use = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     for node in graph.nodes:
-        if node.op == "get_attr":
-            values[node] = _body(bodies[str(node.target)], float64)
-        elif node.op == "call_function":
-            values[node] = run_node(node, values, float64=float64)
+        if node.op == "call_function":
+            values[node] = run(node, values)
         if node.op != "output":
-            yield node, _widened(values[node]) if float64 and node.op == "placeholder" else values[node]
+            yield node, values[node]
         for operand in node.all_input_nodes:
             if last_use[operand] is node:
                 del values[operand]
 
 
-def _body(module: fx.GraphModule, float64: bool) -> Any:
-    def run(*operands: Any) -> Any:
-        values = dict(_walk(module.graph, operands, dict(module.named_children()), float64))
-        return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+def run_control(node: fx.Node, values: Mapping[fx.Node, Any], run: RunNode) -> list[Any]:
+    """A branch or loop, with `run` for each node of its bodies."""
 
-    return run if float64 else module
+    def call(body: control.Body, *operands: Any) -> Any:
+        results = {
+            each: value for each, value in walk_graph(body.graph, operands, run) if each in body.results
+        }
+        return fx.map_arg(body.results, results.__getitem__)
+
+    op: Any = node.target
+    bodies = [functools.partial(call, body) for body in control.bodies_of(node)]
+    return list(op(bodies, *fx.map_arg(node.args[1:], values.__getitem__)))
 
 
 def run_node(node: fx.Node, values: Mapping[fx.Node, Any], *, float64: bool = False) -> Any:
+    if control.bodies_of(node):
+        results = run_control(node, values, functools.partial(run_node, float64=float64))
+        return _widened(results) if float64 else results
     args: Any
     kwargs: Any
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)

@@ -1,35 +1,29 @@
 """Turns an ExportedProgram into a Program's graph: flat, functional, with only tensors at its edge."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln.frontend import exported
+from torchkiln.frontend import control, exported
 from torchkiln.frontend.binding import Leaf
+from torchkiln.frontend.copying import Copier, varies
 from torchkiln.frontend.functional import functionalised_by_pytorch, remove_mutations
-from torchkiln.frontend.origins import recorded_origin
 from torchkiln.frontend.program import Weight
 from torchkiln.frontend.signature import TensorSpec
 from torchkiln.frontend.sizes import Axis, SizeRules
 
 aten = torch.ops.aten
-higher_order = torch.ops.higher_order
 
-_IDENTITIES = (aten.detach_.default, aten.requires_grad_.default)
-_NO_EFFECT = (aten._assert_tensor_metadata.default, torch._C._set_grad_enabled)
 _NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
 @dataclass(frozen=True)
 class Normalised:
     graph: fx.Graph
-    subgraphs: Mapping[str, fx.GraphModule]
     weights: tuple[Weight, ...]
     inputs: tuple[TensorSpec, ...]
     state: tuple[Weight, ...]
@@ -79,71 +73,22 @@ def normalise(
             node._rename(name)
         node.target = node.name
     specs = tuple(_spec(name, node.meta["val"]) for name, node in zip(names, inputs, strict=True))
-    return Normalised(
-        graph, copy.subgraphs, tuple(constant.values()), specs, tuple(state.values()), mutated, leaves, sizes
-    )
+    return Normalised(graph, tuple(constant.values()), specs, tuple(state.values()), mutated, leaves, sizes)
 
 
 class _Copy:
-    """The program's graph with origins, without gradient scopes, and with the model's results alone."""
+    """The program's graph, with the model's results alone."""
 
     def __init__(self, program: ExportedProgram, prefix: str) -> None:
-        self.graph = fx.Graph()
-        self.subgraphs: dict[str, fx.GraphModule] = {}
-        self.needs_retracing = False
-        self._prefix = prefix
-        originals = program.graph.find_nodes(op="placeholder")
-        self.placeholders = [self._add(node, {}) for node in originals]
-        operands = [new if _varies(new) else new.meta["val"] for new in self.placeholders]
-        results = self._inline(program.graph_module, operands)
+        copier = Copier(fx.Graph(), prefix)
+        self.graph = copier.graph
+        self.placeholders = [copier.add(node, {}) for node in program.graph.find_nodes(op="placeholder")]
+        operands = [new if varies(new.meta["val"]) else new.meta["val"] for new in self.placeholders]
+        results = copier.inline(program.graph_module, operands)
         returned, changed = exported.result_roles(program)
         self.changed = {operand: results[result] for result, operand in changed.items()}
+        self.needs_retracing = bool(copier.unresolved)
         self.graph.output(tuple(results[index] for index in returned))
-
-    def _add(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        new = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
-        new.meta = {"val": node.meta.get("val"), "origin": recorded_origin(node, self._prefix)}
-        if "unbacked_bindings" in node.meta:
-            new.meta["unbacked_bindings"] = node.meta["unbacked_bindings"]
-        return new
-
-    def _inline(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
-        values: dict[fx.Node, Any] = dict(
-            zip(module.graph.find_nodes(op="placeholder"), operands, strict=True)
-        )
-        for node in module.graph.nodes:
-            if node.op == "output":
-                return fx.map_arg(node.args[0], values.__getitem__)
-            if node.op != "placeholder" and node.target not in _NO_EFFECT:
-                values[node] = self._value(module, node, values)
-        raise AssertionError("a graph ends with its output")
-
-    def _value(self, module: fx.GraphModule, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-        args: Any = fx.map_arg(node.args, values.__getitem__)
-        if node.op == "get_attr":
-            body = operator.attrgetter(str(node.target))(module)
-            for inner in body.graph.nodes:
-                inner.meta["origin"] = recorded_origin(inner, self._prefix)
-            new = self._add(node, values)
-            new.target = new.name
-            self.subgraphs[new.name] = body
-            return new
-        if node.target is higher_order.wrap_with_set_grad_enabled:
-            return self._inline(self.subgraphs.pop(args[1].name), args[2:])
-        if node.target is higher_order.wrap_with_autocast:
-            # Only tracing again turns an enabled autocast into casts.
-            self.needs_retracing |= args[0] == "cpu" and bool(args[2])
-            return self._inline(self.subgraphs.pop(args[4].name), args[5:])
-        if node.target is operator.getitem and isinstance(args[0], list | tuple):
-            return args[0][args[1]]
-        if node.target in _IDENTITIES:
-            return args[0]
-        return self._add(node, values)
-
-
-def _varies(node: fx.Node) -> bool:
-    return isinstance(node.meta["val"], (torch.Tensor, *_NUMBER_TYPES))
 
 
 def _realigned(
@@ -166,7 +111,7 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
     results: dict[fx.Node, int] = {}
     leaves = []
     for value in output.args[0]:  # type: ignore[union-attr]
-        if isinstance(value, fx.Node) and not _varies(value):
+        if isinstance(value, fx.Node) and not varies(value.meta["val"]):
             value = value.meta["val"]
         if not isinstance(value, fx.Node):
             leaves.append(Leaf(constant=value))
@@ -189,11 +134,19 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
 
 def _remove_dead_nodes(graph: fx.Graph, keep: Sequence[fx.Node]) -> None:
     for node in reversed(graph.nodes):
-        is_check = node.op == "call_function" and "assert" in str(node.target)
-        # An unknown operation stays, to be refused by name: it may act through a side effect.
-        is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
-        if not node.users and node.op != "output" and not is_check and not is_foreign and node not in keep:
+        for body in control.bodies_of(node):
+            _remove_dead_nodes(body.graph, body.placeholders)
+        if not node.users and node.op != "output" and not _has_effect(node) and node not in keep:
             graph.erase_node(node)
+
+
+def _has_effect(node: fx.Node) -> bool:
+    if bodies := control.bodies_of(node):
+        return any(_has_effect(inner) for body in bodies for inner in body.graph.nodes)
+    is_check = node.op == "call_function" and "assert" in str(node.target)
+    # An unknown operation stays, to be refused by name: it may act through a side effect.
+    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return is_check or is_foreign or node.target in (control.require, control.renamed)
 
 
 def _size(size: int | torch.SymInt) -> int | sympy.Expr:

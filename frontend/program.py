@@ -1,7 +1,7 @@
 """The one form that every model takes before it is lowered. `capture.capture` makes one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -57,14 +57,13 @@ class Program:
     Its placeholders are `weights`, then `signature.inputs`, then `state` (the buffers that the model
     changes), all tensors. Its output is a flat tuple of tensors: the model's own, then a new value for each
     of `signature.mutated`. Each node has `meta["val"]` (a fake tensor, a list of them or a symbolic number)
-    and `meta["origin"]`. A `get_attr` node names one of `subgraphs`, the body of a branch or loop.
+    and `meta["origin"]`. Branches and loops are the nodes of `control`, which hold their bodies.
     """
 
     graph: fx.Graph
     weights: tuple[Weight, ...]
     state: tuple[Weight, ...]
     signature: Signature
-    subgraphs: Mapping[str, fx.GraphModule] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
     @property

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.control import every_node
 from torchkiln.frontend.lowering.decompose import decompose
 from torchkiln.frontend.lowering.emit import emit_module, torch_text
 from torchkiln.frontend.lowering.steps import Decomposed
@@ -53,7 +54,7 @@ def lower(program: Program) -> Lowered:
     emitted = emit_module(decomposed)
     if emitted.refusals:
         raise _unsupported(
-            [(node, emitted.refusals[node]) for node in program.graph.nodes if node in emitted.refusals]
+            [(node, emitted.refusals[node]) for node in every_node(program.graph) if node in emitted.refusals]
         )
     return Lowered(emitted.text, emitted.routes, decomposed)
 

@@ -1,35 +1,37 @@
-"""Turn each operation of a program into steps that have rules.
-
-An operation is traced once for each combination of shapes and arguments, and the trace is reused for every
-layer that repeats it, so no pass runs over the whole graph on fake tensors.
-"""
+"""Turn each operation of a program, and of its branches and loops, into steps that have rules."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS
-from torchkiln.frontend.lowering.rules import find, randomness, rule_for
+from torchkiln.frontend import control
+from torchkiln.frontend.lowering import run_time
+from torchkiln.frontend.lowering.expand import Expander
+from torchkiln.frontend.lowering.rules import find, randomness
 from torchkiln.frontend.lowering.scalars import DTYPES
 from torchkiln.frontend.lowering.steps import (
+    Block,
     Decomposed,
+    Flow,
     Operation,
     Step,
     Unsupported,
     Value,
     bind,
+    every_operation,
     leaves,
     map_leaves,
     plain,
 )
-from torchkiln.frontend.lowering.tracing import Symbol, Trace, Tracer, check_step, depends_on_data
+from torchkiln.frontend.lowering.tracing import ITEMS, Symbol, Tracer, check_step
 from torchkiln.frontend.program import Program
+from torchkiln.frontend.symbols import from_data, numbers_in
 
 aten = torch.ops.aten
 
@@ -38,42 +40,62 @@ _ANNOTATIONS = (aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym
 
 
 def decompose(program: Program) -> Decomposed:
-    placeholders = program.placeholders
-    symbols = _symbols(placeholders)
-    expander = _Expander(Tracer(symbols))
-    values: dict[fx.Node, Any] = {}
-    operations, refusals = [], {}
-    for node in program.graph.nodes:
-        if node.target is operator.getitem and isinstance(values[node.args[0]], list):
-            values[node] = values[node.args[0]][node.args[1]]
-            continue
-        values[node] = map_leaves(_describe, node.meta.get("val"))
-        if node.op == "placeholder" and values[node].dtype not in DTYPES:
-            refusals[node] = f"{values[node].dtype} is not supported"
-        if node.op != "call_function":
-            continue
-        try:
-            step = _step_of(node, values, symbols)
-            if step is not None:
-                steps, computed = expander.expand(step)
-                operations.append(Operation(node, tuple(steps)))
-                values[node] = _with_results(values[node], step, computed)
-        except Unsupported as reason:
-            refusals[node] = str(reason)
-        except _Inherited:
-            pass
-    arguments = [values[node] for node in placeholders]
-    results = tuple(values[node] for node in program.results)
-    live = _live(operations, results)
-    is_random = any(find(randomness.RULES, step.op) for operation in live for step in operation.steps)
-    seed = Value((), torch.int64) if is_random else None
+    symbols = _symbols(program.graph)
+    walk = _Walk(Expander(Tracer(symbols)))
+    main = walk.block(program.graph)
+    for node, value in zip(program.placeholders, main.arguments, strict=True):
+        if value.dtype not in DTYPES:
+            walk.refusals[node] = f"{value.dtype} is not supported"
+    steps = (step for operation in every_operation(main.operations) for step in operation.steps)
+    seed = Value((), torch.int64) if any(find(randomness.RULES, step.op) for step in steps) else None
+    arguments = (*main.arguments, *filter(None, [seed]))
+    examples = {symbol: known.example for symbol, known in symbols.items()}
     return Decomposed(
-        (*arguments, *filter(None, [seed])), len(program.weights), seed, live, results, refusals
+        arguments, len(program.weights), seed, main.operations, main.results, walk.refusals, examples
     )
 
 
-class _Inherited(Exception):
-    """The operation uses a size or a complex tensor from one that was refused, which is the one to report."""
+class _Walk:
+    def __init__(self, expander: Expander) -> None:
+        self._expander = expander
+        self._values: dict[fx.Node, Any] = {}
+        self.refusals: dict[fx.Node, str] = {}
+
+    def block(self, graph: fx.Graph) -> Block:
+        values, operations = self._values, []
+        for node in graph.nodes:
+            if node.target is operator.getitem and isinstance(values[node.args[0]], list):
+                values[node] = values[node.args[0]][node.args[1]]
+                continue
+            values[node] = map_leaves(_describe, node.meta.get("val"))
+            try:
+                if node.op == "call_function":
+                    operations += self._operations(node)
+            except Unsupported as reason:
+                self.refusals[node] = str(reason)
+        arguments = tuple(values[node] for node in graph.nodes if node.op == "placeholder")
+        results = tuple(self._described(graph.output_node().args[0]))
+        return Block(arguments, _live(operations, results), results)
+
+    def _described(self, tree: Any) -> Any:
+        return fx.map_arg(tree, self._values.__getitem__)
+
+    def _operations(self, node: fx.Node) -> list[Operation]:
+        """None if it computes no tensor and checks nothing."""
+        declared = self._values[node]
+        args, kwargs = self._described((node.args, node.kwargs))
+        tensors = [leaf for leaf in leaves([args]) if isinstance(leaf, Value)]
+        if any(tensor.dtype not in DTYPES for tensor in tensors):
+            return []  # whatever made that tensor was refused, and is the one to report
+        if bodies := control.bodies_of(node):
+            blocks = tuple(self.block(body.graph) for body in bodies)
+            return [Operation(node, (), Flow(blocks, args[1], list(args[2]), declared))]
+        step = _step_of(node.target, args, kwargs, declared)
+        if step is None:
+            return []
+        steps, computed = self._expander.expand(step)
+        self._values[node] = _with_results(declared, step, computed)
+        return [Operation(node, (*run_time.preconditions(step), *steps))]
 
 
 def _describe(leaf: Any) -> Any:
@@ -87,173 +109,49 @@ def _with_results(described: Any, step: Step, results: list[Value | None]) -> An
     )
 
 
-def _symbols(placeholders: list[fx.Node]) -> dict[sympy.Symbol, Symbol]:
+def _symbols(graph: fx.Graph) -> dict[sympy.Symbol, Symbol]:
+    """The inputs' dynamic sizes."""
     found = {}
-    for size in (size for node in placeholders for size in node.meta["val"].shape):
-        if isinstance(size, torch.SymInt):
-            known = size.node.shape_env
-            for symbol in size.node.expr.free_symbols:
+    for node in control.every_node(graph):
+        for number in numbers_in(node.meta.get("val")) if node.op == "placeholder" else ():
+            known = number.node.shape_env
+            for symbol in (symbol for symbol in number.node.expr.free_symbols if not from_data(symbol)):
                 found[symbol] = Symbol(int(known.backed_var_to_val[symbol]), known.var_to_range[symbol])
     return found
 
 
-def _step_of(node: fx.Node, values: dict[fx.Node, Any], symbols: dict[sympy.Symbol, Symbol]) -> Step | None:
-    """The node as one step, or None if it computes no tensor and checks nothing."""
-    op = node.target
-    results = tuple(leaf for leaf in leaves(values[node]) if isinstance(leaf, Value))
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+def _step_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], declared: Any) -> Step | None:
+    results = tuple(leaf for leaf in leaves(declared) if isinstance(leaf, Value))
+    if op is control.require:
+        return run_time.required(args[0], args[1].replace("{", "(").replace("}", ")"))
+    if op is control.renamed or op in ITEMS:
+        return run_time.equated(declared, args[0])
     if isinstance(op, torch._ops.HigherOrderOperator):
-        raise Unsupported("control flow and other higher-order operations are not compiled")
-    if not _free_symbols([args, list(kwargs.values())]) <= symbols.keys():
-        raise _Inherited
+        raise Unsupported("it is a higher-order operation other than a branch, loop, map or scan")
     if not isinstance(op, OpOverload):
         if results:
             raise Unsupported("it is not an ATen operation")
         return None
-    if any(leaf.dtype not in DTYPES for leaf in leaves([args]) if isinstance(leaf, Value)):
-        raise _Inherited
     named = map_leaves(plain, bind(op, args, kwargs))
-    if depends_on_data(op, named) or not _free_symbols(values[node]) <= symbols.keys():
-        raise Unsupported("a size or a number in it depends on the data")
     if op is aten._assert_scalar.default:
         return check_step(*named.values())
+    if torch.Tag.data_dependent_output in op.tags and not results:
+        raise Unsupported("it gives a Python number that depends on the data")
     if op.overloadpacket in _ANNOTATIONS or (not results and op._schema.returns):
         return None
     return Step(op, named, results)
 
 
-def _free_symbols(tree: Any) -> set[sympy.Symbol]:
-    numbers = leaves([leaf.shape if isinstance(leaf, Value) else leaf for leaf in leaves(tree)])
-    return {symbol for number in numbers if isinstance(number, sympy.Basic) for symbol in number.free_symbols}
-
-
-def _live(operations: list[Operation], results: tuple[Value, ...]) -> tuple[Operation, ...]:
+def _live(operations: list[Operation], results: tuple[Any, ...]) -> tuple[Operation, ...]:
     """Drop the steps that feed nothing, such as the indices of a pooling whose values alone are used."""
-    needed, kept = set(results), []
+    needed, kept = {result for result in results if isinstance(result, Value)}, []
     for operation in reversed(operations):
         steps = []
+        if flow := operation.flow:
+            needed.update(leaf for leaf in leaves([flow.head, flow.operands]) if isinstance(leaf, Value))
         for step in reversed(operation.steps):
             if not step.results or not needed.isdisjoint(step.results):
                 needed.update(step.operands)
                 steps.append(step)
-        kept.append(Operation(operation.node, tuple(reversed(steps))))
+        kept.append(replace(operation, steps=tuple(reversed(steps))))
     return tuple(reversed(kept))
-
-
-class _Expander:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self._traces: dict[Hashable, Trace | Unsupported | None] = {}
-
-    def expand(self, step: Step) -> tuple[list[Step], list[Value | None]]:
-        """Steps that all have rules, and the values that stand for the step's results."""
-        for value in (*step.operands, *step.results):
-            if value.dtype not in DTYPES:
-                raise Unsupported(f"{value.dtype} is not supported")
-        trace = self._trace_of(step)
-        if trace is None:
-            return [step], list(step.results)
-        renamed = dict(zip(trace.operands, step.operands, strict=True))
-        steps = [_rename(inner, renamed) for inner in trace.steps]
-        return steps, [result and renamed.get(result) for result in trace.results]
-
-    def _trace_of(self, step: Step) -> Trace | None:
-        """None if the step's own rule takes it."""
-        if find(DECOMPOSITIONS, step.op) is None and rule_for(step.op):
-            return None
-        key = step.op, _frozen(list(step.args.values()))
-        if key not in self._traces:
-            self._traces[key] = Unsupported()  # what a decomposition that leads back to itself finds
-            try:
-                self._traces[key] = self._first_trace(step)
-            except Unsupported as reason:
-                self._traces[key] = reason
-        known = self._traces[key]
-        if isinstance(known, Unsupported):
-            raise Unsupported(*known.args)
-        return known
-
-    def _first_trace(self, step: Step) -> Trace | None:
-        ours = find(DECOMPOSITIONS, step.op)
-        if ours and (trace := self._attempt(ours, step)):
-            return trace
-        if rule_for(step.op):
-            return None
-        refusal = Unsupported(_category(step.op))
-        for decomposition in _stock_decompositions(step.op):
-            try:
-                if trace := self._attempt(decomposition, step):
-                    return trace
-            except Unsupported as reason:
-                refusal = reason
-        raise refusal
-
-    def _attempt(self, decomposition: Callable[..., Any], step: Step) -> Trace | None:
-        try:
-            trace = self._tracer.trace(step.op, decomposition, step.args)
-        except Unsupported:
-            raise
-        except Exception as error:  # PyTorch raises many kinds for arguments that a decomposition cannot take
-            first_line = str(error).partition("\n")[0]
-            raise Unsupported(f"decomposing it failed: {first_line}") from error
-        return trace and _conforming(self._flatten(trace), step)
-
-    def _flatten(self, trace: Trace) -> Trace:
-        steps: list[Step] = []
-        replaced: dict[Value, Value] = {}
-        for step in trace.steps:
-            try:
-                inner, results = self.expand(Step(step.op, _substitute(step.args, replaced), step.results))
-            except Unsupported as reason:
-                raise Unsupported(str(reason) or f"it needs {step.op}") from None
-            steps += inner
-            replaced.update((old, new) for old, new in zip(step.results, results, strict=False) if new)
-        return Trace(trace.operands, tuple(steps), tuple(_substitute(trace.results, replaced)))
-
-
-def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
-    """PyTorch's own definition of a composite operation, then its Python decomposition."""
-    if op._can_decompose():
-        yield op.decompose
-    if op in decomposition_table:
-        yield decomposition_table[op]
-
-
-def _category(op: OpOverload) -> str:
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        return "its random distribution is not supported"
-    return "" if op.namespace in ("aten", "prims") else "it is a custom operator"
-
-
-def _conforming(trace: Trace, step: Step) -> Trace:
-    """Leave out a result whose type differs from the operation's: using it is then refused."""
-
-    def fits(found: Value | None, wanted: Value) -> bool:
-        if found is None or (found.dtype, found.rank) != (wanted.dtype, wanted.rank):
-            return False
-        return not (found.static and wanted.static) or found.shape == wanted.shape
-
-    pairs = zip(trace.results, step.results, strict=False)
-    results = tuple(found if fits(found, wanted) else None for found, wanted in pairs)
-    if step.results and not any(results):
-        raise Unsupported("its decomposition gives a result of another type")
-    return Trace(trace.operands, trace.steps, results)
-
-
-def _substitute(tree: Any, values: dict[Value, Value]) -> Any:
-    return map_leaves(lambda leaf: values.get(leaf, leaf) if isinstance(leaf, Value) else leaf, tree)
-
-
-def _rename(step: Step, renamed: dict[Value, Value]) -> Step:
-    args = _substitute(step.args, renamed)
-    renamed.update((result, Value(result.shape, result.dtype)) for result in step.results)
-    return Step(step.op, args, tuple(renamed[result] for result in step.results))
-
-
-def _frozen(tree: Any) -> Hashable:
-    if isinstance(tree, list | tuple):
-        return tuple(_frozen(item) for item in tree)
-    if isinstance(tree, Value):
-        return tree.dtype, tree.shape
-    # 1, 1.0 and True are equal, as are 0.0 and -0.0, but an operation tells them apart.
-    return repr(tree) if isinstance(tree, int | float) else tree

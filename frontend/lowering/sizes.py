@@ -12,6 +12,7 @@ from torch_mlir import ir
 
 from torchkiln.frontend.lowering.scalars import Scalar, check, constant, element_type, emit, where
 from torchkiln.frontend.lowering.steps import Size, Unsupported, plain
+from torchkiln.frontend.symbols import from_data
 
 _INDEX_OPERATIONS = {
     "Add": "arith.addi",
@@ -23,6 +24,7 @@ _INDEX_OPERATIONS = {
     "Max": "arith.maxsi",
     "Min": "arith.minsi",
 }
+_DIVISIONS = ("FloorDiv", "CleanDiv", "CeilDiv", "Mod")
 _RELATIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "Equality": Scalar.eq,
     "Unequality": Scalar.ne,
@@ -60,11 +62,22 @@ def from_index(index: ir.Value) -> Scalar:
     return Scalar(emit("arith.index_cast", element_type(torch.int64), index), torch.int64)
 
 
+def number_type(number: Any) -> torch.dtype:
+    if (
+        isinstance(number, bool)
+        or getattr(number, "is_Relational", False)
+        or getattr(number, "is_Boolean", False)
+    ):
+        return torch.bool
+    return torch.int64 if isinstance(number, int) or getattr(number, "is_integer", False) else torch.float64
+
+
 class Sizes:
     """Emits the arithmetic for an expression, given the value of each symbol in it."""
 
     def __init__(self, symbols: Mapping[sympy.Symbol, ir.Value]) -> None:
-        self.symbols = dict(symbols)
+        self.symbols = dict(symbols)  # an `index` for an integer, and an `f64` for a float
+        self.checked_sizes: set[sympy.Basic] = set()
 
     def index(self, size: Size) -> ir.Value:
         """An integer as an `index`, in the few operations that the backend can follow symbolically."""
@@ -73,8 +86,13 @@ class Sizes:
             return as_index(size)
         if isinstance(size, int):
             return emit("arith.constant", index_type, value=ir.IntegerAttr.get(index_type, size))
-        if size.is_Symbol:
+        if size.is_Symbol and size.is_integer:
             return self.symbols[size]
+        if kind in _DIVISIONS and any(map(from_data, size.args[1].free_symbols)):
+            divisor = self.scalar(size.args[1])
+            check(divisor.ne(0), "integer division of {0} by zero", self.scalar(size.args[0]))
+            safe = as_index(where(divisor.ne(0), divisor, 1))
+            return emit(_INDEX_OPERATIONS[kind], index_type, self.index(size.args[0]), safe)
         if kind in _INDEX_OPERATIONS and all(term.is_integer for term in size.args):
             combine = functools.partial(emit, _INDEX_OPERATIONS[kind], index_type)
             return functools.reduce(combine, map(self.index, size.args))
@@ -84,7 +102,12 @@ class Sizes:
         if kind == "PythonMod":
             dividend, divisor = size.args
             return self.index(dividend - divisor * floor_divide(dividend, divisor))
-        return as_index(self._real(size))
+        real = self._real(size)
+        if any(from_data(symbol) and not symbol.is_integer for symbol in size.free_symbols):
+            fits = abs(real) < 2.0**63
+            check(fits, "a float that is NaN, infinite or too large cannot become an integer")
+            real = where(fits, real, 0)
+        return as_index(real)
 
     def scalar(self, number: Any, dtype: torch.dtype = torch.int64) -> Scalar:
         """A Python number, an expression or a Scalar, in `dtype`."""
@@ -111,6 +134,8 @@ class Sizes:
 
     def _real(self, number: sympy.Basic) -> Scalar:
         kind = type(number).__name__
+        if number.is_Symbol:
+            return Scalar(self.symbols[number], torch.float64)
         if kind == "Piecewise":
             result = self.scalar(number.args[-1].expr, torch.float64)
             for value, condition in reversed(number.args[:-1]):

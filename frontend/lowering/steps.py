@@ -1,6 +1,6 @@
 """The decomposed program: a list of steps, each one operation that has a rule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-Size: TypeAlias = Any  # an int, or a sympy expression over the inputs' dynamic sizes
+Size: TypeAlias = Any  # an int, or a sympy expression over dynamic sizes and numbers read from data
 Shape: TypeAlias = tuple[Size, ...]
 
 
@@ -55,11 +55,38 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Block:
+    """The body of a branch or loop. Each argument and result is a Value or a number."""
+
+    arguments: tuple[Any, ...]
+    operations: tuple["Operation", ...]
+    results: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A branch, whose `head` is its condition, or a loop, whose `head` is what it carries at first."""
+
+    blocks: tuple[Block, ...]
+    head: Any
+    operands: list[Any]
+    results: list[Any]
+
+
+@dataclass(frozen=True)
 class Operation:
-    """One operation of the model and the steps that it became."""
+    """One operation of the model and the steps that it became. A branch or loop has `flow` instead."""
 
     node: fx.Node
     steps: tuple[Step, ...]
+    flow: Flow | None = None
+
+
+def every_operation(operations: Sequence[Operation]) -> Iterator[Operation]:
+    for operation in operations:
+        yield operation
+        for block in operation.flow.blocks if operation.flow else ():
+            yield from every_operation(block.operations)
 
 
 @dataclass(frozen=True)
@@ -75,6 +102,7 @@ class Decomposed:
     operations: tuple[Operation, ...]
     results: tuple[Value, ...]
     refusals: dict[fx.Node, str]
+    example_sizes: dict[sympy.Symbol, int]
 
 
 def plain(number: Any) -> Any:
@@ -82,7 +110,7 @@ def plain(number: Any) -> Any:
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         number = number.node.expr
     if isinstance(number, sympy.Basic) and not number.free_symbols:
-        if number.is_Boolean:
+        if number.is_Boolean or number.is_Relational:
             return bool(number)
         return int(number) if number.is_integer else float(number)
     return number
@@ -127,3 +155,11 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield tree
+
+
+def free_symbols(tree: Any) -> set[sympy.Symbol]:
+    """Those of the numbers in it, and of its tensors' sizes."""
+    if isinstance(tree, sympy.Basic):
+        return set(tree.free_symbols)
+    items = tree.shape if isinstance(tree, Value) else list(tree.values()) if isinstance(tree, dict) else tree
+    return set().union(*map(free_symbols, items)) if isinstance(items, list | tuple) else set()

@@ -10,22 +10,32 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, ValueRangesSLoc
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from torchkiln.frontend.lowering.decompositions import data_sizes
+from torchkiln.frontend.lowering.run_time import equated, has_data_symbols
+from torchkiln.frontend.lowering.sizes import number_type
 from torchkiln.frontend.lowering.steps import (
     Step,
     Unsupported,
     Value,
     bind,
+    free_symbols,
     leaves,
     map_leaves,
     plain,
     unbind,
 )
+from torchkiln.frontend.symbols import from_data
 
 aten = torch.ops.aten
+
+ITEMS = (aten.item.default, aten._local_scalar_dense.default)
+_FIRST_NEW_SYMBOL = 1_000_000  # beyond any of the program's own
+_GUESSED_SIZE = 16
 
 # One formula gives the result's shape for all sizes, so any guard left by faking one of these (or a pointwise
 # operation) is about strides or eager's choice of kernel, and does not limit the compiled code.
@@ -58,22 +68,23 @@ def check_step(condition: Any, message: str) -> Step:
 
 
 def depends_on_data(op: OpOverload, args: Mapping[str, Any]) -> bool:
-    """Whether a size, or a Python number, would have to be read from a tensor's elements."""
-    if op is aten.index.Tensor:
+    """Whether a size, or a Python number, has to be read from a tensor's elements."""
+    if op in (aten.index.Tensor, aten.index_put.default):
         return any(
             index is not None and index.dtype in (torch.bool, torch.uint8) for index in args["indices"]
         )
     if op is aten.one_hot.default:
         return bool(args["num_classes"] == -1)
-    if op is aten.repeat_interleave.Tensor:
-        return args["output_size"] is None
-    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+    tagged = torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+    return tagged or op in data_sizes.DECOMPOSITIONS or op in ITEMS
 
 
 class Tracer:
+    """`new_symbols` counts the numbers that decompositions have read from data so far."""
+
     def __init__(self, symbols: Mapping[sympy.Symbol, Symbol]) -> None:
         self._symbols = symbols
-        self._examples = {symbol: sympy.Integer(known.example) for symbol, known in symbols.items()}
+        self.new_symbols = 0
 
     def trace(self, op: OpOverload, decomposition: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
         """None if the decomposition declines these arguments by returning NotImplemented."""
@@ -87,7 +98,18 @@ class Tracer:
             raise Unsupported("it changes one of its operands in place") from None
 
     def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
-        sizes = self._fresh_sizes()
+        try:
+            return self._record(op, function, args, self._sizes(args) if free_symbols(args) else None)
+        except _ReadsData:
+            return self._record(op, function, args, self._sizes(args))
+        except (
+            GuardOnDataDependentSymNode
+        ):  # It asks about such a size: take a side, and check it on each call.
+            return self._record(op, function, args, self._sizes(args, guess=True))
+
+    def _record(
+        self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any], sizes: ShapeEnv | None
+    ) -> Trace | None:
         recorder = _Recorder(sizes)
         operands: list[Value] = []
 
@@ -95,10 +117,13 @@ class Tracer:
             if not isinstance(leaf, sympy.Basic):
                 return leaf
             assert sizes is not None
-            example = plain(leaf.xreplace(self._examples))
-            if isinstance(example, float):
-                return sizes.create_symfloatnode(leaf, hint=example)
-            return sizes.create_symintnode(leaf, hint=example)
+            example = plain(leaf.xreplace(sizes.backed_var_to_val))
+            hint = None if isinstance(example, sympy.Basic) else example
+            if number_type(leaf) == torch.bool:
+                return sizes.create_symboolnode(leaf)
+            if number_type(leaf) == torch.float64:
+                return sizes.create_symfloatnode(leaf, hint=hint)
+            return sizes.create_symintnode(leaf, hint=hint)
 
         def fake(leaf: Any) -> Any:
             if not isinstance(leaf, Value):
@@ -118,24 +143,50 @@ class Tracer:
         if returned is NotImplemented:
             return None
         results = tuple(None if leaf is None else recorder.value_of(leaf) for leaf in leaves(returned))
-        checks = _assumptions(sizes) if sizes else []
-        return Trace(tuple(operands), (*checks, *recorder.steps), results)
+        steps = recorder.steps
+        if sizes:
+            self.new_symbols = (
+                max(sizes.unbacked_symint_counter, sizes.unbacked_symfloat_counter) - _FIRST_NEW_SYMBOL
+            )
+            steps = [*_assumptions(sizes), *_with_assertions(steps, sizes, free_symbols(args))]
+        return Trace(tuple(operands), tuple(steps), results)
 
-    def _fresh_sizes(self) -> ShapeEnv | None:
+    def _sizes(self, args: dict[str, Any], *, guess: bool = False) -> ShapeEnv:
         """A decomposition that branches on a size leaves a guard; it must not land in the user's program."""
-        if not self._symbols:
-            return None
         sizes = ShapeEnv()
-        for symbol, known in self._symbols.items():
-            sizes.add_backed_var_to_val(symbol, known.example)
-            sizes._update_var_to_range(symbol, known.bounds)
-            sizes.var_to_sources[symbol] = []
+        sizes.unbacked_symint_counter = sizes.unbacked_symfloat_counter = _FIRST_NEW_SYMBOL + self.new_symbols
+        tensors = [leaf for leaf in leaves(list(args.values())) if isinstance(leaf, Value)]
+        for symbol in free_symbols(args):
+            known = self._symbols.get(symbol)
+            if known is None:
+                is_size = any(symbol in tensor.shape for tensor in tensors)
+                whole = ValueRanges(0 if is_size else -int_oo, int_oo)
+                known = Symbol(_GUESSED_SIZE, whole if symbol.is_integer else ValueRanges.unknown())
+            sizes.var_to_range[symbol], sizes.var_to_sources[symbol] = known.bounds, []
+            sizes.var_to_range_sloc[symbol] = ValueRangesSLoc(sizes._get_sloc(), sizes._get_sloc())
+            if not from_data(symbol) or (guess and symbol.is_integer):
+                sizes.add_backed_var_to_val(symbol, known.example)
         return sizes
+
+
+def _with_assertions(steps: list[Step], sizes: ShapeEnv, known: set[sympy.Symbol]) -> list[Step]:
+    """Adds what was asserted of numbers from data, each as soon as its numbers have been read."""
+    waiting = [each.expr for asserted in sizes.deferred_runtime_asserts.values() for each in asserted]
+    placed: list[Step] = []
+    for step in (None, *steps):
+        if step:
+            placed.append(step)
+            known |= free_symbols([step.args, step.results])
+        placed += [check_step(ready, "") for ready in waiting if ready.free_symbols <= known]
+        waiting = [condition for condition in waiting if not condition.free_symbols <= known]
+    return placed
 
 
 def _assumptions(sizes: ShapeEnv) -> list[Step]:
     """Checks for what a decomposition took for granted about dynamic sizes."""
-    if any(size.is_number for size in sizes.replacements.values()):
+    if any(
+        size.is_number and symbol in sizes.backed_var_to_val for symbol, size in sizes.replacements.items()
+    ):
         raise Unsupported("it needs a size that is dynamic here to be fixed")
     # Stride bookkeeping asks whether sizes are 0 or 1; as in torch.export, the general case covers both.
     guards = [guard.expr for guard in sizes.guards]
@@ -145,6 +196,10 @@ def _assumptions(sizes: ShapeEnv) -> list[Step]:
 
 class _Mutation(Exception):
     """The decomposition works in place, so it has to be traced again through functionalisation."""
+
+
+class _ReadsData(Exception):
+    """The decomposition needs symbols, although its arguments have none."""
 
 
 class _Recorder(TorchDispatchMode):
@@ -174,11 +229,11 @@ class _Recorder(TorchDispatchMode):
             args = bind(aten.full.default, (list(data.shape), data.item()), {})
         self.steps.append(Step(aten.full.default, args, (self.define(tensor),)))
 
-    def _infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _infer(self, op: OpOverload, args: Any, kwargs: Any, from_inputs: bool) -> Any:
         if self._sizes is None:
             return op(*args, **kwargs)
         irrelevant = torch.Tag.pointwise in op.tags or op.overloadpacket in _ONE_FORMULA
-        quiet = self._sizes.suppress_guards() if irrelevant else contextlib.nullcontext()
+        quiet = self._sizes.suppress_guards() if irrelevant and from_inputs else contextlib.nullcontext()
         with quiet, enable_python_dispatcher():  # only the shape functions written in Python take symbols
             return op(*args, **kwargs)
 
@@ -189,10 +244,13 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "prim":  # a question about a tensor, such as its device
             return op(*args, **kwargs)
         named = map_leaves(self.value_of, bind(op, args, kwargs))
-        if depends_on_data(op, named):
-            raise Unsupported("a size or a number in it depends on the data")
-        returned = self._infer(op, args, kwargs)
+        reads_data = depends_on_data(op, named)
+        if reads_data and self._sizes is None:
+            raise _ReadsData
+        returned = self._infer(op, args, kwargs, not reads_data and not has_data_symbols(named))
+        if op in ITEMS:
+            self.steps.append(equated(plain(returned), named["self"]))
         tensors = [leaf for leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
-        if tensors or op.overloadpacket is aten._assert_async:
+        if tensors or op.overloadpacket in (aten._assert_async, aten._linalg_check_errors):
             self.steps.append(Step(op, named, tuple(self.define(tensor) for tensor in tensors)))
         return returned

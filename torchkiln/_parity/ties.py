@@ -1,6 +1,6 @@
 """Finding the integers that rounding can change, such as the argmax of two nearly equal scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch.utils import _pytree as pytree
 
 from torchkiln._parity.errors import typical_magnitude
 from torchkiln._parity.judge import RELATIVE_TOLERANCE
-from torchkiln.frontend.evaluation import run_node
+from torchkiln.frontend.control import bodies_of
+from torchkiln.frontend.evaluation import run_control, run_node, walk_graph
 from torchkiln.frontend.program import Program
 
 NOISE_SEEDS = 4
@@ -30,18 +31,18 @@ def shaken_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterato
 def _run_shaken(
     program: Program, operands: Sequence[torch.Tensor], generator: torch.Generator, sign: int
 ) -> list[torch.Tensor]:
-    values: dict[fx.Node, Any] = dict(zip(program.placeholders, operands, strict=True))
-    for node in program.graph.nodes:
-        if node.op == "get_attr":
-            values[node] = program.subgraphs[str(node.target)]
-        elif node.op == "call_function":
-            given = {source: values[source] for source in node.all_input_nodes}
-            if _decides(node):
-                given |= {
-                    source: _shake(values[source], generator, sign) for source in filter(_computed, given)
-                }
-            values[node] = run_node(node, given)
-    return [values[node] for node in program.results]
+    def run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        if bodies_of(node):
+            return run_control(node, values, run)
+        given = {source: values[source] for source in node.all_input_nodes}
+        if _decides(node):
+            given |= {source: _shake(values[source], generator, sign) for source in filter(_computed, given)}
+        return run_node(node, given)
+
+    results = {
+        node: value for node, value in walk_graph(program.graph, operands, run) if node in program.results
+    }
+    return [results[node] for node in program.results]
 
 
 def _shake(value: Any, generator: torch.Generator, sign: int) -> Any:
@@ -63,4 +64,5 @@ def _computed(node: fx.Node) -> bool:
     """False for an input or weight, and for a view of one: both sides see the same bits there."""
     while getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]
-    return node.op == "call_function"
+    is_in_body = node.op == "placeholder" and "origin" not in node.meta
+    return node.op == "call_function" or is_in_body

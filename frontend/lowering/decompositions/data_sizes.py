@@ -1,0 +1,159 @@
+"""Operations whose results have a size that depends on the data, in terms of `item` and `nonzero_static`.
+
+These go before every other decomposition, and decline where the size is known.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+Indices = list[Tensor | None]
+
+
+def _size_from(count: Tensor) -> Any:
+    size = count.item()
+    torch._check(size >= 0)
+    return size
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    x = x.bool()
+    return torch.nonzero_static(x, size=_size_from(x.sum()))
+
+
+def _positions(x: Tensor) -> list[Tensor]:
+    found = _nonzero(x if x.dim() else x.unsqueeze(0))
+    return [found.select(1, axis) for axis in range(found.shape[1])]
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(x: Tensor, indices: Indices) -> Indices:
+    """A mask stands for the positions that it selects, on as many axes as it has."""
+    plain: Indices = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            plain.append(index)
+            continue
+        for size, wanted in zip(index.shape, x.shape[len(plain) :], strict=False):
+            torch._check(size == wanted)
+        plain += _positions(index)
+    return plain
+
+
+def _index(x: Tensor, indices: Indices) -> Any:
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    if indices[0] is not None and indices[0].dim() == 0:
+        x = x.unsqueeze(0)
+    return aten.index(x, _without_masks(x, indices))
+
+
+def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if not any(_is_mask(index) for _, index in given):
+        return NotImplemented
+    axis, first = given[0]
+    leading = values.shape[: max(values.dim() - (x.dim() - axis - first.dim()), 0)]
+    if len(given) == 1 and all(isinstance(size, int) and size == 1 for size in leading):
+        return NotImplemented  # every selected place gets the same value, which `where` does
+    plain = _without_masks(x, indices)
+    selected = aten.index(x, plain).shape
+    values = values.reshape(values.shape[max(values.dim() - len(selected), 0) :])
+    for size, wanted in zip(reversed(values.shape), reversed(selected), strict=False):
+        if not (isinstance(size, int) and size == 1):
+            torch._check(size == wanted)
+    return aten.index_put(x, plain, values, accumulate)
+
+
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten().index_select(0, _positions(mask.flatten())[0])
+
+
+def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> list[Any]:
+    """The first of each run of equal rows, taken in `order`; each row's run; and each run's length."""
+    places = torch.arange(rows.shape[0])
+    ordered = rows if order is None else rows.index_select(0, order)
+    differs = ordered != ordered.index_select(0, (places - 1).clamp(min=0))
+    starts = (places == 0) | (differs.flatten(1).any(1) if rows.dim() > 1 else differs)
+    (first,) = _positions(starts)
+    run = starts.cumsum(0) - 1
+    return [
+        ordered.index_select(0, first),
+        (run if order is None else run.scatter(0, order, run)) if inverse else None,
+        torch.zeros_like(first).scatter_add(0, run, torch.ones_like(run)) if counts else None,
+    ]
+
+
+def _unique(x: Tensor, axis: int | None, inverse: bool, counts: bool, *, sort: bool) -> list[Any]:
+    rows = x.flatten() if axis is None else x.movedim(axis, 0)
+    order = None
+    if sort:
+        order = torch.arange(rows.shape[0])
+        for column in reversed(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).unbind(1)):
+            order = order.index_select(0, column.index_select(0, order).sort(stable=True)[1])
+    values, run, lengths = _runs(rows, order, inverse, counts)
+    if axis is None:
+        return [values, run.reshape(x.shape) if inverse else None, lengths]
+    return [values.movedim(0, axis), run, lengths]
+
+
+def _repeated_positions(repeats: Tensor, output_size: Any) -> Tensor:
+    torch._assert_async((repeats >= 0).all(), "repeats can not be negative")
+    total = _size_from(repeats.clamp(min=0).sum())
+    if output_size is not None:
+        torch._check(total == output_size)
+    places = torch.arange(total if output_size is None else output_size)
+    return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
+
+
+def _repeat_interleave(x: Tensor, repeats: Tensor, axis: int | None, output_size: Any) -> Tensor:
+    x, axis = (x.flatten(), 0) if axis is None else (x, axis)
+    return x.index_select(axis, _repeated_positions(repeats.reshape(-1).expand(x.shape[axis]), output_size))
+
+
+def _classes(x: Tensor, least: Any) -> Any:
+    return _size_from(torch.cat([x.flatten().long() + 1, torch.full([1], least)]).amax())
+
+
+def _bincount(x: Tensor, weights: Tensor | None, least: Any) -> Tensor:
+    if weights is None:
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(_classes(x, least)).scatter_add(0, x.long(), weights)
+
+
+def _one_hot(x: Tensor, classes: Any) -> Any:
+    if not isinstance(classes, int) or classes != -1:
+        return NotImplemented
+    return aten.one_hot(x, _classes(x, 0))
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.nonzero.default: _nonzero,
+    aten.argwhere.default: _nonzero,
+    **dict.fromkeys((aten.nonzero_numpy.default, aten.where.default), _positions),
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.masked_select.default: _masked_select,
+    aten._unique.default: lambda x, _, inverse: _unique(x, None, inverse, False, sort=True)[:2],
+    aten._unique2.default: lambda x, _, inverse, counts: _unique(x, None, inverse, counts, sort=True),
+    aten.unique_dim.default: lambda x, axis, _, inverse, counts: _unique(x, axis, inverse, counts, sort=True),
+    aten.unique_consecutive.default: lambda x, inverse, counts, axis: _unique(
+        x, axis, inverse, counts, sort=False
+    ),
+    aten.unique_dim_consecutive.default: lambda x, *options: _unique(x, *options, sort=False),
+    aten.repeat_interleave.Tensor: _repeated_positions,
+    aten.repeat_interleave.self_Tensor: _repeat_interleave,
+    aten.bincount.default: _bincount,
+    aten.one_hot.default: _one_hot,
+}

@@ -1,0 +1,106 @@
+"""The primitives behind every size, position and condition that is read from a tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import OpOverload
+from torch_mlir import ir
+
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.sizes import floor_divide, number_type, same_size
+from torchkiln.frontend.lowering.steps import Size, Unsupported, Value, free_symbols, plain
+from torchkiln.frontend.symbols import defined_by
+
+aten = torch.ops.aten
+
+_library = torch.library.Library("torchkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _define(schema: str) -> OpOverload:
+    op: OpOverload = getattr(torch.ops.torchkiln, _library.define(schema)).default  # type: ignore[no-untyped-call]
+    return op
+
+
+EQUATE = _define("equate(Scalar declared, Any actual) -> ()")
+REQUIRE = _define("require(bool condition, str message, SymInt first, SymInt second) -> ()")
+WRITE_ROW = _define("write_row(Tensor self, Tensor row, int dim, SymInt index) -> Tensor")
+
+
+def number_of(b: Builder, given: Any, dtype: torch.dtype) -> Scalar:
+    """A number, or the one element of a tensor."""
+    return b.load(given, [0] * given.rank).to(dtype) if isinstance(given, Tensor) else b.scalar(given, dtype)
+
+
+def equate(b: Builder, declared: Size, actual: Any) -> None:
+    """Gives the new symbol in `declared` its value. If none is new, stops the call unless the two agree."""
+    dtype, unknown = number_type(declared), free_symbols(declared) - b.symbols.keys()
+    if dtype == torch.int64 and not isinstance(actual, Tensor | Scalar) and same_size(declared, actual):
+        return
+    number = number_of(b, actual, dtype)
+    if unknown and (symbol := defined_by(declared)) is not None:
+        b.symbols[symbol] = number.value if number.is_float else b.index(number)
+        return
+    if unknown:
+        symbol, total = unknown.pop(), sympy.Dummy(integer=True)
+        if unknown or dtype != torch.int64 or not sympy.diff(declared, symbol).is_Integer:
+            raise Unsupported(f"its size, {declared}, depends on numbers that are read only later")
+        b.symbols[total] = b.index(number)
+        b.symbols[symbol] = b.index(floor_divide(total - declared.subs(symbol, 0), declared.coeff(symbol)))
+    if not number.is_float:
+        wanted = b.scalar(declared, dtype)
+        check(number.eq(wanted), "the data gives a size or number of {0} where {1} is needed", number, wanted)
+
+
+def _equate(b: Builder, out: None, declared: Size, actual: Any) -> tuple[()]:
+    equate(b, declared, actual)
+    return ()
+
+
+def _require(b: Builder, out: None, condition: Any, message: str, first: Size, second: Size) -> tuple[()]:
+    if condition is not True:
+        check(number_of(b, condition, torch.bool), message, b.scalar(first), b.scalar(second))
+    return ()
+
+
+def _nonzero(b: Builder, out: Value, x: Tensor, size: Size, fill_value: int) -> Tensor:
+    """Every element writes its position, and those that do not count write to a spare last row."""
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    spare = b.scalar(size)
+
+    def visit(index: Index, count: Scalar, rows: Tensor) -> list[Any]:
+        counts = b.load(x, index).to(torch.bool) & (count < spare)
+        for axis, position in enumerate(index):
+            rows = b.store(rows, [where(counts, count, spare), axis], position)
+        return [count + counts.to(torch.int64), rows]
+
+    blank = b.full([size + 1, x.rank], out.dtype, fill_value)
+    return b.slice(b.loop(x.shape, [b.scalar(0), blank], visit)[1], [0, 0], out.shape, [1, 1])
+
+
+def _write_row(b: Builder, out: Value, x: Tensor, row: Tensor, axis: int, position: Size) -> Tensor:
+    """As an `insert_slice`, which a loop that fills a tensor row by row can do in place."""
+    if x.empty:
+        return x
+    shape, dynamic = replaced(x.shape, axis, 1), ir.ShapedType.get_dynamic_size()
+    lists = replaced([0] * x.rank, axis, plain(position)), shape, [1] * x.rank
+    values = [[b.index(size) for size in sizes if not isinstance(size, int)] for sizes in lists]
+    attributes = {
+        f"static_{name}": ir.DenseI64ArrayAttr.get([n if isinstance(n, int) else dynamic for n in sizes])
+        for name, sizes in zip(("offsets", "sizes", "strides"), lists, strict=True)
+    }
+    attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([1, 1, *map(len, values)])
+    operands = [b.reshape(b.cast(row, x.dtype), shape).value, x.value, *(v for part in values for v in part)]
+    inserted = ir.Operation.create("tensor.insert_slice", [x.value.type], operands, attributes)
+    return Tensor(x.shape, x.dtype, inserted.result)
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    EQUATE: _equate,
+    REQUIRE: _require,
+    WRITE_ROW: _write_row,
+    aten.nonzero_static.default: _nonzero,
+}

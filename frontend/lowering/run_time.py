@@ -1,0 +1,121 @@
+"""Steps for sizes and positions that are known only once the program runs.
+
+PyTorch names each such number by a symbol, but may later replace it: after `x[mask] + torch.ones(3)` the
+selection is said to have 3 rows. So what an operation really gives is always `equated` with what the graph
+declares, which defines a symbol that is new and checks anything else.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._ops import OpOverload
+
+from torchkiln.frontend.lowering.rules.data_sizes import EQUATE, REQUIRE, WRITE_ROW
+from torchkiln.frontend.lowering.rules.reductions import reduced_axes
+from torchkiln.frontend.lowering.rules.views import from_end, slice_start
+from torchkiln.frontend.lowering.sizes import floor_divide, larger
+from torchkiln.frontend.lowering.steps import Size, Step, Value, bind, free_symbols, plain
+from torchkiln.frontend.symbols import from_data
+
+aten = torch.ops.aten
+
+
+def has_data_symbols(tree: Any) -> bool:
+    return any(map(from_data, free_symbols(tree)))
+
+
+def _step(op: OpOverload, *args: Any, result: Value | None = None) -> Step:
+    return Step(op, bind(op, args, {}), (result,) if result else ())
+
+
+def equated(declared: Size, actual: Size | Value) -> Step:
+    """`actual` is a number, or a tensor of one element."""
+    return _step(EQUATE, declared, actual)
+
+
+def required(condition: Any, message: str, first: Size = 0, second: Size = 0) -> Step:
+    return _step(REQUIRE, plain(condition), message, first, second)
+
+
+def resized(found: Value, declared: Value) -> list[Step]:
+    """Steps that make `declared` of `found`, whose sizes have other symbols."""
+    pairs = zip(declared.shape, found.shape, strict=True)
+    sizes = [equated(wanted, size) for wanted, size in pairs if wanted != size]
+    return [*sizes, _step(aten.alias.default, found, result=declared)]
+
+
+def _slice(step: Step) -> list[Step]:
+    x, axis, start, end, stride = step.args.values()
+    size = x.shape[axis]
+    unbounded = end is None or (isinstance(end, int) and end >= 2**62)
+    span = larger((size if unbounded else slice_start(end, size)) - slice_start(start, size), 0)
+    return [equated(step.results[0].shape[axis], floor_divide(span + stride - 1, stride)), step]
+
+
+def _in_range(position: Size, size: Size) -> Step:
+    inside = sympy.And(sympy.Le(-size, position), sympy.Lt(position, size))
+    return required(inside, "index {0} is out of range for size {1}", position, size)
+
+
+def _select(step: Step) -> list[Step]:
+    x, axis, position = step.args.values()
+    axis %= x.rank
+    row = Value((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+    return [
+        _in_range(position, x.shape[axis]),
+        _step(aten.slice.Tensor, x, axis, position, None, result=row),
+        _step(aten.squeeze.dim, row, axis, result=step.results[0]),
+    ]
+
+
+def _select_scatter(step: Step) -> list[Step]:
+    x, row, axis, position = step.args.values()
+    size = x.shape[axis]
+    write = _step(WRITE_ROW, x, row, axis % x.rank, from_end(position, size), result=step.results[0])
+    return [_in_range(position, size), write]
+
+
+def _squeeze(step: Step) -> list[Step]:
+    """The graph keeps an axis whose size it does not know, and eager would drop it at size 1."""
+    x, *chosen = step.args.values()
+    axes = range(x.rank) if not chosen else [chosen[0]] if isinstance(chosen[0], int) else chosen[0]
+    message = "squeeze would drop an axis whose size depends on the data; name the axes to drop"
+    sizes = [x.shape[axis] for axis in axes if x.rank and has_data_symbols(x.shape[axis])]
+    kept = [size for size in sizes if size in step.results[0].shape]
+    return [required(sympy.Ne(size, 1), message) for size in kept]
+
+
+def _extreme(step: Step) -> list[Step]:
+    x, *rest = step.args.values()
+    message = f"{step.op._opname} needs at least one element, but an axis has size {{0}}"
+    sizes = [x.shape[axis] for axis in reduced_axes(x, rest[0] if rest else None)]
+    return [required(sympy.Gt(size, 0), message, size) for size in sizes if not isinstance(size, int)]
+
+
+_EXPANSIONS: dict[OpOverload, Callable[[Step], list[Step]]] = {
+    **dict.fromkeys((aten.slice.Tensor, aten.slice_copy.Tensor), _slice),
+    **dict.fromkeys((aten.select.int, aten.select_copy.int), _select),
+    aten.select_scatter.default: _select_scatter,
+}
+_PRECONDITIONS: dict[OpOverload, Callable[[Step], list[Step]]] = {
+    aten.aminmax.default: _extreme,
+    **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
+    **dict.fromkeys(
+        (aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default), _extreme
+    ),
+    **dict.fromkeys((aten.max.default, aten.min.default, aten.max.dim, aten.min.dim), _extreme),
+}
+
+
+def expansion(step: Step) -> list[Step] | None:
+    """Steps with rules, for an operation that needs more than usual if its numbers come from data."""
+    expand = _EXPANSIONS.get(step.op)
+    return expand(step) if expand and has_data_symbols([step.args, step.results]) else None
+
+
+def preconditions(step: Step) -> list[Step]:
+    """Checks for the sizes at which one of the model's own operations would do something else in eager."""
+    checks = _PRECONDITIONS.get(step.op)
+    return checks(step) if checks else []
