@@ -82,7 +82,7 @@ class Runs:
         if job.status != "done":
             return views.unfinished_run(job, live if live and job.status == "running" else job.progress)
         report = json.loads(self._read(self._file(job, "result", "report")))
-        return views.finished_run(job, report, diagnosed=self._diagnosis(run_id, "done") is not None)
+        return views.finished_run(job, report, diagnosed=bool(self._child(run_id, DIAGNOSIS, "done")))
 
     def page(self, query: PageQuery) -> RunPage:
         jobs, cursor = list_jobs(self._store.engine, RUN, query, query.limit, query.cursor)
@@ -115,11 +115,14 @@ class Runs:
         return job, self._file(job, role, what)
 
     def diagnose(self, run_id: str) -> Ticket | None:
-        """Starts a diagnosis, or joins the one under way. None if one is already stored."""
+        return self.derive(run_id, DIAGNOSIS)
+
+    def derive(self, run_id: str, kind: str) -> Ticket | None:
+        """Starts the run's job of that kind, or joins the one under way. None if one is already stored."""
         run = self._job(run_id)
         if run.status != "done":
             raise bad_request(
-                f"Only a run that is done can be diagnosed, but this one's status is {run.status}.",
+                f"The {kind} needs a run that is done, but this one's status is {run.status}.",
                 "Wait for it to finish. A failed run's error says where it stopped.",
             )
         inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
@@ -127,29 +130,32 @@ class Runs:
             role: file for role, file in self._store.files_of(run_id).items() if role in ("model", "inputs")
         }
         while True:  # another request, to any server, may start one at the same moment
-            under_way = self._diagnosis(run_id, "queued", "running")
+            under_way = self._child(run_id, kind, "queued", "running")
             if under_way and (ticket := self._scheduler.ticket(under_way.id)):
                 return ticket
-            if self._diagnosis(run_id, "done"):
+            if self._child(run_id, kind, "done"):
                 return None
-            if failed := self._diagnosis(run_id, "failed", "cancelled"):
+            if failed := self._child(run_id, kind, "failed", "cancelled"):
                 self._store.delete(failed.id)
             with suppress(Duplicate):
-                job = Job(kind=DIAGNOSIS, parent_id=run_id, **inherited)
+                job = Job(kind=kind, parent_id=run_id, **inherited)
                 return self._scheduler.submit(job, uses, only_child=True)
 
     def diagnosis(self, run_id: str) -> Diagnosis:
         return Diagnosis.model_validate_json(self._read(self.diagnosis_file(run_id, "result")))
 
     def diagnosis_file(self, run_id: str, role: str) -> Path:
-        job = self._diagnosis(self._job(run_id).id, "done")
+        return self.derived_file(run_id, DIAGNOSIS, role)
+
+    def derived_file(self, run_id: str, kind: str, role: str) -> Path:
+        job = self._child(self._job(run_id).id, kind, "done")
         if job is None:
-            raise not_found("This run has no diagnosis yet.", f"POST /v1/runs/{run_id}/diagnosis makes one.")
+            raise not_found(f"This run has no {kind} yet.", f"POST /v1/runs/{run_id}/{kind} makes one.")
         return self._file(job, role, role)
 
-    def _diagnosis(self, run_id: str, *statuses: str) -> Job | None:
+    def _child(self, run_id: str, kind: str, *statuses: str) -> Job | None:
         children = self._store.children(run_id)
-        return next((job for job in children if job.kind == DIAGNOSIS and job.status in statuses), None)
+        return next((job for job in children if job.kind == kind and job.status in statuses), None)
 
     def _new_run(self, options: RunOptions, request: JobRequest, model_id: str) -> Job:
         return Job(
