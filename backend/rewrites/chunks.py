@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads
+from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads, main_load
 from torchkiln.backend.graph.guesses import in_case
 from torchkiln.backend.graph.index import ONE, Index, Var, product, total, unflatten
 from torchkiln.backend.graph.loops import digits, with_loops
@@ -19,18 +19,21 @@ from torchkiln.backend.graph.program import Kernel, Nest, Program, Store, reader
 from torchkiln.backend.graph.windows import is_window
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
-from torchkiln.backend.target import Target
+from torchkiln.backend.target import CACHE_LINE, Target
 
 _Costs = Callable[[Nest, int], float]
+_Users = dict[Buffer, list[Nest]]
 
 _LOOKAHEAD = 16
 _LONGEST_CHAIN = 9
 _SMALL_BYTES = 16 << 10
-# In cycles. Bytes are charged for being written and read back, beyond L1 and beyond L2.
+# In cycles. Bytes are charged for being written and read back, beyond L1, L2 and L3.
 _BARRIER = 1500
 _CHUNK_OVERHEAD = 30
 _PER_BYTE_IN_L2 = 1 / 48
 _PER_BYTE_IN_L3 = 1 / 8
+_PER_BYTE_IN_MEMORY = 1 / 4
+_BEYOND_L3 = 12 << 20
 _PER_WEIGHT_BYTE_REREAD = 1 / 40
 
 
@@ -38,11 +41,12 @@ _PER_WEIGHT_BYTE_REREAD = 1 / 40
 class _Chain:
     """`links` are the buffers that pass between the nests, and `leading` each one's loops over their rows.
 
-    `gain` is the cycles that cutting them into `count` chunks should save.
+    Nothing else needs the `private` links. `gain` is the cycles that cutting them into `count` chunks should save.
     """
 
     nests: list[Nest]
     links: list[Buffer]
+    private: list[Buffer]
     leading: list[list[Var]]
     count: Index
     gain: float = 0
@@ -71,7 +75,7 @@ def fuse_chunks(program: Program) -> None:
     pending, program.kernels = deque(program.nests), []
     while pending:
         options = []
-        for longer, between in _chains(pending, writers):
+        for longer, between in _chains(pending, readers, writers):
             options.append((_best_cut(longer, costs, program.target), between))
             # One link may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
             if len(options) > 1 and max(cut.gain for cut, _ in options[-2:]) <= 0:
@@ -81,12 +85,12 @@ def fuse_chunks(program: Program) -> None:
             program.kernels.append(_first_alone(pending))
             continue
         # What was passed over needs nothing from the chain, so it can run first.
-        program.kernels += [*(Kernel((nest,)) for nest in passed), _chunked(chain, readers)]
+        program.kernels += [*(Kernel((nest,)) for nest in passed), _chunked(chain)]
         for _ in chain.nests + passed:
             pending.popleft()
 
 
-def _chains(nests: Iterable[Nest], writers: dict[Buffer, list[Nest]]) -> Iterator[tuple[_Chain, list[Nest]]]:
+def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator[tuple[_Chain, list[Nest]]]:
     """Ever longer chains from the first nest, each with the unrelated nests that lie between its own."""
     members: list[Nest] = []
     passed: list[Nest] = []
@@ -108,7 +112,8 @@ def _chains(nests: Iterable[Nest], writers: dict[Buffer, list[Nest]]) -> Iterato
             return
         if len(members) > 1:
             leading = [_leading_loops(member, links) for member in members]
-            yield _Chain(members[:], links, leading, ONE), passed[:]
+            private = [link for link in links if link.is_movable and set(readers[link]) <= set(members)]
+            yield _Chain(members[:], links, private, leading, ONE), passed[:]
             if not all(leading) and sum(link.bytes.estimate() for link in links) > _SMALL_BYTES:
                 return
 
@@ -139,20 +144,31 @@ def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
 
     size = sum(link.bytes.estimate() for link in chain.links)
     # Between separate kernels, data often changes cores as well.
-    apart = size * _PER_BYTE_IN_L3 + _BARRIER * cores * (len(chain.nests) - 1)
+    large = sum(link.bytes.estimate() for link in chain.private if link.bytes.estimate() > _BEYOND_L3)
+    apart = size * _PER_BYTE_IN_L3 + large * _PER_BYTE_IN_MEMORY + _BARRIER * cores * (len(chain.nests) - 1)
     together = passing(size, size / count) + _CHUNK_OVERHEAD * count * len(chain.nests)
     for nest, loops in zip(chain.nests, chain.leading, strict=True):
         rows = row_loops(nest) if nest.panel else []
-        parts = max(
-            1, product(part for var, part in _cut(loops, chain.count) or () if var in rows).estimate()
-        )
+        cut = dict(_cut(loops, chain.count) or ())
+        parts = max(1, product(part for var, part in cut.items() if var in rows).estimate())
         apart += costs(nest, 1)
-        together += costs(nest, parts)
+        together += costs(nest, parts) + _wasted_bytes(nest, cut) * _PER_BYTE_IN_L3
         reread = sum(read.buffer.bytes.estimate() for read in loads(operands(nest)[1:])) if rows else 0
         if reread > target.l2_bytes / 4:
             together += (parts - 1) * reread * _PER_WEIGHT_BYTE_REREAD
     # Cores idle while the last chunks are finished.
     return apart - together * (math.ceil(count / cores) * cores + 0.1 * (cores - 1)) / count
+
+
+def _wasted_bytes(nest: Nest, cut: dict[Var, Index]) -> float:
+    """A chunk that is a narrow strip of columns uses only part of the memory that it fetches."""
+    source, loops = main_load(nest.roots), nest.loops + nest.reduced
+    if source is None or len(loops) < 2 or not nest.loops or (last := nest.loops[-1]) not in cut:
+        return 0
+    if source.indices[0].stride(last) != 1 or all(var in cut for var in loops):
+        return 0
+    strip = max(1, (last.extent // cut[last]).estimate()) * ITEM_BYTES[source.dtype]
+    return source.buffer.bytes.estimate() * max(0, 2 * CACHE_LINE / strip - 1)
 
 
 def _leading_loops(nest: Nest, links: Sequence[Buffer]) -> list[Var]:
@@ -197,12 +213,11 @@ def _cut(loops: Sequence[Var], count: Index) -> list[tuple[Var, Index]] | None:
     return parts if count == 1 else None
 
 
-def _chunked(chain: _Chain, readers: dict[Buffer, list[Nest]]) -> Kernel:
+def _chunked(chain: _Chain) -> Kernel:
     chunk = Var(chain.count)
     scratch = {}
-    for link in chain.links:
-        size = link.elements.exact_div(chain.count)
-        if size is not None and link.is_movable and all(reader in chain.nests for reader in readers[link]):
+    for link in chain.private:
+        if (size := link.elements.exact_div(chain.count)) is not None:
             scratch[link] = Buffer(link.dtype, (size,), Role.SCRATCH)
 
     def private(place: Load) -> Load:
