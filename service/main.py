@@ -13,6 +13,7 @@ from pydantic import SecretStr
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.api.app import create_app
+from torchkiln.service.api.connection import Connection
 from torchkiln.service.logs import configure_logs
 from torchkiln.service.service import Service, open_service
 from torchkiln.service.settings import Settings, is_loopback, load_settings
@@ -41,6 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--port", type=int, help="default 8000; 0 picks a free one")
     parser.add_argument(
         "--data", metavar="DIR", help="where runs and files are kept (default ./torchkiln-data)"
+    )
+    parser.add_argument(
+        "--ray-address", metavar="HOST:PORT", help="run jobs and served models on this Ray cluster"
     )
     parser.add_argument(
         "--workers", type=int, metavar="N", help="jobs at once (default: by cores and memory)"
@@ -109,9 +113,9 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, address: str) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http="h11",
+            http=Connection,
             ws="none",
-            lifespan="off",
+            lifespan="on",
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,

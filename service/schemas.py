@@ -151,7 +151,7 @@ class Protections(Schema):
 class Health(Schema):
     status: Literal["ok"] = "ok"
     version: str
-    auth: bool = Field(description="Routes under /v1 and /metrics need the API key.")
+    auth: bool = Field(description="Routes under /v1 and /v2, and /metrics, need the API key.")
     confinement: Protections
     workers: int
     threads: int

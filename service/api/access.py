@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.api.dependencies import TheService
-from torchkiln.service.settings import is_loopback
+from torchkiln.service.settings import Settings, is_loopback
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\s:/@\[\]\\?#]+))(?::([0-9]{1,5}))?")
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
@@ -44,12 +44,12 @@ def check_source(headers: Headers, *, keyed: bool) -> None:
 async def require_key(
     service: TheService, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
 ) -> None:
-    key = service.settings.api_key
-    if key is None:
-        return
-    if given is None or not hmac.compare_digest(
-        given.credentials.encode("latin-1"), key.get_secret_value().encode()
-    ):
+    check_key(service.settings, given.credentials.encode("latin-1") if given else None)
+
+
+def check_key(settings: Settings, given: bytes | None) -> None:
+    key = settings.api_key
+    if key is not None and not hmac.compare_digest(given or b"", key.get_secret_value().encode()):
         raise TorchKilnError(
             "The API key is wrong." if given else "This server needs an API key, and none came.",
             code="unauthorized",

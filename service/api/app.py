@@ -6,14 +6,25 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from torchkiln.service.api import diagnosis, downloads, lowerings, openapi, runs
+from torchkiln.service.api import (
+    diagnosis,
+    downloads,
+    lowerings,
+    models,
+    open_inference,
+    openapi,
+    runs,
+)
 from torchkiln.service.api.access import require_key
 from torchkiln.service.api.dependencies import TheService
 from torchkiln.service.api.errors import handle_errors
 from torchkiln.service.api.gate import Gate
+from torchkiln.service.api.inference import Inference
 from torchkiln.service.dashboard.routes import router as dashboard
 from torchkiln.service.schemas import Health
 from torchkiln.service.service import Service
+from torchkiln.service.serving.collector import ModelsCollector
+from torchkiln.service.serving.registry import Registry
 
 _operations = APIRouter(tags=["operations"])
 
@@ -46,7 +57,10 @@ def metrics(service: TheService) -> Response:
 
 
 def create_app(service: Service) -> FastAPI:
+    registry = Registry(service.attempts)
+    service.metrics.registry.register(ModelsCollector(registry))
     app = FastAPIOffline(
+        lifespan=lambda app: registry.running(),
         title="TorchKiln",
         version=version("torchkiln"),
         description=openapi.DESCRIPTION,
@@ -56,12 +70,20 @@ def create_app(service: Service) -> FastAPI:
         responses=openapi.ERRORS,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = service
-    for router in (runs.router, downloads.router, diagnosis.router, lowerings.router):
+    app.state.service, app.state.registry = service, registry
+    for router in (
+        runs.router,
+        downloads.router,
+        diagnosis.router,
+        lowerings.router,
+        models.router,
+        open_inference.router,
+    ):
         app.include_router(router, dependencies=[Depends(require_key)])
     app.include_router(_operations)
     app.include_router(dashboard)
     handle_errors(app)
+    app.add_middleware(Inference, registry=registry, settings=service.settings)
     app.add_middleware(Gate, service=service)
     openapi.document_options(app)
     return app

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.jobs.scheduler import Ticket
 from torchkiln.service.service import Service
+from torchkiln.service.serving.registry import Registry
 
 
 async def service_of(request: Request) -> Service:
@@ -16,7 +17,13 @@ async def service_of(request: Request) -> Service:
     return service
 
 
+async def _registry_of(request: Request) -> Registry:
+    registry: Registry = request.app.state.registry
+    return registry
+
+
 TheService = Annotated[Service, Depends(service_of)]
+TheRegistry = Annotated[Registry, Depends(_registry_of)]
 
 
 async def ending_of(ticket: Ticket) -> TorchKilnError | None:

@@ -18,15 +18,18 @@ def error_response(
     return Response(body, error.status, headers, media_type="application/json")
 
 
+def refusal_response(
+    error: TorchKilnError, retry_after_s: int, headers: Mapping[str, str] | None = None
+) -> Response:
+    """With the headers that its status calls for."""
+    called_for = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": str(retry_after_s)}}
+    return error_response(error, headers={**called_for.get(error.status, {}), **(headers or {})})
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(TorchKilnError)
     async def ours(request: Request, error: TorchKilnError) -> Response:
-        headers = {}
-        if error.status == 401:
-            headers["WWW-Authenticate"] = "Bearer"
-        if error.status == 429:
-            headers["Retry-After"] = str((await service_of(request)).scheduler.retry_after_s())
-        return error_response(error, headers=headers)
+        return refusal_response(error, (await service_of(request)).scheduler.retry_after_s())
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

@@ -3,7 +3,6 @@
 Starlette's reader would spool to the system's temporary folder, with no bound on size.
 """
 
-import asyncio
 import hashlib
 import os
 import tempfile
@@ -18,9 +17,10 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 
+from torchkiln._artifact.format import refuse_as_upload
 from torchkiln._errors import TorchKilnError
+from torchkiln.service.api.bodies import chunks
 from torchkiln.service.runs import Upload
 from torchkiln.service.service import Service
 from torchkiln.service.settings import MB, Settings
@@ -29,7 +29,6 @@ from torchkiln.service.store.files import StagedFile
 _OPTIONS = "options"
 _OPTIONS_BYTES = 64 * 1024
 _FRAMING_BYTES = 2 * _OPTIONS_BYTES
-_SILENCE_S = 60
 _HINT = "Post multipart/form-data, as in: curl -F model=@model.pt2 -F inputs=@inputs.npz URL"
 
 
@@ -52,14 +51,14 @@ async def posted_form(request: Request, file_parts: Collection[str], service: Se
     _check_size(int(request.headers.get("content-length", 0)) - _FRAMING_BYTES, service.settings)
     with ExitStack() as cleanup:
         reader = FormReader(parameters[b"boundary"], file_parts, service.work, service.settings, cleanup)
-        async for chunk in _chunks(request):
+        async for chunk in chunks(request.receive):
             await run_in_threadpool(reader.feed, chunk)
         yield reader.finish()
 
 
 async def small_body(request: Request) -> bytes:
     body = b""
-    async for chunk in _chunks(request):
+    async for chunk in chunks(request.receive):
         body = _extend_options(body, chunk)
     return body
 
@@ -159,21 +158,13 @@ class FormReader:
         if self._file is None or not (self._file.tell() or self._filename):
             return
         self._file.flush()
+        refuse_as_upload(Path(self._file.name))
         os.fsync(self._file.fileno())
         staged = StagedFile(Path(self._file.name), self._digest.hexdigest(), self._file.tell())
         self._form.files[self._name] = Upload(self._filename or self._name, staged)
 
     def _on_end(self) -> None:
         self._complete = True
-
-
-async def _chunks(request: Request) -> AsyncIterator[bytes]:
-    stream = request.stream()
-    try:
-        while chunk := await asyncio.wait_for(anext(stream, b""), _SILENCE_S):
-            yield chunk
-    except (ClientDisconnect, TimeoutError):
-        raise _malformed("The request's body stopped before its end.") from None
 
 
 def _fields_only(body: bytes) -> Form:

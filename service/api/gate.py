@@ -15,7 +15,8 @@ from torchkiln.service.faults import explain
 from torchkiln.service.service import Service
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
-_POLLED = ("/healthz", "/metrics")
+# Asked for so often that only their failures are logged.
+_FREQUENT = ("/healthz", "/metrics", "/v2/health/live", "/v2/health/ready", "/v2/models/{name}/infer")
 
 _log = structlog.get_logger()
 
@@ -26,6 +27,8 @@ class Gate:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         # Static files would answer a bad range in plain text. A server is free to ignore the header.
         scope["headers"] = [header for header in scope["headers"] if header[0] != b"range"]
         headers = Headers(scope=scope)
@@ -52,13 +55,14 @@ class Gate:
                 await error_response(explain(fault, "request"))(scope, receive, send_marked)
             finally:
                 self._record(scope, status, time.monotonic() - started)
+        return None
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "other")
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
         self._service.metrics.requests.labels(method, route, status).inc()
         self._service.metrics.request_seconds.labels(route).observe(seconds)
-        if route not in _POLLED or status != 200:
+        if route not in _FREQUENT or status != 200:
             _log.info(
                 "request", method=method, path=scope["path"], status=status, ms=round(seconds * 1000, 1)
             )

@@ -8,8 +8,10 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from torchkiln._options import RunOptions
+from torchkiln._served import ServeOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln.service.schemas import Problem, UnfinishedRun
+from torchkiln.service.serving.protocol.requests import InferenceRequest
 
 Replies = dict[int | str, dict[str, Any]]
 
@@ -61,26 +63,52 @@ _PARTS = {
     | {
         "description": "`.npz`, `.npy`, safetensors, JSON or `torch.save`. Default: those saved in the model."
     },
-    "options": _OPTIONS,
 }
-RUN_FORM = {
+
+
+def _form(options: dict[str, str]) -> dict[str, Any]:
+    form = {
+        "schema": {
+            "type": "object",
+            "properties": _PARTS | {"options": options},
+            "additionalProperties": False,
+        },
+        "encoding": {"options": {"contentType": "application/json"}},
+    }
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}
+
+
+RUN_FORM = _form(_OPTIONS)
+SERVE_FORM = _form({"$ref": "#/components/schemas/ServeOptions"})
+OPTIONS_BODY = {"requestBody": {"content": {"application/json": {"schema": _OPTIONS}}}}
+
+_ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
+_INFER = {
+    "tags": ["open inference protocol"],
+    "summary": "Infer",
+    "operationId": "infer",
+    "description": "Binary tensors follow the JSON, whose length is then in Inference-Header-Content-Length. "
+    "Every route of a model also takes `/versions/{version}` after its name.",
+    "parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}],
+    "security": [{"HTTPBearer": []}],
     "requestBody": {
         "required": True,
-        "content": {
-            "multipart/form-data": {
-                "schema": {"type": "object", "properties": _PARTS, "additionalProperties": False},
-                "encoding": {"options": {"contentType": "application/json"}},
-            }
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/InferenceRequest"}}},
+    },
+    "responses": {
+        "200": {"description": "The outputs.", **media("application/json", "application/octet-stream")[200]},
+        **{
+            str(status): {"description": reply["description"], "content": _ERROR}
+            for status, reply in ERRORS.items()
         },
-    }
+    },
 }
-OPTIONS_BODY = {"requestBody": {"content": {"application/json": {"schema": _OPTIONS}}}}
 
 
 def document_options(app: FastAPI) -> None:
-    """No route takes `RunOptions` as a parameter, so FastAPI does not know of it."""
+    """Adds what FastAPI does not know of: options, which no route takes as a parameter, and inference."""
     _, found = models_json_schema(
-        [(RunOptions, "validation"), (LoweringOptions, "validation")],
+        [(each, "validation") for each in (RunOptions, LoweringOptions, ServeOptions, InferenceRequest)],
         ref_template="#/components/schemas/{model}",
     )
     found["$defs"]["RunOptions"]["examples"] = [{"threads": 1, "timing_budget_s": 0.5}]
@@ -89,6 +117,7 @@ def document_options(app: FastAPI) -> None:
     def completed() -> dict[str, Any]:
         document = generate()
         document["components"]["schemas"] |= found["$defs"]
+        document["paths"]["/v2/models/{name}/infer"] = {"post": _INFER}
         return document
 
     app.openapi = completed  # type: ignore[method-assign]

@@ -64,7 +64,7 @@ def cancel_or_delete_run(id: str, service: TheService) -> Response:
 @router.get("/runs/{id}/events", response_class=Response, responses=openapi.media("text/event-stream"))
 async def follow_run(id: str, service: TheService) -> Response:
     """Server-sent events: `stage` as each stage begins, from the first, then `end` with the run."""
-    ticket = service.scheduler.ticket(id)
+    ticket = await run_in_threadpool(service.scheduler.ticket, id)
     await run_in_threadpool(service.runs.get, id)
 
     async def events() -> AsyncIterator[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from torchkiln._errors import TorchKilnError
 from torchkiln._options import RunOptions
 from torchkiln._served import Batching, ServedModel, State
 from torchkiln.backend.options import PIPELINES
@@ -67,6 +68,20 @@ class Deployment:
     def memory_bytes(self) -> int:
         return self.worker.memory_bytes + self.sampler.worker.memory_bytes
 
+    def require_loaded(self) -> None:
+        if not self.record.loaded:
+            raise self._not_ready(
+                "is unloaded", f"POST /v2/repository/models/{self.record.name}/load loads it."
+            )
+
+    def require_ready(self) -> None:
+        """One that is asleep is ready: it takes requests, and the first wakes it."""
+        self.require_loaded()
+        if self.state == "loading":
+            raise self._not_ready("is loading", "Ask again shortly. Requests to it wait until it has loaded.")
+        if failure := self.worker.failure:
+            raise self._not_ready(f"cannot be loaded: {failure.message.removesuffix('.')}", failure.hint)
+
     async def rest(self) -> None:
         """Stops its workers, once it has answered the requests that it has taken."""
         if self._requests:
@@ -91,3 +106,7 @@ class Deployment:
             traffic=self.statistics.traffic(self.worker.losses),
             checks=self.sampler.summary(),
         )
+
+    def _not_ready(self, finding: str, hint: str) -> TorchKilnError:
+        message = f"The model {self.record.name!r} {finding}."
+        return TorchKilnError(message, code="model_not_ready", stage="serve", hint=hint, status=400)

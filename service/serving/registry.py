@@ -82,7 +82,7 @@ class Registry:
             await worker.warm()
             if worker.stateful and record.definition.serve_options.check_rate:
                 raise bad_request(
-                    "The model changes its buffers from call to call, so eager cannot check a sample of them.",
+                    "The model changes its buffers in each call, so eager cannot check a sample of calls.",
                     "Leave out `check_rate`.",
                 )
             found = {"interface": worker.interface, "memory_bytes": worker.memory_bytes}

@@ -7,11 +7,10 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from torchkiln._served import ServeOptions
-from torchkiln.service.faults import not_found
 from torchkiln.service.schemas import Schema
 from torchkiln.service.serving.frames import Interface
 from torchkiln.service.store.store import Store
-from torchkiln.service.store.tables import files, served_models
+from torchkiln.service.store.tables import served_models
 
 
 class Definition(Schema):
@@ -62,10 +61,7 @@ class ServedTable:
 
     def put(self, record: ServedRecord) -> ServedRecord:
         """Stores it as the next version of its name."""
-        with self._store.writing() as connection:
-            used = set(record.uses.values())
-            if set(connection.scalars(sa.select(files.c.sha256).where(files.c.sha256.in_(used)))) != used:
-                raise not_found("The model's run was deleted before it could be served.", "Put it again.")
+        with self._store.ledger.using(list(record.uses.values())) as connection:
             earlier = _remove(connection, record.name)
             record = record.model_copy(update={"version": earlier.version + 1 if earlier else 1})
             connection.execute(served_models.insert().values(record.model_dump()))

@@ -15,7 +15,12 @@ PLATFORM = "torchkiln"
 class ServerMetadata(Schema):
     name: str = PLATFORM
     version: str
-    extensions: tuple[str, ...] = ("binary_tensor_data", "model_repository", "model_configuration", "statistics")
+    extensions: tuple[str, ...] = (
+        "binary_tensor_data",
+        "model_repository",
+        "model_configuration",
+        "statistics",
+    )
 
 
 class ModelMetadata(Schema):

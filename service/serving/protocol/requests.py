@@ -74,7 +74,7 @@ def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> I
             return Inference(None, [_raw_input(memoryview(body), interface.inputs)], every)
         if json_bytes is not None and json_bytes > len(body):
             raise ValueError(
-                f"Inference-Header-Content-Length is {json_bytes:,}, but the body has only {len(body):,} bytes"
+                f"Inference-Header-Content-Length is {json_bytes:,}, but the body has {len(body):,} bytes"
             )
         text = body[:json_bytes]
         request = _parse(text, json_bytes)

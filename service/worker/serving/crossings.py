@@ -78,6 +78,10 @@ def _put(args: dict[str, Any], argument: str, rank: int) -> Container[int]:
     return range(rank) if argument == "indices" else _indexed(args, argument, rank)
 
 
+def _recurred(args: dict[str, Any], argument: str, rank: int) -> Container[int]:
+    return set(range(rank)) - {{"projected": 1, "state": 0}.get(argument)}
+
+
 _BY_NAME: dict[str, _Crossing] = {
     name: crossing
     for names, crossing in (
@@ -95,6 +99,7 @@ _BY_NAME: dict[str, _Crossing] = {
         ("grid_sampler grid_sampler_2d grid_sampler_3d", _all_but_first),
         ("constant_pad_nd", _padded),
         ("convolution", _only_in("input", _convolved)),
+        ("recur", _recurred),
         ("embedding", _only_in("indices")),
         ("searchsorted bucketize", _only_in("self")),
         ("index_select", _selected),

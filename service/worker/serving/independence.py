@@ -52,7 +52,7 @@ def batch_axes(program: Program, steps: Decomposed) -> list[int]:
         raise Entangled(f"The model changes its buffer {program.state[0].name!r} from call to call.")
     if steps.seed:
         raise Entangled("The model draws random numbers.")
-    if program.subgraphs:
+    if any(operation.flow for operation in steps.operations):
         raise Entangled("The model has a branch or a loop, which the whole batch would take together.")
     inputs = steps.arguments[steps.weight_count :]
     for spec, value in zip(program.signature.inputs, inputs, strict=True):

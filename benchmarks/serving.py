@@ -1,0 +1,180 @@
+"""What serving adds to a call, and requests a second beside ONNX Runtime behind FastAPI.
+
+    python -m benchmarks.serving [mlp] [resnet18] [minilm] [--rounds 5] [--keep DIR]
+
+The sides take turns, and client and server share the machine's cores. Exits 1 if a target is missed.
+"""
+
+import argparse
+import http.client
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+import tritonclient.http as triton
+
+import torchkiln
+from tests.service.server import Server
+from tests.service.serving.clients import connect, described, exported, serve, triton_input
+from torchkiln._bench.models import build_model
+from torchkiln.service.resources import available_resources
+
+ADDED_MS = 1
+ADDED_SHARE = 0.05
+CLIENTS = 16
+TURN_S = 0.25
+LOAD_S = 2.5
+REST_S = 0.1  # until the other side's threads have stopped spinning
+
+
+def saved(path, make):
+    if not path.exists():
+        path.write_bytes(make())
+    return path
+
+
+def timings(call):
+    time.sleep(REST_S)
+    call()
+    seconds, end = [], time.perf_counter() + TURN_S
+    while (started := time.perf_counter()) < end:
+        call()
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+def added_latency(server, name, folder, rounds):
+    """A call through tritonclient with binary tensors, against the same compiled model in this process."""
+    model, example = build_model(name)
+    path = saved(folder / f"{name}.pt2", lambda: exported(model, *example))
+    specs = serve(server, name, path.read_bytes())["inputs"]
+    compiled = torchkiln.compile(path)
+    inputs = [triton_input(spec["name"], tensor) for spec, tensor in zip(specs, example, strict=True)]
+    direct, served = [], []
+    with connect(server) as client:
+        np.testing.assert_array_equal(client.infer(name, inputs).as_numpy("output_0"), compiled(*example))
+        for _ in range(4 * rounds):
+            direct += timings(lambda: compiled(*example))
+            served += timings(lambda: client.infer(name, inputs).as_numpy("output_0"))
+    server.client.delete(f"/v1/models/{name}")
+    direct_ms, served_ms = (1000 * statistics.median(seconds) for seconds in (direct, served))
+    added = served_ms - direct_ms
+    print(
+        f"{name}: {direct_ms:.3f} ms in process, {served_ms:.3f} ms served: "
+        f"adds {added:.3f} ms ({added / direct_ms:.1%})"
+    )
+    return added < ADDED_MS if name == "mlp" else added / direct_ms < ADDED_SHARE
+
+
+class Endpoint:
+    """The same plain client for both sides, since it takes its time from the same cores."""
+
+    def __init__(self, port, path, body, headers=()):
+        self.port, self.request = port, ("POST", path, body, dict(headers))
+
+    def answers(self, until):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            while True:
+                connection.request(*self.request)
+                response = connection.getresponse()
+                body = response.read()
+                assert response.status == 200, body
+                yield body
+                if time.perf_counter() >= until:
+                    return
+
+    def check(self, expected):
+        (body,) = self.answers(0)
+        found = np.frombuffer(body[-expected.nbytes :], np.float32)
+        np.testing.assert_allclose(found, expected.reshape(-1), atol=1e-3)
+
+    def rate(self):
+        time.sleep(REST_S)
+        started = time.perf_counter()
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            counts = clients.map(lambda _: sum(1 for _ in self.answers(started + LOAD_S)), range(CLIENTS))
+            return sum(counts) / (time.perf_counter() - started)
+
+
+@contextmanager
+def onnx_app(path, body, threads, at_once):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        arguments = map(str, (path, listener.fileno(), threads, at_once))
+        process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.onnx_app", *arguments],
+            pass_fds=[listener.fileno()],
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+        )
+        port = listener.getsockname()[1]
+    try:
+        yield Endpoint(port, "/infer", body)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def throughput(server, name, folder, rounds):
+    """Each request is one row. ONNX Runtime gets the fixed shape, and the better of two ways to use cores."""
+    model, example = build_model(name)
+    doubled, rows = [tensor.repeat(2, 1) for tensor in example], {0: torch.export.Dim("rows", max=64)}
+    path = saved(folder / f"{name}.pt2", lambda: exported(model, *doubled, dynamic=rows))
+    specs = serve(server, name, path.read_bytes())["inputs"]
+    inputs = [triton_input(spec["name"], tensor) for spec, tensor in zip(specs, example, strict=True)]
+    body, json_bytes = triton.InferenceServerClient.generate_request_body(inputs)
+    headers = {"Inference-Header-Content-Length": json_bytes}
+    ours = Endpoint(server.client.base_url.port, f"/v2/models/{name}/infer", body, headers)
+    if not (onnx := folder / f"{name}.onnx").exists():
+        torch.onnx.export(model, example, onnx, dynamo=True, verbose=False)
+
+    cores = available_resources().cores
+    with ExitStack() as running:
+        sides = {"torchkiln": ours}
+        for threads, at_once in ((cores, 1), (1, cores)):
+            peer = running.enter_context(onnx_app(onnx, body[json_bytes:], threads, at_once))
+            sides[f"onnxruntime, {at_once} at once on {threads} thread(s)"] = peer
+        for side in sides.values():
+            side.check(model(*example).numpy())
+        rates = [[side.rate() for side in sides.values()] for _ in range(rounds)]
+    medians = np.median(rates, axis=0)
+    for side, rate in zip(sides, medians, strict=True):
+        print(f"{name}, {CLIENTS} clients: {rate:.1f} requests/s by {side}")
+    traffic = described(server, name)["traffic"]
+    ratio = medians[0] / max(medians[1:])
+    print(
+        f"{name}: {ratio:.2f} times the best peer, at {traffic['requests'] / traffic['calls']:.1f} rows a call"
+    )
+    return ratio >= 1
+
+
+MEASURES = {"mlp": added_latency, "resnet18": added_latency, "minilm": throughput}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("models", nargs="*", default=list(MEASURES), help=", ".join(MEASURES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep exports and compiled code here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        with Server(Path(scratch, "data"), {"TORCHKILN_CACHE_DIR": folder / "cache"}) as server:
+            missed = [
+                name
+                for name in arguments.models
+                if not MEASURES[name](server, name, folder, arguments.rounds)
+            ]
+    sys.exit(f"FAILED: the target is missed for {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

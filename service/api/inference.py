@@ -1,0 +1,122 @@
+"""POST /v2/models/{name}/infer. It is plain ASGI, since FastAPI takes longer than a small model does."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.api import bodies
+from torchkiln.service.api.access import check_key
+from torchkiln.service.api.errors import refusal_response
+from torchkiln.service.serving.deployment import Deployment
+from torchkiln.service.serving.protocol.replies import write_reply
+from torchkiln.service.serving.protocol.requests import read_request
+from torchkiln.service.serving.registry import Registry
+from torchkiln.service.settings import Settings
+
+_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+_JSON_BYTES = b"inference-header-content-length"
+_INLINE_BYTES = 2**16  # more JSON or compression than this is done off the event loop
+
+_Headers = dict[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class _Route:
+    """What the gate reads of a route."""
+
+    path: str
+
+
+ROUTE = _Route("/v2/models/{name}/infer")
+
+
+class Inference:
+    def __init__(self, app: ASGIApp, registry: Registry, settings: Settings) -> None:
+        self._app = app
+        self._registry = registry
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = _PATH.fullmatch(scope.get("path", ""))
+        if path is None:
+            return await self._app(scope, receive, send)
+        scope["route"] = ROUTE
+        if scope["method"] != "POST":
+            message = f"Method Not Allowed: {scope['method']} {scope['path'][:200]!r}."
+            error = TorchKilnError(message, code="method_not_allowed", status=405)
+            return await refusal_response(error, 1, {"Allow": "POST"})(scope, receive, send)
+        try:
+            return await self._answer(path[1], path[2], dict(scope["headers"]), receive, send)
+        except TorchKilnError as error:
+            return await refusal_response(error, 1)(scope, receive, send)
+
+    async def _answer(
+        self, name: str, version: str | None, headers: _Headers, receive: Receive, send: Send
+    ) -> None:
+        started, settings = time.perf_counter(), self._settings
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        check_key(settings, key.strip() if scheme.lower() == b"bearer" else None)
+        body = await bodies.whole_body(receive, int(headers.get(b"content-length", 0)), settings)
+        if (encoding := _token(headers, b"content-encoding")) not in ("", "identity"):
+            body = await asyncio.to_thread(bodies.decompress, body, encoding, settings)
+
+        # Found only now, so that a slow upload does not keep a replaced model from stopping.
+        model = await self._registry.find(name, version)
+        answered = False
+        try:
+            with model:
+                body, json_bytes = await _infer(model, body, _json_bytes(headers))
+            await _reply(send, body, json_bytes, _token(headers, b"accept-encoding"))
+            answered = True
+        finally:
+            model.statistics.count_request(time.perf_counter() - started, answered=answered)
+
+
+async def _infer(model: Deployment, body: bytes, json_bytes: int | None) -> tuple[bytes, int | None]:
+    model.require_loaded()
+    if (len(body) if json_bytes is None else json_bytes) <= _INLINE_BYTES:
+        request = read_request(body, json_bytes, model.interface)
+    else:
+        request = await asyncio.to_thread(read_request, body, json_bytes, model.interface)
+    outputs = await model.batcher.infer(request.inputs)
+    model.sampler.offer(request.inputs, outputs)
+    reply = (model.record.name, model.record.version, request, model.interface.outputs, outputs)
+    if sum(len(outputs[number].data) for number, binary in request.outputs if not binary) <= _INLINE_BYTES:
+        return write_reply(*reply)
+    return await asyncio.to_thread(write_reply, *reply)
+
+
+async def _reply(send: Send, body: bytes, json_bytes: int | None, accepted: str) -> None:
+    headers = [(b"content-type", b"application/json" if json_bytes is None else b"application/octet-stream")]
+    if json_bytes is not None:
+        headers.append((_JSON_BYTES, b"%d" % json_bytes))
+    # A list of encodings is an HTTP library's habit. Floats shrink little, and take long to.
+    if accepted in bodies.ENCODINGS:
+        body = await asyncio.to_thread(bodies.compress, body, accepted)
+        headers.append((b"content-encoding", accepted.encode()))
+    headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+def _token(headers: _Headers, name: bytes) -> str:
+    return headers.get(name, b"").decode("latin-1").lower()
+
+
+def _json_bytes(headers: _Headers) -> int | None:
+    text = headers.get(_JSON_BYTES)
+    if text is None:
+        return None
+    if text.isdigit() and len(text) < 20:
+        return int(text)
+    came = text[:40].decode("latin-1")
+    raise TorchKilnError(
+        f"Expected Inference-Header-Content-Length to be a count of bytes, but it is {came!r}.",
+        code="invalid_request",
+        hint="Give the length of the JSON that starts the body.",
+        status=400,
+    )
