@@ -14,7 +14,8 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.frontend.model import Argument, Call, Model
 from torchkiln.frontend.origins import attributed_to, recorded_origin
 from torchkiln.frontend.program import Weight
-from torchkiln.frontend.structure import Layout, Record, bad_input
+from torchkiln.frontend.record import Record
+from torchkiln.frontend.structure import Layout, bad_input
 
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,25 +11,9 @@ from torch.utils import _pytree as pytree
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend.model import Call
+from torchkiln.frontend.record import Record
 
 RECORD_TYPE = "torchkiln.Record"
-
-
-class Record(OrderedDict[Any, Any]):
-    """Stands in for a class that an archive names and this process lacks, such as a `ModelOutput`.
-
-    Its fields are read by key, by attribute or by position.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self:
-            return self[name]
-        raise AttributeError(name)
-
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, int | slice):
-            return tuple(self.values())[key]
-        raise KeyError(key)
 
 
 def register_record() -> None:
