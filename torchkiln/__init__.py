@@ -7,11 +7,13 @@ from torchkiln._errors import TorchKilnError
 
 if TYPE_CHECKING:
     from torchkiln._api import compare, compile, diagnose
+    from torchkiln._artifact.loading import load
+    from torchkiln._assertion import assert_parity
     from torchkiln._client.client import Client
 
-__all__ = ["Client", "TorchKilnError", "compare", "compile", "diagnose"]
+__all__ = ["Client", "TorchKilnError", "assert_parity", "compare", "compile", "diagnose", "load"]
 
-_MODULES = {"Client": "_client.client"}
+_MODULES = {"Client": "_client.client", "assert_parity": "_assertion", "load": "_artifact.loading"}
 
 
 def __getattr__(name: str) -> object:

@@ -44,7 +44,7 @@ def compile(
     `threads` defaults to `torch.get_num_threads()`. The weights are copied: `refresh()` takes them again.
     """
     options = _options(threads=threads, pipeline=pipeline)
-    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
     built = build(
         job.model, job.call, Options(options.pipeline, cache_dir=default_cache_dir()), dynamic_shapes
     )
@@ -85,7 +85,7 @@ def compare(
         trial_seeds=trial_seeds,
         seed=seed,
     )
-    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
     return run_job(job, options, cache_dir=default_cache_dir()).report
 
 
@@ -116,7 +116,7 @@ def diagnose(
         trial_seeds=trial_seeds,
         seed=seed,
     )
-    job = _job(model, example_inputs, example_kwargs, dynamic_shapes)
+    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
     return diagnose_job(job, options, cache_dir=default_cache_dir())
 
 
@@ -124,7 +124,7 @@ def _options(**given: Any) -> RunOptions:
     return parse_options(given)
 
 
-def _job(source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Job:
+def job_of(source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Job:
     if isinstance(source, str | os.PathLike):
         model, info = open_model(Path(source), Limits())
     else:

@@ -18,6 +18,7 @@ from torchkiln.frontend.capture import capture
 from torchkiln.frontend.lowering import Lowered, lower
 from torchkiln.frontend.model import Call, Model
 from torchkiln.frontend.program import Program
+from torchkiln.frontend.signature import Convention
 
 OnStage = Callable[[Stage], None]
 
@@ -37,6 +38,12 @@ class Build:
                 code="unknown_stage",
             )
         return self.lowered.ir(stage) if stage in ("torch", "tosa") else self.executable.ir(stage)
+
+    @property
+    def convention(self) -> Convention:
+        convention = self.program.signature.convention
+        assert convention is not None, "only a piece of a model lacks one"
+        return convention
 
     @property
     def counts(self) -> Lowering:

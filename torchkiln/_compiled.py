@@ -1,14 +1,18 @@
 """A compiled model, called like the original."""
 
+import ctypes
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchkiln._artifact.saving import save_artifact
 from torchkiln._build import Build
 from torchkiln._errors import TorchKilnError
+from torchkiln._files import FilePath
 
 
 class CompiledModel:
@@ -62,10 +66,17 @@ class CompiledModel:
             (*program.weights, *program.state), weights + state, expected, strict=True
         ):
             _check_unchanged(weight.name, tensor, node.meta["val"])
-        instance = self._build.executable.bind([as_array(tensor) for tensor in weights], self._threads)
+        dense = [tensor.detach().resolve_neg().contiguous() for tensor in weights]
+        instance = self._build.executable.bind([_borrowed(tensor) for tensor in dense], self._threads)
         with self._state_lock, torch.inference_mode(False):
             self._instance = instance
             self._state = [tensor.detach().clone() for tensor in state]
+
+    def save(self, path: FilePath) -> None:
+        """Write the native code, and the weights and buffers that it holds now, for `torchkiln.load`."""
+        with self._state_lock:
+            instance, state = self._instance, [tensor.clone() for tensor in self._state]
+        save_artifact(path, self._build, instance, state)
 
     def ir(self, stage: str) -> str:
         """The IR at "torch", "tosa", "linalg" or "llvm", with large constants elided."""
@@ -83,6 +94,12 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
+def _borrowed(tensor: torch.Tensor) -> NDArray[Any]:
+    """The bits of a contiguous tensor, which must outlive them. `numpy()` would count as a write to it."""
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr()) if tensor.numel() else b""
+    return np.frombuffer(memory, f"u{tensor.element_size()}").reshape(tensor.shape)
+
+
 def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
     for index, tensor in enumerate(tensors):
         if tensor.numel() and not tensor.data_ptr():
@@ -95,6 +112,13 @@ def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _check_unchanged(name: str, tensor: torch.Tensor, compiled_for: torch.Tensor) -> None:
+    if tensor.numel() and not (tensor.is_cpu and tensor.layout == torch.strided and tensor.const_data_ptr()):
+        raise TorchKilnError(
+            f"{name} is no longer a dense tensor with memory on the CPU.",
+            code="weights_changed",
+            stage="run",
+            hint="Move the model back with .cpu().",
+        )
     if tensor.dtype != compiled_for.dtype or tensor.shape != compiled_for.shape:
         raise TorchKilnError(
             f"{name} was compiled as {compiled_for.dtype} {list(compiled_for.shape)}, "

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import safetensors.torch
 import torch
 
+from torchkiln._artifact.format import is_artifact
 from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import TorchKilnError
@@ -69,6 +70,17 @@ class RunResult:
         }
         path.write_bytes(safetensors.torch.save(named))
 
+    def save_artifact(self, path: Path) -> None:
+        """With the buffers as they were before the run."""
+        if self.report.parity.verdict == "fail":
+            raise TorchKilnError(
+                f"No artifact is made of code that fails parity. {self.report.parity.reason}",
+                code="parity_failed",
+                stage="parity",
+                hint="A diagnosis finds the cause. If the tolerance is too tight, run again with another.",
+            )
+        CompiledModel(self.build, self.report.timing.threads).save(path)
+
 
 def run_files(
     model: Path,
@@ -113,6 +125,13 @@ def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, Model
             f"The model file {path} cannot be read: {error.strerror}.", code="unreadable_model", stage="load"
         ) from None
     limits.check_unpacked("The model file", unpacked_size(path))
+    if is_artifact(path):
+        raise TorchKilnError(
+            f"{path.name} is a TorchKiln artifact, which is compiled already and holds no model.",
+            code="bad_model",
+            stage="load",
+            hint="Call it with torchkiln.load(path), or give the model that it was made from.",
+        )
     model = load(path)
     return model, ModelInfo(id=digest, name=name or path.name, format=model.format)
 

@@ -1,0 +1,204 @@
+"""`compiled.save` and `torchkiln.load`."""
+
+import json
+import random
+import subprocess
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from llvmlite import binding
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
+
+import torchkiln
+from tests.models import Fn
+from tests.torchkiln.artifact_models import DYNAMIC, Everything, call
+from torchkiln import TorchKilnError
+from torchkiln.backend.runtime import cpu
+
+ROOT = Path(__file__).parents[2]
+# Written by the first release that had artifacts, for the portable target. Never replace it.
+VERSION_1 = Path(__file__).with_name("version_1.kiln")
+CALLS = [([0, 4, 2], 1.0), ([1], -9.0), ([3, 3, 0, 1, 2, 4, 4], 0.25)]
+
+
+def as_numpy(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().numpy(), tree)
+
+
+def reloaded(compiled, folder):
+    compiled.save(folder / "model.kiln")
+    return torchkiln.load(folder / "model.kiln")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    args, kwargs = call([0, 1, 2])
+    path = tmp_path_factory.mktemp("artifacts") / "everything.kiln"
+    torchkiln.compile(Everything(), args, example_kwargs=kwargs, dynamic_shapes=DYNAMIC).save(path)
+    return path
+
+
+@pytest.mark.parametrize("convert", [as_numpy, lambda tree: tree], ids=["arrays", "tensors"])
+@pytest.mark.parametrize("stored", [False, True], ids=["new", "version 1"])
+def test_it_behaves_as_the_model_does(saved, stored, convert):
+    loaded, model = torchkiln.load(VERSION_1 if stored else saved), Everything()
+    for ids, shift in CALLS:
+        args, kwargs = convert(call(ids, shift))
+        actual = loaded(*args, **kwargs)
+        eager_args, _ = call(ids, shift)
+        expected = convert(model(*eager_args, **kwargs))
+        assert_close(actual, expected)
+        assert actual["pair"]._fields == ("chosen", "positive") and actual["rest"][3] is args[1]
+        assert type(actual["pair"].chosen) is type(args[1])
+
+
+def changed(**changes):
+    (batch, counter), kwargs = as_numpy(call([0, 1, 2]))
+    given = {**batch, "counter": counter, **kwargs, **changes}
+    return {"batch": {name: given.pop(name) for name in batch}, **given}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"ids": np.array([0, 1, 7])}, "run-time check failed.*7"),
+        ({"ids": np.array([0, 1])}, r"Expected sizes for which batch_\w+.size\(0\) == batch_\w+.size\(0\)"),
+        ({"ids": np.zeros((3, 1), np.int64)}, r"'batch_ids' to have shape \[\*\], got \[3, 1\]"),
+        ({"ids": np.zeros(3)}, "'batch_ids' to be int64, got float64"),
+        ({"ids": [0, 1, 2]}, "'batch_ids' to be a NumPy array or a tensor, got a list of 3"),
+        ({"ids": torch.zeros(3, dtype=torch.int64, device="meta")}, "dense tensor on the CPU"),
+        ({"extra": ()}, r"batch\['extra'\]' to be a tuple of 1"),
+        ({"scale": 2.0}, "'scale' to be 0.5, got 2.0"),
+        ({"other": 1}, r"Expected 3 input\(s\) \(batch, counter, scale\), got 4"),
+        ({"counter": np.frombuffer(b"ab", np.uint8)}, "changes 'counter' in place, but it is read-only"),
+    ],
+)
+def test_a_wrong_call_is_explained_and_changes_nothing(saved, changes, message):
+    loaded = torchkiln.load(saved)
+    with pytest.raises(TorchKilnError, match=message):
+        loaded(**changed(**changes))
+    assert loaded(**changed())["rest"][0] == 1
+
+
+def test_arrays_may_have_any_strides_and_byte_order(saved):
+    loaded = torchkiln.load(saved)
+    awkward = changed(ids=np.array([2, 9, 1, 9, 0], ">i8")[::-2], extra=[np.zeros((4, 3), np.float32).T])
+    assert_close(loaded(**awkward)["pair"], loaded(**changed())["pair"])
+
+
+def test_the_weights_and_buffers_are_those_that_the_compiled_model_holds(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), torch.randn(6, 4)
+    compiled = torchkiln.compile(model, (x,))
+    model[0].weight.data.zero_()
+    loaded = reloaded(compiled, tmp_path)
+    results = []
+    for side in (compiled, loaded):
+        torch.manual_seed(1)
+        results.append([side(x), side(x)])
+    assert_close(*results, rtol=0, atol=0)
+    assert not np.array_equal(loaded(x.numpy()), loaded(x.numpy()))
+
+
+def test_export_s_ranges_and_derived_sizes_are_checked(tmp_path):
+    half = Dim("half", min=3, max=8)
+    examples = torch.ones(4, dtype=torch.bfloat16), torch.ones(9)
+    shapes = (({0: half}, {0: 2 * half + 1}),)
+    program = torch.export.export(Fn(lambda a, b: a + b.sum()), examples, dynamic_shapes=shapes)
+    loaded = reloaded(torchkiln.compile(program, pipeline="reference"), tmp_path)
+    assert_close(loaded(torch.ones(8).bfloat16(), torch.ones(17)), torch.full((8,), 18).bfloat16())
+    for first, second in ((9, 19), (2, 5), (4, 8)):
+        with pytest.raises(TorchKilnError, match="Expected sizes for which"):
+            loaded(torch.ones(first).bfloat16(), torch.ones(second))
+
+
+def test_a_size_at_which_the_model_takes_another_path_is_refused(tmp_path):
+    model = Fn(lambda x: -x if x.size(0) == 1 else x * 2)
+    loaded = reloaded(torchkiln.compile(model, (torch.ones(3, 4),), dynamic_shapes=([0, 1],)), tmp_path)
+    assert loaded(np.ones((2, 1), np.float32)).tolist() == [[2], [2]]
+    with pytest.raises(TorchKilnError, match=r"axis 0 of '\w+' is 1|size\(0\) != 1"):
+        loaded(np.ones((1, 4), np.float32))
+
+
+def refusal(content, tmp_path):
+    (tmp_path / "bad.kiln").write_bytes(content)
+    with pytest.raises(TorchKilnError) as raised:
+        torchkiln.load(tmp_path / "bad.kiln")
+    return raised.value
+
+
+def test_a_damaged_file_is_never_run(tmp_path):
+    content, chance = VERSION_1.read_bytes(), random.Random(0)
+    for length in (3, 20, 24, len(content) // 2, len(content) - 1):
+        assert "truncated" in refusal(content[:length], tmp_path).message
+    for place in (*range(12, 64), *chance.sample(range(len(content)), 50)):
+        flipped = bytearray(content)
+        flipped[place] ^= 1 << chance.randrange(8)
+        assert refusal(flipped, tmp_path).code == "bad_artifact"
+
+
+def test_other_files_are_told_apart(tmp_path):
+    content = VERSION_1.read_bytes()
+    assert "not a TorchKiln artifact" in refusal(b"PK\x03\x04" + bytes(99), tmp_path).message
+    assert "is empty" in refusal(b"", tmp_path).message
+    assert "format version 2" in refusal(content[:8] + b"\x02" + content[9:], tmp_path).message
+    with pytest.raises(TorchKilnError, match=r"torchkiln\.load"):
+        torchkiln.compile(VERSION_1)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    compiled = torchkiln.compile(nn.ReLU(), (torch.ones(2),))
+    (tmp_path / "model.kiln").write_text("old")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(TorchKilnError, match="cannot be written: No space"):
+        compiled.save(tmp_path / "model.kiln")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model.kiln", "old")]
+
+
+@pytest.mark.skipif(bool(cpu.missing_features("x86-64-v3")), reason="every processor runs portable code")
+def test_a_processor_that_lacks_instructions_is_told_which(saved, monkeypatch):
+    features = {**binding.get_host_cpu_features(), "avx2": False, "fma": False}
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: features)
+    cpu.missing_features.cache_clear()
+    try:
+        with pytest.raises(TorchKilnError, match="lacks avx2, fma"):
+            torchkiln.load(saved)
+        torchkiln.load(VERSION_1)
+    finally:
+        cpu.missing_features.cache_clear()
+
+
+def test_it_runs_where_neither_torch_nor_torch_mlir_is_installed(saved, tmp_path):
+    venv.create(tmp_path)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
+    # What `pip install numpy llvmlite pydantic httpx` would bring, and this project without the rest.
+    wanted = "numpy llvmlite pydantic pydantic-core annotated-types typing-extensions typing-inspection"
+    for name in f"{wanted} httpx httpcore h11 anyio idna certifi".split():
+        distribution = metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            (packages / top).symlink_to(distribution.locate_file(top))
+    (packages / "torchkiln").mkdir()
+    for source in (*(ROOT / "torchkiln").iterdir(), ROOT / "frontend", ROOT / "backend"):
+        (packages / "torchkiln" / source.name).symlink_to(source)
+    script = """
+import importlib.util, json, sys, numpy as np, torchkiln
+assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("torch_mlir")
+torchkiln.Client().close()
+batch = {"ids": np.array([0, 4]), "extra": [np.ones((2, 4), np.float32)]}
+result = torchkiln.load(sys.argv[1], threads=2)(batch, np.zeros(2, np.uint8), scale=0.5)
+print(json.dumps(result["pair"].chosen.tolist()))
+"""
+    printed = subprocess.check_output([tmp_path / "bin/python", "-I", "-c", script, saved])
+    args, kwargs = call([0, 4], 1.0)
+    assert_close(torch.tensor(json.loads(printed)), Everything()(*args, **kwargs)["pair"].chosen)

@@ -1,0 +1,74 @@
+"""Parity with eager, as a test's assertion."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchkiln._api import Inputs, ModelSource, job_of
+from torchkiln._cache_dir import default_cache_dir
+from torchkiln._diagnosis.engine import diagnose_job
+from torchkiln._errors import TorchKilnError
+from torchkiln._options import RunOptions, TrialKind, parse_options
+from torchkiln._report import Parity, Report
+from torchkiln._run import Job, run_job
+
+__tracebackhide__ = True  # pytest ends the traceback at the caller's own line,
+__unittest = True  # and so does unittest.
+
+
+class ParityError(AssertionError, TorchKilnError):
+    """A test's failure, and like every error here a TorchKilnError."""
+
+    def __init__(self, message: str, *, code: str = "parity_failed") -> None:
+        TorchKilnError.__init__(self, message, code=code, stage="parity")
+
+
+def assert_parity(
+    model: ModelSource,
+    inputs: Inputs = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    pipeline: str = "tuned",
+    rtol: float | None = None,
+    atol: float | None = None,
+    trials: Sequence[TrialKind] = (),
+    trial_seeds: int = 3,
+    seed: int = 0,
+) -> Report:
+    """Raise an AssertionError that names the first diverging operation, unless parity passes.
+
+    The arguments are those of `compare`, and nothing is timed. An inconclusive verdict is no pass. A model
+    that cannot be compiled or run raises a `TorchKilnError`, as anywhere else.
+    """
+    options = parse_options(
+        {"threads": threads, "pipeline": pipeline, "rtol": rtol, "atol": atol, "timing_budget_s": 0}
+        | {"trials": trials, "trial_seeds": trial_seeds, "seed": seed}
+    )
+    job = job_of(model, inputs, example_kwargs, dynamic_shapes)
+    report = run_job(job, options, cache_dir=default_cache_dir()).report
+    if report.parity.verdict == "inconclusive":
+        message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
+        raise ParityError(message, code="parity_inconclusive")
+    if report.parity.verdict == "fail":
+        raise ParityError(_explained(report.parity, job, options))
+    return report
+
+
+def _explained(parity: Parity, job: Job, options: RunOptions) -> str:
+    try:
+        diagnosis = diagnose_job(job, options, cache_dir=default_cache_dir())
+    except TorchKilnError as error:
+        return f"Parity with eager fails. {parity.reason}\nThe cause could not be found: {error.message}"
+    first = diagnosis.first_divergence
+    if first is None:
+        return f"Parity with eager fails. {parity.reason}\nNo single operation diverges."
+    lines = [
+        f"Parity with eager fails. {diagnosis.summary}",
+        f"  operation: {first.op} (node {first.node})",
+        f"  module:    {first.module or '(top level)'}",
+        f"  source:    {first.source or '(not recorded)'}",
+        f"  outputs:   {parity.reason}",
+        *(f"  note:      {note}" for note in diagnosis.notes),
+    ]
+    return "\n".join(lines)
