@@ -103,6 +103,13 @@ class RunOptions(_Closed):
         return text
 
 
+class BackendOptions(_Closed):
+    """The `options` of `torch.compile`."""
+
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    pack_weights: bool = Field(default=True, description="If not, each call reads the weights themselves.")
+
+
 _Options = TypeVar("_Options", bound=BaseModel)
 
 
