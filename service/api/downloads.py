@@ -3,18 +3,21 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._npz import safetensors_to_npz
 from torchkiln._report import IR_STAGES
 from torchkiln.service.api import openapi
-from torchkiln.service.api.dependencies import TheService
+from torchkiln.service.api.dependencies import TheService, ending_of
+from torchkiln.service.api.errors import error_response
+from torchkiln.service.jobs.kinds import ARTIFACT
 from torchkiln.service.runs import reading_stored
 
 BINARY = "application/octet-stream"
@@ -70,6 +73,21 @@ def get_inputs(id: str, service: TheService) -> Response:
     """The inputs, as they were uploaded."""
     job, path = service.runs.file(id, "inputs", "inputs file")
     return stored_file(path, job.request.inputs_filename or "inputs")
+
+
+@router.get("/runs/{id}/artifact", responses=openapi.media(BINARY))
+async def get_artifact(id: str, service: TheService) -> Response:
+    """Native code and weights for `torchkiln.load`. The first request builds it, and checks parity again."""
+    ticket = await run_in_threadpool(service.runs.derive, id, ARTIFACT)
+    if ticket and (error := await ending_of(ticket)):
+        return error_response(error)
+    return await run_in_threadpool(_stored_artifact, id, service)
+
+
+def _stored_artifact(run_id: str, service: TheService) -> Response:
+    run, _ = service.runs.file(run_id, "model", "model file")
+    name = PurePosixPath(run.request.model_filename).stem or "model"
+    return stored_file(service.runs.derived_file(run_id, ARTIFACT, "artifact"), f"{name}.kiln")
 
 
 def stored_file(path: Path, filename: str | None) -> Response:

@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from torchkiln._artifact.format import is_artifact
+from torchkiln._check.report import Check
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._report import IR_STAGES, Report
 from torchkiln._workbench.report import LoweringReport
@@ -18,7 +20,9 @@ from torchkiln.service.store.records import Job, Summary
 
 RUN = "run"
 DIAGNOSIS = "diagnosis"
+ARTIFACT = "artifact"
 LOWERING = "lowering"
+CHECK = "check"
 
 _RESULT_BYTES = 128 * MB  # the server parses it
 _IR_BYTES = 256 * MB
@@ -81,6 +85,17 @@ def _check_diagnosis(made: Mapping[str, Path]) -> Summary:
     return Summary()
 
 
+def _check_artifact(made: Mapping[str, Path]) -> Summary:
+    if not is_artifact(made["artifact"]):
+        raise invalid_reply("its file is not an artifact", "store")
+    return Summary()
+
+
+def _check_routes(made: Mapping[str, Path]) -> Summary:
+    Check.model_validate_json(made["result"].read_bytes())
+    return Summary()
+
+
 def _check_lowering(made: Mapping[str, Path]) -> Summary:
     outputs = LoweringReport.model_validate_json(made["result"].read_bytes()).outputs
     shapes = _shapes(made["outputs"]) if "outputs" in made else None
@@ -111,5 +126,7 @@ _KINDS = {
         optional={"outputs": None},
         check=_check_lowering,
     ),
+    ARTIFACT: _Kind(required={"artifact": None}, optional={}, check=_check_artifact),
+    CHECK: _Kind(required={"result": _RESULT_BYTES}, optional={}, check=_check_routes),
     DIAGNOSIS: _Kind(required={"result": _RESULT_BYTES}, optional={"subgraph": None}, check=_check_diagnosis),
 }

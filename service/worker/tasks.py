@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
+from torchkiln._check.engine import check_files
 from torchkiln._diagnosis.engine import diagnose_files
 from torchkiln._examples import EXAMPLES
 from torchkiln._report import IR_STAGES
@@ -84,9 +85,36 @@ def _diagnose(task: Task, server: Server) -> None:
         diagnosis.save_subgraph(folder.made / "subgraph")
 
 
+def _artifact(task: Task, server: Server) -> None:
+    folder = task.folder
+    result = run_files(
+        folder.given / "model",
+        _inputs(task),
+        task.options.model_copy(update={"timing_budget_s": 0}),
+        limits=task.limits,
+        cache_dir=folder.cache,
+        on_stage=server.begin,
+    )
+    result.save_artifact(folder.made / "artifact")
+
+
+def _check(task: Task, server: Server) -> None:
+    check = check_files(
+        task.folder.given / "model",
+        _inputs(task),
+        task.options,
+        model_name=task.model_filename,
+        limits=task.limits,
+        on_stage=server.begin,
+    )
+    (task.folder.made / "result").write_text(check.model_dump_json())
+
+
 TASKS: dict[str, Callable[[Task, Server], None]] = {
     "run": _run,
     "diagnosis": _diagnose,
+    "check": _check,
+    "artifact": _artifact,
     "lowering": lambda task, server: lower(task, server.begin, server.lease),
     "serve": lambda task, server: serve(task, _inputs(task), server.begin, server.ready),
 }

@@ -26,6 +26,13 @@ def make_parser(command: str) -> argparse.ArgumentParser:
             epilog="Exit status: 0 none does, 1 one does, 2 an error.",
         )
     )
+    _add_check(
+        commands.add_parser(
+            "check",
+            help="list each operation's route and everything unsupported, without compiling",
+            epilog="Exit status: 0 every operation compiles, 1 some do not, 2 an error.",
+        )
+    )
     lower = commands.add_parser("lower", help="see every pass, with your own IR or pipeline")
     if command == "lower":
         from torchkiln._cli.lower import add_arguments
@@ -36,20 +43,32 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _add_job(parser: argparse.ArgumentParser) -> None:
+def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model", type=Path, metavar="MODEL", help="from torch.export.save, torch.jit.save or torch.save of FX"
     )
     add("--inputs", type=Path, metavar="FILE", help=".npz, .npy, safetensors, JSON or torch.save")
     add("--json", action="store_true", help="print the result as JSON")
+    add("--options", metavar="JSON", help="any of a run's options, such as input_specs; flags override it")
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument
     add("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
     add("--pipeline", help="tuned (default), reference, or your own MLIR passes")
     add("--rtol", type=float, help="with --atol, alone decides the verdict")
     add("--atol", type=float)
     add("--trials", metavar="KINDS", help="more inputs: all, or some of seeds,scaled,zeros,extreme")
     add("--seed", type=int, help="for input_specs and trials")
-    add("--options", metavar="JSON", help="any of a run's options, such as input_specs; flags override it")
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument
+    add("--server", metavar="URL", help="check on this service; its key is read from TORCHKILN_API_KEY")
+    add("--all", action="store_true", help="list every operation with its source, not a count of each kind")
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +85,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", action="store_true", help="also list the kernels, slowest first")
     add("--outputs", type=Path, metavar="FILE", help="save the compiled outputs as .npz or .safetensors")
+    add("--artifact", type=Path, metavar="FILE", help="save the native code and weights, for torchkiln.load")
 
 
 def _add_diagnose(parser: argparse.ArgumentParser) -> None:

@@ -36,6 +36,8 @@ def main(arguments: argparse.Namespace) -> int:
         show_report(report, arguments.profile)
         if arguments.server:
             say(f"Run {reply['id']} on {arguments.server}")
+    if arguments.artifact and report.parity.verdict == "fail":
+        print("No artifact was saved, since parity fails.", file=sys.stderr)
     return EXIT_CODES[report.parity.verdict]
 
 
@@ -55,6 +57,9 @@ def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> 
                 with made.with_suffix(".npz").open("wb") as archive:
                     safetensors_to_npz(made.with_suffix(".safetensors"), archive)
             shutil.copyfile(made.with_suffix(arguments.outputs.suffix), arguments.outputs)
+    if arguments.artifact and result.report.parity.verdict != "fail":
+        begin("artifact")
+        result.save_artifact(arguments.artifact)
     return {"status": "done", **result.report.model_dump(mode="json")}
 
 
@@ -72,4 +77,7 @@ def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: Stages
         )
         if arguments.outputs:
             client.save_outputs(run.id, arguments.outputs)
+        if arguments.artifact and run.parity.verdict != "fail":
+            begin("artifact")
+            client.save_artifact(run.id, arguments.artifact)
     return run.model_dump(mode="json")

@@ -11,16 +11,19 @@ from urllib.parse import quote
 
 import httpx
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from torchkiln._check.report import Check
 from torchkiln._client.connection import Connection, OnUpload
-from torchkiln._client.parts import Inputs, Options, opened
+from torchkiln._client.inference import infer
+from torchkiln._client.parts import Inputs, Options, ServingOptions, opened
 from torchkiln._client.replies import Run, RunPage, RunRow, RunState
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import TorchKilnError
 from torchkiln._files import FilePath
-from torchkiln._options import parse_options
+from torchkiln._options import RunOptions, parse_into
 from torchkiln._report import IrStage
+from torchkiln._served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
 
 OnStage = Callable[[str], None]
 Side = Literal["compiled", "eager"]
@@ -74,6 +77,19 @@ class Client:
             with contextlib.suppress(TorchKilnError):
                 self.delete_run(run_id)
             raise
+
+    def check(
+        self,
+        model: FilePath | None = None,
+        inputs: Inputs | None = None,
+        *,
+        on_upload: OnUpload | None = None,
+        **options: Unpack[Options],
+    ) -> Check:
+        """List each operation's route and everything unsupported, without compiling."""
+        return self._connection.parse(
+            Check, self._upload("POST", "/v1/checks", model, inputs, options, on_upload)
+        )
 
     def get_run(self, run_id: str, *, on_stage: OnStage | None = None) -> Run:
         """Wait for a run to end. One that failed raises its error."""
@@ -130,6 +146,34 @@ class Client:
             diagnosis._subgraph = self._connection.request("GET", f"{path}/subgraph").content
         return diagnosis
 
+    def save_artifact(self, run_id: str, path: FilePath) -> None:
+        """Download a run's native code and weights, for `torchkiln.load`."""
+        self._connection.download(f"{_run_path(run_id)}/artifact", path)
+
+    def serve(
+        self,
+        name: str,
+        model: FilePath | None = None,
+        inputs: Inputs | None = None,
+        *,
+        on_upload: OnUpload | None = None,
+        **options: Unpack[ServingOptions],
+    ) -> NewlyServedModel:
+        """Compile a model and, if parity passes, serve it as `name` in place of any other."""
+        path = f"/v1/models/{_segment(name)}"
+        reply = self._upload("PUT", path, model, inputs, options, on_upload, ServeOptions)
+        return self._connection.parse(NewlyServedModel, reply)
+
+    def infer(self, name: str, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Call a served model on arrays named as in its `forward`. The outputs are `output_0` and so on."""
+        return infer(self._connection, f"/v2/models/{_segment(name)}/infer", inputs)
+
+    def list_models(self) -> list[ServedModel]:
+        return self._connection.parse(ServedModels, self._connection.request("GET", "/v1/models")).models
+
+    def delete_model(self, name: str) -> None:
+        self._connection.request("DELETE", f"/v1/models/{_segment(name)}")
+
     def _upload(
         self,
         method: str,
@@ -138,8 +182,9 @@ class Client:
         inputs: Inputs | None,
         options: Mapping[str, Any],
         on_upload: OnUpload | None,
+        kind: type[RunOptions] = RunOptions,
     ) -> httpx.Response:
-        checked = parse_options(dict(options)).model_dump_json(exclude_unset=True)
+        checked = parse_into(kind, dict(options)).model_dump_json(exclude_unset=True)
         with opened(model, inputs) as files:
             return self._connection.upload(method, path, files, checked, on_upload)
 

@@ -63,9 +63,9 @@ class Connection:
             for chunk in response.iter_bytes():
                 file.write(chunk)
 
-    def parse(self, kind: type[_Reply], response: httpx.Response) -> _Reply:
+    def parse(self, kind: type[_Reply], response: httpx.Response, length: int | None = None) -> _Reply:
         try:
-            return kind.model_validate_json(response.content)
+            return kind.model_validate_json(response.content[:length])
         except ValidationError:
             raise self.foreign(response) from None
 

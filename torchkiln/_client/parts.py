@@ -34,6 +34,11 @@ class Options(TypedDict, total=False):
     trial_seeds: int
 
 
+class ServingOptions(Options, total=False):
+    check_rate: float
+    max_batch_size: int
+
+
 @contextlib.contextmanager
 def opened(model: FilePath | None, inputs: Inputs | None) -> Iterator[dict[str, Part]]:
     with contextlib.ExitStack() as stack:
