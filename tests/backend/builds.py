@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
+from torchkiln._compiled import as_array
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.compiler import build
 from torchkiln.backend.options import Options
@@ -50,7 +51,7 @@ class Lowered:
     def __init__(self, module, inputs, dynamic_shapes=None):
         program = capture(adopt(module.eval()), tuple(inputs), {}, dynamic_shapes)
         self.text = lower(program).mlir
-        self.weights = [weight.read().detach().numpy() for weight in program.weights]
+        self.weights = [as_array(weight.read()) for weight in program.weights]
 
     def build(self, pipeline="tuned", target=None, disabled=()):
         options = Options(pipeline, disabled=frozenset(disabled))

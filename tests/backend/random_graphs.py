@@ -1,131 +1,167 @@
-"""Seeded graphs of views, broadcasts, reductions and contractions, to try fusion and layout on."""
+"""Seeded graphs of views, broadcasts, reductions and contractions in all ten types, compared with eager."""
 
+import contextlib
+import itertools
 import math
 import random
 
 import torch
-from torch.nn import functional
+from torch.export import Dim
 
-from tests.backend.builds import Function, Lowered, assert_same
+from tests.backend.builds import Function, Lowered
+from tests.backend.graph_steps import DTYPES, SIZES, STEPS
+from tests.backend.graph_values import Unsuitable, Value, allowed_error, evaluate
+from torchkiln._compiled import as_array
 
-SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 17, 20)
+LENGTH = 8
 LARGEST = 20_000
+MOST_AXES = 5
+# An example's size and another, for a dynamic axis. Export fixes a size of 0 or 1.
+DYNAMIC_SIZES = ((11, 19), (13, 10), (23, 14))
 
 
-def reshaped(rng, x, _):
-    count, shape = x.numel(), []
-    for _ in range(rng.randrange(4)):
-        shape.append(rng.choice([n for n in range(1, 25) if count % n == 0]))
-        count //= shape[-1]
-    return lambda x, _: x.reshape(*shape, count)
+class Graph:
+    """Called twice, on different inputs. One graph in eight has dynamic sizes, which differ too."""
+
+    def __init__(self, seed):
+        self.seed, self.rng = seed, random.Random(seed)
+        torch.manual_seed(seed)
+        self.weights, self.inputs, self.steps = [], [], []
+        self.values = [self._first_input()]
+        while len(self.steps) < LENGTH:
+            with contextlib.suppress(Unsuitable):
+                self._add_step()
+        used = {operand for _, step, _ in self.steps for operand in step.operands}
+        self.weights, self.inputs = (
+            [x for x in leaves if x in used] for leaves in (self.weights, self.inputs)
+        )
+        self.results = [value for value in self.values[1:] if value not in used or self.rng.random() < 0.1]
+
+    def __call__(self, weights, inputs):
+        tensors = dict(zip(self.weights + self.inputs, [*weights, *inputs], strict=True))
+        for _, step, value in self.steps:
+            tensors[value] = step.function(*(tensors[operand] for operand in step.operands))
+        return [tensors[value] for value in self.results]
+
+    def __str__(self):
+        names = {value: f"v{n}" for n, value in enumerate(self.weights + self.inputs + self.values[1:])}
+
+        def typed(value):
+            return f"{names[value]}: {value.dtype}{value.shape}".replace("torch.", "").replace("None", "?")
+
+        lines = [
+            f"{'weight' if x in self.weights else 'input'} {typed(x)}" for x in self.weights + self.inputs
+        ]
+        for name, step, value in self.steps:
+            lines.append(f"{typed(value)} = {name}({', '.join(map(names.get, step.operands))})")
+        return "\n".join([*lines, f"return {', '.join(map(names.get, self.results))}"])
+
+    def given(self, make):
+        """A new weight or input."""
+        is_weight = self.rng.random() < 0.6
+        value = Value((make(),) * 2 if is_weight else (make(), make()))
+        (self.weights if is_weight else self.inputs).append(value)
+        return value
+
+    def leaf(self, shape, dtype, terms=1):
+        if math.prod(shape) > LARGEST:
+            raise Unsuitable
+        is_coarse = self.rng.random() < 0.6
+        return self.given(lambda: _random_tensor(shape, dtype, is_coarse, terms))
+
+    def dtype_beside(self, x):
+        return self.rng.choice(DTYPES) if self.rng.random() < 0.3 else x.dtype
+
+    def shape_beside(self, x):
+        """One that broadcasts with `x`, and may make it larger."""
+        sizes = [self.rng.choice(SIZES[:5]) if size == 1 else size or 1 for size in x.shape]
+        return [self.rng.choice([size, size, 1]) for size in sizes][self.rng.randrange(x.rank + 1) // 2 :]
+
+    def broadcastable(self, x):
+        earlier = [value for value in self.values if value is not x and _broadcasts(value, x)]
+        if earlier and self.rng.random() < 0.6:
+            return self.rng.choice(earlier)
+        return self.leaf(self.shape_beside(x), self.dtype_beside(x))
+
+    def _first_input(self):
+        rng, sizes = self.rng, [(LARGEST, 0)]
+        while math.prod(map(max, sizes)) >= LARGEST // 2:
+            sizes = [(rng.choice(SIZES),) * 2 for _ in range(rng.choice([1, 2, 2, 3, 3, 3, 4, 4]))]
+            for pair in rng.sample(DYNAMIC_SIZES, rng.choice([1, 2])) if self.seed % 8 == 3 else ():
+                sizes[rng.randrange(len(sizes))] = pair
+        dtype, is_coarse = rng.choice([*DTYPES, *[torch.float32] * 5]), rng.random() < 0.6
+        shapes = zip(*sizes, strict=True)
+        self.inputs.append(Value(tuple(_random_tensor(shape, dtype, is_coarse) for shape in shapes)))
+        return self.inputs[0]
+
+    def _add_step(self):
+        (draw,) = self.rng.choices(list(STEPS), STEPS.values())
+        step = draw(self, self.values[max(0, len(self.values) - self.rng.choice([1, 1, 1, 1, 2, 3, LENGTH]))])
+        value = evaluate(step)
+        counts = [case.numel() for case in value.cases]
+        is_dull = min(counts) < 2 and self.rng.random() < 0.8
+        if max(counts) > LARGEST or value.rank > MOST_AXES or is_dull or _needs_a_guard(value):
+            raise Unsuitable
+        self.steps.append((draw.__name__, step, value))
+        self.values.append(value)
 
 
-def permuted(rng, x, _):
-    order = rng.sample(range(x.dim()), x.dim())
-    return lambda x, _: x.permute(order)
+def _random_tensor(shape, dtype, is_coarse, terms=1):
+    """Coarse floats have few bits, so that sums of their products are exact."""
+    if not dtype.is_floating_point:
+        limit = 2 if dtype == torch.bool else 6 if is_coarse else 120
+        return torch.randint(-limit * dtype.is_signed, limit, shape).to(dtype)
+    values = torch.randn(shape, dtype=torch.float64)
+    return (((values * 4).round() / 4 if is_coarse else values) / 2 ** (terms.bit_length() // 2)).to(dtype)
 
 
-def sliced(rng, x, _):
-    axis = rng.randrange(x.dim())
-    part = (slice(None),) * axis + (slice(rng.randrange(x.shape[axis]) // 2, None, rng.choice([1, 1, 2])),)
-    return lambda x, _: x[part]
+def _broadcasts(first, second):
+    """Whatever the dynamic sizes are."""
+
+    def sizes(value):
+        return list(zip(*(case.shape for case in value.cases), strict=True))[::-1]
+
+    return all(a == b or (1, 1) in (a, b) for a, b in zip(sizes(first), sizes(second), strict=False))
 
 
-def unary(rng, x, _):
-    function = rng.choice(
-        [torch.tanh, torch.relu, torch.sigmoid, torch.abs, functional.gelu, lambda x: x * 0.5 + 1]
+def _needs_a_guard(value):
+    """Export takes it that a dynamic size is at least 2."""
+    return any(size is None and least < 2 for size, least in zip(value.shape, value.least, strict=True))
+
+
+def check_graphs(seeds, target=None):
+    """They share one export and one build, which are a fixed cost."""
+    graphs = list(map(Graph, seeds))
+    weights = [value.cases[0] for graph in graphs for value in graph.weights]
+    inputs = [value for graph in graphs for value in graph.inputs]
+
+    def forward(*tensors):
+        own_weights, own_inputs = iter(tensors), iter(tensors[len(weights) :])
+        return [
+            graph(
+                itertools.islice(own_weights, len(graph.weights)),
+                itertools.islice(own_inputs, len(graph.inputs)),
+            )
+            for graph in graphs
+        ]
+
+    dynamic = tuple({axis: Dim.DYNAMIC for axis, size in enumerate(x.shape) if size is None} for x in inputs)
+    lowered = Lowered(Function(forward, *weights), [value.cases[0] for value in inputs], (dynamic,))
+    executable = lowered.build(target=target)
+    for case, threads in enumerate((1, 2)):
+        arrays = executable.bind(lowered.weights, threads)(*(as_array(x.cases[case]) for x in inputs))
+        results = [(graph, number, value) for graph in graphs for number, value in enumerate(graph.results)]
+        for (graph, number, value), array in zip(results, arrays, strict=True):
+            _compare(
+                array, value.cases[case], value.is_exact, f"seed {graph.seed}, result {number} of\n{graph}"
+            )
+
+
+def _compare(array, expected, is_exact, where):
+    got = torch.from_numpy(array)
+    assert (got.shape, got.itemsize) == (expected.shape, expected.itemsize), where
+    got = got.view(expected.dtype)
+    agrees = (
+        got == expected if is_exact else (got.double() - expected.double()).abs() <= allowed_error(expected)
     )
-    return lambda x, _: function(x)
-
-
-def combined(rng, x, other):
-    function = rng.choice([torch.add, torch.mul, torch.maximum])
-    if other.numel() == x.numel():
-        return lambda x, other: function(x, other.reshape(x.shape))
-    axis = rng.randrange(x.dim())
-    return lambda x, _: function(x, x.narrow(axis, 0, 1))
-
-
-def reduced(rng, x, _):
-    axis, function = rng.randrange(x.dim()), rng.choice([torch.mean, torch.amax])
-    if rng.random() < 0.5:
-        return lambda x, _: x + 0.5 * function(x, axis, keepdim=True)
-    return lambda x, _: function(x, axis, keepdim=x.dim() == 1)
-
-
-def softmaxed(rng, x, _):
-    axis = rng.randrange(x.dim())
-    return lambda x, _: x.softmax(axis) * x.shape[axis]
-
-
-def joined(rng, x, _):
-    axis = rng.randrange(x.dim())
-    return lambda x, _: torch.cat([x, x.tanh()], axis)
-
-
-def padded(rng, x, _):
-    widths, fill = [rng.randrange(3) for _ in range(2 * min(2, x.dim()))], rng.choice([0.0, 0.0, 1.5])
-    return lambda x, _: functional.pad(x, widths, value=fill)
-
-
-def gathered(rng, x, _):
-    axis = rng.randrange(x.dim())
-    picks = torch.tensor([rng.randrange(x.shape[axis]) for _ in range(rng.choice(SIZES))])
-    return lambda x, _: x.index_select(axis, picks)
-
-
-def scanned(rng, x, _):
-    axis = rng.randrange(x.dim())
-    return lambda x, _: x.cumsum(axis) / x.shape[axis]
-
-
-def multiplied(rng, x, _):
-    if x.dim() > 1 and x.shape[-2] < 100 and rng.random() < 0.4:
-        return lambda x, _: x @ x.tanh().mT / x.shape[-1]
-    weight = torch.randn(x.shape[-1], rng.choice(SIZES)) / math.sqrt(x.shape[-1])
-    return lambda x, _: x @ weight
-
-
-def convolved(rng, x, _):
-    if x.dim() not in (3, 4) or x.shape[-3] > 64:
-        return multiplied(rng, x, _)
-    channels, stride = x.shape[-3], rng.choice([1, 1, 2])
-    if rng.random() < 0.25:
-        return lambda x, _: functional.max_pool2d(x, 3, stride, 1)
-    groups, kernel = rng.choice([1, channels]), rng.choice([1, 3])
-    weight = torch.randn(channels if groups > 1 else rng.choice(SIZES), channels // groups, kernel, kernel)
-    weight /= math.sqrt(weight[0].numel())
-    return lambda x, _: functional.conv2d(x, weight, None, stride, kernel // 2, 1, groups)
-
-
-STEPS = (reshaped, permuted, sliced, unary, combined, combined, reduced, softmaxed, joined, padded, gathered)
-STEPS += (multiplied, multiplied, convolved, convolved, reshaped, permuted, scanned)
-
-
-def random_graph(seed, length=14):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    values = [torch.randn([rng.choice(SIZES) for _ in range(rng.choice([2, 3, 3, 4]))])]
-    steps = []
-    while len(steps) < length:
-        first, second = max(0, len(values) - rng.choice([1, 1, 1, 2, 3])), rng.randrange(len(values))
-        step = rng.choice(STEPS)(rng, values[first], values[second])
-        value = step(values[first], values[second])
-        if value.numel() <= max(LARGEST, values[0].numel()):
-            steps.append((step, first, second))
-            values.append(value)
-    used = {first for _, first, _ in steps}
-
-    def forward(x):
-        made = [x]
-        for step, first, second in steps:
-            made.append(step(made[first], made[second]))
-        return [value for number, value in enumerate(made) if number not in used]
-
-    return Function(forward), values[0]
-
-
-def check_graph(seed):
-    module, x = random_graph(seed)
-    lowered = Lowered(module, [x])
-    assert_same(lowered.run(lowered.build(), [x]), module(x), f"seed {seed}:")
+    assert agrees.all(), f"{got[~agrees][:3].tolist()} for {expected[~agrees][:3].tolist()}: {where}"

@@ -5,7 +5,7 @@ import torch
 
 from tests.backend.builds import Lowered
 from tests.backend.layer_families import FAMILIES, check_family
-from tests.backend.random_graphs import check_graph
+from tests.backend.random_graphs import check_graphs
 from torchkiln import TorchKilnError
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import Options
@@ -18,9 +18,9 @@ def test_schedule_matches_reference(family):
     assert FAMILIES[family] in check_family(family, 0, TARGETS)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_graph_matches_eager(seed):
-    check_graph(seed)
+@pytest.mark.parametrize(("turn", "target"), list(enumerate(TARGETS)))
+def test_random_graphs_match_eager(turn, target):
+    check_graphs(range(8 * turn, 8 * turn + 8), target)
 
 
 def test_avx512_code_is_made_on_any_host():
