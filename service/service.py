@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.service.checks import Checks
+from torchkiln.service.cluster.executor import ClusterExecutor
+from torchkiln.service.cluster.link import BrokerLink
 from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.cache import UploadCaches
+from torchkiln.service.jobs.executor import Executor
 from torchkiln.service.jobs.local import LocalExecutor
 from torchkiln.service.jobs.scheduler import Scheduler
 from torchkiln.service.lowerings import Lowerings
 from torchkiln.service.metrics import Metrics
+from torchkiln.service.resources import available_resources
 from torchkiln.service.runs import Runs
 from torchkiln.service.schemas import Protections
 from torchkiln.service.settings import MB, Settings, is_loopback
 from torchkiln.service.store.opening import open_store, private_paths
+from torchkiln.service.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Service:
     settings: Settings
     runs: Runs
     lowerings: Lowerings
+    checks: Checks
     scheduler: Scheduler
     attempts: Attempts
     metrics: Metrics
@@ -36,7 +43,7 @@ class Service:
 def open_service(settings: Settings) -> Iterator[Service]:
     with ExitStack() as cleanup:
         store, work = cleanup.enter_context(open_store(settings)), settings.work
-        executor = LocalExecutor(settings, work, private_paths(settings, store))
+        executor = _executor(settings, store)
         cleanup.callback(executor.close)
         protections = executor.start()
         _check_exposure(settings, protections)
@@ -50,16 +57,25 @@ def open_service(settings: Settings) -> Iterator[Service]:
         metrics.queued.set_function(lambda: scheduler.counts()[1])
         metrics.stored_bytes.set_function(lambda: store.stored_bytes)
         scheduler.start()
+        runs = Runs(store, scheduler, caches, settings)
         yield Service(
             settings,
-            Runs(store, scheduler, caches, settings),
+            runs,
             Lowerings(store, scheduler, settings),
+            Checks(store, scheduler, runs),
             scheduler,
             attempts,
             metrics,
             protections,
             work,
         )
+
+
+def _executor(settings: Settings, store: Store) -> Executor:
+    if settings.ray_address is None:
+        return LocalExecutor(settings.work, private_paths(settings, store), available_resources().cores)
+    log = settings.work / "broker.log"
+    return ClusterExecutor(BrokerLink(settings.ray_address, log, allow_unconfined=settings.allow_unconfined))
 
 
 def _check_exposure(settings: Settings, protections: Protections) -> None:

@@ -1,6 +1,7 @@
 """Every setting of the service. Each is also the environment variable TORCHKILN_<NAME>."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,16 +15,21 @@ from torchkiln.service.resources import available_resources
 MB = 2**20
 _SERVER_MEMORY_MB = 768  # the server and the workers' parent
 _WORKER_MEMORY_MB = 3072
+_CLUSTER_WORKERS = 16
 
 _Amount = Annotated[FiniteFloat, Field(gt=0, le=1e12)]
 
 
-def _default_workers() -> int:
+def _default_workers(earlier: dict[str, Any]) -> int:
+    if earlier.get("ray_address"):
+        return _CLUSTER_WORKERS
     resources = available_resources()
     return max(1, min(resources.cores, 8, (resources.memory_mb - _SERVER_MEMORY_MB) // _WORKER_MEMORY_MB))
 
 
 def _default_job_memory(earlier: dict[str, Any]) -> float:
+    if earlier.get("ray_address"):
+        return _WORKER_MEMORY_MB
     share: float = (available_resources().memory_mb - _SERVER_MEMORY_MB) // earlier.get("workers", 1)
     return max(256, share)
 
@@ -34,6 +40,7 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
     data: Path = Path("torchkiln-data")
+    ray_address: str | None = None
     workers: int = Field(default_factory=_default_workers, ge=1, le=1024)
     threads: int = Field(default_factory=lambda: available_resources().cores, ge=1, le=1024)
     examples: bool = False
@@ -71,6 +78,13 @@ class Settings(BaseSettings):
     def _absolute(cls, path: Path | None) -> Path | None:
         return None if path is None else path.expanduser().resolve()
 
+    @field_validator("ray_address")
+    @classmethod
+    def _host_and_port(cls, address: str | None) -> str | None:
+        if address is not None:
+            split_address(address := address.strip())
+        return address
+
     @field_validator("api_key")
     @classmethod
     def _trimmed(cls, key: SecretStr | None) -> SecretStr | None:
@@ -96,16 +110,22 @@ class Settings(BaseSettings):
         return Limits(self.max_unpacked_mb, self.max_tensor_mb, self.max_graph_nodes, self.max_json_depth)
 
     def exceeded(self, setting: str, finding: str, *, code: str, stage: str, status: int) -> TorchKilnError:
-        """The refusal past a limit. It names the limit and its setting."""
-        variable = f"TORCHKILN_{setting.upper()}"
-        unit = {"mb": " MB", "s": " s"}.get(setting.rpartition("_")[2], "")
-        return TorchKilnError(
-            f"{finding}: the limit is {getattr(self, setting):g}{unit}, set by {variable}.",
-            code=code,
-            stage=stage,
-            hint=f"{_REMEDIES.get(setting, 'Send something smaller')}, or raise {variable} on the server.",
-            status=status,
-        )
+        return exceeded(setting, getattr(self, setting), finding, code=code, stage=stage, status=status)
+
+
+def exceeded(
+    setting: str, limit: float, finding: str, *, code: str, stage: str, status: int
+) -> TorchKilnError:
+    """The refusal past a limit. It names the limit and its setting."""
+    variable = f"TORCHKILN_{setting.upper()}"
+    unit = {"mb": " MB", "s": " s"}.get(setting.rpartition("_")[2], "")
+    return TorchKilnError(
+        f"{finding}: the limit is {limit:g}{unit}, set by {variable}.",
+        code=code,
+        stage=stage,
+        hint=f"{_REMEDIES.get(setting, 'Send something smaller')}, or raise {variable} on the server.",
+        status=status,
+    )
 
 
 _REMEDIES = {
@@ -127,6 +147,13 @@ def load_settings(**flags: Any) -> Settings:
             if problem["type"] != "default_factory_not_called"
         ]
         raise TorchKilnError(f"{'; '.join(problems)}.", code="invalid_setting", stage="start") from None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([\w:.]+)\]|([\w.-]+)):([0-9]{1,5})", address)
+    if found is None or not 0 < int(found[3]) < 2**16:
+        raise ValueError("expected the head's HOST:PORT, such as 10.0.0.1:6379")
+    return found[1] or found[2], int(found[3])
 
 
 def is_loopback(name: str) -> bool:

@@ -75,6 +75,7 @@ class Attempts:
             limits=self.settings.limits,
             memory_bytes=int(self.settings.job_memory_mb * MB),
             scratch_bytes=int(self.settings.max_scratch_mb * MB),
+            timeout_s=self.settings.job_timeout_s,
         )
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from torchkiln.service.schemas import Protections
 
 # The parent gets these and no others, so a worker's memory never held the key or the database's URL.
-_PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "OMP_WAIT_POLICY")
+PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "OMP_WAIT_POLICY")
 
 
 class Worker:
@@ -40,7 +40,7 @@ class Worker:
 
     def hung_up(self) -> bool:
         """Known sooner than its exit code: whoever reads the end of the channel finds this true."""
-        return any(_hung_up(each) for each in (self.channel, self.control))
+        return any(hung_up(each) for each in (self.channel, self.control))
 
     def close(self) -> None:
         """The parent kills a worker whose control socket closes."""
@@ -81,7 +81,7 @@ class Forker:
 
     def _listening(self) -> bool:
         """Goes by the socket, which closes well before a large process has finished dying."""
-        return self._parent is not None and not _hung_up(self._parent[1])
+        return self._parent is not None and not hung_up(self._parent[1])
 
     def _restart(self) -> Protections:
         self._kill()
@@ -95,7 +95,7 @@ class Forker:
         return Protections.model_validate_json(report)
 
     def _launch(self, requests: socket.socket) -> subprocess.Popen[bytes]:
-        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
+        environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ} | {
             "HOME": str(Path.home()),
             "PATH": os.defpath,
             "TMPDIR": str(self._home),
@@ -120,7 +120,7 @@ class Forker:
             process.wait()
 
 
-def _hung_up(connection: socket.socket) -> bool:
+def hung_up(connection: socket.socket) -> bool:
     if connection.fileno() < 0:
         return True
     hang_up = select.poll()

@@ -10,18 +10,15 @@ from torchkiln.service.jobs.forker import Forker, Worker
 from torchkiln.service.jobs.protocol import Done, Ready, Task
 from torchkiln.service.jobs.resident import LocalResident
 from torchkiln.service.jobs.supervisor import Supervisor
-from torchkiln.service.resources import available_resources
 from torchkiln.service.schemas import Protections
-from torchkiln.service.settings import Settings
 
 _FORK_ATTEMPTS = 5
 
 
 class LocalExecutor:
-    def __init__(self, settings: Settings, home: Path, private: list[Path]) -> None:
-        self._settings = settings
+    def __init__(self, home: Path, private: list[Path], cores: int) -> None:
         self._forker = Forker(home, private)
-        self._cores = Cores(available_resources().cores)
+        self._cores = Cores(cores)
 
     def start(self) -> Protections:
         return self._forker.start()
@@ -50,7 +47,7 @@ class LocalExecutor:
                 pid = _await_birth(worker, execution)
                 if pid is not None:
                     unborn.pop_all()
-                    return worker, Supervisor(worker, pid, task, execution, self._cores, self._settings)
+                    return worker, Supervisor(worker, pid, task, execution, self._cores)
         raise ChildProcessError("the workers' parent process keeps dying; see its output above")
 
 

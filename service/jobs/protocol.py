@@ -59,6 +59,7 @@ class Task(_Message):
     limits: Limits
     memory_bytes: int
     scratch_bytes: int
+    timeout_s: float
     lowering: LoweringOptions | None = None
 
 

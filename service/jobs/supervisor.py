@@ -16,7 +16,7 @@ from torchkiln.service.jobs import protocol
 from torchkiln.service.jobs.cores import Cores, Tenant
 from torchkiln.service.jobs.executor import Execution, Interrupted, invalid_reply
 from torchkiln.service.jobs.forker import Worker
-from torchkiln.service.settings import Settings
+from torchkiln.service.settings import MB, exceeded
 from torchkiln.service.store.database import disk_full
 
 _TICK_S = 0.05
@@ -34,14 +34,12 @@ class Supervisor:
         task: protocol.Task,
         execution: Execution,
         cores: Cores,
-        settings: Settings,
     ) -> None:
         self._worker = worker
         self._proc = Path("/proc", str(pid))
         self._task = task
         self._execution = execution
         self._cores = cores
-        self._settings = settings
         self._tenant = Tenant(task.threads, self._set_paused, self._grant)
         self._inherited_bytes = _resident_bytes(self._counters("status"))
         # Some libraries size their pools by the host's cores, whatever the job asked for.
@@ -152,8 +150,8 @@ class Supervisor:
         self._leased_s += seconds if self._tenant.holding else 0
         if self._tenant.holding and self._leased_s > _MAX_LEASE_S:
             self._cores.release(self._tenant)
-        if self._ran_s > self._settings.job_timeout_s:
-            raise self._over("job_timeout_s", "timeout", "The job timed out")
+        if self._ran_s > self._task.timeout_s:
+            raise self._over("job_timeout_s", self._task.timeout_s, "timeout", "The job timed out")
         self._enforce_use(("wchar", "write_bytes"))
 
     def _enforce_use(self, writes: tuple[str, ...]) -> None:
@@ -188,14 +186,14 @@ class Supervisor:
 
     def _exhausted(self, resource: str) -> TorchKilnError:
         if resource == "memory":
-            return self._over("job_memory_mb", "memory_limit", "The job needed too much memory")
+            limit = self._task.memory_bytes / MB
+            return self._over("job_memory_mb", limit, "memory_limit", "The job needed too much memory")
         if resource == "scratch":
-            return self._over("max_scratch_mb", "scratch_limit", "The job wrote too much to disk")
+            return over_scratch(self._task, self._execution.stage)
         return disk_full(self._execution.stage)
 
-    def _over(self, setting: str, code: str, finding: str) -> TorchKilnError:
-        stage = self._execution.stage
-        return self._settings.exceeded(setting, finding, code=code, stage=stage, status=422)
+    def _over(self, setting: str, limit: float, code: str, finding: str) -> TorchKilnError:
+        return exceeded(setting, limit, finding, code=code, stage=self._execution.stage, status=422)
 
     def _death(self, exit_code: int | None) -> TorchKilnError:
         last_words = ""
@@ -207,6 +205,11 @@ class Supervisor:
         return _worker_died(
             -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, last_words
         )
+
+
+def over_scratch(task: protocol.Task, stage: str) -> TorchKilnError:
+    limit, finding = task.scratch_bytes / MB, "The job wrote too much to disk"
+    return exceeded("max_scratch_mb", limit, finding, code="scratch_limit", stage=stage, status=422)
 
 
 def _resident_bytes(status: dict[str, int]) -> int:

@@ -12,14 +12,16 @@ from torchkiln._errors import TorchKilnError
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
+_SERVICE_COMMANDS = {"serve": "torchkiln.service.main", "node": "torchkiln.service.cluster.main"}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = words[0] if words else ""
     try:
-        if command == "serve":
+        if command in _SERVICE_COMMANDS:
             # By name, because the service imports this package and never the other way round.
-            status: int = importlib.import_module("torchkiln.service.main").main(words[1:])
+            status: int = importlib.import_module(_SERVICE_COMMANDS[command]).main(words[1:])
         else:
             arguments = make_parser(command).parse_args(words)
             status = importlib.import_module(f"torchkiln._cli.{arguments.command}").main(arguments)

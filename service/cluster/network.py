@@ -1,0 +1,49 @@
+"""Finds the cluster's head, and keeps Ray from calling on anyone else."""
+
+import socket
+from collections.abc import Mapping
+from importlib.util import find_spec
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.settings import split_address
+
+_PATIENCE_S = 5
+
+
+def ray_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """What to set before Ray is imported."""
+    environment = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Or Ray finds its own address by connecting a socket to a public DNS server, even when it has been
+        # given 127.0.0.1. The variable does nothing else on Linux.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    if inherited.get("RAY_AUTH_TOKEN") or inherited.get("RAY_AUTH_TOKEN_PATH"):
+        environment["RAY_AUTH_MODE"] = inherited.get("RAY_AUTH_MODE", "token")
+    return environment
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        hint = 'Run pip install "torchkiln[ray]", or pip install ".[ray]" in the source.'
+        raise TorchKilnError("A cluster needs Ray.", code="missing_extra", stage="start", hint=hint)
+
+
+def reach(address: str) -> str:
+    """Checks that the head listens, which Ray takes minutes to doubt. Gives our IP on the way there."""
+    try:
+        with socket.create_connection(split_address(address), _PATIENCE_S) as connection:
+            return str(connection.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise unreachable(address, getattr(error, "strerror", None) or str(error)) from None
+
+
+def unreachable(address: str, reason: str) -> TorchKilnError:
+    return TorchKilnError(
+        f"The Ray cluster at {address} cannot be reached: {reason.rstrip('.')}.",
+        code="cluster_unreachable",
+        stage="start",
+        hint="Check that its head is up (torchkiln node --head), and that the address, RAY_AUTH_TOKEN and "
+        "the versions of Ray and Python are the same there as here.",
+        status=503,
+    )

@@ -1,0 +1,149 @@
+"""Chooses a node through Ray, and reserves a job's share of it. Runs in the broker."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.service.cluster.host import Host
+from torchkiln.service.cluster.messages import Door, Wish
+from torchkiln.service.jobs.executor import Interrupted
+
+_NO_NODES_S = 30  # time for a node to start again
+_HOST_START_S = 60
+_LOOK_S = 0.5
+_NODE_LABEL = "ray.io/node-id"
+
+
+@dataclass(frozen=True)
+class _Node:
+    id: str
+    ip: str
+    cores: int
+    memory_bytes: int
+
+
+class Placer:
+    def __init__(self, *, allow_unconfined: bool) -> None:
+        self._allow_unconfined = allow_unconfined
+        self._version = version("torchkiln")
+        self._actor = ray.remote(Host)
+        self._unfit: dict[str, str] = {}  # why, by node, until the next survey
+        self._turn = threading.Lock()  # or jobs that want one core would overtake a wider one for ever
+
+    def survey(self) -> list[Door]:
+        """Starts a host on each node that has none, and gives the doors of those that can take jobs."""
+        return self._doors(_working_nodes())
+
+    @contextmanager
+    def place(self, wish: Wish, withdrawn: Callable[[], bool]) -> Iterator[Door]:
+        nodes_now = self._chooser(wish, withdrawn)
+        while not wish.cores:
+            if doors := self._doors(nodes_now()):
+                yield min(doors, key=lambda door: (door.residents, random.random()))
+                return
+        while True:
+            with self._reserved(wish, nodes_now) as node:
+                if node and (doors := self._doors([node])):
+                    yield doors[0]
+                    return
+
+    def _chooser(self, wish: Wish, withdrawn: Callable[[], bool]) -> Callable[[], list[_Node]]:
+        def nodes_now() -> list[_Node]:
+            nonlocal deadline
+            while not withdrawn():
+                nodes = _working_nodes()
+                if fit := [node for node in nodes if node.id not in self._unfit]:
+                    deadline = time.monotonic() + _NO_NODES_S
+                    return [node for node in fit if node.id not in wish.avoid] or fit
+                if time.monotonic() > deadline:
+                    raise self._no_nodes(nodes)
+                time.sleep(_LOOK_S)
+            raise Interrupted
+
+        deadline = time.monotonic() + _NO_NODES_S
+        return nodes_now
+
+    @contextmanager
+    def _reserved(self, wish: Wish, nodes_now: Callable[[], list[_Node]]) -> Iterator[_Node | None]:
+        """None if the nodes changed while it waited, and with them what can be asked for."""
+        group = None
+        try:
+            with self._turn:
+                nodes = nodes_now()
+                among = {_NODE_LABEL: f"in({','.join(node.id for node in nodes)})"}
+                group = placement_group([_bundle(wish, nodes)], bundle_label_selector=[among])
+                while not group.wait(_LOOK_S) and nodes_now() == nodes:
+                    pass
+            chosen = placement_group_table(group)["bundles_to_node_id"].get(0)
+            yield next((node for node in nodes if node.id == chosen), None)
+        finally:
+            if group is not None:
+                remove_placement_group(group)
+
+    def _doors(self, nodes: list[_Node]) -> list[Door]:
+        asked = {node: self._host(node).door.remote() for node in nodes}
+        deadline = time.monotonic() + _HOST_START_S
+        doors = []
+        for node, answer in asked.items():
+            try:
+                door = Door.model_validate_json(ray.get(answer, timeout=max(0, deadline - time.monotonic())))
+            except (ray.exceptions.RayError, ValueError) as error:
+                self._unfit[node.id] = f"its host did not start: {str(error).strip().splitlines()[-1]}"
+                continue
+            if fault := self._fault(door):
+                self._unfit[node.id] = fault
+            else:
+                self._unfit.pop(node.id, None)
+                doors.append(door)
+        return doors
+
+    def _host(self, node: _Node) -> ray.actor.ActorHandle:
+        return self._actor.options(
+            name=f"host-{self._version}-{node.id}",
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
+        ).remote(node.id, node.ip, node.cores)
+
+    def _fault(self, door: Door) -> str | None:
+        if door.version != self._version:
+            return f"it has TorchKiln {door.version}, not {self._version}"
+        if door.protections.missing and not self._allow_unconfined:
+            return f"it cannot confine workers ({'; '.join(door.protections.missing)})"
+        return None
+
+    def _no_nodes(self, nodes: list[_Node]) -> TorchKilnError:
+        reasons = "".join(f" {node.ip}: {self._unfit.get(node.id)}." for node in nodes[:5])
+        return TorchKilnError(
+            f"The cluster has had no node that can take a job for {_NO_NODES_S} s.{reasons}",
+            code="no_nodes",
+            stage="start",
+            hint="Start one with torchkiln node, and post the job again.",
+            status=503,
+        )
+
+
+def _working_nodes() -> list[_Node]:
+    nodes = (
+        _Node(each["NodeID"], each["NodeManagerAddress"], int(has.get("CPU", 0)), int(has.get("memory", 0)))
+        for each in ray.nodes()
+        if each["Alive"] and (has := each["Resources"])
+    )
+    return sorted((node for node in nodes if node.cores), key=lambda node: node.id)
+
+
+def _bundle(wish: Wish, nodes: list[_Node]) -> dict[str, float]:
+    """A job that asks for more than any node has gets the whole of the largest."""
+    cores = min(wish.cores, max(node.cores for node in nodes))
+    memory = min(wish.memory_bytes, max(node.memory_bytes for node in nodes if node.cores >= cores))
+    return {"CPU": cores, "memory": memory}

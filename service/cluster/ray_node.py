@@ -1,0 +1,50 @@
+"""Starts Ray's own processes on this machine. Import it only once `ray_environment` is set.
+
+`ray start --head` always runs Ray's API server. Even with the dashboard and usage statistics off, that
+probes the clouds' metadata addresses and reports to Ray's makers that statistics are off. No flag stops it,
+so this starts a node without it. That takes Ray's private classes, which is why its version is pinned.
+"""
+
+from typing import Any
+
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray._private.services import find_gcs_addresses
+
+from torchkiln.service.settings import MB, split_address
+
+_CONFIG = {"enable_metrics_collection": False, "enable_worker_prestart": False}
+_OBJECT_STORE_BYTES = 80 * MB  # Ray's least. Files do not pass through it.
+
+
+class _QuietNode(Node):  # type: ignore[misc]
+    def start_api_server(self, **_: Any) -> None:
+        pass
+
+
+def start_node(address: str, ip: str, *, head: bool, cores: int, memory_mb: int) -> Node:
+    """Its processes die with the thread that calls this."""
+    ensure_token_if_auth_enabled(None, create_token_if_missing=False)
+    role = (
+        {"gcs_server_port": split_address(address)[1], "_system_config": dict(_CONFIG)}
+        if head
+        else {"gcs_address": address}
+    )
+    parameters = RayParams(
+        node_ip_address=ip,
+        num_cpus=cores,
+        num_gpus=0,
+        resources={"TPU": 0},  # Ray asks a metadata address about any that it finds
+        memory=memory_mb * MB,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        **role,
+    )
+    return _QuietNode(parameters, head=head, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def has_node_here(address: str) -> bool:
+    return address in find_gcs_addresses()
