@@ -4,7 +4,7 @@ from torch_mlir import ir
 
 from torchkiln.backend import mlir
 from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import constant, loads
+from torchkiln.backend.graph.expr import Constant, constant, loads
 from torchkiln.backend.graph.index import Index, Symbol
 from torchkiln.backend.graph.program import Check, Nest, NodeValue, Program, loops_over
 from torchkiln.backend.reading.generic import read_generic, read_scalar_or_element
@@ -99,6 +99,8 @@ def _read_check(reading: Reading, op: ir.OpView) -> None:
     condition, *values = (reading.scalars[operand] for operand in op.operands)
     first, second = values or [constant("i64", 0)] * 2
     check = Check(condition, (first, second), mlir.check_message(op))
+    if isinstance(condition, Constant) and condition.value:
+        return
     if not loads((condition, first, second)):
         reading.program.size_checks.append(check)
     elif values:

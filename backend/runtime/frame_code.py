@@ -16,6 +16,7 @@ from torchkiln.backend.runtime.manifest import NUMPY_TYPES, KernelInfo, Manifest
 from torchkiln.backend.runtime.openmp import find_pool
 
 _LINE_WORDS = 8
+_WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, and an enum is slow to read
 
 
 def out_of_memory(size: int) -> TorchKilnError:
@@ -81,6 +82,7 @@ class Frame:
         self.code = code
         self.planned: object = None
         self.result_shapes: list[Shape] = []
+        self._result_sizes: list[int] | None = None
         self._workspace = workspace
         self._ranks = [len(spec.shape) for spec in code.manifest.signature.results]
         self._memory = arena.allocate(8 * code.layout.words)
@@ -111,9 +113,10 @@ class Frame:
         self.code.plan(self.arguments)
         if words[0]:
             raise self.failure()
-        self._workspace.reserve(words[Word.WORKSPACE_BYTES])
-        found = iter(words[layout.result_shapes :])
-        self.result_shapes = [tuple(itertools.islice(found, rank)) for rank in self._ranks]
+        self._workspace.reserve(words[_WORKSPACE_BYTES])
+        if (found := words[layout.result_shapes :].tolist()) != self._result_sizes:
+            self._result_sizes, remaining = found, iter(found)
+            self.result_shapes = [tuple(itertools.islice(remaining, rank)) for rank in self._ranks]
 
     def failure(self) -> TorchKilnError:
         status, first, second = self.words[:3]

@@ -127,7 +127,7 @@ class Walker:
         def plan(sizes: tuple[int, ...]) -> None:
             nonlocal shapes
             frame.plan(sizes)
-            if frame.result_shapes != shapes:
+            if frame.result_shapes is not shapes:
                 shapes = frame.result_shapes
                 outputs[:] = [
                     (word, register, self._maker(register, shape, item))

@@ -11,14 +11,29 @@ from torch_mlir import ir
 
 from torchkiln.backend import mlir
 from torchkiln.backend.graph.buffer import ITEM_BYTES
-from torchkiln.backend.graph.expr import Constant, Expr, apply, compare, constant, index_value, loads
+from torchkiln.backend.graph.expr import (
+    Constant,
+    Expr,
+    apply,
+    as_index,
+    compare,
+    constant,
+    index_value,
+    loads,
+)
 from torchkiln.backend.graph.index import Index, Symbol, product
 from torchkiln.backend.graph.program import Check
 from torchkiln.backend.reading.function import read_operation, start_reading
 from torchkiln.backend.reading.tensors import write_slice
 from torchkiln.backend.reading.values import View
 from torchkiln.backend.runtime.control import LARGEST_SIZE, Measure, Own, Run, Step
-from torchkiln.backend.staging.operations import factor_of, is_cheap, may_fault, size_operands
+from torchkiln.backend.staging.operations import (
+    checked_natural,
+    is_cheap,
+    may_fault,
+    scale_and_offset,
+    size_operands,
+)
 from torchkiln.backend.staging.stage import Content, Held, Stage, symbols_in
 from torchkiln.backend.target import Target
 
@@ -37,10 +52,12 @@ class Cutter:
         self.steps: list[Step] = []
         self.registers = itertools.count()
         self.sizes: dict[Symbol, int] = {}
-        self.is_in_loop = False
+        self.measurements = 0
         self._start_reading = functools.partial(start_reading, target, context)
         self._stage = Stage(self._start_reading())
         self._measured: ChainMap[Held, Symbol] = ChainMap()
+        self._naturals: frozenset[Held] = frozenset()
+        self._is_in_loop = False
 
     def new_size(self, name: str) -> Symbol:
         symbol = Symbol(f"{name}{len(self.sizes)}")
@@ -59,14 +76,14 @@ class Cutter:
 
     @contextmanager
     def region(self, *, repeats: bool = False) -> Iterator[list[Step]]:
-        """Collects the steps of a branch or a loop's body. Sizes measured there are unknown outside."""
+        """Collects the steps of a branch or a loop's body. What is learnt there does not hold outside."""
         self.end_stage()
-        outside = self.steps, self._measured, self.is_in_loop
-        self.is_in_loop |= repeats
+        outside = self.steps, self._measured, self._naturals, self._is_in_loop
+        self._is_in_loop |= repeats
         self.steps, self._measured = [], self._measured.new_child()
         yield self.steps
         self.end_stage()
-        self.steps, self._measured, self.is_in_loop = outside
+        self.steps, self._measured, self._naturals, self._is_in_loop = outside
 
     def register_of(self, held: Held) -> int:
         if held.register is not None:
@@ -91,14 +108,32 @@ class Cutter:
         """Whether a scalar is unknown while a stage is planned."""
         return held not in self._measured and (held.is_read or any(map(self.is_data, held.sources)))
 
+    def measure(self, size: Held) -> None:
+        """Make a symbol of a size or, better, of what it follows from, as other sizes may too."""
+        if self.is_data(size):
+            *_, held = (each for each, _, offset in size.origins() if not offset or each in self._naturals)
+            source, symbol = self.register_of(held), self.new_size("data")
+            self.add(Measure(source, None, self.sizes[symbol]))
+            self._measured[held] = symbol
+            self.measurements += 1
+
+    def is_size(self, held: Held) -> bool:
+        """Whether this is an integer that follows from sizes, and is neither negative nor huge."""
+        if held.shape is not None or held.dtype != "i64" or self.is_data(held):
+            return False
+        content = self.fetch(held, self._stage)
+        return (
+            isinstance(content, Expr) and (size := as_index(content)).is_natural() and size.offset < 1 << 32
+        )
+
     def read(self, op: ir.OpView) -> None:
         """`op` is no control flow."""
         used = {value: self.values[value] for value in mlir.captured(op)}
         if op.operation.name == "tensor.dim" and self._read_extent(op, *used.values()):
             return
         for value in size_operands(op):
-            self._measure(used[value])
-        if self.is_in_loop and op.operation.name == "tensor.insert_slice" and self._is_stored(used[op.dest]):
+            self.measure(used[value])
+        if self._is_in_loop and op.operation.name == "tensor.insert_slice" and self._is_stored(used[op.dest]):
             self._insert_in_place(op)
             return
         unknown = [held for held in used.values() if self.is_data(held)]
@@ -109,7 +144,10 @@ class Cutter:
             self._stage.contents[held] = content
         if op.operation.name.startswith("scf."):
             self._stage.is_guarded |= any(map(mlir.is_check, mlir.descendants(op)))
-        self._stage.is_guarded |= mlir.is_check(op) and bool(unknown)
+        elif mlir.is_check(op) and unknown:
+            self._stage.is_guarded = True
+            if (natural := checked_natural(op)) is not None:
+                self._naturals |= {each for each, _, offset in self.values[natural].origins() if not offset}
 
     def _read_extent(self, op: ir.OpView, tensor: Held, axis: Held) -> bool:
         """The tensor itself need not come to this stage."""
@@ -117,14 +155,6 @@ class Cutter:
         if isinstance(position, Constant) and tensor.shape:
             self.values[op.result] = known(index_value(tensor.shape[int(position.value)]))
         return isinstance(position, Constant)
-
-    def _measure(self, held: Held) -> None:
-        if self.is_data(held):
-            while held.multiple_of:
-                held = held.multiple_of
-            source, symbol = self.register_of(held), self.new_size("data")
-            self.add(Measure(source, None, self.sizes[symbol]))
-            self._measured[held] = symbol
 
     def _is_stored(self, tensor: Held) -> bool:
         """Whether it is in memory already, and copying it may take longer than calling one more stage."""
@@ -180,9 +210,8 @@ class Cutter:
                 content.dtype, None, self._stage, None, remake if fixed else None, fixed, is_read=True
             )
         # Arithmetic is done again too, so that it follows from a size once that has been measured.
-        factor = factor_of(op)
         held = Held(content.dtype, None, self._stage, None, remake, fixed, sources=sources)
-        return replace(held, multiple_of=None if factor is None else used[factor])
+        return replace(held, scale_and_offset=scale_and_offset(op))
 
 
 def known(expr: Expr) -> Held:

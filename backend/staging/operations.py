@@ -1,6 +1,7 @@
 """What an operation means for where stages end."""
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from torchkiln.backend import mlir
 from torchkiln.backend.reading.recurrence import is_recurrence
@@ -76,12 +77,26 @@ def may_fault(op: ir.OpView) -> bool:
     return bool(len(op.regions) or name.startswith("tensor.") or "div" in name or "rem" in name)
 
 
-def factor_of(op: ir.OpView) -> ir.Value | None:
-    """The operand that the result is a positive multiple of, if there is one."""
+def scale_and_offset(op: ir.OpView) -> tuple[int, int] | None:
+    """(a, b) if the result is a times the first operand, plus b."""
     name = op.operation.name
     if name == "arith.index_cast" and {str(op.operands[0].type), str(op.result.type)} == {"i64", "index"}:
-        return op.operands[0]
-    if name == "arith.muli" and isinstance(scale := op.operands[1], ir.OpResult):
-        is_constant = scale.owner.operation.name == "arith.constant" and not is_tensor(scale)
-        return op.operands[0] if is_constant and scale.owner.attributes["value"].value > 0 else None
+        return 1, 0
+    if name in ("arith.muli", "arith.addi") and (number := _integer(op.operands[1])) is not None:
+        return (number, 0) if name == "arith.muli" else (1, number)
     return None
+
+
+def checked_natural(op: ir.OpView) -> ir.Value | None:
+    """The integer that a check shows not to be negative, if it does."""
+    test = op.operands[0].owner
+    if not isinstance(op.operands[0], ir.OpResult) or test.operation.name != "arith.cmpi":
+        return None
+    least = {"sge": 0, "sgt": -1}.get(str(arith.CmpIPredicate(test.attributes["predicate"].value)))
+    bound = _integer(test.operands[1])
+    return None if least is None or bound is None or bound < least else test.operands[0]
+
+
+def _integer(value: ir.Value) -> int | None:
+    is_constant = isinstance(value, ir.OpResult) and value.owner.operation.name == "arith.constant"
+    return int(value.owner.attributes["value"].value) if is_constant and not is_tensor(value) else None

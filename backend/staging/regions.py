@@ -12,6 +12,9 @@ from torchkiln.backend.staging.cutter import Cutter
 from torchkiln.backend.staging.operations import is_control
 from torchkiln.backend.staging.stage import Held, Stage
 
+# A counter with steps this short never outgrows a size.
+_LONGEST_STEP = 4096
+
 
 def read_block(cutter: Cutter, block: ir.Block, arguments: Sequence[Held] = ()) -> list[Held]:
     """Gives the operands of the block's last operation."""
@@ -90,24 +93,40 @@ def _repeat(
 ) -> tuple[list[Held], Steps]:
     """What a loop carries, and its body.
 
-    Sizes are first taken to stay as they start. The body is read again if it shows that some do not.
+    Sizes are first taken to stay as they start. The body is read again if it shows that some do not, or
+    that it has to measure data: if its counters are sizes from the start, it may have to do so no more.
     """
-    targets = [next(cutter.registers) for _ in initial]
+    targets, are_sizes = [next(cutter.registers) for _ in initial], list(map(cutter.is_size, initial))
     cutter.add(_move(cutter, initial, targets))
     sizes = _sizes(initial)
     changing: list[Symbol] = []
+    counters: list[int] = []
     while True:
-        carried = _in_registers(initial, targets, sizes)
+        carried, measurements = _in_registers(initial, targets, sizes), cutter.measurements
         with cutter.region(repeats=True) as steps:
+            for number in counters:
+                cutter.measure(carried[number])
             following = advance(carried)
             cutter.add(_move(cutter, following, targets), *_measures(cutter, carried, changing))
         pairs = list(zip(sizes, _sizes(following), strict=True))
         sizes, unknown = _agreed(cutter, pairs, changing)
+        has_measured = cutter.measurements > measurements
+        found = [
+            n
+            for n, is_size in enumerate(are_sizes)
+            if has_measured and is_size and _counts(carried[n], following[n])
+        ]
         # Sizes that share a symbol are equal from the start, and stay so if they all change alike.
-        if len(unknown) == len(changing):
+        if len(unknown) == len(changing) and not found:
             cutter.add(*_measures(cutter, carried, changing))
             return carried, tuple(steps)
-        changing = unknown
+        changing, counters = unknown, counters + found
+
+
+def _counts(before: Held, after: Held) -> bool:
+    return any(
+        each is before and scale == 1 and 0 <= step <= _LONGEST_STEP for each, scale, step in after.origins()
+    )
 
 
 def _agreed(

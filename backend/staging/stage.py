@@ -1,6 +1,6 @@
 """One stretch of straight-line work, and the values that pass from one to another."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -32,7 +32,17 @@ class Held:
     # For a scalar: whether it was read from memory, or else the scalars that it was worked out from.
     is_read: bool = False
     sources: tuple["Held", ...] = ()
-    multiple_of: "Held | None" = None
+    scale_and_offset: tuple[int, int] | None = None  # if it is a linear function of the first of those
+
+    def origins(self) -> Iterator[tuple["Held", int, int]]:
+        """Each scalar that this is a rising linear function of, itself first, with the scale and offset."""
+        held, scale, offset = self, 1, 0
+        while scale > 0:
+            yield held, scale, offset
+            if held.scale_and_offset is None:
+                return
+            factor, term = held.scale_and_offset
+            held, scale, offset = held.sources[0], scale * factor, offset + scale * term
 
 
 @dataclass(eq=False)
