@@ -149,9 +149,8 @@ def throughput(server, name, folder, rounds):
         print(f"{name}, {CLIENTS} clients: {rate:.1f} requests/s by {side}")
     traffic = described(server, name)["traffic"]
     ratio = medians[0] / max(medians[1:])
-    print(
-        f"{name}: {ratio:.2f} times the best peer, at {traffic['requests'] / traffic['calls']:.1f} rows a call"
-    )
+    rows_a_call = traffic["requests"] / traffic["calls"]
+    print(f"{name}: {ratio:.2f} times the best peer, at {rows_a_call:.1f} rows a call")
     return ratio >= 1
 
 

@@ -19,6 +19,8 @@ PAGES = (
     "/runs/{run_id}",
     "/runs/{run_id}/diagnosis",
     "/runs/{run_id}/ir",
+    "/models",
+    "/models/{name}",
     "/history",
     "/compare",
     "/workbench",

@@ -109,7 +109,7 @@ class Batcher:
     async def _call(self, batch: list[_Request]) -> None:
         order = frames.Infer(calls=[[tensor.shape for tensor in request.inputs] for request in batch])
         data = [request.inputs[at].data for at in range(len(batch[0].inputs)) for request in batch]
-        read = functools.partial(_read_answers, self._interface.outputs, len(batch))
+        read = functools.partial(read_answers, self._interface.outputs, len(batch))
         sent = time.perf_counter()
         answers, outcomes = await self._worker.exchange(frames.frame(order, data), read)
         for request, outcome in zip(batch, outcomes, strict=True):
@@ -149,7 +149,7 @@ def _settle(request: _Request, outcome: list[Tensor] | TorchKilnError) -> None:
         request.answer.set_result(outcome)
 
 
-def _read_answers(
+def read_answers(
     specs: Sequence[TensorSpec], count: int, header: bytearray, data: memoryview
 ) -> tuple[frames.Answers, list[_Outcome]]:
     answers = frames.Answers.model_validate_json(header)

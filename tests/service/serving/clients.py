@@ -2,8 +2,12 @@
 
 import io
 import json
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
+import httpx
 import ml_dtypes
+import psutil
 import torch
 import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
@@ -62,3 +66,28 @@ def output_of(response, number=0):
     assert response.status_code == 200, response.text
     output = response.json()["outputs"][number]
     return torch.tensor(output["data"]).reshape(output["shape"])
+
+
+def serve_and_find_worker(server, name, model=None, **options):
+    before = set(server.workers())
+    serve(server, name, model, **options)
+    (worker,) = set(server.workers()) - before
+    return worker
+
+
+def send_together(server, name, worker, requests, then=psutil.Process.resume):
+    """All are waiting before the worker, held still meanwhile, answers the first. Gives the replies."""
+    url, headers = server.client.base_url, dict(server.client.headers)
+    with ExitStack() as stack:
+        worker.suspend()
+        connections = []
+        for tensors in requests:
+            connections.append(stack.enter_context(closing(HTTPConnection(url.host, url.port))))
+            body = json.dumps(json_request(**tensors)).encode()
+            connections[-1].request("POST", f"/v2/models/{name}/infer", body, headers)
+            described(server, name)  # by now the server has read it
+        then(worker)
+        replies = [connection.getresponse() for connection in connections]
+        return [
+            httpx.Response(each.status, headers=each.getheaders(), content=each.read()) for each in replies
+        ]

@@ -1,4 +1,4 @@
-// The shell command that repeats a run from any machine, with no local file.
+// Shell commands: to repeat a run from any machine with no local file, and to serve and call a model.
 import { apiKey } from "./session.js";
 import { exampleRuns, repeatOptions } from "./submit.js";
 import { runResource } from "./urls.js";
@@ -29,4 +29,18 @@ export function repeatCommand(run) {
   const form = `--form-string ${quoted(`options=${options}`)}`;
   if (!run.inputs_filename) return curl("/v1/runs", form);
   return `${curl(runResource(run.id, "/inputs"))} |\n${curl("/v1/runs", "-F 'inputs=@-;filename=inputs'", form)}`;
+}
+
+export const serveCommand = () => curl("/v1/models/NAME", "-X PUT -F model=@model.pt2");
+
+const INLINE_ELEMENTS = 64;
+
+/** With zeros for inputs where they are few, and else with a file to be written. */
+export function inferCommand({ name, inputs }) {
+  const sized = inputs.map((input) => ({ ...input, shape: input.shape.map(Math.abs) }));
+  const size = ({ shape }) => shape.reduce((product, each) => product * each, 1);
+  const path = `/v2/models/${encodeURIComponent(name)}/infer`;
+  if (sized.some((input) => size(input) > INLINE_ELEMENTS)) return curl(path, "--data-binary @request.json");
+  const request = { inputs: sized.map((input) => ({ ...input, data: Array(size(input)).fill(0) })) };
+  return curl(path, `--data-raw ${quoted(plainJson(request))}`);
 }

@@ -6,6 +6,7 @@ import { refresh, start } from "./router.js";
 import { apiKey, signOut } from "./session.js";
 import { compareView } from "./views/compare.js";
 import { historyView } from "./views/history.js";
+import { modelView, modelsView } from "./views/models.js";
 import { newRunView } from "./views/new-run.js";
 import { runView } from "./views/run/run.js";
 import { runsView } from "./views/runs.js";
@@ -16,6 +17,8 @@ const ROUTES = [
   { pattern: /^\/$/, view: runsView, section: "/" },
   { pattern: /^\/new$/, view: newRunView, section: "/new" },
   { pattern: /^\/runs\/(?<id>[^/]+)(?<tab>\/diagnosis|\/ir)?$/, view: runView, section: "/" },
+  { pattern: /^\/models$/, view: modelsView, section: "/models" },
+  { pattern: /^\/models\/(?<name>[^/]+)$/, view: modelView, section: "/models" },
   { pattern: /^\/history$/, view: historyView, section: "/history" },
   { pattern: /^\/compare$/, view: compareView, section: "/history" },
   { pattern: /^\/workbench(?:\/(?<id>[^/]+))?$/, view: workbenchView, section: "/workbench" },

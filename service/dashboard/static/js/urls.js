@@ -10,3 +10,5 @@ export const runPage = (id, part = "") => `/runs/${encodeURIComponent(id)}${part
 export const runResource = (id, part = "") => `/v1${runPage(id, part)}`;
 export const historyPage = (name) => url("/history", { name });
 export const comparePage = (a, b) => url("/compare", { a, b });
+export const modelPage = (name) => `/models/${encodeURIComponent(name)}`;
+export const modelResource = (name) => `/v1${modelPage(name)}`;

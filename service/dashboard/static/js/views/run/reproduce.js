@@ -44,6 +44,9 @@ function downloads(run) {
     run.status === "done" && ["compiled", "eager"].map(outputs),
     run.model.id && download("Model", runResource(run.id, "/model"), run.model_filename),
     run.inputs_filename && download("Inputs", runResource(run.id, "/inputs"), run.inputs_filename),
+    run.status === "done" && download("Artifact", runResource(run.id, "/artifact"), artifactName(run)),
     download("JSON", runResource(run.id), "run.json"),
   ];
 }
+
+const artifactName = (run) => `${run.name.replace(/\.\w+$/, "")}.kiln`;

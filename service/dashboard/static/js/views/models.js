@@ -1,0 +1,168 @@
+// The served models, each with its latency and its live checks against eager. It keeps itself up to date.
+import { json, request } from "../api.js";
+import { banner, card, empty, facts, pageHeading, stats } from "../components/blocks.js";
+import { attempt, confirm } from "../components/dialog.js";
+import { badge, verdictBadge } from "../components/outcome.js";
+import { problem } from "../components/problem.js";
+import { timestamp } from "../components/run-columns.js";
+import { snippet } from "../components/snippet.js";
+import { table } from "../components/table.js";
+import { inferCommand, serveCommand } from "../curl.js";
+import { fill, h } from "../dom.js";
+import * as format from "../format.js";
+import { keepingPlace, later, navigate, refresh } from "../router.js";
+import { modelPage, modelResource, runPage } from "../urls.js";
+
+const REFRESH_MS = 2000;
+
+const STATES = {
+  ready: { label: "Ready", tone: "pass", symbol: "pass" },
+  loading: { label: "Loading", tone: "neutral", symbol: "running" },
+  asleep: { label: "Asleep", tone: "neutral", symbol: "waiting" },
+  unloaded: { label: "Unloaded", tone: "neutral", symbol: "cancelled" },
+  failed: { label: "Cannot load", tone: "fail", symbol: "warning" },
+};
+
+export async function modelsView({ signal }) {
+  const content = await live("/v1/models", signal, ({ models }) => (models.length ? list(models) : none()));
+  const heading = pageHeading("Models", "Served over the Open Inference Protocol. Figures are since the server started.");
+  return { title: "Models", content: [heading, content] };
+}
+
+export async function modelView({ name, signal }) {
+  const plain = decodeURIComponent(name);
+  return { title: plain, content: await live(modelResource(plain), signal, details) };
+}
+
+/** What `draw` makes of a resource, drawn again whenever that changes. */
+async function live(resource, signal, draw) {
+  const place = h("div.page");
+  let shown;
+
+  function show(found) {
+    if (JSON.stringify(found) === shown) return;
+    shown = JSON.stringify(found);
+    keepingPlace(() => fill(place, draw(found)));
+  }
+
+  async function reload() {
+    try {
+      show(await json(resource, { signal }));
+    } catch (error) {
+      shown = null;
+      fill(place, problem("The figures could not be read", error));
+    }
+    later(reload, REFRESH_MS, signal);
+  }
+
+  show(await json(resource, { signal }));
+  later(reload, REFRESH_MS, signal);
+  return place;
+}
+
+const none = () => [
+  empty("No models are served", "A model is served once it has passed parity. Triton's clients can then call it."),
+  card({ title: "Serve one", level: "h2" }, snippet("the command that serves a model", serveCommand())),
+];
+
+const checked = ({ passed, failed, inconclusive }) => passed + failed + inconclusive;
+const latency = (model, figure) => format.milliseconds(model.traffic.latency_ms?.[figure]);
+
+function checksBadge({ checks }) {
+  if (!checks.rate) return h("span.muted", "Off");
+  if (!checked(checks)) return h("span.muted", "None yet");
+  const verdict = checks.failed ? "fail" : checks.passed ? "pass" : "inconclusive";
+  const share = `${format.count(checks.failed || checks.passed || checks.inconclusive)} of ${format.count(checked(checks))}`;
+  return [verdictBadge(verdict), " ", h("span.muted.small", share)];
+}
+
+function list(models) {
+  const columns = [
+    { title: "Model", kind: "wraps", cell: ({ name }) => h("a.name", { href: modelPage(name) }, name) },
+    { title: "State", kind: "nowrap", cell: ({ state }) => badge(STATES[state]) },
+    { title: "Live checks", kind: "nowrap", cell: checksBadge },
+    { title: "Median", kind: "number", cell: (model) => latency(model, "median") },
+    { title: "p99", kind: "number optional", cell: (model) => latency(model, "p99") },
+    { title: "Requests", kind: "number optional", cell: ({ traffic }) => format.count(traffic.requests) },
+    { title: "Errors", kind: "number optional", cell: ({ traffic }) => format.count(traffic.errors) },
+    { title: "Memory", kind: "number optional", cell: memory },
+    { title: "Version", kind: "number optional", cell: ({ version }) => version },
+  ];
+  return h("div.card.flush", table("Served models", columns, models));
+}
+
+const memory = ({ memory_mb: size }) => (size ? `${format.count(Math.round(size))} MB` : format.MISSING);
+
+function details(model) {
+  const { traffic, batching } = model;
+  const subtitle = [`Version ${model.version} · ${format.plural(model.threads, "thread")} · `, timestamp(model.created_at)];
+  return [
+    pageHeading([model.name, " ", badge(STATES[model.state])], subtitle, actions(model)),
+    model.error && problem("The model cannot be loaded", model),
+    finding(model.checks),
+    stats(
+      ["Median latency", latency(model, "median"), `p95 ${latency(model, "p95")} · p99 ${latency(model, "p99")}`],
+      ["Requests", format.count(traffic.requests), format.plural(traffic.errors, "error")],
+      ["Calls", format.count(traffic.calls), batching.enabled ? `of up to ${batching.max_batch_size} rows` : "not batched"],
+      ["Memory", memory(model), format.plural(traffic.restarts, "restart")],
+    ),
+    h("div.columns.wide", checksCard(model), tensorsCard(model)),
+    card(
+      { title: "Call it", caption: "Or point tritonclient at this server.", level: "h2" },
+      snippet("the command that calls this model", inferCommand(model)),
+    ),
+  ];
+}
+
+function finding({ last_finding: last }) {
+  if (!last) return null;
+  const [tone, title] =
+    last.verdict === "fail" ? ["fail", "A live answer differed from eager"] : ["unsure", "A live answer could not be judged"];
+  return banner({ tone, symbol: tone, title }, h("p.lines", last.reason), h("p.muted.small", timestamp(last.at)));
+}
+
+function checksCard({ checks }) {
+  const title = { title: "Live checks", level: "h2" };
+  if (!checks.rate)
+    return card({ ...title, caption: "Off. Serve it with the option check_rate to compare a share of its answers with eager's." });
+  return card(
+    { ...title, caption: `${format.percent(checks.rate)} of answers are compared with eager's, after they are sent.` },
+    facts(
+      ["Passed", format.count(checks.passed)],
+      ["Failed", format.count(checks.failed)],
+      ["Inconclusive", format.count(checks.inconclusive)],
+      ["Skipped", format.count(checks.skipped)],
+      ["Largest error", format.number(checks.max_abs_error)],
+    ),
+  );
+}
+
+function tensorsCard({ inputs, outputs, batching }) {
+  const rows = [...inputs.map((each) => ({ ...each, role: "Input" })), ...outputs.map((each) => ({ ...each, role: "Output" }))];
+  const columns = [
+    { title: "Tensor", cell: ({ role }) => role },
+    { title: "Name", kind: "mono wraps", cell: ({ name }) => name },
+    { title: "Datatype", kind: "mono", cell: ({ datatype }) => datatype },
+    { title: "Shape", kind: "mono nowrap", cell: ({ shape }) => format.shape(shape) },
+  ];
+  const caption = batching.enabled ? "Requests that arrive together share a call." : `Not batched. ${batching.reason}`;
+  return card({ title: "Inputs and outputs", caption, level: "h2" }, table("Inputs and outputs", columns, rows));
+}
+
+function actions({ name, state, run_id: run }) {
+  const verb = state === "unloaded" || state === "failed" ? "load" : "unload";
+  const change = attempt(`The model could not be ${verb}ed`, async () => {
+    await request(`/v2/repository/models/${encodeURIComponent(name)}/${verb}`, { method: "POST" });
+    refresh();
+  });
+  const remove = attempt("The model could not be deleted", async () => {
+    if (!(await confirm("Stop serving this model?", `Requests to ${name} will be refused. Its runs stay.`, "Delete"))) return;
+    await request(modelResource(name), { method: "DELETE" });
+    navigate("/models");
+  });
+  return [
+    h("a.button", { href: runPage(run) }, "Parity report"),
+    h("button", { onclick: change }, format.sentence(verb)),
+    h("button.danger", { onclick: remove }, "Delete"),
+  ];
+}
