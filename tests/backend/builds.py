@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import torch
 
-from torchkiln._compiled import as_array
+from torchkiln._build import Build
+from torchkiln._compiled import CompiledModel, as_array
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.compiler import build
 from torchkiln.backend.options import Options
@@ -49,13 +50,18 @@ def runnable_target(name):
 
 class Lowered:
     def __init__(self, module, inputs, dynamic_shapes=None):
-        program = capture(adopt(module.eval()), tuple(inputs), {}, dynamic_shapes)
-        self.text = lower(program).mlir
+        self._program = program = capture(adopt(module.eval()), tuple(inputs), {}, dynamic_shapes)
+        self._lowered = lower(program)
+        self.text = self._lowered.mlir
         self.weights = [as_array(weight.read()) for weight in program.weights]
 
     def build(self, pipeline="tuned", target=None, disabled=()):
         options = Options(pipeline, disabled=frozenset(disabled))
         return build(mlir.parse(self.text), options, runnable_target(target), steps.unobserved)
+
+    def model(self, executable, threads):
+        """Called as a user would, so results come back whole even where they share memory."""
+        return CompiledModel(Build(self._program, self._lowered, executable, (), ()), threads)
 
     def run(self, executable, inputs, threads=2):
         return executable.bind(self.weights, threads)(*(x.numpy() for x in inputs))

@@ -11,7 +11,6 @@ from torch.export import Dim
 from tests.backend.builds import Function, Lowered
 from tests.backend.graph_steps import DTYPES, SIZES, STEPS
 from tests.backend.graph_values import Unsuitable, Value, allowed_error, evaluate
-from torchkiln._compiled import as_array
 
 LENGTH = 8
 LARGEST = 20_000
@@ -149,18 +148,15 @@ def check_graphs(seeds, target=None):
     lowered = Lowered(Function(forward, *weights), [value.cases[0] for value in inputs], (dynamic,))
     executable = lowered.build(target=target)
     for case, threads in enumerate((1, 2)):
-        arrays = executable.bind(lowered.weights, threads)(*(as_array(x.cases[case]) for x in inputs))
-        results = [(graph, number, value) for graph in graphs for number, value in enumerate(graph.results)]
-        for (graph, number, value), array in zip(results, arrays, strict=True):
-            _compare(
-                array, value.cases[case], value.is_exact, f"seed {graph.seed}, result {number} of\n{graph}"
-            )
+        results = lowered.model(executable, threads)(*(x.cases[case] for x in inputs))
+        for graph, tensors in zip(graphs, results, strict=True):
+            for number, (got, value) in enumerate(zip(tensors, graph.results, strict=True)):
+                where = f"seed {graph.seed}, result {number} of\n{graph}"
+                _compare(got, value.cases[case], value.is_exact, where)
 
 
-def _compare(array, expected, is_exact, where):
-    got = torch.from_numpy(array)
-    assert (got.shape, got.itemsize) == (expected.shape, expected.itemsize), where
-    got = got.view(expected.dtype)
+def _compare(got, expected, is_exact, where):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), where
     agrees = (
         got == expected if is_exact else (got.double() - expected.double()).abs() <= allowed_error(expected)
     )
