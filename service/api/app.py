@@ -7,6 +7,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from torchkiln.service.api import (
+    checks,
     diagnosis,
     downloads,
     lowerings,
@@ -76,6 +77,7 @@ def create_app(service: Service) -> FastAPI:
         downloads.router,
         diagnosis.router,
         lowerings.router,
+        checks.router,
         models.router,
         open_inference.router,
     ):
