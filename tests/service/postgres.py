@@ -1,6 +1,7 @@
 """A real PostgreSQL on a Unix socket of its own."""
 
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,14 @@ def _answers(url):
     except psycopg.OperationalError:
         return False
     return True
+
+
+def new_database(url):
+    """The URL of an empty one, on the same server."""
+    name = f"test_{secrets.token_hex(4)}"
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return url.replace("/postgres?", f"/{name}?")
 
 
 @contextmanager

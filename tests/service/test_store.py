@@ -13,7 +13,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.service.schemas import Progress, RunFilter
 from torchkiln.service.store import tables
 from torchkiln.service.store.database import open_database
-from torchkiln.service.store.files import FileStore, StagedFile
+from torchkiln.service.store.files import FileStore
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Failure, Job, JobRequest, Summary
 from torchkiln.service.store.store import Store
@@ -39,16 +39,6 @@ def reopen(engine, tmp_path):
 @pytest.fixture
 def store(reopen):
     return reopen()
-
-
-@pytest.fixture
-def stage(tmp_path_factory):
-    def staged(content):
-        path = tmp_path_factory.mktemp("staged") / "file"
-        path.write_bytes(content)
-        return StagedFile.of(path)
-
-    return staged
 
 
 def on_disk(tmp_path):
