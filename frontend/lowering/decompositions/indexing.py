@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln.frontend.lowering.decompositions.precision import in_float32
 from torchkiln.frontend.lowering.scalars import highest, lowest
 
 aten = torch.ops.aten
@@ -29,6 +30,9 @@ def _masked_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumul
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     if x.numel() == 0:
+        return x
+    if source.numel() == 0:
+        aten._assert_async.msg(~mask.any(), "the mask selects elements, but the source has none")
         return x
     taken = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten().index_select(0, taken).reshape(x.shape), x)
@@ -78,27 +82,36 @@ def _one_hot(x: Tensor, classes: int) -> Tensor:
     return (valid.unsqueeze(-1) == torch.arange(classes)).long()
 
 
-def _top(x: Tensor, count: Any, axis: int, largest: bool, _: bool) -> list[Tensor]:
-    ordered = x.sort(dim=axis, descending=largest, stable=True)
-    return [part.narrow(axis, 0, count) if x.dim() else part for part in ordered]
+def _overall(median: Callable[..., Any]) -> Callable[[Tensor], Tensor]:
+    def decomposition(x: Tensor) -> Tensor:
+        if isinstance(x.numel(), int) and x.numel() == 0:
+            return x.new_full((), math.nan if x.is_floating_point() else lowest(x.dtype) * (x.itemsize >= 4))
+        return median(x.flatten(), 0)[0]  # type: ignore[no-any-return]
+
+    return decomposition
 
 
-def _ranked(x: Tensor, axis: int, rank: Tensor, keep: bool) -> list[Tensor]:
-    """The value at `rank` of each sorted row, and where it came from."""
-    ordered = x.sort(dim=axis, stable=True)
-    picked = [part.gather(axis, rank) for part in ordered]
-    return picked if keep else [part.squeeze(axis) for part in picked]
+@in_float32
+def _renormalise_rows(table: Tensor, ids: Tensor, limit: float, power: float) -> Tensor:
+    """`Embedding(max_norm=...)`: the rows in use shrink to the limit."""
+    rows = table[ids.flatten()]
+    norms = torch.linalg.vector_norm(rows, power, 1, True)
+    return table.index_put(
+        (ids.flatten(),), torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    )
 
 
-def _kth_value(x: Tensor, k: int, axis: int, keep: bool) -> list[Tensor]:
-    return _ranked(x, axis, torch.full_like(x.sum(axis, True), k - 1, dtype=torch.int64), keep)
+def _index_fill(x: Tensor, axis: int, positions: Tensor, value: Any) -> Any:
+    rows = x if x.dim() else x[None]
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return aten.index_put(rows, [None] * (axis % rows.dim()) + [positions.flatten()], value).reshape(x.shape)
 
 
-def _median(x: Tensor, axis: int, keep: bool) -> list[Tensor]:
-    """The lower middle value, or the first NaN."""
-    numbers = (~x.isnan()).sum(axis, True)
-    length = x.shape[axis] if x.dim() else 1
-    return _ranked(x, axis, torch.where(numbers < length, numbers, (length - 1) // 2), keep)
+def _unpool(x: Tensor, positions: Tensor, sizes: list[Any], *_: Any) -> Any:
+    """PyTorch's decomposition would let an index out of range write to the next channel."""
+    first = x.dim() - len(sizes)
+    planes = x.new_zeros(*x.shape[:first], math.prod(sizes))
+    return planes.scatter(-1, positions.flatten(first), x.flatten(first)).unflatten(-1, sizes)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
@@ -113,8 +126,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.take.default: lambda x, positions: aten.index(x.flatten(), [positions]),
     aten.put: _put,
     aten.one_hot: _one_hot,
-    aten.topk: _top,
-    aten.kthvalue.default: _kth_value,
-    aten.median.dim: _median,
-    aten.median.default: lambda x: _median(x.flatten(), 0, False)[0],
+    aten.median.default: _overall(aten.median.dim),
+    aten.nanmedian.default: _overall(aten.nanmedian.dim),
+    aten.embedding_renorm: _renormalise_rows,
+    aten.index_fill: _index_fill,
+    **dict.fromkeys((aten.max_unpool2d, aten.max_unpool3d), _unpool),
 }

@@ -83,10 +83,18 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, epsilon: float
 def _group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    normal, mean, scale = _standardise(grouped, list(range(2, grouped.dim())), epsilon)
-    result = _affine(normal.reshape(x.shape), _by_channel(x, weight), _by_channel(x, bias))
-    return result, mean.flatten(1), scale.flatten(1)
+    """Each channel's statistics come first, so that no pass over `x` has to know where a group ends."""
+    x, flat = (x.unsqueeze(-1), True) if x.dim() == 2 else (x, False)
+    places, sizes = list(range(2, x.dim())), (groups, x.shape[1] // groups)
+    centre = x.mean(places, True)
+    spread = (x - centre).square().mean(places, True)
+    centres, spreads = centre.unflatten(1, sizes), spread.unflatten(1, sizes)
+    mean = centres.mean(2, True)
+    scale = ((spreads + (centres - mean).square()).mean(2, True) + epsilon).rsqrt()
+    gain = _affine(scale.expand(centres.shape).flatten(1, 2), _by_channel(x, weight), None)
+    shift = _affine(-mean.expand(centres.shape).flatten(1, 2), gain, _by_channel(x, bias))
+    result = x * gain + shift
+    return result.squeeze(-1) if flat else result, mean.flatten(1), scale.flatten(1)
 
 
 @in_float32
@@ -141,12 +149,16 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
     return powers * powers.sum(axis, True).reciprocal()
 
 
-@in_float32
-def safe_softmax(x: Tensor, axis: int) -> Tensor:
-    """A row of nothing but -inf gives zeros. The two bounds change no other row."""
+def softmax_parts(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Two factors. A row of nothing but -inf gives zeros; the two bounds change no other row."""
     limits = torch.finfo(x.dtype)
     powers = (x - x.amax(axis, True).clamp(min=limits.min)).exp()
-    return powers * powers.sum(axis, True).clamp(min=limits.tiny).reciprocal()
+    return powers, powers.sum(axis, True).clamp(min=limits.tiny).reciprocal()
+
+
+@in_float32
+def _safe_softmax(x: Tensor, axis: int) -> Tensor:
+    return torch.mul(*softmax_parts(x, axis))
 
 
 @in_float32
@@ -187,5 +199,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.instance_norm: _instance_norm,
     **dict.fromkeys((aten.softmax.int, aten._softmax), _along_axis(_softmax)),
     **dict.fromkeys((aten.log_softmax.int, aten._log_softmax), _along_axis(_log_softmax)),
-    aten._safe_softmax: _along_axis(safe_softmax),
+    aten._safe_softmax: _along_axis(_safe_softmax),
 }

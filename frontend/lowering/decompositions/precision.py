@@ -26,3 +26,16 @@ def in_float32(decomposition: Callable[..., Any]) -> Callable[..., Any]:
         return map_leaves(lambda leaf: leaf.to(dtype) if isinstance(leaf, torch.Tensor) else leaf, results)
 
     return wrapped
+
+
+def in_float64(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """For a chain of factorisations and solves, in which each rounding would be magnified."""
+
+    def convert(tree: Any, dtype: torch.dtype) -> Any:
+        return map_leaves(lambda x: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x, tree)
+
+    @functools.wraps(decomposition)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return convert(decomposition(*convert(args, torch.float64), **kwargs), args[0].dtype)
+
+    return wrapped

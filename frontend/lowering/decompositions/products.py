@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkiln.frontend.lowering.decompositions.normalisation import safe_softmax
+from torchkiln.frontend.lowering.decompositions.normalisation import softmax_parts
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 
 aten = torch.ops.aten
+
+_CAUSAL_ROWS = 192
+_MOST_CAUSAL_BLOCKS = 8
 
 
 @in_float32
@@ -42,7 +45,16 @@ def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def _distances(first: Tensor, second: Tensor, power: float, _: int | None) -> Any:
-    return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), power, -1)
+    return _lengths(first.unsqueeze(-2) - second.unsqueeze(-3), power)
+
+
+def _distances_within(x: Tensor, power: float) -> Any:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return _lengths(x[first] - x[second], power)
+
+
+def _lengths(differences: Tensor, power: float) -> Any:
+    return differences.sum(-1) if 0 in differences.shape else torch.linalg.vector_norm(differences, power, -1)
 
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
@@ -67,16 +79,41 @@ def _attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
-    scores = (query @ key.transpose(-1, -2)) * (
-        1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
-    )
-    if causal:
-        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    factor = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
+    length = query.shape[-2]
+    if not (causal and mask is None and isinstance(length, int) and length >= 2 * _CAUSAL_ROWS):
+        return _attend(query, key, value, mask, dropout, factor, 0 if causal else None)
+    # Each block of queries leaves out the keys that none of them may see.
+    rows = max(_CAUSAL_ROWS, length // _MOST_CAUSAL_BLOCKS)
+    blocks = []
+    for first in range(0, length, rows):
+        seen = [part[..., : first + rows, :] for part in (key, value)]
+        blocks.append(
+            _attend(query[..., first : first + rows, :], seen[0], seen[1], None, dropout, factor, first)
+        )
+    return torch.cat(blocks, -2)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: Any,
+    first: int | None,
+) -> Tensor:
+    """For causal attention, `first` is the position of the first query."""
+    scores = (query @ key.transpose(-1, -2)) * scale
+    if first is not None:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(first + 1)
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = torch.where(mask, scores.new_zeros(()), -math.inf)
         scores = scores + mask
-    return torch.dropout(safe_softmax(scores, -1), dropout, train=True) @ value
+    # The result is smaller than the scores, so it is the one to be scaled.
+    powers, inverse = softmax_parts(scores, -1)
+    return (torch.dropout(powers, dropout, train=True) @ value) * inverse
 
 
 def _flash_attention(
@@ -90,6 +127,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default, aten.addmv.default), _add_product),
     aten.addbmm.default: _add_batch_of_products,
     aten.bilinear: _bilinear,
+    aten._pdist_forward: _distances_within,
     aten._cdist_forward: _distances,
     aten.scaled_dot_product_attention: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu: _flash_attention,

@@ -30,6 +30,10 @@ def _normal(shape: list[Any], mean: float, std: float, dtype: torch.dtype, **_: 
     return torch.randn(shape, dtype=dtype) * std + mean
 
 
+def _permutation(count: Any, dtype: torch.dtype | None, **_: Any) -> Tensor:
+    return torch.rand(count, dtype=torch.float64).argsort().to(dtype or torch.int64)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.dropout: _dropout,
     aten.native_dropout: _native_dropout,
@@ -37,4 +41,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.uniform: lambda x, low, high, generator: torch.rand_like(x) * (high - low) + low,
     aten.normal_functional: lambda x, mean, std, generator: _normal(x.shape, mean, std, x.dtype),
     prims.normal: _normal,
+    aten.randperm.default: _permutation,
 }

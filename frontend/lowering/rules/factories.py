@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Tensor
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
+from torchkiln.frontend.lowering.scalars import Scalar, where, widened
 from torchkiln.frontend.lowering.steps import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -38,6 +39,22 @@ def _identity(b: Builder, out: Value, *_: Any) -> Tensor:
 # Any contents are right for an uninitialised tensor, and zeros keep runs repeatable.
 _UNINITIALISED = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
 
+
+def _evenly_spaced(b: Builder, out: Value, start: Any, end: Any, count: Any) -> Tensor:
+    """As in eager, the ends take the result's type first, and each half counts from its own end."""
+    real = widened(out.dtype) if out.dtype.is_floating_point else torch.float64
+
+    def element(index: Index) -> Scalar:
+        first, last = (b.broadcast(number, [], out.dtype).to(real) for number in (start, end))
+        place, gaps = b.scalar(index[0]), b.scalar(count - 1)
+        step = (last - first) / gaps.to(real)
+        rising = step.apply("math.fma", place.to(real), first)
+        falling = step.apply("math.fma", (place - gaps).to(real), last)
+        return where(gaps.eq(0), first, where(place * 2 < gaps, rising, falling))
+
+    return b.tabulate(out.shape, out.dtype, element)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, *_UNINITIALISED), _filled(0)),
     **dict.fromkeys((aten.empty_permuted, prims.empty_strided), _filled(0)),
@@ -49,4 +66,5 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.arange.start_step: lambda b, out, start, end, step: _range(b, out, start, step),
     prims.iota: lambda b, out, length, start, step, **_: _range(b, out, start, step),
     aten.eye: _identity,
+    aten.linspace: _evenly_spaced,
 }

@@ -16,21 +16,26 @@ from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
 aten = torch.ops.aten
 
 
+def checked_position(given: Scalar, size: Scalar, name: str = "index", *, from_end: bool = False) -> Scalar:
+    """0 if the check fails."""
+    given = given.to(torch.int64)
+    position = where(given < 0, given + size, given) if from_end else given
+    valid = (position >= 0) & (position < size)
+    check(valid, name + " {0} is out of range for size {1}", given, size)
+    return where(valid, position, 0)
+
+
 def checked(b: Builder, positions: Tensor, size: Size, *, from_end: bool = False) -> Tensor:
     """Positions that are safe to use on an axis of `size`. Negative ones are errors unless `from_end`."""
     if positions.dtype in (torch.bool, torch.uint8):
         raise Unsupported("the number of elements that a mask selects depends on the data")
-    if size == 0 and not positions.empty:
+    if size == 0 and positions.static and not positions.empty:
         raise Unsupported("it indexes an axis with no elements")
-    if not isinstance(size, int):
+    if size == 0 or not isinstance(size, int):
         require(b, smaller(math.prod(positions.shape), 1) - 1, size, "index {0} is out of range for size {1}")
 
     def element(index: Index) -> Scalar:
-        given, limit = b.load(positions, index).to(torch.int64), b.scalar(size)
-        position = where(given < 0, given + limit, given) if from_end else given
-        valid = (position >= 0) & (position < limit)
-        check(valid, "index {0} is out of range for size {1}", given, limit)
-        return where(valid, position, 0)
+        return checked_position(b.load(positions, index), b.scalar(size), from_end=from_end)
 
     return b.tabulate(positions.shape, torch.int64, element)
 

@@ -82,14 +82,14 @@ def _with_alpha(combine: Callable[[Scalar, Scalar], Scalar]) -> Rule:
     return rule
 
 
-def _safe_divisor(divisor: Scalar) -> Scalar:
+def _safe_divisor(dividend: Scalar, divisor: Scalar) -> Scalar:
     """The processor traps on zero, and on the lowest integer over -1."""
-    check(divisor.ne(0), "integer division by zero")
+    check(divisor.ne(0), "integer division by zero: {0} is divided by {1}", dividend, divisor)
     return where(divisor.eq(0) | divisor.eq(-1) if divisor.dtype.is_signed else divisor.eq(0), 1, divisor)
 
 
 def _fmod(x: Scalar, y: Scalar) -> Scalar:
-    return x % (y if x.is_float else _safe_divisor(y))
+    return x % (y if x.is_float else _safe_divisor(x, y))
 
 
 def _rounds_up(rest: Scalar, y: Scalar) -> Scalar:
@@ -105,7 +105,7 @@ def _remainder(x: Scalar, y: Scalar) -> Scalar:
 def _truncating_divide(x: Scalar, y: Scalar) -> Scalar:
     if x.is_float:
         return (x / y).apply("math.trunc")
-    quotient = x / _safe_divisor(y)
+    quotient = x / _safe_divisor(x, y)
     return where(y.eq(-1), -x, quotient) if x.dtype.is_signed else quotient
 
 
@@ -255,6 +255,7 @@ RULES: dict[Any, Rule] = {
     prims.div: elementwise(lambda x, y: x / y if x.is_float else _truncating_divide(x, y)),
     aten.floor_divide: elementwise(_floor_divide),
     aten.copysign: elementwise(Scalar.with_sign_of),
+    aten.angle: elementwise(lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi)),
     aten.relu: elementwise(lambda x: x.maximum(0)),
     aten.sigmoid: elementwise(lambda x: 1 / ((-x).apply("math.exp") + 1)),
     aten.isnan: predicate(Scalar.is_nan),

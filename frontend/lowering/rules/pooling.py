@@ -11,10 +11,12 @@ import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
 from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
-from torchkiln.frontend.lowering.sizes import floor_divide, smaller
-from torchkiln.frontend.lowering.steps import Size, Value
+from torchkiln.frontend.lowering.sizes import floor_divide, larger, smaller
+from torchkiln.frontend.lowering.steps import Size, Value, plain
 
 aten = torch.ops.aten
+
+_SMALL_WINDOW = 32
 
 
 def per_axis(numbers: Any, count: int) -> list[Any]:
@@ -36,10 +38,22 @@ class _Window:
         """In the padded input."""
         return position * self.stride + tap * self.dilation
 
+    def taps(self, length: Size) -> Size:
+        """How many can touch the input. A small window keeps a fixed count, which schedules better."""
+        if not isinstance(length, int) and self._is_small:
+            return self.size
+        return smaller(self.size, floor_divide(length + self.padding + self.dilation - 1, self.dilation))
+
     def overhang(self, length: Size, positions: Size) -> Size:
         """Padding after the input that is enough for the last window, which in ceiling mode may stick out."""
-        needed = self.place(positions - 1, self.size - 1) + 1 - length - self.padding
-        return max(needed, 0) if isinstance(needed, int) else self.padding + self.stride - 1
+        needed = plain(self.place(positions - 1, self.taps(length) - 1) + 1 - length - self.padding)
+        if not isinstance(needed, int) and self._is_small:
+            return self.padding + self.stride - 1
+        return larger(needed, 0)
+
+    @property
+    def _is_small(self) -> bool:
+        return not isinstance(self.size, int) or self.size <= _SMALL_WINDOW
 
 
 def _windows(count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[_Window]:
@@ -94,7 +108,8 @@ def _max_pool(count: int, indices: bool = False) -> Callable[..., Any]:
         b: Builder, out: Value, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, _: bool
     ) -> Any:
         windows = _windows(count, size, stride, padding, dilation)
-        read, extents = _padded(b, out, x, windows, lowest(x.dtype)), [window.size for window in windows]
+        read = _padded(b, out, x, windows, lowest(x.dtype))
+        extents = list(map(_Window.taps, windows, x.shape[-count:]))
         best = b.reduce(out.shape, widened(x.dtype), extents, read, Scalar.maximum, lowest(x.dtype))
 
         def tap(index: Index, taps: Index) -> tuple[Scalar, list[Scalar], Scalar]:
@@ -125,10 +140,10 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
         divisor: Size | None = None,
     ) -> Tensor:
         windows = _windows(count, size, stride, padding)
-        extents = [window.size for window in windows]
+        extents = list(map(_Window.taps, windows, x.shape[-count:]))
         total = b.reduce(out.shape, widened(x.dtype), extents, _padded(b, out, x, windows, 0))
         if not divisor and not ceiling and (count_padding or not any(window.padding for window in windows)):
-            divisor = math.prod(extents)
+            divisor = math.prod(window.size for window in windows)
 
         def covered(window: _Window, position: Any, length: Size) -> Scalar:
             start, margin = (

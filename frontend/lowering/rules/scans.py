@@ -54,7 +54,7 @@ def _running(combine: Callable[[Scalar, Scalar], Scalar], start: float) -> Calla
     return rule
 
 
-def _log_add_exp(x: Scalar, y: Scalar) -> Scalar:
+def log_add_exp(x: Scalar, y: Scalar) -> Scalar:
     large, small = x.maximum(y), x.minimum(y)
     return large + where(large.eq(small), 0, small - large).apply("math.exp").apply("math.log1p")
 
@@ -72,7 +72,7 @@ def _running_extreme(largest: bool) -> Callable[..., list[Tensor]]:
     return rule
 
 
-def _sort(
+def sort(
     b: Builder, out: Value, x: Tensor, dim: int, descending: bool, stable: bool | None = None
 ) -> list[Tensor]:
     """A stable bottom-up merge sort of positions, to and fro between the halves of a scratch tensor."""
@@ -120,8 +120,8 @@ def _sort(
 RULES: dict[Any, Callable[..., Any]] = {
     aten.cumsum.default: _running(operator.add, 0),
     aten.cumprod.default: _running(operator.mul, 1),
-    aten.logcumsumexp.default: _running(_log_add_exp, lowest(torch.float64)),
+    aten.logcumsumexp.default: _running(log_add_exp, lowest(torch.float64)),
     aten.cummax.default: _running_extreme(largest=True),
     aten.cummin.default: _running_extreme(largest=False),
-    **dict.fromkeys((aten.sort.default, aten.sort.stable), _sort),
+    **dict.fromkeys((aten.sort.default, aten.sort.stable), sort),
 }

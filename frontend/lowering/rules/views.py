@@ -1,6 +1,7 @@
 """Operations that move elements without computing."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -161,6 +162,24 @@ def _unfold(b: Builder, out: Value, x: Tensor, axis: int, _: int, step: int) -> 
     return b.tabulate(out.shape, x.dtype, lambda i: b.load(x, replaced(i[:-1], axis, i[axis] * step + i[-1])))
 
 
+def _strided(b: Builder, out: Value, memory: Tensor, _: Any, strides: list[Size], start: Size) -> Tensor:
+    """`frontend/strides.py` has made `memory` flat."""
+    if out.empty:
+        return b.empty(out.shape, out.dtype)
+    last = start + sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
+    if any(isinstance(margin, int) and margin < 0 for margin in (start, memory.shape[0] - 1 - last)):
+        raise Unsupported("it reads memory outside its tensor")
+    require(b, -1, start, "a strided view starts at index {1}")
+    require(b, last, memory.shape[0], "a strided view reaches index {0} of size {1}")
+    return b.tabulate(
+        out.shape, out.dtype, lambda index: b.load(memory, [start + sum(map(operator.mul, index, strides))])
+    )
+
+
+def _unknown_memory(b: Builder, out: Value, *_: Any) -> Tensor:
+    raise Unsupported("how its operand lies in memory is not known")
+
+
 def _amounts(x: Tensor, pairs: Sequence[Size]) -> tuple[list[Size], list[Size]]:
     """PyTorch lists padding in pairs, from the last axis back."""
     rest = [0] * (x.rank - len(pairs) // 2)
@@ -238,6 +257,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d), _replicate),
     aten.copy.default: lambda b, out, _, source, *__: _expand(b, out, source),
     prims.broadcast_in_dim: _broadcast_in_dim,
+    **dict.fromkeys((aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter), _unknown_memory),
+    prims.as_strided: _strided,
     aten.slice_scatter: _slice_scatter,
     aten.repeat: _repeat,
     aten.constant_pad_nd: _constant_pad,

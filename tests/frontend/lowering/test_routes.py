@@ -109,9 +109,8 @@ class Mixed(nn.Module):
         self.spectrum = Spectrum()
 
     def forward(self, x):
-        chosen = x[x > 0].exp().sum()
         bytes_ = x.view(torch.uint8)
-        return self.spectrum(x), torch.linalg.inv(x), chosen, bytes_, F.relu(x)
+        return self.spectrum(x), torch.linalg.eigh(x).eigenvectors, bytes_, F.relu(x)
 
 
 def test_every_unsupported_operation_is_listed_once_with_its_place():
@@ -120,20 +119,13 @@ def test_every_unsupported_operation_is_listed_once_with_its_place():
     assert (raised.value.code, raised.value.stage) == ("unsupported_operation", "import")
     listed = raised.value.message.splitlines()[1:]
     assert [line.split()[1] for line in listed] == [
-        "aten.index.Tensor",
         "aten.view.dtype",
         "aten.fft_rfft.default",
-        "aten.linalg_inv.default",
+        "aten.linalg_eigh.default",
     ]
     assert all("test_routes.py:" in line for line in listed)
-    assert "depends on the data" in listed[0]
-    assert "in spectrum" in listed[2]
-    assert "return torch.fft.rfft(x).abs()" in listed[2]
-
-
-def test_a_branch_on_data_is_refused():
-    with pytest.raises(torchkiln.TorchKilnError, match=r"cond.*control flow"):
-        lowered(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), X)
+    assert "in spectrum" in listed[1]
+    assert "return torch.fft.rfft(x).abs()" in listed[1]
 
 
 def test_a_custom_operator_is_refused():

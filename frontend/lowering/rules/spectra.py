@@ -1,0 +1,190 @@
+"""Singular values, symmetric eigenvalues, the pseudo-inverse and the matrix exponential, in float64.
+
+Singular vectors and eigenvectors are refused: their signs are arbitrary, and would not be eager's.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
+from torchkiln.frontend.lowering.routine import Array, Routine, Variable
+from torchkiln.frontend.lowering.rules.factorisations import count_of, stacked
+from torchkiln.frontend.lowering.rules.scans import sort
+from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.special.elementary import sqrt
+from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+
+aten = torch.ops.aten
+
+_MOST_SWEEPS = 60
+_NEGLIGIBLE = 1e-15
+_TAYLOR_TERMS = 18
+
+
+@contextmanager
+def _sweeps(r: Routine, size: Size) -> Iterator[tuple[Scalar, Scalar, Variable]]:
+    """Jacobi's method: every pair p < q, again and again until no turn sets the flag."""
+    changed, sweeps = r.variable(True, torch.bool), r.variable(0)
+    with r.repeat(lambda: changed & (sweeps < _MOST_SWEEPS)):
+        changed.set(False)
+        sweeps.set(sweeps + 1)
+        with r.each(0, size) as p, r.each(p + 1, size) as q:
+            yield p, q, changed
+
+
+def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], tuple[Scalar, Scalar]]:
+    """The one that makes a symmetric 2 x 2 matrix diagonal."""
+    angle = (pq * 2 / (qq - pp)).apply("math.atan") / 2
+    cosine, sine = angle.apply("math.cos"), angle.apply("math.sin")
+    return lambda x, y: (x * cosine - y * sine, x * sine + y * cosine)
+
+
+def _orthogonalise(r: Routine, x: Tensor, *companions: Array) -> Tensor:
+    """Rotate the columns until they are orthogonal, and those of each companion with them."""
+    matrices, (rows, columns) = stacked(r, x), x.shape[-2:]
+    with r.outermost(count_of(x)) as batch, _sweeps(r, columns) as (p, q, changed):
+        a = matrices.part(batch)
+
+        def inner(first: Scalar, second: Scalar) -> Scalar:
+            return r.total(0, rows, lambda i: a[i, first] * a[i, second])
+
+        pp, qq, pq = inner(p, p), inner(q, q), inner(p, q)
+        with r.when(abs(pq) > sqrt(pp) * sqrt(qq) * _NEGLIGIBLE):
+            changed.set(True)
+            rotate = _rotation(pp, qq, pq)
+            for whole in (matrices, *companions):
+                part = whole.part(batch)
+                with r.each(0, part.shape[0]) as i:
+                    part[i, p], part[i, q] = rotate(part[i, p], part[i, q])
+    return r.b.reshape(matrices.tensor, x.shape)
+
+
+def _finite(b: Builder, x: Tensor) -> Tensor:
+    def element(index: Index) -> Scalar:
+        number = b.load(x, index).to(torch.float64)
+        check((number - number).eq(0), "the matrix holds NaN or infinity")
+        return number
+
+    return b.tabulate(x.shape, torch.float64, element)
+
+
+def _transposed(b: Builder, x: Tensor) -> Tensor:
+    shape = [*x.shape[:-2], x.shape[-1], x.shape[-2]]
+    return b.tabulate(shape, x.dtype, lambda i: b.load(x, [*i[:-2], i[-1], i[-2]]))
+
+
+def _is_wide(x: Value) -> bool:
+    """Either way gives the right answer, but a tall matrix converges sooner."""
+    return isinstance(margin := x.shape[-1] - x.shape[-2], int) and margin > 0
+
+
+def _column_norms(b: Builder, x: Tensor) -> Tensor:
+    def square(index: Index, row: Index) -> Scalar:
+        number = b.load(x, [*index[:-1], *row, index[-1]])
+        return number * number
+
+    squares = b.reduce([*x.shape[:-2], x.shape[-1]], x.dtype, x.shape[-2:-1], square)
+    return b.tabulate(squares.shape, x.dtype, lambda index: sqrt(b.load(squares, index)))
+
+
+def _singular_values(b: Builder, out: Value, x: Tensor, driver: str | None) -> Tensor:
+    x = _finite(b, _transposed(b, x) if _is_wide(x) else x)
+    norms = _column_norms(b, _orthogonalise(Routine(b), x))
+    ordered = sort(b, norms, norms, -1, descending=True)[0]
+    return b.tabulate(out.shape, out.dtype, lambda index: b.load(ordered, index))
+
+
+def _symmetric(b: Builder, x: Tensor, triangle: str) -> Tensor:
+    def element(index: Index) -> Scalar:
+        *batch, row, column = index
+        given = b.scalar(row - column if triangle.upper() == "L" else column - row) >= 0
+        return where(given, b.load(x, index), b.load(x, [*batch, column, row]))
+
+    return b.tabulate(x.shape, x.dtype, element)
+
+
+def _eigenvalues(b: Builder, out: Value, x: Tensor, triangle: str) -> Tensor:
+    r, size = Routine(b), x.shape[-1]
+    matrices = stacked(r, _finite(b, _symmetric(b, x, triangle)))
+    with r.outermost(count_of(x)) as batch, _sweeps(r, size) as (p, q, changed):
+        a = matrices.part(batch)
+        with r.when(abs(a[p, q]) > (abs(a[p, p]) + abs(a[q, q])) * _NEGLIGIBLE):
+            changed.set(True)
+            rotate = _rotation(a[p, p], a[q, q], a[p, q])
+            with r.each(0, size) as i:
+                a[i, p], a[i, q] = rotate(a[i, p], a[i, q])
+            with r.each(0, size) as i:
+                a[p, i], a[q, i] = rotate(a[p, i], a[q, i])
+    diagonalised = b.reshape(matrices.tensor, x.shape)
+    values = b.tabulate(out.shape, out.dtype, lambda index: b.load(diagonalised, [*index, index[-1]]))
+    return sort(b, values, values, -1, descending=False)[0]
+
+
+def _pseudo_inverse(
+    b: Builder, out: Value, x: Tensor, atol: Tensor | None, rtol: Tensor | None, hermitian: bool
+) -> Tensor:
+    """With A V = W, where W has orthogonal columns, it is V (W / |W|^2)^T."""
+    assert atol is not None and rtol is not None, "its decomposition fills in the defaults"
+    wide, r = _is_wide(x), Routine(b)
+    x = _finite(b, _symmetric(b, x, "L") if hermitian else _transposed(b, x) if wide else x)
+    *batch, rows, columns = x.shape
+    square = [*batch, columns, columns]
+    rotations = stacked(r, b.tabulate(square, x.dtype, lambda i: b.scalar(i[-2]).eq(b.scalar(i[-1]))))
+    scaled = _orthogonalise(r, x, rotations)
+    basis, norms = b.reshape(rotations.tensor, square), _column_norms(b, scaled)
+    largest = b.reduce(batch, x.dtype, [columns], lambda i, k: b.load(norms, i + k), Scalar.maximum)
+
+    def weight(index: Index) -> Scalar:
+        absolute, relative = (b.broadcast(each, index[:-1], x.dtype) for each in (atol, rtol))
+        norm = b.load(norms, index)
+        return where(norm > absolute.maximum(relative * b.load(largest, index[:-1])), 1 / (norm * norm), 0)
+
+    def term(index: Index, k: Index) -> Scalar:
+        *at, i, j = index
+        return b.load(basis, [*at, i, *k]) * b.load(weights, at + k) * b.load(scaled, [*at, j, *k])
+
+    weights = b.tabulate(norms.shape, x.dtype, weight)
+    inverse = b.reduce([*batch, columns, rows], x.dtype, [columns], term)
+    return _transposed(b, inverse) if wide else inverse
+
+
+def _exponential(b: Builder, out: Value, x: Tensor) -> Tensor:
+    """Taylor's series of the matrix halved until it is small, then squared as many times."""
+    r, size = Routine(b), x.shape[-1]
+    matrices, results = stacked(r, x), r.zeros([count_of(x), size, size], torch.float64)
+    scratch = r.scratch([size, size], torch.float64)
+
+    def multiply(left: Array, right: Array, finish: Callable[[Scalar, Scalar], Scalar]) -> None:
+        """Into `right`. `finish` takes an element of the product and of the identity."""
+        with r.each(0, size) as i, r.each(0, size) as j:
+            scratch[i, j] = r.total(0, size, lambda k: left[i, k] * right[k, j])
+        with r.each(0, size) as i, r.each(0, size) as j:
+            right[i, j] = finish(scratch[i, j], i.eq(j).to(torch.float64))
+
+    with r.outermost(count_of(x)) as batch:
+        a, result, norm = matrices.part(batch), results.part(batch), r.variable(1, torch.float64)
+        with r.each(0, size) as row:
+            norm.set(norm.maximum(r.total(0, size, lambda j: abs(a[row, j]))))
+        halvings = where(norm < torch.inf, norm, 1).apply("math.log2").apply("math.ceil")
+        shrink = (-halvings).apply("math.exp2")
+        with r.each(1, _TAYLOR_TERMS + 2, backwards=True) as n:
+            multiply(a, result, lambda product, one: product * shrink / n.to(torch.float64) + one)
+        with r.each(0, halvings):
+            multiply(result, result, lambda product, _: product)
+    return b.reshape(results.tensor, x.shape)
+
+
+def _refuse_vectors(b: Builder, out: Value, *_: Any, **__: Any) -> Tensor:
+    raise Unsupported("the signs of its vectors are arbitrary, and would differ from eager's")
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    aten.linalg_svdvals: _singular_values,
+    aten.linalg_eigvalsh: _eigenvalues,
+    aten.linalg_pinv.atol_rtol_tensor: _pseudo_inverse,
+    aten.linalg_matrix_exp: _exponential,
+    **dict.fromkeys((aten._linalg_svd, aten._linalg_eigh), _refuse_vectors),
+}
