@@ -1,0 +1,1 @@
+"""What a model's operations would compile to, found without compiling."""

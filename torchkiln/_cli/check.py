@@ -1,0 +1,61 @@
+"""`torchkiln check`."""
+
+import argparse
+import collections
+import contextlib
+import sys
+
+from torchkiln._check.report import Check
+from torchkiln._cli.job import check_files, options_from
+from torchkiln._cli.terminal import Stages, say, show_table, stages
+from torchkiln._options import RunOptions
+
+
+def main(arguments: argparse.Namespace) -> int:
+    options = options_from(arguments)
+    check_files(arguments)
+    # A model may print, and standard output is for the result alone.
+    with stages() as begin, contextlib.redirect_stdout(sys.stderr):
+        check = (_on_server if arguments.server else _here)(arguments, options, begin)
+    if arguments.json:
+        print(check.model_dump_json())
+    else:
+        _show(check, arguments.all)
+    return 0 if check.supported else 1
+
+
+def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> Check:
+    begin("start")
+    from torchkiln._check import engine
+
+    return engine.check_files(arguments.model, arguments.inputs, options, on_stage=begin)
+
+
+def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> Check:
+    from torchkiln._client.client import Client
+
+    begin("upload")
+    with Client(arguments.server) as client:
+        given = options.model_dump(exclude_unset=True)
+        return client.check(arguments.model, arguments.inputs, on_upload=begin.upload, **given)
+
+
+def _show(check: Check, everything: bool) -> None:
+    if everything:
+        rows = [[each.node, each.op, each.route, each.module, each.source] for each in check.operations]
+        show_table(["Node", "Operation", "Route", "Module", "Source"], rows)
+    else:
+        counts = collections.Counter((each.op, each.route) for each in check.operations)
+        show_table(["Operation", "Route", ">Count"], [[*kind, str(n)] for kind, n in sorted(counts.items())])
+    for each in check.unsupported:
+        say(f"\n{each.op}{f' in {each.module}' if each.module else ''}: {each.reason}", "red")
+        if each.source:
+            say(f"  {each.source}")
+    for note in check.notes:
+        say(f"\nNote: {note}")
+    routes = check.lowering
+    verdict = f"{check.model.name} {'compiles' if check.supported else 'does not compile'}"
+    say(
+        f"\n{verdict}: {routes.tosa} through TOSA, {routes.direct} direct, {routes.unsupported} unsupported.",
+        "bold green" if check.supported else "bold red",
+    )
