@@ -1,123 +1,88 @@
 """Compare compiled code with eager on PyTorch's own OpInfo samples.
 
-    python benchmarks/operator_sweep.py [--dtype float32] [--samples 6] [--pipeline reference] [PATTERN...]
-
-Each entry runs in a process of its own, so that a crash is one line of the report. The exit status is 1 if
-any entry is wrong or crashes; a refusal is not a failure.
+The exit status is 1 if an entry is wrong, fails or crashes, or if under 80% of a type's entries pass.
+Verdicts are kept in build/ops. Once they cover float32 and int64, docs/operator-table.md is written.
 """
 
 import argparse
-import collections
 import fnmatch
+import gc
 import logging
-import multiprocessing
-import random
 import sys
 import warnings
-from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils import _pytree as pytree
 
-import torchkiln
+from benchmarks.opinfo.judging import Plan, compiled, judge_apart
+from benchmarks.opinfo.results import Journal, Tally, Verdicts, page, summary
+from torchkiln.backend.options import PIPELINES
+from torchkiln.frontend.lowering.scalars import DTYPES
 
-UNINITIALISED = "*empty*"
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-SECONDS_PER_ENTRY = 120
-
-
-class Samples(torch.nn.Module):
-    """Calls one operator on several samples, whose tensors are the module's inputs."""
-
-    def __init__(self, entry: Any, samples: list[Any]) -> None:
-        super().__init__()
-        self.operator = entry.op
-        self.leaves, self.structure = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
-
-    def inputs(self) -> tuple[torch.Tensor, ...]:
-        return tuple(leaf.clone() for leaf in self.leaves if isinstance(leaf, torch.Tensor))
-
-    def forward(self, *tensors: torch.Tensor) -> list[Any]:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        calls = pytree.tree_unflatten(leaves, self.structure)
-        return [pytree.tree_leaves(self.operator(first, *args, **kwargs)) for first, args, kwargs in calls]
+ROOT = Path(__file__).parent.parent
+TYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+TABLE_TYPES = ["float32", "int64"]
+LEAST_SHARE = 0.8
 
 
-def judge(entry: Any, options: argparse.Namespace) -> tuple[str, str]:
-    torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", options.dtype))
-    samples = random.Random(options.seed).sample(samples, min(len(samples), options.samples))
-    model = Samples(entry, samples)
-    try:
-        expected = model(*model.inputs())
-    except Exception as error:
-        return "skipped", str(error)
-    try:
-        compiled = torchkiln.compile(model, model.inputs(), pipeline=options.pipeline, threads=1)
-        generator = torch.get_rng_state()
-        actual = compiled(*model.inputs())
-        if not torch.equal(generator, torch.get_rng_state()):
-            return "skipped", "random"
-    except torchkiln.TorchKilnError as error:
-        if error.stage == "capture":
-            return "skipped", error.message
-        return "refused" if error.code == "unsupported_operation" else "failed", error.message
-    for sample, found, wanted in zip(samples, actual, expected, strict=True):
-        for one, other in zip(found, wanted, strict=True):
-            tolerance = TOLERANCES.get(getattr(other, "dtype", torch.float64), 0)
-            try:
-                torch.testing.assert_close(one, other, rtol=tolerance, atol=tolerance, equal_nan=True)
-            except AssertionError as error:
-                return "wrong", f"{error} {sample.summary()}"
-    return "passed", ""
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patterns", nargs="*", help="entry names, such as 'nn.functional.*' (default: all)")
+    parser.add_argument("--dtype", action="append", choices=TYPES, help="default: float32 and int64")
+    parser.add_argument("--samples", type=int, default=Plan.samples, help="the most for one entry")
+    parser.add_argument("--seed", type=int, default=Plan.seed)
+    parser.add_argument("--pipeline", choices=PIPELINES, default=Plan.pipeline)
+    parser.add_argument("--resume", action="store_true", help="skip entries that passed or were left out")
+    return parser.parse_args()
 
 
-def judge_apart(entry: Any, options: argparse.Namespace) -> tuple[str, str]:
-    def child(reply: Connection) -> None:
-        reply.send(judge(entry, options))
+def entries_of(dtype: str) -> dict[str, object]:
+    return {entry.full_name: entry for entry in op_db if TYPES[dtype] in entry.supported_dtypes("cpu")}
 
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=child, args=(sender,))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(SECONDS_PER_ENTRY) else ("crashed", "timed out")
-    except EOFError:
-        return "crashed", ""
-    finally:
-        process.kill()
-        process.join()
+
+def warm_up(plan: Plan) -> None:
+    """What is imported and set up here, no fork has to."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2), torch.nn.ELU())
+    compiled(layers, (torch.ones(2, 2),), plan)
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))
+    gc.freeze()
+
+
+def write_table(kept: Verdicts) -> None:
+    if all(entries_of(dtype).keys() <= kept[dtype].keys() for dtype in TABLE_TYPES):
+        verdicts = {dtype: {name: kept[dtype][name] for name in entries_of(dtype)} for dtype in TABLE_TYPES}
+        (ROOT / "docs" / "operator-table.md").write_text(page(verdicts))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="entry names, such as 'nn.functional.*'")
-    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
-    parser.add_argument("--samples", type=int, default=6)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pipeline", default="reference")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.set_num_threads(1)
-    # One compilation here spares each child the imports.
-    torchkiln.compile(torch.nn.LayerNorm(2), (torch.ones(2),), pipeline=options.pipeline, threads=1)
-    counts: collections.Counter[str] = collections.Counter()
-    for entry in op_db:
-        wanted = any(fnmatch.fnmatch(entry.full_name, pattern) for pattern in options.patterns)
-        if (
-            wanted
-            and options.dtype in entry.supported_dtypes("cpu")
-            and not fnmatch.fnmatch(entry.name, UNINITIALISED)
-        ):
-            outcome, detail = judge_apart(entry, options)
-            counts[outcome] += 1
-            print(f"{outcome:8} {entry.full_name}  {' '.join(detail.split())[:600]}", flush=True)
-    print(dict(counts))
-    return int(any(counts[outcome] for outcome in ("wrong", "failed", "crashed")))
+    options = arguments()
+    plan = Plan(options.samples, options.seed, options.pipeline)
+    journal = Journal(ROOT / "build" / "ops", plan)
+    earlier = journal.read()
+    warm_up(plan)
+    verdicts: Verdicts = {dtype: {} for dtype in options.dtype or TABLE_TYPES}
+    for dtype, found in verdicts.items():
+        for name, entry in entries_of(dtype).items():
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns or ["*"]):
+                continue
+            verdict = earlier[dtype].get(name) if options.resume else None
+            if verdict is None or verdict.outcome not in ("passed", "left out"):
+                verdict = judge_apart(entry, TYPES[dtype], plan)
+                journal.add(dtype, name, verdict)
+                print(f"{verdict.outcome:8} {dtype:8} {name}  {verdict.detail[:500]}", flush=True)
+            found[name] = verdict
+    if not any(verdicts.values()):
+        sys.exit(f"No OpInfo entry matches {' '.join(options.patterns)}.")
+    print(f"\n{summary(verdicts)}")
+    if plan == Plan():
+        write_table(journal.read())
+    tallies = [Tally.of(found) for found in verdicts.values()]
+    too_few = not options.patterns and any(tally.share < LEAST_SHARE for tally in tallies)
+    return int(too_few or any(tally.faults for tally in tallies))
 
 
 if __name__ == "__main__":
