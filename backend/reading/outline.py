@@ -48,7 +48,8 @@ def _starting_operands(op: ir.OpView) -> dict[int, int]:
     """For each tensor result that has one, the operand that it starts as."""
     if op.operation.name == "tensor.insert":
         return {0: 1}
-    if op.operation.name not in _UPDATES_LAST_OPERANDS:
+    keeps_types = op.operation.name == "scf.while" and [v.type for v in op.operands] == list(op.results.types)
+    if op.operation.name not in _UPDATES_LAST_OPERANDS and not keeps_types:
         return {}
     first = len(op.operands) - len(op.results)
     return {number: first + number for number, result in enumerate(op.results) if _is_tensor(result)}

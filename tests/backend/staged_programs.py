@@ -203,3 +203,24 @@ EITHER = function(
 
 def either(w, x, flag):
     return [x if flag else w]
+
+
+COUNT_DOWN = function(
+    "%x: tensor<?xi64>",
+    "tensor<?xi64>",
+    """
+  %n = tensor.dim %x, %c0 : tensor<?xi64>
+  %y:2 = scf.while (%i = %c0, %t = %x) : (index, tensor<?xi64>) -> (index, tensor<?xi64>) {
+    %more = arith.cmpi slt, %i, %n : index
+    scf.condition(%more) %i, %t : index, tensor<?xi64>
+  } do {
+  ^body(%i: index, %t: tensor<?xi64>):
+    %left = arith.subi %n, %i : index
+    %number = arith.index_cast %left : index to i64
+    %filled = tensor.insert %number into %t[%i] : tensor<?xi64>
+    %j = arith.addi %i, %c1 : index
+    scf.yield %j, %filled : index, tensor<?xi64>
+  }
+  return %y#1 : tensor<?xi64>
+""",
+)

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import psutil
 import pytest
 
 from tests.backend import staged_programs as programs
+from tests.backend.random_control import Program, check_program
 from torchkiln import TorchKilnError
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.executable import Executable
@@ -47,6 +50,14 @@ def test_one_build_follows_each_call(name, pipeline):
     instance = built(name, pipeline).bind([W], 2)
     for case in CASES[name]:
         check(instance, name, *case)
+
+
+@pytest.mark.parametrize("seed", [1, 4])
+def test_random_branches_and_loops_match_numpy(seed):
+    program = Program(seed)
+    executable = compile_module(program.text, Options())
+    assert not any(kernel.plain_loops for kernel in executable.kernels)
+    check_program(program, executable.bind([], 1))
 
 
 @pytest.mark.parametrize("name", ["BRANCH", "NESTED", "ROW_BY_ROW", "FIRST_ROWS"])
@@ -141,13 +152,38 @@ def test_a_profile_adds_up_the_steps_of_a_loop_and_leaves_out_a_branch_not_taken
 
 
 def test_a_trace_shows_the_branch_taken():
-    executable = compile_module(
-        programs.BRANCH.replace("%x: tensor<?", "%given: tensor<3").replace(
-            "  %c0 =", f"  %x = tensor.cast %given : tensor<3x24xf32> to {programs.ROWS}\n  %c0 ="
-        ),
-        Options(),
-    )
-    steps = executable.bind([W], 1).trace(rows(3), np.array(True))
+    given = "tensor<3x24xf32>"
+    static = programs.BRANCH.replace(programs.X, f"%given: {given}")
+    static = static.replace("%c0 =", f"%x = tensor.cast %given : {given} to {programs.ROWS}\n%c0 =")
+    steps = compile_module(static, Options()).bind([W], 1).trace(rows(3), np.array(True))
     values = {node: value for _, stored in steps for node, value in stored.items()}
     assert values.keys() == {"then"}
     np.testing.assert_allclose(values["then"], programs.branch(W, rows(3), True)[0], atol=1e-5)
+
+
+def test_packed_weights_go_with_their_instance():
+    instance = built("NESTED").bind([W], 1)
+    check(instance, "NESTED", 3, 2)
+    blocks = list(map(weakref.ref, instance.packed()))
+    gc.disable()
+    try:
+        del instance
+        assert not any(block() is not None for block in blocks)
+    finally:
+        gc.enable()
+
+
+def test_code_of_a_later_layout_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("torchkiln.backend.executable.LAYOUT_VERSION", 2)
+        stored = built("EITHER").to_bytes()
+    with pytest.raises(TorchKilnError, match="layout 2") as raised:
+        Executable.from_bytes(stored)
+    assert raised.value.code == "newer_version"
+
+
+def test_a_loop_over_single_elements_is_one_kernel():
+    executable = compile_module(programs.COUNT_DOWN, Options())
+    assert executable.manifest.convention == "frame"
+    assert sum(kernel.plain_loops for kernel in executable.kernels) == 1
+    assert executable.bind([], 1)(np.zeros(4, np.int64))[0].tolist() == [4, 3, 2, 1]
