@@ -46,9 +46,10 @@ def main(address: str, *, allow_unconfined: bool) -> None:
 
 
 def _join(address: str) -> None:
-    if not has_node_here(address):  # a driver needs one on its own machine
-        start_node(address, reach(address), head=False, cores=0, memory_mb=0)
-    ray.init(address, namespace="torchkiln", log_to_driver=False, logging_level=logging.WARNING)
+    route = reach(address)
+    if not has_node_here(route):  # a driver needs one on its own machine
+        start_node(route, head=False, cores=0, memory_mb=0)
+    ray.init(route.head, namespace="torchkiln", log_to_driver=False, logging_level=logging.WARNING)
 
 
 def _grant(line: Line, placer: Placer, address: str) -> None:

@@ -8,7 +8,7 @@ import sys
 import time
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.cluster.network import ray_environment, reach, require_ray, unreachable
+from torchkiln.service.cluster.network import Route, ray_environment, reach, require_ray, unreachable
 from torchkiln.service.resources import available_resources
 from torchkiln.service.settings import is_loopback, split_address
 
@@ -66,10 +66,10 @@ def _count(text: str) -> int:
 def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
     require_ray()
     os.environ.update(ray_environment(os.environ))
-    ip = _own_ip(address) if head else reach(address)
-    if not is_loopback(ip) and "RAY_AUTH_MODE" not in os.environ:
+    route = _as_head(address) if head else reach(address)
+    if not is_loopback(route.own_ip) and "RAY_AUTH_MODE" not in os.environ:
         raise TorchKilnError(
-            f"Refusing to listen on {ip} with no token: whoever reaches Ray can run any program here.",
+            f"Refusing to listen on {route.own_ip} with no token: whoever reaches Ray can run programs.",
             code="no_token",
             stage="start",
             hint="Set RAY_AUTH_TOKEN to the same secret on every node and server.",
@@ -77,7 +77,7 @@ def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
     from torchkiln.service.cluster.ray_node import start_node
 
     try:
-        node = start_node(address, ip, head=head, cores=cores, memory_mb=memory_mb)
+        node = start_node(route, head=head, cores=cores, memory_mb=memory_mb)
     except Exception as error:
         raise unreachable(address, f"{type(error).__name__}: {error}") from None
     try:
@@ -94,7 +94,7 @@ def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
         node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
-def _own_ip(address: str) -> str:
+def _as_head(address: str) -> Route:
     try:
         family, _, _, _, place = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)[0]
         if place[0] in ("0.0.0.0", "::"):
@@ -107,7 +107,7 @@ def _own_ip(address: str) -> str:
             stage="start",
             hint="Give one of this machine's own addresses, and a free port.",
         ) from None
-    return str(place[0])
+    return Route.to(str(place[0]), int(place[1]), str(place[0]))
 
 
 if __name__ == "__main__":

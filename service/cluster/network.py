@@ -2,7 +2,9 @@
 
 import socket
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Self
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.settings import split_address
@@ -29,11 +31,24 @@ def require_ray() -> None:
         raise TorchKilnError("A cluster needs Ray.", code="missing_extra", stage="start", hint=hint)
 
 
-def reach(address: str) -> str:
-    """Checks that the head listens, which Ray takes minutes to doubt. Gives our IP on the way there."""
+@dataclass(frozen=True)
+class Route:
+    """In numbers, as Ray writes addresses."""
+
+    own_ip: str
+    head: str
+
+    @classmethod
+    def to(cls, head_ip: str, port: int, own_ip: str) -> Self:
+        return cls(own_ip, f"[{head_ip}]:{port}" if ":" in head_ip else f"{head_ip}:{port}")
+
+
+def reach(address: str) -> Route:
+    """Also checks that the head listens, which Ray would take minutes to doubt."""
     try:
         with socket.create_connection(split_address(address), _PATIENCE_S) as connection:
-            return str(connection.getsockname()[0])
+            head_ip, port = connection.getpeername()[:2]
+            return Route.to(head_ip, port, connection.getsockname()[0])
     except (OSError, UnicodeError) as error:
         raise unreachable(address, getattr(error, "strerror", None) or str(error)) from None
 

@@ -5,13 +5,18 @@ probes the clouds' metadata addresses and reports to Ray's makers that statistic
 so this starts a node without it. That takes Ray's private classes, which is why its version is pinned.
 """
 
+import os
+import tempfile
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.services import find_gcs_addresses
 
+from torchkiln.service.cluster.network import Route
 from torchkiln.service.settings import MB, split_address
 
 _CONFIG = {"enable_metrics_collection": False, "enable_worker_prestart": False}
@@ -22,17 +27,23 @@ class _QuietNode(Node):  # type: ignore[misc]
     def start_api_server(self, **_: Any) -> None:
         pass
 
+    def start_raylet(self, *arguments: Any) -> None:
+        """As if Ray had no extras: with them, its agent polls the machine and takes jobs by HTTP."""
+        with patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()):
+            super().start_raylet(*arguments)
 
-def start_node(address: str, ip: str, *, head: bool, cores: int, memory_mb: int) -> Node:
+
+def start_node(route: Route, *, head: bool, cores: int, memory_mb: int) -> Node:
     """Its processes die with the thread that calls this."""
     ensure_token_if_auth_enabled(None, create_token_if_missing=False)
     role = (
-        {"gcs_server_port": split_address(address)[1], "_system_config": dict(_CONFIG)}
+        {"gcs_server_port": split_address(route.head)[1], "_system_config": dict(_CONFIG)}
         if head
-        else {"gcs_address": address}
+        else {"gcs_address": route.head}
     )
     parameters = RayParams(
-        node_ip_address=ip,
+        node_ip_address=route.own_ip,
+        temp_dir=str(Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")),  # not the head's
         num_cpus=cores,
         num_gpus=0,
         resources={"TPU": 0},  # Ray asks a metadata address about any that it finds
@@ -46,5 +57,5 @@ def start_node(address: str, ip: str, *, head: bool, cores: int, memory_mb: int)
     return _QuietNode(parameters, head=head, shutdown_at_exit=False, spawn_reaper=True)
 
 
-def has_node_here(address: str) -> bool:
-    return address in find_gcs_addresses()
+def has_node_here(route: Route) -> bool:
+    return route.head in find_gcs_addresses()

@@ -57,6 +57,14 @@ class Attempts:
     @contextmanager
     def _folder(self, job: Job, uses: Mapping[str, str]) -> Iterator[JobFolder]:
         given = {role: self.store.files.path(sha256) for role, sha256 in uses.items()}
+        if missing := [role for role, path in given.items() if not path.exists()]:
+            raise TorchKilnError(
+                f"The file store no longer has this job's {missing[0]}.",
+                code="file_missing",
+                stage="start",
+                hint="Post it again. If files were moved, check TORCHKILN_FILES_URL.",
+                status=404,
+            )
         with job_folder(self.work, given) as folder:
             if job.model_id and _uses_cache(job):
                 self.caches.lend(job.model_id, uses.get("inputs"), folder.cache)

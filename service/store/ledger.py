@@ -22,6 +22,7 @@ from torchkiln.service.store.membership import Membership, struck_off
 from torchkiln.service.store.tables import file_holds, files, metadata, totals
 
 _BATCH = 200
+_STALLED = "This server stalled for so long that the others took it for dead."
 
 
 class Ledger:
@@ -47,7 +48,7 @@ class Ledger:
                     self._take_in(staged, hold)
                 with self._writer.writing() as connection:
                     if connection.execute(_drop(hold)).rowcount != len(staged):
-                        raise _held_up("This server stalled for so long that the others took it for dead.")
+                        raise _held_up(_STALLED)
                     stored = {use for use in uses if isinstance(use, str)} - staged.keys()
                     if stored and _count(connection, files.c.sha256.in_(stored), _used()) != len(stored):
                         raise deleted("file")
@@ -133,8 +134,6 @@ class Ledger:
                     return
                 self._place(connection, hold, doomed, removing=True)
             for sha256 in doomed:
-                if self._membership.lapsing:
-                    self._membership.renew()
                 self._check_held(hold)
                 self._files.remove(sha256)
             with self._writer.writing() as connection:
@@ -144,9 +143,11 @@ class Ledger:
                     connection.execute(files.delete().where(gone))
 
     def _check_held(self, hold: str) -> None:
-        with self._writer.engine.connect() as connection:
+        with self._writer.writing() as connection:
             if not connection.scalar(sa.select(sa.exists().where(file_holds.c.id == hold))):
-                raise _held_up("This server stalled for so long that the others took it for dead.")
+                raise _held_up(_STALLED)
+            if self._membership.lapsing:
+                self._membership.enrol(connection)
 
     def _place(self, connection: sa.Connection, hold: str, on: Collection[str], *, removing: bool) -> None:
         self._membership.enrol(connection)
