@@ -8,8 +8,9 @@ BIN := .venv/bin
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
 
+# Several test processes share the cores, so idle threads must not spin.
 test: lint types
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: tree
 	$(BIN)/ruff check .

@@ -104,9 +104,7 @@ def main():
     if unknown := set(arguments.names) - set(REALISTIC):
         parser.error(f"no such architecture: {', '.join(sorted(unknown))}")
     keep_heap()
-    print(
-        "| Architecture | Parity | Compile (s) | TorchKiln (ms) | Eager's time over it |\n|---|---|--:|--:|--:|"
-    )
+    print("| Architecture | Parity | Compile (s) | TorchKiln (ms) | Speed-up |\n|---|---|--:|--:|--:|")
     missed = False
     for name in arguments.names or REALISTIC:
         size, builder = REALISTIC[name]

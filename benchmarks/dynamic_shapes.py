@@ -71,10 +71,8 @@ def generation(threads):
 
     found = greedy(compile_dynamic(model, (prompt, torch.ones_like(prompt)), [1], threads))
     is_same = found == greedy(model)
-    yield (
-        is_same,
-        f"\n{NEW_TOKENS} tokens, {'the same as' if is_same else 'UNLIKE'} eager's: {tokenizer.decode(found)!r}",
-    )
+    likeness = "the same as" if is_same else "UNLIKE"
+    yield is_same, f"\n{NEW_TOKENS} tokens, {likeness} eager's: {tokenizer.decode(found)!r}"
 
 
 def main():

@@ -41,7 +41,7 @@ _PER_WEIGHT_BYTE_REREAD = 1 / 40
 class _Chain:
     """`links` are the buffers that pass between the nests, and `leading` each one's loops over their rows.
 
-    Nothing else needs the `private` links. `gain` is the cycles that cutting them into `count` chunks should save.
+    Nothing else needs the `private` links. `gain` is the cycles that a cut into `count` chunks should save.
     """
 
     nests: list[Nest]
