@@ -85,7 +85,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(_operations)
     app.include_router(dashboard)
     handle_errors(app)
-    app.add_middleware(Inference, registry=registry, settings=service.settings)
+    app.add_middleware(Inference, registry=registry, service=service)
     app.add_middleware(Gate, service=service)
     openapi.document_options(app)
     return app

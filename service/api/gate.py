@@ -1,17 +1,20 @@
 """Around every request: its id, the check of its source, the last catch of errors, logs and metrics."""
 
+import functools
+import os
 import re
 import time
-import uuid
 from http import HTTPMethod
 
 import structlog
-from starlette.datastructures import Headers, MutableHeaders
+from prometheus_client import Counter, Histogram
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from torchkiln.service.api.access import check_source
 from torchkiln.service.api.errors import error_response
 from torchkiln.service.faults import explain
+from torchkiln.service.metrics import Metrics
 from torchkiln.service.service import Service
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
@@ -33,16 +36,14 @@ class Gate:
         scope["headers"] = [header for header in scope["headers"] if header[0] != b"range"]
         headers = Headers(scope=scope)
         offered = headers.get("x-request-id", "")
-        request_id = offered if _REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex[:16]
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else new_request_id()
         started, status = time.monotonic(), 0
 
         async def send_marked(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message).update(
-                    {"X-Request-ID": request_id, "X-Content-Type-Options": "nosniff"}
-                )
+                message["headers"] = [*message.get("headers", ()), *marks(request_id)]
             await send(message)
 
         with structlog.contextvars.bound_contextvars(request_id=request_id):
@@ -54,15 +55,30 @@ class Gate:
                     raise  # the reply has begun, and can only be cut short
                 await error_response(explain(fault, "request"))(scope, receive, send_marked)
             finally:
-                self._record(scope, status, time.monotonic() - started)
+                record(self._service.metrics, scope, status, time.monotonic() - started, request_id)
         return None
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        route = getattr(scope.get("route"), "path", "other")
-        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
-        self._service.metrics.requests.labels(method, route, status).inc()
-        self._service.metrics.request_seconds.labels(route).observe(seconds)
-        if route not in _FREQUENT or status != 200:
-            _log.info(
-                "request", method=method, path=scope["path"], status=status, ms=round(seconds * 1000, 1)
-            )
+
+def new_request_id() -> str:
+    return os.urandom(8).hex()
+
+
+def marks(request_id: str) -> list[tuple[bytes, bytes]]:
+    """The headers of every reply."""
+    return [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+
+
+def record(metrics: Metrics, scope: Scope, status: int, seconds: float, request_id: str) -> None:
+    route = getattr(scope.get("route"), "path", "other")
+    method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+    requests, request_seconds = _series(metrics, method, route, status)
+    requests.inc()
+    request_seconds.observe(seconds)
+    if route not in _FREQUENT or status != 200:
+        ms = round(seconds * 1000, 1)
+        _log.info("request", method=method, path=scope["path"], status=status, ms=ms, request_id=request_id)
+
+
+@functools.lru_cache(1024)
+def _series(metrics: Metrics, method: str, route: str, status: int) -> tuple[Counter, Histogram]:
+    return metrics.requests.labels(method, route, status), metrics.request_seconds.labels(route)

@@ -11,15 +11,17 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.service.api import bodies
 from torchkiln.service.api.access import check_key
 from torchkiln.service.api.errors import refusal_response
+from torchkiln.service.api.repeats import PRECEDENT, Precedent
+from torchkiln.service.service import Service
 from torchkiln.service.serving.deployment import Deployment
-from torchkiln.service.serving.protocol.replies import write_reply
-from torchkiln.service.serving.protocol.requests import read_request
+from torchkiln.service.serving.protocol.replies import JSON_BYTES, content_headers, write_reply
+from torchkiln.service.serving.protocol.requests import Request, read_request
 from torchkiln.service.serving.registry import Registry
-from torchkiln.service.settings import Settings
 
 _PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
-_JSON_BYTES = b"inference-header-content-length"
 _INLINE_BYTES = 2**16  # more JSON or compression than this is done off the event loop
+
+_UNREPEATABLE = {b"content-encoding", b"transfer-encoding", b"expect", b"x-request-id"}
 
 _Headers = dict[bytes, bytes]
 
@@ -35,10 +37,11 @@ ROUTE = _Route("/v2/models/{name}/infer")
 
 
 class Inference:
-    def __init__(self, app: ASGIApp, registry: Registry, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, registry: Registry, service: Service) -> None:
         self._app = app
         self._registry = registry
-        self._settings = settings
+        self._settings = service.settings
+        self._metrics = service.metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = _PATH.fullmatch(scope.get("path", ""))
@@ -50,14 +53,14 @@ class Inference:
             error = TorchKilnError(message, code="method_not_allowed", status=405)
             return await refusal_response(error, 1, {"Allow": "POST"})(scope, receive, send)
         try:
-            return await self._answer(path[1], path[2], dict(scope["headers"]), receive, send)
+            return await self._answer(path[1], path[2], scope, receive, send)
         except TorchKilnError as error:
             return await refusal_response(error, 1)(scope, receive, send)
 
     async def _answer(
-        self, name: str, version: str | None, headers: _Headers, receive: Receive, send: Send
+        self, name: str, version: str | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        started, settings = time.perf_counter(), self._settings
+        started, settings, headers = time.perf_counter(), self._settings, dict(scope["headers"])
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         check_key(settings, key.strip() if scheme.lower() == b"bearer" else None)
         body = await bodies.whole_body(receive, int(headers.get(b"content-length", 0)), settings)
@@ -68,15 +71,26 @@ class Inference:
         model = await self._registry.find(name, version)
         answered = False
         try:
-            with model:
-                body, json_bytes = await _infer(model, body, _json_bytes(headers))
-            await _reply(send, body, json_bytes, _token(headers, b"accept-encoding"))
+            with model.held():
+                request, reply = await _infer(model, body, json_bytes := _json_bytes(headers))
+            accepted = _token(headers, b"accept-encoding")
+            if (
+                json_bytes is not None
+                and accepted not in bodies.ENCODINGS
+                and _UNREPEATABLE.isdisjoint(headers)
+            ):
+                scope[PRECEDENT] = Precedent.of(
+                    self._registry, self._metrics, model, request, body, json_bytes
+                )
+            await _reply(send, *reply, accepted)
             answered = True
         finally:
             model.statistics.count_request(time.perf_counter() - started, answered=answered)
 
 
-async def _infer(model: Deployment, body: bytes, json_bytes: int | None) -> tuple[bytes, int | None]:
+async def _infer(
+    model: Deployment, body: bytes, json_bytes: int | None
+) -> tuple[Request, tuple[bytes, int | None]]:
     model.require_loaded()
     if (len(body) if json_bytes is None else json_bytes) <= _INLINE_BYTES:
         request = read_request(body, json_bytes, model.interface)
@@ -86,14 +100,12 @@ async def _infer(model: Deployment, body: bytes, json_bytes: int | None) -> tupl
     model.sampler.offer(request.inputs, outputs)
     reply = (model.record.name, model.record.version, request, model.interface.outputs, outputs)
     if sum(len(outputs[number].data) for number, binary in request.outputs if not binary) <= _INLINE_BYTES:
-        return write_reply(*reply)
-    return await asyncio.to_thread(write_reply, *reply)
+        return request, write_reply(*reply)
+    return request, await asyncio.to_thread(write_reply, *reply)
 
 
 async def _reply(send: Send, body: bytes, json_bytes: int | None, accepted: str) -> None:
-    headers = [(b"content-type", b"application/json" if json_bytes is None else b"application/octet-stream")]
-    if json_bytes is not None:
-        headers.append((_JSON_BYTES, b"%d" % json_bytes))
+    headers = content_headers(json_bytes)
     # A list of encodings is an HTTP library's habit. Floats shrink little, and take long to.
     if accepted in bodies.ENCODINGS:
         body = await asyncio.to_thread(bodies.compress, body, accepted)
@@ -108,7 +120,7 @@ def _token(headers: _Headers, name: bytes) -> str:
 
 
 def _json_bytes(headers: _Headers) -> int | None:
-    text = headers.get(_JSON_BYTES)
+    text = headers.get(JSON_BYTES)
     if text is None:
         return None
     if text.isdigit() and len(text) < 20:

@@ -1,6 +1,8 @@
 """One version of a served model in this process: its workers, its queue and its figures."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import RunOptions
@@ -33,7 +35,7 @@ def worker_for(pool: Pool, record: ServedRecord, threads: int) -> WarmWorker:
 
 
 class Deployment:
-    """A request holds it, by `with`, from finding it to being answered, and `rest` waits for those."""
+    """A request holds it from finding it to being answered, and `rest` waits for those."""
 
     def __init__(self, pool: Pool, record: ServedRecord, worker: WarmWorker | None = None) -> None:
         definition, options = record.definition, record.definition.serve_options
@@ -48,13 +50,21 @@ class Deployment:
         self._requests = 0
         self._unused = asyncio.Event()
 
-    def __enter__(self) -> None:
+    def hold(self) -> None:
         self._requests += 1
 
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         self._requests -= 1
         if not self._requests:
             self._unused.set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self.hold()
+        try:
+            yield
+        finally:
+            self.release()
 
     @property
     def state(self) -> State:

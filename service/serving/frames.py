@@ -1,11 +1,13 @@
-"""What crosses to and from a served model's worker. A frame is two lengths, a JSON header, then tensors.
+"""What crosses to and from a served model's worker. A frame is a prefix, a JSON header, then tensors.
 
-The worker sends its `Interface` first. After that it answers each frame with one of its own.
+The worker sends its `Interface` first. After that it answers each frame with one of its own. Headers
+repeat from call to call, so both ends remember what they made of each.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, FiniteFloat, TypeAdapter
 
@@ -14,11 +16,12 @@ from torchkiln._served import TensorSpec
 from torchkiln.service.schemas import Schema
 from torchkiln.service.serving.tensors import Bytes
 
-LENGTHS = struct.Struct("<IQ")
+PREFIX = struct.Struct("<IQQ")  # the bytes of the header and of the tensors, and a reply's nanoseconds
 MAX_HEADER_BYTES = 2**24
 MAX_TEXT_CHARS = 2000
+REMEMBERED_HEADERS = 64
 
-Shapes = list[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...]]
+Shapes = tuple[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], ...]
 _Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS, pattern=r"^[^\x00]*$")]
 
 
@@ -34,7 +37,7 @@ class Interface(Schema):
 class Infer(Schema):
     """Each call's input shapes. The first input of every call follows, then the second, and so on."""
 
-    calls: list[Shapes]
+    calls: tuple[Shapes, ...]
 
 
 class Check(Schema):
@@ -52,9 +55,8 @@ class Refusal(Schema):
 class Answers(Schema):
     """Each call's output shapes, or why it has none. The outputs follow, call by call."""
 
-    calls: list[Shapes | Refusal]
+    calls: tuple[Shapes | Refusal, ...]
     batched: bool
-    seconds: FiniteFloat = Field(ge=0, le=1e9)
 
 
 class Judgement(Schema):
@@ -66,9 +68,28 @@ class Judgement(Schema):
 ORDERS: TypeAdapter[Infer | Check] = TypeAdapter(Annotated[Infer | Check, Field(union_mode="left_to_right")])
 
 
-def frame(header: Schema, tensors: Sequence[Bytes] = ()) -> list[Bytes]:
-    text = header.model_dump_json().encode()
-    return [LENGTHS.pack(len(text), sum(map(len, tensors))) + text, *filter(len, tensors)]
+class Frame(NamedTuple):
+    header: bytes
+    tensors: memoryview
+    seconds: float
+
+
+def frame(header: bytes, tensors: Sequence[Bytes] = (), nanoseconds: int = 0) -> list[Bytes]:
+    return [PREFIX.pack(len(header), sum(map(len, tensors)), nanoseconds) + header, *filter(len, tensors)]
+
+
+def header_of(message: Schema) -> bytes:
+    return message.model_dump_json().encode()
+
+
+@functools.lru_cache(REMEMBERED_HEADERS)
+def infer_header(calls: tuple[Shapes, ...]) -> bytes:
+    return header_of(Infer(calls=calls))
+
+
+@functools.lru_cache(REMEMBERED_HEADERS)
+def answers_header(calls: tuple[Shapes | Refusal, ...], batched: bool) -> bytes:
+    return header_of(Answers(calls=calls, batched=batched))
 
 
 def sendable(text: str) -> str:

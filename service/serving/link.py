@@ -5,10 +5,8 @@ import socket
 from collections.abc import Sequence
 from typing import Self
 
-from torchkiln.service.serving.frames import LENGTHS, MAX_HEADER_BYTES
+from torchkiln.service.serving.frames import MAX_HEADER_BYTES, PREFIX, Frame
 from torchkiln.service.serving.tensors import Bytes
-
-Frame = tuple[bytearray, memoryview]
 
 _SEND_BUFFER_BYTES = 2**22  # so that a request goes over in one write, where the kernel allows this much
 
@@ -58,15 +56,16 @@ class Link(asyncio.Protocol):
         received += data
         if self.reply.done():
             return self.close()
-        if len(received) < LENGTHS.size:
+        if len(received) < PREFIX.size:
             return None
-        header_bytes, tensor_bytes = LENGTHS.unpack_from(received)
-        start = LENGTHS.size + header_bytes
+        header_bytes, tensor_bytes, nanoseconds = PREFIX.unpack_from(received)
+        start = PREFIX.size + header_bytes
         if header_bytes > MAX_HEADER_BYTES or tensor_bytes > self._max_bytes:
             self.close(ValueError("it is too long"))
         elif len(received) > start + tensor_bytes:
             self.close(ValueError("it is longer than it says"))
         elif len(received) == start + tensor_bytes:
             self._received = bytearray()
-            self.reply.set_result((received[LENGTHS.size : start], memoryview(received)[start:]))
+            whole = memoryview(received)
+            self.reply.set_result(Frame(bytes(whole[PREFIX.size : start]), whole[start:], nanoseconds / 1e9))
         return None

@@ -99,7 +99,7 @@ class Registry:
 
     async def load(self, name: str) -> None:
         deployment = await self._set_loaded(name, True)
-        with deployment:
+        with deployment.held():
             await deployment.worker.warm()
         await self._pool.trim()
 

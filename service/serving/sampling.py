@@ -11,7 +11,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._report import Verdict
 from torchkiln._served import LiveChecks, LiveFinding
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.tensors import Bytes, Tensor
+from torchkiln.service.serving.tensors import Bytes, Tensor, shapes_of
 from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost
 from torchkiln.service.settings import MB
 
@@ -41,11 +41,9 @@ class Sampler:
         if len(self._backlog) >= _BACKLOG or self._backlog_bytes >= _BACKLOG_BYTES:
             self.counts["skipped"] += 1
             return
-        order = frames.Check(inputs=[each.shape for each in inputs], outputs=[each.shape for each in outputs])
-        # A copy, since a view of an output would keep its whole batch in memory.
-        frame = frames.frame(
-            order, [*(each.data for each in inputs), *(bytes(each.data) for each in outputs)]
-        )
+        order = frames.Check(inputs=shapes_of(inputs), outputs=shapes_of(outputs))
+        # Copies, since the next request may arrive in the same memory.
+        frame = frames.frame(frames.header_of(order), [bytes(each.data) for each in (*inputs, *outputs)])
         self._backlog.append(frame)
         self._backlog_bytes += sum(map(len, frame))
         if not self._checking:
@@ -94,5 +92,5 @@ class Sampler:
             self._finding = LiveFinding(at=datetime.now(UTC), verdict=verdict, reason=reason)
 
 
-def _read_judgement(header: bytearray, _: memoryview) -> frames.Judgement:
-    return frames.Judgement.model_validate_json(header)
+def _read_judgement(frame: frames.Frame) -> frames.Judgement:
+    return frames.Judgement.model_validate_json(frame.header)

@@ -44,7 +44,7 @@ class Statistics:
             self._recent_s.append(seconds)
             self.latency_buckets[bisect.bisect_left(LATENCY_BOUNDS_S, seconds)] += 1
 
-    def count_call(self, rows: list[int], *, batched: bool, waited_s: float, computed_s: float) -> None:
+    def count_call(self, rows: list[int], batched: bool, waited_s: float, computed_s: float) -> None:
         self.waited.add(waited_s, len(rows))
         self.computed.add(computed_s * (len(rows) if batched else 1), len(rows))
         sizes = [sum(rows)] if batched else rows

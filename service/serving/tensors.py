@@ -38,6 +38,10 @@ class Tensor:
     data: Bytes
 
 
+def shapes_of(tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
+    return tuple([tensor.shape for tensor in tensors])
+
+
 def admits(spec: TensorSpec, shape: Shape) -> bool:
     return shape == spec.shape or (
         len(shape) == len(spec.shape)

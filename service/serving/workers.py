@@ -14,7 +14,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln.service.faults import explain
 from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.executor import Execution, Interrupted, Resident, invalid_reply
-from torchkiln.service.serving.frames import Interface
+from torchkiln.service.serving.frames import Frame, Interface
 from torchkiln.service.serving.link import Link
 from torchkiln.service.serving.tensors import Bytes
 from torchkiln.service.settings import MB
@@ -126,7 +126,7 @@ class WarmWorker:
                 if self.wanted:
                     await self._connected()
 
-    async def exchange(self, frame: Sequence[Bytes], read: Callable[[bytearray, memoryview], Reply]) -> Reply:
+    async def exchange(self, frame: Sequence[Bytes], read: Callable[[Frame], Reply]) -> Reply:
         """`read` raises `ValueError` to refuse the reply. Raises `TorchKilnError` if no worker will start."""
         async with self._turn:
             link = await self._connected()
@@ -187,18 +187,18 @@ class WarmWorker:
             raise lost.error from None
         return self._link
 
-    def _read_interface(self, header: bytearray, _: memoryview) -> Interface:
-        found, known = Interface.model_validate_json(header), self.interface
+    def _read_interface(self, frame: Frame) -> Interface:
+        found, known = Interface.model_validate_json(frame.header), self.interface
         if known and (found.inputs, found.outputs) != (known.inputs, known.outputs):
             raise ValueError("the model no longer has the inputs and outputs that it was served with")
         return found
 
-    async def _reply(self, link: Link, read: Callable[[bytearray, memoryview], Reply]) -> Reply:
+    async def _reply(self, link: Link, read: Callable[[Frame], Reply]) -> Reply:
         settings = self._pool.settings
         alarm = asyncio.get_running_loop().call_later(settings.infer_timeout_s, link.close, TimeoutError())
         error = None
         try:
-            return read(*await link.reply)
+            return read(await link.reply)
         except TimeoutError:
             finding = "The model did not answer in time"
             error = settings.exceeded("infer_timeout_s", finding, code="timeout", stage="serve", status=422)

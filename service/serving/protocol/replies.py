@@ -7,12 +7,20 @@ from pydantic_core import to_json
 
 from torchkiln._served import TensorSpec
 from torchkiln.service.serving.protocol import numbers
-from torchkiln.service.serving.protocol.requests import Inference
+from torchkiln.service.serving.protocol.requests import Request
 from torchkiln.service.serving.tensors import Tensor
+
+JSON_BYTES = b"inference-header-content-length"
+
+
+def content_headers(json_bytes: int | None) -> list[tuple[bytes, bytes]]:
+    if json_bytes is None:
+        return [(b"content-type", b"application/json")]
+    return [(b"content-type", b"application/octet-stream"), (JSON_BYTES, b"%d" % json_bytes)]
 
 
 def write_reply(
-    name: str, version: int, request: Inference, specs: Sequence[TensorSpec], outputs: Sequence[Tensor]
+    name: str, version: int, request: Request, specs: Sequence[TensorSpec], outputs: Sequence[Tensor]
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     described, binary = [], []

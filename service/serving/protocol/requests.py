@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._served import ANY_SIZE, TensorSpec
 from torchkiln.service.serving.frames import Interface
 from torchkiln.service.serving.protocol import numbers
-from torchkiln.service.serving.tensors import Shape, Tensor, admits, byte_size, expectation, listed
+from torchkiln.service.serving.tensors import Tensor, admits, byte_size, expectation, listed
 
 _MAX_ELEMENTS = 2**48  # even where another size is 0
 # Parameters of extensions that we lack. To ignore one would give another answer than was asked for.
@@ -58,28 +57,29 @@ class InferenceRequest(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Inference:
+class Request:
     """`inputs` are in the model's order. `outputs` has each wanted one's number, and whether it is binary."""
 
     id: str | None
     inputs: list[Tensor]
     outputs: list[tuple[int, bool]]
+    spans: list[slice] | None  # of the inputs in the body, if all are binary
 
 
-def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> Inference:
+def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> Request:
     """`json_bytes` is the header Inference-Header-Content-Length."""
     try:
         if json_bytes == 0:
             every = [(number, True) for number in range(len(interface.outputs))]
-            return Inference(None, [_raw_input(memoryview(body), interface.inputs)], every)
+            return Request(None, [_raw_input(memoryview(body), interface.inputs)], every, [slice(None)])
         if json_bytes is not None and json_bytes > len(body):
             raise ValueError(
                 f"Inference-Header-Content-Length is {json_bytes:,}, but the body has {len(body):,} bytes"
             )
         text = body[:json_bytes]
         request = _parse(text, json_bytes)
-        inputs = _inputs(request.inputs, memoryview(body)[len(text) :], interface.inputs)
-        return Inference(request.id, inputs, _outputs(request, interface.outputs))
+        inputs, spans = _inputs(request.inputs, memoryview(body), len(text), interface.inputs)
+        return Request(request.id, inputs, _outputs(request, interface.outputs), spans)
     except ValueError as finding:
         raise TorchKilnError(
             f"{finding}. {expectation(interface.inputs)}",
@@ -111,9 +111,12 @@ def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
     return request
 
 
-def _inputs(given: list[RequestInput], binary: memoryview, specs: Sequence[TensorSpec]) -> list[Tensor]:
+def _inputs(
+    given: list[RequestInput], body: memoryview, start: int, specs: Sequence[TensorSpec]
+) -> tuple[list[Tensor], list[slice] | None]:
     by_name = {spec.name: spec for spec in specs}
     tensors: dict[str, Tensor] = {}
+    spans: dict[str, slice] = {}
     for each in given:
         if each.name not in by_name:
             raise ValueError(f"The model has no input named {each.name[:100]!r}")
@@ -121,17 +124,18 @@ def _inputs(given: list[RequestInput], binary: memoryview, specs: Sequence[Tenso
             raise ValueError(f"The input {each.name!r} came twice")
         size = each.parameters.binary_data_size if each.parameters else None
         try:
-            tensors[each.name] = _tensor(each, by_name[each.name], size, binary)
+            tensors[each.name] = _tensor(each, by_name[each.name], size, body[start:])
         except ValueError as finding:
             raise ValueError(f"The input {each.name!r} {finding}") from None
-        binary = binary[size or 0 :]
+        if size is not None:
+            spans[each.name] = slice(start, start + size)
+            start += size
     if missing := [repr(name) for name in by_name if name not in tensors]:
         raise ValueError(f"The request lacks {', '.join(missing)}")
-    if binary:
-        raise ValueError(
-            f"The body has {len(binary):,} bytes more than its inputs' binary_data_size add up to"
-        )
-    return [tensors[name] for name in by_name]
+    if extra := len(body) - start:
+        raise ValueError(f"The body has {extra:,} bytes more than its inputs' binary_data_size add up to")
+    all_binary = len(spans) == len(specs)
+    return [tensors[name] for name in by_name], [spans[name] for name in by_name] if all_binary else None
 
 
 def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: memoryview) -> Tensor:
@@ -150,13 +154,7 @@ def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: mem
         )
     if size > len(binary):
         raise ValueError(f"needs {size} bytes, but only {len(binary)} are left in the body")
-    return _binary_tensor(spec, shape, binary[:size])
-
-
-def _binary_tensor(spec: TensorSpec, shape: Shape, data: memoryview) -> Tensor:
-    if spec.datatype == "BOOL" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
-        return Tensor(shape, (np.frombuffer(data, np.uint8) != 0).tobytes())  # compiled code reads one bit
-    return Tensor(shape, data)
+    return Tensor(shape, binary[:size])
 
 
 def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> Tensor:
@@ -168,7 +166,7 @@ def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> Tensor:
     shape = tuple(free if size == ANY_SIZE else size for size in spec.shape)
     if byte_size(spec, shape) != len(data):
         raise ValueError(f"The body's {len(data)} bytes do not make up the input {spec.name!r}")
-    return _binary_tensor(spec, shape, data)
+    return Tensor(shape, data)
 
 
 def _outputs(request: InferenceRequest, specs: Sequence[TensorSpec]) -> list[tuple[int, bool]]:

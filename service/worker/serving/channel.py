@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchkiln.service.schemas import Schema
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import Bytes
 
@@ -17,19 +16,22 @@ class Channel:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._lengths = bytearray(frames.LENGTHS.size)
 
-    def receive_order(self) -> frames.Infer | frames.Check:
-        self.fill([self._lengths])
-        header = bytearray(frames.LENGTHS.unpack(self._lengths)[0])
-        self.fill([header])
-        return frames.ORDERS.validate_json(header)
+    def receive_header(self) -> bytes:
+        return self._read(frames.PREFIX.unpack(self._read(frames.PREFIX.size))[0])
 
     def fill(self, buffers: Sequence[Bytes]) -> None:
-        self._transfer(os.readv, [buffer for buffer in buffers if len(buffer)])
+        self._transfer(os.readv, [*filter(len, buffers)])
 
-    def send(self, header: Schema, tensors: Sequence[torch.Tensor] = ()) -> None:
-        self._transfer(os.writev, frames.frame(header, [bytes_of(tensor) for tensor in tensors]))
+    def send(self, header: bytes, tensors: Sequence[torch.Tensor] = (), nanoseconds: int = 0) -> None:
+        self._transfer(os.writev, frames.frame(header, [*map(bytes_of, tensors)], nanoseconds))
+
+    def _read(self, size: int) -> bytes:
+        data = os.read(self._descriptor, size)
+        if len(data) < size:
+            self.fill([rest := bytearray(size - len(data))])
+            data += rest
+        return data
 
     def _transfer(self, move: Callable[[int, list[Bytes]], int], buffers: list[Bytes]) -> None:
         done = 0

@@ -1,12 +1,12 @@
 """A served model's worker: load the model, then answer the server's frames until it hangs up."""
 
 import gc
-import itertools
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import DTYPE_NAMES
 from torchkiln.service.worker.serving.channel import Channel, bytes_of
 from torchkiln.service.worker.serving.model import FlatModel, Tensors
+from torchkiln.service.worker.serving.team import Team
 
 _Result = Tensors | frames.Refusal
 
@@ -37,9 +38,20 @@ def serve(task: Task, inputs: Path | None, on_stage: OnStage, ready: Callable[[]
     release_compiler()
     keep_heap()
     channel = Channel(ready())
-    channel.send(model.interface)
+    channel.send(frames.header_of(model.interface))
     with suppress(EOFError, ConnectionError):
         _Responder(model, channel, task).respond_forever()
+
+
+@dataclass
+class _Plan:
+    """For one header of `Infer`. Its memory is used again for as long as that header repeats."""
+
+    header: bytes
+    rows: list[int]  # of each call, if there are several
+    inputs: Tensors
+    buffers: list[memoryview]
+    flags: Tensors
 
 
 class _Responder:
@@ -47,50 +59,55 @@ class _Responder:
         self._model = model
         self._channel = channel
         self._limits = task.limits
-        # The last call's inputs, whose memory is used again while the shapes stay the same.
-        self._shapes: frames.Shapes | None = None
-        self._inputs: Tensors = []
-        self._buffers: list[memoryview] = []
+        self._team = Team(task.threads)
 
     def respond_forever(self) -> None:
+        plan = None
         while True:
-            order = self._channel.receive_order()
-            if isinstance(order, frames.Infer):
-                self._infer(order.calls)
-            else:
-                self._check(order)
+            header = self._channel.receive_header()
+            if plan is None or plan.header != header:
+                order = frames.ORDERS.validate_json(header)
+                if isinstance(order, frames.Check):
+                    self._check(order)
+                    continue
+                plan = self._plan(header, order.calls)
+            self._infer(plan)
 
-    def _infer(self, calls: list[frames.Shapes]) -> None:
-        shapes = calls[0]
+    def _plan(self, header: bytes, calls: Sequence[frames.Shapes]) -> _Plan:
+        shapes, rows = calls[0], []
         if len(calls) > 1:
             rows = [call[0][0] for call in calls]
-            shapes = [(sum(rows), *shape[1:]) for shape in shapes]
-        if shapes != self._shapes:
-            self._shapes, self._inputs = shapes, _empty(self._model.interface.inputs, shapes)
-            self._buffers = [bytes_of(tensor) for tensor in self._inputs]
-        self._channel.fill(self._buffers)
+            shapes = tuple((sum(rows), *shape[1:]) for shape in shapes)
+        inputs = _empty(self._model.interface.inputs, shapes)
+        self._team.expect(shapes)
+        return _Plan(header, rows, inputs, [*map(bytes_of, inputs)], _flags(inputs))
 
-        started = time.perf_counter()
-        results, batched = self._together(rows) if len(calls) > 1 else ([self._alone(self._inputs)], False)
-        answers = frames.Answers(
-            calls=[
-                result if isinstance(result, frames.Refusal) else [tuple(each.shape) for each in result]
-                for result in results
-            ],
-            batched=batched,
-            seconds=time.perf_counter() - started,
-        )
-        served = (result for result in results if not isinstance(result, frames.Refusal))
-        self._channel.send(answers, list(itertools.chain(*served)))
+    def _infer(self, plan: _Plan) -> None:
+        self._channel.fill(plan.buffers)
+        _normalise(plan.flags)
+        started = time.perf_counter_ns()
+        results, batched = self._together(plan) if plan.rows else ([self._alone(plan.inputs)], False)
+        nanoseconds = time.perf_counter_ns() - started
+        calls: list[frames.Shapes | frames.Refusal] = []
+        outputs: list[torch.Tensor] = []
+        for result in results:
+            if isinstance(result, frames.Refusal):
+                calls.append(result)
+            else:
+                calls.append(tuple([tensor.shape for tensor in result]))
+                outputs += result
+        self._channel.send(frames.answers_header(tuple(calls), batched), outputs, nanoseconds)
+        if outputs:
+            self._team.learn(nanoseconds)
 
-    def _together(self, rows: list[int]) -> tuple[Sequence[_Result], bool]:
+    def _together(self, plan: _Plan) -> tuple[Sequence[_Result], bool]:
         """One call for all if that works. If not, each is made alone, and only the faulty ones fail."""
-        calls = list(_split(self._inputs, [0] * len(self._inputs), rows))
+        calls = list(_split(plan.inputs, [0] * len(plan.inputs), plan.rows))
         if self._model.axes is not None:
             with suppress(Exception):
                 for inputs in calls:
                     self._model.check_sizes(inputs)  # company must not get a request past a guard
-                return list(_split(self._run(self._inputs), self._model.axes, rows)), True
+                return list(_split(self._run(plan.inputs), self._model.axes, plan.rows)), True
         return [self._alone([tensor.clone() for tensor in inputs]) for inputs in calls], False
 
     def _alone(self, inputs: Tensors) -> _Result:
@@ -104,22 +121,22 @@ class _Responder:
 
     def _run(self, inputs: Tensors) -> Tensors:
         outputs = self._model(inputs)
-        self._limits.check_tensor("The result", sum(output.nbytes for output in outputs))
+        self._limits.check_tensor("The result", sum([output.nbytes for output in outputs]))
         return outputs
 
     def _check(self, order: frames.Check) -> None:
         interface = self._model.interface
         inputs, outputs = _empty(interface.inputs, order.inputs), _empty(interface.outputs, order.outputs)
         self._channel.fill([bytes_of(tensor) for tensor in (*inputs, *outputs)])
+        _normalise(_flags(inputs))
         try:
             parity = self._model.judge(inputs, outputs)
             verdict, finding, error = parity.verdict, parity.reason, parity.max_abs_error
         except TorchKilnError as raised:
             verdict, finding, error = "fail", f"The request was answered. {raised.message}", 0.0
         error = error if math.isfinite(error) else sys.float_info.max
-        self._channel.send(
-            frames.Judgement(verdict=verdict, reason=frames.sendable(finding), max_abs_error=error)
-        )
+        judgement = frames.Judgement(verdict=verdict, reason=frames.sendable(finding), max_abs_error=error)
+        self._channel.send(frames.header_of(judgement))
 
 
 def _empty(specs: Sequence[TensorSpec], shapes: frames.Shapes) -> Tensors:
@@ -127,6 +144,16 @@ def _empty(specs: Sequence[TensorSpec], shapes: frames.Shapes) -> Tensors:
         torch.empty(shape, dtype=getattr(torch, DTYPE_NAMES[spec.datatype]))
         for spec, shape in zip(specs, shapes, strict=True)
     ]
+
+
+def _flags(tensors: Tensors) -> Tensors:
+    return [tensor.view(torch.uint8) for tensor in tensors if tensor.dtype == torch.bool]
+
+
+def _normalise(flags: Tensors) -> None:
+    """Any byte but 0 is true. Compiled code would read only its lowest bit."""
+    for each in flags:
+        each.clamp_(max=1)
 
 
 def _split(tensors: Tensors, axes: Sequence[int], rows: Sequence[int]) -> Iterator[Tensors]:

@@ -7,14 +7,14 @@ import pytest
 
 from torchkiln._served import TensorSpec
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.batching import read_answers
+from torchkiln.service.serving.answers import AnswerReader
 from torchkiln.service.serving.link import Link
 
 OUTPUTS = [TensorSpec(name="output_0", datatype="FP32", shape=(-1, 2))]
 
 
 def answers(calls, size):
-    return b"".join(frames.frame(frames.Answers(calls=calls, batched=False, seconds=0), [bytes(size)]))
+    return b"".join(frames.frame(frames.header_of(frames.Answers(calls=calls, batched=False)), [bytes(size)]))
 
 
 async def received(sent):
@@ -24,7 +24,7 @@ async def received(sent):
         theirs.sendall(sent)
         theirs.shutdown(socket.SHUT_WR)
         try:
-            return read_answers(OUTPUTS, 1, *await link.reply)[1]
+            return AnswerReader(OUTPUTS).read(1, await link.reply)[0]
         finally:
             link.close()
 
@@ -37,9 +37,9 @@ def test_a_sound_frame_is_read():
 @pytest.mark.parametrize(
     ("sent", "finding"),
     [
-        (frames.LENGTHS.pack(2, 2**40), "too long"),
-        (frames.LENGTHS.pack(2**31, 0), "too long"),
-        (frames.LENGTHS.pack(2, 0) + b"{}", "validation error"),
+        (frames.PREFIX.pack(2, 2**40, 0), "too long"),
+        (frames.PREFIX.pack(2**31, 0, 0), "too long"),
+        (frames.PREFIX.pack(2, 0, 0) + b"{}", "validation error"),
         (answers([[(1, 2)]], 8) + b"more", "longer than it says"),
         (answers([[(1, 3)]], 12), "not the model's"),
         (answers([[]], 0), "not the model's"),
