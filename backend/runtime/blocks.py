@@ -39,7 +39,7 @@ class Blocks:
         for limit, kind in _SMALL:
             if size <= limit:
                 return lambda: (ctypes.addressof(memory := kind()), shape, memory)
-        return partial(_large, size, shape)
+        return partial(new_block, size, shape)
 
     def results(self, registers: Sequence[Block]) -> list[Any]:
         for number, register in enumerate(self._registers):
@@ -64,12 +64,12 @@ class Blocks:
 def copy_of(block: Block, item_bytes: int) -> Block:
     address, shape, _ = block
     size = math.prod(shape) * item_bytes
-    copy = _large(size, shape)
+    copy = new_block(size, shape)
     ctypes.memmove(copy[0], address, size)
     return copy
 
 
-def _large(size: int, shape: Shape) -> Block:
+def new_block(size: int, shape: Shape) -> Block:
     try:
         memory = np.empty(size + _ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):

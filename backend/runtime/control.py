@@ -46,6 +46,7 @@ class Move:
 
     sources: Registers
     targets: Registers
+    item_bytes: tuple[int, ...]
     kind: Literal["move"] = "move"
 
 
@@ -70,8 +71,11 @@ class If:
 
 @dataclass(frozen=True)
 class While:
+    """A loop that `keeps_shapes` holds no branch or loop, and its tensors' sizes are the same at each step."""
+
     condition: int
     body: Steps
+    keeps_shapes: bool = False
     kind: Literal["while"] = "while"
 
 
@@ -82,6 +86,7 @@ class For:
     times: int
     counter: int
     body: Steps
+    keeps_shapes: bool = False
     kind: Literal["for"] = "for"
 
 

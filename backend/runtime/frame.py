@@ -11,6 +11,7 @@ LAYOUT_VERSION = 1
 PLAN = "torchkiln_plan"  # checks the sizes, then writes the results' shapes and the workspace's size
 PREPARE = "torchkiln_prepare"  # reads the weights and fills the constants
 RUN = "torchkiln_run"
+REPEAT = "torchkiln_repeat"  # in a staged program: see repetition.py
 C_INTERFACE = "_mlir_ciface_main"
 FRAME_ENTRY_POINTS = (PLAN, PREPARE, RUN)
 
@@ -22,8 +23,10 @@ def stage_suffix(number: int) -> str:
 def entry_points(manifest: Manifest) -> list[str]:
     if manifest.convention == "memref":
         return [C_INTERFACE]
-    suffixes = map(stage_suffix, range(len(manifest.stages))) if manifest.convention == "staged" else [""]
-    return [name + suffix for suffix in suffixes for name in FRAME_ENTRY_POINTS]
+    if manifest.convention == "frame":
+        return list(FRAME_ENTRY_POINTS)
+    suffixes = map(stage_suffix, range(len(manifest.stages)))
+    return [REPEAT, *(name + suffix for suffix in suffixes for name in FRAME_ENTRY_POINTS)]
 
 
 class Word(IntEnum):

@@ -87,7 +87,7 @@ class Frame:
         self._ranks = [len(spec.shape) for spec in code.manifest.signature.results]
         self._memory = arena.allocate(8 * code.layout.words)
         self.words = words = self._memory.data.cast("q")
-        address = self._memory.ctypes.data
+        self.address = address = self._memory.ctypes.data
         words[Word.OWN_ADDRESS] = address
         words[Word.ARGUMENT_TABLE] = address + 8 * Word.OWN_ADDRESS
         self.arguments = address + 8 * Word.ARGUMENT_TABLE

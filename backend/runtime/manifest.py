@@ -101,10 +101,14 @@ class Manifest:
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:
         """The error for a failed check. Status n stands for message n - 1."""
         message = self.messages[status - 1].replace("{0}", str(first)).replace("{1}", str(second))
-        return failed_check(message)
+        return _failed_check(message)
 
 
-def failed_check(message: str) -> TorchKilnError:
+def bad_size(size: int) -> TorchKilnError:
+    return _failed_check(f"a size or position would be {size}")
+
+
+def _failed_check(message: str) -> TorchKilnError:
     return TorchKilnError(
         f"A run-time check failed: {message}.",
         code="check_failed",

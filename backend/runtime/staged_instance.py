@@ -49,7 +49,7 @@ class StagedInstance(Instance):
         try:
             walker = self._idle.pop()
         except IndexError:
-            walker = Walker(self._manifest, self._stages)
+            walker = Walker(self._manifest, self._library, self._stages)
         try:
             return walker.walk(addresses, shapes, allocate)
         finally:
@@ -87,7 +87,7 @@ class StagedInstance(Instance):
     def _watched(self, arrays: Sequence[Array], launcher: Launcher) -> Callable[[], list[Array]]:
         """A call on `arrays`, whose stages `launcher` runs."""
         inputs = contiguous(self._manifest.signature.inputs, arrays, "input")
-        walker = Walker(self._manifest, self._stages, launcher)
+        walker = Walker(self._manifest, self._library, self._stages, launcher)
         return lambda: walker.walk(
             [a.ctypes.data for a in inputs], [a.shape for a in inputs], self._new_array
         )

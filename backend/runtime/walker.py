@@ -20,19 +20,21 @@ from torchkiln.backend.runtime.control import (
     nested,
     tensors_of,
 )
+from torchkiln.backend.runtime.frame import REPEAT
 from torchkiln.backend.runtime.frame_code import Frame, FrameCode, Workspace
 from torchkiln.backend.runtime.instance import Allocator, Result
-from torchkiln.backend.runtime.manifest import Manifest, Shape, failed_check
+from torchkiln.backend.runtime.library import Library
+from torchkiln.backend.runtime.manifest import Manifest, Shape, bad_size
+from torchkiln.backend.runtime.repetition import Repetition, copied_moves, is_worth_listing
 
 Action: TypeAlias = Callable[[], object]
 # Given a stage's number and its frame, the way to run it.
 Launcher: TypeAlias = Callable[[int, Frame], Action]
 
+# Listing a loop's calls takes about as long as this many steps.
+_STEPS_BEFORE_LISTING = 8
+_ENDLESS = 1 << 62
 _read_flag, _read_integer = ctypes.c_bool.from_address, ctypes.c_int64.from_address
-
-
-def launch(stage: int, frame: Frame) -> Action:
-    return partial(frame.code.run, frame.arguments)
 
 
 class Walker:
@@ -41,12 +43,19 @@ class Walker:
     None refers to the walker itself, or its packed weights would outlive it until a garbage collection.
     """
 
-    def __init__(self, manifest: Manifest, stages: Sequence[FrameCode], launcher: Launcher = launch) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        library: Library,
+        stages: Sequence[FrameCode],
+        launcher: Launcher | None = None,
+    ) -> None:
         assert manifest.control is not None
         control = manifest.control
-        self._stages = stages
+        workspace = Workspace()
+        self._frames = [Frame(stage, workspace) for stage in stages]
+        self._repeat = library.function(REPEAT)
         self._launcher = launcher
-        self._workspace = Workspace()
         self._registers: list[Any] = [None] * control.registers
         self._blank = list(self._registers)
         self._blocks = Blocks(control, manifest.signature.results)
@@ -91,14 +100,12 @@ class Walker:
                 return self._own(step)
             case If():
                 return self._if(step)
-            case While():
-                return self._while(step)
-        return self._for(step)
+        return self._loop(step)
 
     def _run(self, step: Run) -> Action:
-        code, registers, maker = self._stages[step.stage], self._registers, self._blocks.maker
-        frame = Frame(code, self._workspace)
-        words, run = frame.words, self._launcher(step.stage, frame)
+        frame, registers, maker = self._frames[step.stage], self._registers, self._blocks.maker
+        code, words = frame.code, frame.words
+        run = self._launcher(step.stage, frame) if self._launcher else partial(code.run, frame.arguments)
         read_sizes = _reader(step.sizes)
         results = list(enumerate(step.results, code.layout.results))
         inputs = [*enumerate(step.inputs, code.layout.inputs), *(r for r in results if r[1] in step.updated)]
@@ -141,7 +148,7 @@ class Walker:
         def integer() -> None:
             registers[target] = size = _read_integer(registers[source][0]).value
             if not 0 <= size <= LARGEST_SIZE:
-                raise failed_check(f"a size or position would be {size}")
+                raise bad_size(size)
 
         return integer if axis is None else extent
 
@@ -174,26 +181,38 @@ class Walker:
 
         return action
 
-    def _while(self, step: While) -> Action:
-        registers, condition, body = self._registers, step.condition, list(map(self._action, step.body))
+    def _loop(self, step: While | For) -> Action:
+        registers, frames, repeat = self._registers, self._frames, self._repeat
+        body, copied = list(map(self._action, step.body)), None if self._launcher else copied_moves(step)
 
-        def action() -> None:
-            while _read_flag(registers[condition][0]).value:
-                for inner in body:
-                    inner()
+        def is_finished_natively(count: int, stop: int) -> bool:
+            if is_listed := copied is not None and is_worth_listing(copied, registers):
+                Repetition(step, frames, registers).run(repeat, count, stop)
+            return is_listed
 
-        return action
-
-    def _for(self, step: For) -> Action:
-        registers, counter, body = self._registers, step.counter, list(map(self._action, step.body))
-
-        def action() -> None:
-            for count in range(_read_integer(registers[step.times][0]).value):
+        def counted(times: int, counter: int) -> None:
+            stop = _read_integer(registers[times][0]).value
+            for count in range(stop):
+                if count == _STEPS_BEFORE_LISTING and is_finished_natively(count, stop):
+                    return
                 registers[counter] = count
                 for inner in body:
                     inner()
 
-        return action
+        def tested(condition: int) -> None:
+            count = 0
+            while _read_flag(registers[condition][0]).value:
+                if count == _STEPS_BEFORE_LISTING and is_finished_natively(count, _ENDLESS):
+                    return
+                count += 1
+                for inner in body:
+                    inner()
+
+        return (
+            partial(counted, step.times, step.counter)
+            if isinstance(step, For)
+            else partial(tested, step.condition)
+        )
 
 
 def _reader(numbers: Sequence[int]) -> Callable[[list[Any]], tuple[Any, ...]]:

@@ -20,6 +20,7 @@ from torchkiln.backend.staging.linking import Linker
 from torchkiln.backend.staging.liveness import with_rivals
 from torchkiln.backend.staging.operations import may_need_stages
 from torchkiln.backend.staging.regions import read_block
+from torchkiln.backend.staging.repeater import add_repeater
 from torchkiln.backend.staging.stage import Held, Stage
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.target import Target
@@ -48,6 +49,7 @@ def lower_program(
         seconds += time.perf_counter() - start
         kernels = tuple(replace(kernel, name=names[kernel.name]) for kernel in manifest.kernels)
         manifests.append(replace(manifest, kernels=kernels))
+    add_repeater(linker.module)
     observer("link-stages", seconds, linker.module)
     return linker.module, Manifest(
         "staged",
@@ -109,7 +111,19 @@ def _completed(cutter: Cutter, steps: Sequence[Step], stages: list[Stage]) -> St
             body = _completed(cutter, step.body, stages)
             completed.append(If(step.condition, body, _completed(cutter, step.otherwise, stages)))
         elif isinstance(step, While | For):
-            completed.append(replace(step, body=_completed(cutter, step.body, stages)))
+            loop = replace(step, body=_completed(cutter, step.body, stages))
+            completed.append(replace(loop, keeps_shapes=_keeps_shapes(cutter, loop, stages)))
         elif not isinstance(step, Move) or step.sources != step.targets:
             completed.append(step)
     return tuple(completed)
+
+
+def _keeps_shapes(cutter: Cutter, loop: While | For, stages: Sequence[Stage]) -> bool:
+    measures = [step for step in loop.body if isinstance(step, Measure)]
+    if any(isinstance(step, If | While | For) for step in loop.body) or any(
+        m.axis is not None for m in measures
+    ):
+        return False
+    changing = {step.size for step in measures} | ({loop.counter} if isinstance(loop, For) else set())
+    shaping = (symbol for step in loop.body if isinstance(step, Run) for symbol in stages[step.stage].shaping)
+    return changing.isdisjoint(cutter.sizes.get(symbol) for symbol in shaping)

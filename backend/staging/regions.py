@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
+from torchkiln.backend.graph.buffer import ITEM_BYTES
 from torchkiln.backend.graph.expr import Expr, as_index, index_value
 from torchkiln.backend.graph.index import ONE, Index, Symbol, maximum
 from torchkiln.backend.runtime.control import For, If, Measure, Move, Step, Steps, While
@@ -156,7 +157,8 @@ def _in_registers(values: Sequence[Held], registers: Sequence[int], sizes: Seque
 
 
 def _move(cutter: Cutter, values: Sequence[Held], targets: Sequence[int]) -> Move:
-    return Move(tuple(map(cutter.register_of, values)), tuple(targets))
+    item_bytes = tuple(ITEM_BYTES[held.dtype] for held in values)
+    return Move(tuple(map(cutter.register_of, values)), tuple(targets), item_bytes)
 
 
 def _measures(cutter: Cutter, values: Sequence[Held], symbols: Sequence[Symbol]) -> list[Step]:

@@ -67,6 +67,14 @@ class Stage:
         program = self.reading.program
         return bool(self.results or program.size_checks or any(n.check or n.call for n in program.nests))
 
+    @property
+    def shaping(self) -> list[Symbol]:
+        """The symbols that its memory depends on. The others are only positions and numbers."""
+        program = self.reading.program
+        buffers = [*program.results, *(b for nest in program.nests for b in nest.reads + nest.writes)]
+        extents = [var.extent for nest in program.nests for var in nest.loops + nest.reduced]
+        return symbols_in([*extents, *(size for buffer in buffers for size in buffer.stored_shape)])
+
     def take_weight(self, number: int, spec: TensorSpec) -> View:
         shape = tuple(Index.of(size or 0) for size in spec.shape)
         self.weights[number] = spec

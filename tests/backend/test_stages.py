@@ -1,8 +1,10 @@
 """Control flow and data-dependent sizes, on tuned kernels and in the reference pipeline."""
 
-import ctypes
+import _thread
 import functools
 import gc
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,8 @@ from torchkiln import TorchKilnError
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.executable import Executable
 from torchkiln.backend.options import PIPELINES, Options
+from torchkiln.backend.runtime import walker
+from torchkiln.backend.runtime.blocks import copy_of
 
 W = np.random.default_rng(0).standard_normal((24, 24), np.float32) / 5
 CASES = {
@@ -53,7 +57,8 @@ def test_one_build_follows_each_call(name, pipeline):
 
 
 @pytest.mark.parametrize("seed", [1, 4])
-def test_random_branches_and_loops_match_numpy(seed):
+def test_random_branches_and_loops_match_numpy(seed, monkeypatch):
+    monkeypatch.setattr(walker, "_STEPS_BEFORE_LISTING", 1)
     program = Program(seed)
     executable = compile_module(program.text, Options())
     assert not any(kernel.plain_loops for kernel in executable.kernels)
@@ -84,6 +89,8 @@ def test_a_check_on_a_position_stops_the_call_before_it_is_used(pipeline):
     instance = built("ROW_BY_ROW", pipeline).bind([W], 1)
     with pytest.raises(TorchKilnError, match="row 1000000000 is not among 5"):
         instance(rows(5), np.array([10**9, 10**10]))
+    with pytest.raises(TorchKilnError, match="row 50 is not among 50"):
+        instance(rows(50), np.array([1, 10**10]))
     check(instance, "ROW_BY_ROW", 5, [1, 5])
 
 
@@ -117,14 +124,31 @@ def test_failed_calls_leave_no_memory_behind(pipeline):
     assert resident_after_failures(40) - before < 10 * x.nbytes
 
 
-def test_a_loop_that_sets_one_row_at_a_time_copies_the_tensor_only_once(monkeypatch):
-    instance, copies, copy = built("ROW_BY_ROW").bind([W], 1), [], ctypes.memmove
-    monkeypatch.setattr(ctypes, "memmove", lambda *arguments: copies.append(copy(*arguments)))
-    moved = sum(row.bytes for row in instance.profile(rows(1000), np.array([1, 1000])))
-    assert moved < 40 * rows(1000).nbytes
-    copies.clear()
-    check(instance, "ROW_BY_ROW", 1000, [1, 1000])
-    assert len(copies) == 2  # of what is returned as well, and of the result
+def test_a_loop_that_sets_one_row_at_a_time_does_not_copy_the_others(monkeypatch):
+    copies = []
+    monkeypatch.setattr(walker, "copy_of", lambda *block: copies.append(block) or copy_of(*block))
+    profile = built("ROW_BY_ROW").bind([W], 1).profile(rows(1000), np.array([1, 1000]))
+    assert sum(row.bytes for row in profile) < 40 * rows(1000).nbytes
+    assert 0 < len(copies) <= 25  # one for each call that the profile makes
+
+
+def test_a_long_loop_of_small_steps_leaves_python():
+    instance, events = built("ROW_BY_ROW").bind([W], 1), []
+    check(instance, "ROW_BY_ROW", 2000, [1, 2000])
+    sys.setprofile(lambda *event: events.append(event))
+    try:
+        instance(rows(2000), np.array([1, 2000]))
+    finally:
+        sys.setprofile(None)
+    assert len(events) < 2000
+
+
+def test_an_endless_loop_can_be_interrupted():
+    instance = built("CHASE").bind([], 1)
+    threading.Timer(0.1, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        instance(np.array([0, 2, 1, 0, 0]), np.array([1]))
+    assert instance(np.array([0, 2, 4, 0, 3]), np.array([1]))[0] == 0
 
 
 def test_callers_with_different_paths_and_sizes_run_at_once():
