@@ -29,7 +29,10 @@ class Link(asyncio.Protocol):
     async def over(cls, channel: socket.socket, max_bytes: int) -> Self:
         channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         link = cls(max_bytes)
-        await link._loop.create_unix_connection(lambda: link, sock=channel.dup())
+        if channel.family == socket.AF_UNIX:
+            await link._loop.create_unix_connection(lambda: link, sock=channel.dup())
+        else:
+            await link._loop.create_connection(lambda: link, sock=channel.dup())
         return link
 
     @property
