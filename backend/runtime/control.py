@@ -71,7 +71,7 @@ class If:
 
 @dataclass(frozen=True)
 class While:
-    """A loop that `keeps_shapes` holds no branch or loop, and its tensors' sizes are the same at each step."""
+    """A loop that `keeps_shapes` holds no branch or loop, and has the same sizes of tensor at each step."""
 
     condition: int
     body: Steps
