@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 if TYPE_CHECKING:
     from torchkiln.frontend.binding import Binder, Leaf
+    from torchkiln.frontend.strides import Expectation
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Convention:
     binder: "Binder"
     result: pytree.TreeSpec
     leaves: tuple["Leaf", ...]
+    layouts: tuple["Expectation", ...] = ()
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strid
 
 
 @dataclass(frozen=True)
-class _Expectation:
+class Expectation:
     """An input's axes from outermost to innermost, and where it starts in its storage if that matters."""
 
     position: int
@@ -67,7 +67,7 @@ def with_strides_resolved(program: Program) -> Program:
             if given in sources:
                 value = given.meta["val"]
                 offset = optimization_hint(value.storage_offset()) if given is owner and is_absolute else None
-                expectations.append(_Expectation(position, spec.name, _order(value), offset, origin_of(node)))
+                expectations.append(Expectation(position, spec.name, _order(value), offset, origin_of(node)))
         owners[node] = owner
     # Only now, because a rewritten node is no longer a view.
     for node, owner in owners.items():
@@ -79,7 +79,9 @@ def with_strides_resolved(program: Program) -> Program:
             expectation.check(tensors[expectation.position])
         return tensors
 
-    return replace(program, signature=replace(program.signature, flatten=flatten))
+    convention = program.signature.convention
+    convention = convention and replace(convention, layouts=tuple(expectations))
+    return replace(program, signature=replace(program.signature, flatten=flatten, convention=convention))
 
 
 def _owner(node: fx.Node) -> fx.Node | None:
@@ -139,8 +141,10 @@ def _rewrite(node: fx.Node, owner: fx.Node) -> None:
         return offset - first if isinstance(offset, int) else add(operator.sub, offset, first)
 
     def read(memory: fx.Node, size: list[Any], stride: list[Any], offset: Any) -> fx.Node:
-        """The primitive takes no empty list of sizes, so it gets one more axis."""
-        window: fx.Node = add(prims.as_strided.default, memory, [1, *size], [0, *stride], start(offset))
+        """With one more axis, since the primitive takes no empty shape. Its rule checks the bounds."""
+        first = start(offset)
+        window: fx.Node = add(aten.new_empty.default, memory, [1, *size])
+        window.target, window.args = prims.as_strided.default, (memory, [1, *size], [0, *stride], first)
         return window
 
     ordered = add(aten.permute.default, owner, _order(owner.meta["val"]))
