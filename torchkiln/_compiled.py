@@ -1,11 +1,9 @@
 """A compiled model, called like the original."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -13,6 +11,7 @@ from torchkiln._artifact.saving import save_artifact
 from torchkiln._build import Build
 from torchkiln._errors import TorchKilnError
 from torchkiln._files import FilePath
+from torchkiln._reading import address_of, memory_of
 
 
 class CompiledModel:
@@ -67,7 +66,8 @@ class CompiledModel:
         ):
             _check_unchanged(weight.name, tensor, node.meta["val"])
         dense = [tensor.detach().resolve_neg().contiguous() for tensor in weights]
-        instance = self._build.executable.bind([_borrowed(tensor) for tensor in dense], self._threads)
+        arrays = [memory_of(tensor).reshape(tensor.shape) for tensor in dense]
+        instance = self._build.executable.bind(arrays, self._threads)
         with self._state_lock, torch.inference_mode(False):
             self._instance = instance
             self._state = [tensor.detach().clone() for tensor in state]
@@ -94,12 +94,6 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _borrowed(tensor: torch.Tensor) -> NDArray[Any]:
-    """The bits of a contiguous tensor, which must outlive them. `numpy()` would count as a write to it."""
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr()) if tensor.numel() else b""
-    return np.frombuffer(memory, f"u{tensor.element_size()}").reshape(tensor.shape)
-
-
 def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
     for index, tensor in enumerate(tensors):
         if tensor.numel() and not tensor.data_ptr():
@@ -112,7 +106,7 @@ def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _check_unchanged(name: str, tensor: torch.Tensor, compiled_for: torch.Tensor) -> None:
-    if tensor.numel() and not (tensor.is_cpu and tensor.layout == torch.strided and tensor.const_data_ptr()):
+    if tensor.numel() and not (tensor.is_cpu and tensor.layout == torch.strided and address_of(tensor)):
         raise TorchKilnError(
             f"{name} is no longer a dense tensor with memory on the CPU.",
             code="weights_changed",

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchkiln
 from torchkiln._dynamo import variant
@@ -109,6 +110,20 @@ def test_a_branch_inside_the_graph_follows_the_data(builds):
     assert_close(compiled(torch.ones(3)), torch.ones(3).sin())
     assert_close(compiled(-torch.ones(3)), torch.ones(3).cos())
     assert len(builds) == 1
+
+
+def test_the_fast_path_of_a_transformer_layer_compiles():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+    x, padding = torch.randn(1, 3, 4), torch.tensor([[False, False, True]])
+    assert_close(kiln(layer)(x, None, padding), layer(x, None, padding))
+
+
+def test_checkpoints_and_vmap_are_seen_through():
+    def wrapped(x):
+        return checkpoint(lambda y: torch.vmap(torch.dot)(y, y), x, use_reentrant=False)
+
+    x = torch.randn(3, 4)
+    assert_close(kiln(wrapped, fullgraph=True)(x), wrapped(x))
 
 
 def test_the_caller_s_autocast_applies():

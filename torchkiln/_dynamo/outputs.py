@@ -58,7 +58,7 @@ class Outputs:
         if self._as_computed:
             return results
         geometries = self._geometries(tuple(read(arguments) for read in self._readers))
-        rebuilt = []
+        rebuilt: list[Any] = []
         for output, geometry in zip(self._outputs, geometries, strict=True):
             if output.argument is None and output.result is None:
                 rebuilt.append(geometry[0])

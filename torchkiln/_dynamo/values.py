@@ -18,10 +18,13 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 
 def storages(node: fx.Node) -> set[int]:
+    """A sparse tensor has none, nor has one inside `vmap`."""
     return {
         value.untyped_storage()._cdata
         for value in pytree.tree_leaves(value_of(node))
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     }
 
 

@@ -14,17 +14,17 @@ from torchkiln._build import build
 from torchkiln._cache_dir import default_cache_dir
 from torchkiln._compiled import CompiledModel
 from torchkiln._dynamo.operands import Operand
-from torchkiln._dynamo.replay import Plan, Replay, passed_tensor, weight_name
+from torchkiln._dynamo.replay import Plan, Replay, passed_tensor
 from torchkiln._dynamo.watching import Watch
 from torchkiln._errors import TorchKilnError
 from torchkiln._memory import release_compiler
+from torchkiln._reading import address_of
 from torchkiln.backend.options import Options
 from torchkiln.frontend.loading import adopt
 from torchkiln.frontend.model import Call
 
 Addresses = tuple[int, ...]
 _REMEMBERED_SHAPES = 4096
-_address = torch.Tensor.const_data_ptr
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Variant:
         self._packing = threading.Lock()
         tensors = self.tensors(arguments)
         axes = {
-            f"args_{place}": [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]
-            for place, (each, tensor) in enumerate(zip(plan.passed, tensors, strict=True))
+            each.node.name: [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]
+            for each, tensor in zip(plan.passed, tensors, strict=True)
         }
         options = Options(cache_dir=default_cache_dir())
         # The replay enters the caller's autocast itself, where the frontend can see it.
@@ -61,7 +61,7 @@ class Variant:
     @property
     def written_weights(self) -> list[Operand]:
         names = {weight.name for weight in self._build.program.state}
-        return [each for each in self.plan.packed if weight_name(each) in names]
+        return [each for each in self.plan.packed if each.node.name in names]
 
     def tensors(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return [passed_tensor(each, arguments[each.index]) for each in self.plan.passed]
@@ -91,7 +91,7 @@ class Variant:
     def bound(self, arguments: Sequence[Any]) -> tuple[CompiledModel, list[Operand]]:
         """The code with this call's weights, and those among them that made it pack again."""
         weights = [arguments[place] for place in self._places]
-        addresses = tuple(map(_address, weights))
+        addresses = tuple(map(address_of, weights))
         packed, last, self._last = self._packed.get(addresses), self._last, addresses
         if packed is None:
             changed = [place for place, old in enumerate(last) if old != addresses[place]]

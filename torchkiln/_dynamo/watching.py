@@ -8,7 +8,6 @@ Memory that PyTorch does not own alone (mapped from a file, shared, or seen by N
 such pointer. For that there are the version, the optimisers' hook and a sample of the values.
 """
 
-import ctypes
 import functools
 import operator
 import threading
@@ -17,10 +16,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchkiln._reading import memory_of
 
 _WHOLE_BYTES = 4096
 _SAMPLES = 24
@@ -95,11 +95,9 @@ def _mark(weight: torch.Tensor) -> _Contents:
 
 def _sample(weight: torch.Tensor) -> NDArray[Any]:
     """A view of evenly spread elements, or of all if they are few."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    memory = (ctypes.c_char * (span * weight.element_size())).from_address(weight.const_data_ptr())
-    elements = np.frombuffer(memory, f"V{weight.element_size()}")
+    elements = memory_of(weight)
     # An odd step does not keep to one column.
-    return elements if elements.nbytes <= _WHOLE_BYTES else elements[:: span // _SAMPLES | 1]
+    return elements if elements.nbytes <= _WHOLE_BYTES else elements[:: elements.size // _SAMPLES | 1]
 
 
 @functools.cache

@@ -1,0 +1,21 @@
+"""Reads a tensor's memory in place. PyTorch takes `data_ptr()` and `numpy()` for writes."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+
+
+def memory_of(tensor: torch.Tensor) -> NDArray[Any]:
+    """The bits of its elements, from the first in memory to the last. The tensor must outlive them."""
+    bits = np.dtype(f"u{tensor.element_size()}")
+    if not tensor.numel():
+        return np.empty(0, bits)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = (ctypes.c_char * (span * bits.itemsize)).from_address(address_of(tensor))
+    return np.frombuffer(memoryview(memory), bits)
