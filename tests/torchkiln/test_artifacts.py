@@ -127,6 +127,14 @@ def test_a_size_at_which_the_model_takes_another_path_is_refused(tmp_path):
         loaded(np.ones((1, 4), np.float32))
 
 
+def test_a_model_that_reads_memory_needs_the_example_s_layout(tmp_path):
+    model, x = Fn(lambda x: x.as_strided((3,), (1,)) + 0), np.arange(6.0).reshape(2, 3)
+    loaded = reloaded(torchkiln.compile(model, (torch.tensor(x),)), tmp_path)
+    assert loaded(x).tolist() == [0, 1, 2]
+    with pytest.raises(TorchKilnError, match="lies in memory"):
+        loaded(np.asfortranarray(x))
+
+
 def refusal(content, tmp_path):
     (tmp_path / "bad.kiln").write_bytes(content)
     with pytest.raises(TorchKilnError) as raised:

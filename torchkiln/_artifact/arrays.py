@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from torchkiln._artifact.description import Tensor
+from torchkiln._artifact.description import Layout, Tensor
 from torchkiln._artifact.trees import bad_input, describe
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.instance import Array
@@ -86,6 +86,19 @@ def check_writable(
                 f"The model changes '{name}' in place, and '{specs[other].name}' shares its memory.",
                 "Pass a copy of one of them.",
             )
+
+
+def check_layout(
+    layout: Layout, specs: Sequence[Tensor], values: Sequence[Any], arrays: Sequence[Array]
+) -> None:
+    value, array = values[layout.input], arrays[layout.input]
+    is_moved = _is_tensor(value) and layout.offset not in (None, value.storage_offset())
+    if is_moved or not array.transpose(layout.order).flags.c_contiguous:
+        raise bad_input(
+            f"The model depends on how '{specs[layout.input].name}' lies in memory, and it lies otherwise "
+            "than the example did.",
+            f"Pass a compact copy whose axes are in the order {list(layout.order)}, outermost first.",
+        )
 
 
 def write(target: Any, spec: Tensor, value: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln._artifact.description import Description, Tensor, Tree
+from torchkiln._artifact.description import Description, Layout, Tensor, Tree
 from torchkiln._artifact.rules import agreeing_small_sizes, rules_of
 from torchkiln._build import Build
 from torchkiln._values import dtype_name
@@ -63,6 +63,9 @@ def describe(build: Build) -> Description:
         mutated=program.signature.mutated,
         is_random=is_random,
         rules=rules,
+        layouts=tuple(
+            Layout(input=e.position, order=tuple(e.order), offset=e.offset) for e in convention.layouts
+        ),
         small_sizes=small,
     )
 
@@ -81,7 +84,7 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
         spec.context if isinstance(spec.context, type) else spec.type,
     )
     if kind == "record" and isinstance(source, type) and issubclass(source, tuple):
-        fields = getattr(source, "__match_args__", ())  # PyTorch's own result types have no `_fields`.
+        fields = list(getattr(source, "__match_args__", ()))  # PyTorch's own result types have no `_fields`.
         kind, keys = ("namedtuple", fields) if len(fields) == len(children) else ("tuple", keys)
     return Tree(
         kind=kind,

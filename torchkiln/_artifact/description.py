@@ -37,6 +37,14 @@ class Tree(_Stored):
     children: tuple["Tree", ...] = ()
 
 
+class Layout(_Stored):
+    """The model reads this input's memory by `as_strided`. `order` lists its axes, outermost first."""
+
+    input: int
+    order: tuple[int, ...]
+    offset: int | None
+
+
 class Description(_Stored):
     """The code takes `inputs`, then `state`, then a seed if it `is_random`.
 
@@ -56,3 +64,4 @@ class Description(_Stored):
     is_random: bool
     rules: tuple[str, ...]
     small_sizes: tuple[SmallSizes, ...] | None
+    layouts: tuple[Layout, ...] = ()

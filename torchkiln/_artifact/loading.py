@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from torchkiln._artifact import arrays, trees
-from torchkiln._artifact.description import Description
+from torchkiln._artifact.description import Description, Tensor
 from torchkiln._artifact.format import malformed, read_blocks
 from torchkiln._artifact.sizes import check_sizes, shape_text
 from torchkiln._files import FilePath
@@ -44,6 +44,8 @@ class LoadedModel:
         self._check_sizes(*[array.shape for array in given])
         for index in self._changed_inputs:
             arrays.check_writable(index, description.inputs, values, given)
+        for layout in description.layouts:
+            arrays.check_layout(layout, description.inputs, values, given)
         kind = arrays.kind_of(values)
         first_change = len(description.result_dtypes) - len(description.mutated)
         first_state = first_change + len(self._changed_inputs)
@@ -86,12 +88,14 @@ def load(path: FilePath, *, threads: int | None = None) -> LoadedModel:
     except (IndexError, KeyError, ValidationError) as error:
         raise malformed(path, type(error).__name__) from error
     count = len(description.state)
-    state = [
-        np.frombuffer(block, "uint16" if spec.dtype == "bfloat16" else spec.dtype).reshape(spec.shape).copy()
-        for spec, block in zip(description.state, blocks[2:], strict=False)
-    ]
+    state = list(map(_state, description.state, blocks[2:]))
     packed = [np.frombuffer(block, np.uint8) for block in blocks[2 + count :]]
     return LoadedModel(description, executable.restore(packed, threads), state)
+
+
+def _state(spec: Tensor, block: memoryview) -> Array:
+    elements = np.frombuffer(block, "uint16" if spec.dtype == "bfloat16" else spec.dtype)
+    return elements.reshape([size or 0 for size in spec.shape]).copy()
 
 
 def _check(description: Description, *shapes: tuple[int, ...]) -> None:
