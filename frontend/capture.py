@@ -1,5 +1,6 @@
 """Captures a Model, for one kind of call, as a Program."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torchkiln._errors import TorchKilnError
@@ -17,18 +19,18 @@ from torchkiln.frontend.binding import Binder, check_plain_tensor, rebuilder
 from torchkiln.frontend.control import every_node
 from torchkiln.frontend.dynamic_shapes import Axes, dynamic_axes, enlarged
 from torchkiln.frontend.evaluation import call_eager, reason
-from torchkiln.frontend.functional import arguments_by_name
+from torchkiln.frontend.inspection import check_weights, fixed_axis_notes, mixes_types, training_notes
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.modules import parameters_of
 from torchkiln.frontend.normalising import Normalised, normalise
 from torchkiln.frontend.padded_encoders import zeroing_padding
-from torchkiln.frontend.program import Program, origin_of
+from torchkiln.frontend.program import Program
 from torchkiln.frontend.signature import Convention, Signature
 from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
 from torchkiln.frontend.strides import with_strides_resolved
 from torchkiln.frontend.structure import Layout, bad_input, describe
+from torchkiln.frontend.torchscript.from_python import scripted
 from torchkiln.frontend.torchscript.interpreter import traceable_script
-from torchkiln.frontend.views import share_memory
 
 _CONSTANT_TYPES = (*tracing.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
 
@@ -54,9 +56,9 @@ def capture(
         program = _from_export(model, source, layout, leaves, static)
     else:
         program = _from_module(model, source, layout, leaves, [{} for _ in dims] if static else dims)
-    _check_weights(program)
+    check_weights(program)
     program = with_strides_resolved(program)
-    notes = (*_training_notes(program), *(() if static else _fixed_axis_notes(model, program, dims)))
+    notes = (*training_notes(program), *(() if static else fixed_axis_notes(model, program, dims)))
     return replace(program, notes=program.notes + notes)
 
 
@@ -82,7 +84,7 @@ def _from_export(
             return program
     run = exported.runner(source, keep_origins=True)
     traceable = tracing.Traceable(lambda tensors, given: run(*tensors, *given), tuple(weights.values()))
-    return replace(_traced(model, traceable, layout, leaves, []), notes=notes)
+    return replace(_traced(model, traceable, layout, leaves, [])[0], notes=notes)
 
 
 def _from_module(
@@ -104,31 +106,75 @@ def _from_module(
 
     is_script = isinstance(module, torch.jit.ScriptModule)
     traceable = traceable_script(module, layout) if is_script else tracing.Traceable(call, module=module)
-    larger = enlarged(leaves, dims)
     try:
-        try:
-            program = _traced(model, traceable, layout, larger, dims)
-            _check_call(program, layout, leaves)
-        except Exception:
-            if all(a is b for a, b in zip(larger, leaves, strict=True)):
-                raise
-            program = _traced(model, traceable, layout, leaves, dims)
+        program, is_frozen = _traced_at_any_size(model, traceable, layout, leaves, dims)
     except Exception as error:
-        raise _explained(error, model, module, layout, leaves) from error
-    if any(map(_mixes_types, every_node(program.graph))):
+        if is_script or not _may_be_control_flow(error):
+            raise _explained(error, model, module, layout, leaves) from error
+        try:
+            return _through_script(model, module, layout, leaves, dims)
+        except Exception as second:
+            refusal = _explained(error, model, module, layout, leaves)
+            if isinstance(error, TorchKilnError):
+                refusal.hint += (
+                    f" torch.jit.script was tried on it, and failed: {reason(second).partition(' File ')[0]}"
+                )
+            raise refusal from error
+    if is_frozen and not is_script:
+        with contextlib.suppress(Exception):  # Otherwise the signature checks the side that was taken.
+            return _through_script(model, module, layout, leaves, dims)
+    if any(map(mixes_types, every_node(program.graph))):
         _run_in_eager(model, module, layout, leaves)
     if isinstance(module, fx.GraphModule):
         tracing.restore_fx_lines(program.graph, module)
     return program
 
 
+def _may_be_control_flow(error: Exception) -> bool:
+    return isinstance(error.__cause__, GuardOnDataDependentSymNode) or _breaks_constraint(error)
+
+
+def _breaks_constraint(error: Exception) -> bool:
+    return isinstance(error, UserError) and "onstraint" in str(error)
+
+
+def _through_script(
+    model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+) -> Program:
+    """TorchScript is not quite Python, so the result must also match the module on the example."""
+    program, _ = _traced_at_any_size(model, scripted(module, layout), layout, leaves, dims)
+    assert program.signature.convention is not None
+    binder = program.signature.convention.binder
+    check = SmallSizeCheck(model, program, layout, binder.constants, binder.sizes)
+    if not check.agrees([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]):
+        raise RuntimeError("the scripted model computes something else")
+    return program
+
+
+def _traced_at_any_size(
+    model: Model, traceable: tracing.Traceable, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+) -> tuple[Program, bool]:
+    larger = enlarged(leaves, dims)
+    try:
+        program, is_frozen = _traced(model, traceable, layout, larger, dims)
+        _check_call(program, layout, leaves)
+    except Exception:
+        if all(a is b for a, b in zip(larger, leaves, strict=True)):
+            raise
+        return _traced(model, traceable, layout, leaves, dims)
+    return program, is_frozen
+
+
 def _traced(
     model: Model, traceable: tracing.Traceable, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
-) -> Program:
+) -> tuple[Program, bool]:
+    """Also tells whether Python code branched on a dynamic size."""
     with tracing.EXPORT_LOCK:
         trace = tracing.trace(traceable, leaves, dims)
         flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), tracing.PREFIX)
-    return replace(_program(flat, trace.result, layout, leaves, model), notes=trace.notes)
+    return replace(
+        _program(flat, trace.result, layout, leaves, model), notes=trace.notes
+    ), trace.branches_on_sizes
 
 
 def _tensor_names(layout: Layout, leaves: Sequence[Any]) -> list[str]:
@@ -164,18 +210,6 @@ def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None
         program.signature.flatten(call.args, call.kwargs)
 
 
-def _mixes_types(node: fx.Node) -> bool:
-    """Fake tensors let a layer take an input of the wrong dtype, where eager raises."""
-    name = getattr(node.target, "_opname", "")
-    if not any(
-        part in name for part in ("linear", "conv", "mm", "matmul", "norm", "lstm", "gru", "embedding")
-    ):
-        return False
-    values = [operand.meta["val"] for operand in node.all_input_nodes]
-    dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor)]
-    return dtypes[1] not in (torch.int32, torch.int64) if "embedding" in name else len(set(dtypes)) > 1
-
-
 def _run_in_eager(model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]) -> None:
     call = layout.call([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
     with restoring(module.buffers()):
@@ -192,7 +226,7 @@ def _explained(
         _run_in_eager(model, module, layout, leaves)
     except TorchKilnError as raised:
         return raised
-    if isinstance(error, UserError) and "onstraint" in str(error):
+    if _breaks_constraint(error):
         violation = str(error).split("The error above")[0].strip()
         return TorchKilnError(
             f"The model does not admit these dynamic_shapes. {violation}",
@@ -206,59 +240,4 @@ def _explained(
         code="unsupported_model",
         stage="capture",
         hint="The model must be one that torch.export can trace: no NumPy, and no use of a tensor's storage.",
-    )
-
-
-def _check_weights(program: Program) -> None:
-    tensors = [(weight, weight.read()) for weight in (*program.weights, *program.state)]
-    for weight, tensor in tensors:
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
-            kind = (
-                f"on {tensor.device}"
-                if not tensor.is_cpu
-                else "quantised"
-                if tensor.is_quantized
-                else "sparse"
-            )
-            raise TorchKilnError(
-                f"Expected the weight '{weight.name}' to be a dense tensor on the CPU, but it is {kind}.",
-                code="unsupported_model",
-                stage="capture",
-                hint="Call .cpu() on the model, with its float weights loaded.",
-            )
-    for changed, tensor in tensors[len(program.weights) :]:
-        for other, shared in tensors:
-            if other is not changed and tensor.numel() and share_memory(tensor, shared):
-                raise TorchKilnError(
-                    f"The model changes '{changed.name}' in place, and '{other.name}' shares its memory.",
-                    code="unsupported_model",
-                    stage="capture",
-                    hint="Give each buffer that changes a tensor of its own.",
-                )
-
-
-def _training_notes(program: Program) -> tuple[str, ...]:
-    for node in every_node(program.graph):
-        if isinstance(node.target, torch._ops.OpOverload):
-            name, given = node.target._opname, arguments_by_name(node)
-            updates = "norm" in name and given.get("training") and given.get("running_mean") is not None
-            if (
-                updates
-                or ("dropout" in name and given.get("train") and given.get("p"))
-                or given.get("dropout_p")
-            ):
-                return (
-                    f"The model is in training mode ({origin_of(node).module or name}) and runs as it is. "
-                    "For inference, call eval() on it before you save or compile it.",
-                )
-    return ()
-
-
-def _fixed_axis_notes(model: Model, program: Program, dims: Sequence[Axes]) -> tuple[str, ...]:
-    why = "it was exported so" if model.format == "export" else "the model's code requires it"
-    return tuple(
-        f"Axis {axis} of '{spec.name}' stays fixed at {spec.shape[axis]}: {why}."
-        for spec, axes in zip(program.signature.inputs, dims, strict=True)
-        for axis in axes
-        if isinstance(spec.shape[axis], int)
     )

@@ -28,7 +28,7 @@ class Body:
 
     @property
     def placeholders(self) -> list[fx.Node]:
-        return list(self.graph.find_nodes(op="placeholder"))
+        return [node for node in self.graph.nodes if node.op == "placeholder"]
 
     @property
     def results(self) -> tuple[Any, ...]:
@@ -56,6 +56,10 @@ def require(condition: Any, message: str) -> None:
 def renamed(number: Any) -> Any:
     """The same number under a new symbol, of which a body may assume more than the rest of the program."""
     return number
+
+
+def listed(*tensors: Any) -> None:
+    """Says that a copy of these stands for a list that holds them, so none may be changed afterwards."""
 
 
 def formula(expression: sympy.Basic, symbols: Sequence[sympy.Symbol], numbers: Sequence[Any]) -> Any:

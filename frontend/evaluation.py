@@ -1,5 +1,6 @@
 """Runs a Program's graph with PyTorch, as it is or in float64: for judging results, never for giving them."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +17,11 @@ from torchkiln.frontend import control, structure
 from torchkiln.frontend.functional import arguments_by_name
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.program import Origin, Program, origin_of
+from torchkiln.frontend.symbols import from_data, symbols_in
 
 aten = torch.ops.aten
 RunNode = Callable[[fx.Node, Mapping[fx.Node, Any]], Any]
+Decide = Callable[[Any], bool]
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -60,10 +63,21 @@ def leaves(result: Any) -> list[torch.Tensor]:
 
 
 def random_operations(program: Program) -> list[Origin]:
-    return [origin_of(node) for node in control.every_node(program.graph) if is_random(node)]
+    nodes = control.every_node(program.graph)
+    return [origin_of(node) for node in nodes if not control.bodies_of(node) and is_random(node)]
+
+
+def follows_data(program: Program) -> bool:
+    """Whether a branch, a loop or a size depends on the values in a tensor."""
+    return any(
+        control.bodies_of(node) or any(map(from_data, symbols_in(node.meta.get("val"))))
+        for node in program.graph.nodes
+    )
 
 
 def is_random(node: fx.Node) -> bool:
+    if bodies := control.bodies_of(node):
+        return any(is_random(inner) for body in bodies for inner in body.graph.nodes)
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
     given = arguments_by_name(node)
@@ -89,8 +103,24 @@ def walk(
 ) -> Iterator[tuple[fx.Node, Any]]:
     """Each node with its value, in order. Weights are widened as they are used, and dead values dropped."""
     operands = [*(weight.read().detach() for weight in program.weights), *(t.detach() for t in tensors)]
-    for node, value in walk_graph(program.graph, operands, functools.partial(run_node, float64=float64)):
+    # Rounding must not send the wide run down another path, nor keep it in a loop.
+    taken = iter(decisions(program.graph, operands) if float64 else ())
+    run = functools.partial(run_node, float64=float64, decide=(lambda _: next(taken)) if float64 else bool)
+    for node, value in walk_graph(program.graph, operands, run):
         yield node, _widened(value) if float64 and node.op == "placeholder" else value
+
+
+def decisions(graph: fx.Graph, operands: Sequence[Any]) -> list[bool]:
+    """How each branch, and each test of a loop, comes out."""
+    taken: list[bool] = []
+
+    def decide(condition: Any) -> bool:
+        taken.append(bool(condition))
+        return taken[-1]
+
+    if any(map(control.bodies_of, graph.nodes)):
+        collections.deque(walk_graph(graph, operands, functools.partial(run_node, decide=decide)), maxlen=0)
+    return taken
 
 
 def walk_graph(graph: fx.Graph, operands: Sequence[Any], run: RunNode) -> Iterator[tuple[fx.Node, Any]]:
@@ -106,23 +136,30 @@ def walk_graph(graph: fx.Graph, operands: Sequence[Any], run: RunNode) -> Iterat
                 del values[operand]
 
 
-def run_control(node: fx.Node, values: Mapping[fx.Node, Any], run: RunNode) -> list[Any]:
-    """A branch or loop, with `run` for each node of its bodies."""
+def run_control(node: fx.Node, values: Mapping[fx.Node, Any], run: RunNode, decide: Decide) -> list[Any]:
+    """A branch or loop, with `run` for each node of its bodies and `decide` for each condition."""
 
     def call(body: control.Body, *operands: Any) -> Any:
-        results = {
-            each: value for each, value in walk_graph(body.graph, operands, run) if each in body.results
-        }
+        wanted = set(body.graph.output_node().all_input_nodes)
+        results = {each: value for each, value in walk_graph(body.graph, operands, run) if each in wanted}
         return fx.map_arg(body.results, results.__getitem__)
 
-    op: Any = node.target
-    bodies = [functools.partial(call, body) for body in control.bodies_of(node)]
-    return list(op(bodies, *fx.map_arg(node.args[1:], values.__getitem__)))
+    first, second = (functools.partial(call, body) for body in control.bodies_of(node))
+    head: Any
+    operands: Any
+    head, operands = fx.map_arg(node.args[1:], values.__getitem__)
+    if node.target is control.branch:
+        return list(control.branch((first, second), decide(head), operands))
+    return list(control.loop((lambda *given: [decide(first(*given)[0])], second), head, operands))
 
 
-def run_node(node: fx.Node, values: Mapping[fx.Node, Any], *, float64: bool = False) -> Any:
+def run_node(
+    node: fx.Node, values: Mapping[fx.Node, Any], *, float64: bool = False, decide: Decide = bool
+) -> Any:
     if control.bodies_of(node):
-        results = run_control(node, values, functools.partial(run_node, float64=float64))
+        results = run_control(
+            node, values, functools.partial(run_node, float64=float64, decide=decide), decide
+        )
         return _widened(results) if float64 else results
     args: Any
     kwargs: Any

@@ -8,11 +8,14 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln.frontend import control, exported
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend import exported
 from torchkiln.frontend.binding import Leaf
 from torchkiln.frontend.copying import Copier, varies
-from torchkiln.frontend.functional import functionalised_by_pytorch, remove_mutations
-from torchkiln.frontend.program import Weight
+from torchkiln.frontend.dead_nodes import remove_dead_nodes
+from torchkiln.frontend.functional import Unsure, functionalised_by_pytorch, remove_mutations
+from torchkiln.frontend.outlining import is_marked, outlined
+from torchkiln.frontend.program import Weight, origin_of
 from torchkiln.frontend.signature import TensorSpec
 from torchkiln.frontend.sizes import Axis, SizeRules
 
@@ -38,7 +41,7 @@ def normalise(
     """`weights` gives the weights by placeholder index, and `names` names the remaining tensor inputs."""
     scope = exported.guard_scope(program, weights)
     copy = _Copy(program, prefix)
-    changed = None if copy.needs_retracing else remove_mutations(copy.graph)
+    changed = copy.without_mutations()
     if changed is None:
         functional = functionalised_by_pytorch(program)
         copy, changed = _Copy(functional, prefix), {}
@@ -63,7 +66,7 @@ def normalise(
         size: (float(span.lower), float(span.upper)) for size, span in program.range_constraints.items()
     }
     sizes = SizeRules(axes, ranges, _take_conditions(graph, axes), tuple(program._guards_code), scope)
-    _remove_dead_nodes(graph, keep=tensors)
+    remove_dead_nodes(graph, keep=tensors)
     constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
     for node in reversed([*constant, *tensors]):
         if (first := next(iter(graph.nodes))) is not node:
@@ -87,8 +90,26 @@ class _Copy:
         results = copier.inline(program.graph_module, operands)
         returned, changed = exported.result_roles(program)
         self.changed = {operand: results[result] for result, operand in changed.items()}
-        self.needs_retracing = bool(copier.unresolved)
         self.graph.output(tuple(results[index] for index in returned))
+        self._needs_retracing, self._is_marked = bool(copier.unresolved), is_marked(self.graph)
+        if self._is_marked:
+            self.graph = outlined(self.graph)
+            self.placeholders = [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    def without_mutations(self) -> Mapping[fx.Node, fx.Node] | None:
+        """The last value of each changed placeholder, or None if PyTorch has to do this."""
+        try:
+            return None if self._needs_retracing else remove_mutations(self.graph)
+        except Unsure as error:
+            if not self._is_marked:
+                return None
+            raise TorchKilnError(
+                f"{origin_of(error.node)} changes a tensor in place, and what else shares its memory "
+                "depends on a branch or loop.",
+                code="unsupported_operation",
+                stage="import",
+                hint="Use the operation that makes a new tensor, as in `x = x + 1` for `x += 1`.",
+            ) from None
 
 
 def _realigned(
@@ -130,23 +151,6 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
         )
     output.args = (tuple(results),)
     return tuple(leaves)
-
-
-def _remove_dead_nodes(graph: fx.Graph, keep: Sequence[fx.Node]) -> None:
-    for node in reversed(graph.nodes):
-        for body in control.bodies_of(node):
-            _remove_dead_nodes(body.graph, body.placeholders)
-        if not node.users and node.op != "output" and not _has_effect(node) and node not in keep:
-            graph.erase_node(node)
-
-
-def _has_effect(node: fx.Node) -> bool:
-    if bodies := control.bodies_of(node):
-        return any(_has_effect(inner) for body in bodies for inner in body.graph.nodes)
-    is_check = node.op == "call_function" and "assert" in str(node.target)
-    # An unknown operation stays, to be refused by name: it may act through a side effect.
-    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
-    return is_check or is_foreign or node.target in (control.require, control.renamed)
 
 
 def _size(size: int | torch.SymInt) -> int | sympy.Expr:

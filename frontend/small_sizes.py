@@ -44,7 +44,7 @@ class SmallSizeCheck:
         small = self.sizes.small_axes(tensors)
         if small in self._passed:
             return
-        if not self._agrees(tensors):
+        if not self.agrees(tensors):
             raise bad_input(
                 f"The model computes something else when {' and '.join(f'{a} is {n}' for a, n in small)} "
                 "than at the sizes it was captured for.",
@@ -52,7 +52,8 @@ class SmallSizeCheck:
             )
         self._passed.add(small)
 
-    def _agrees(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def agrees(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the graph gives what the model does. Neither changes `tensors` or the buffers."""
         state = [weight.read().clone() for weight in self.program.state]
         copies = iter(tensor.detach().clone() for tensor in tensors)
         count = len(tensors) + len(self.constants)

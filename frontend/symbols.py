@@ -18,6 +18,10 @@ def from_data(symbol: sympy.Symbol) -> bool:
     return bool(symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)))
 
 
+def expression_of(number: Any) -> sympy.Basic:
+    return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
+
+
 def numbers_in(value: Any) -> Iterator[Symbolic]:
     """A symbolic number itself, the symbolic sizes of a tensor, or those of a list of either."""
     if isinstance(value, Symbolic):

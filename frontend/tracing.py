@@ -3,10 +3,11 @@
 import contextlib
 import io
 import operator
+import re
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, origins, structure
 from torchkiln.frontend.assignments import Assignments
+from torchkiln.frontend.control import every_node
 from torchkiln.frontend.program import Origin, Weight
 from torchkiln.frontend.recurrence import not_unrolling
 
@@ -44,6 +46,7 @@ class Trace:
     weights: dict[int, Weight]
     result: pytree.TreeSpec
     notes: tuple[str, ...]
+    branches_on_sizes: bool
 
 
 class _Flat(torch.nn.Module):
@@ -101,14 +104,54 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         flat = _Flat(traceable, leaves, reports.append)
         try:
             # A failed export prints its whole graph.
-            with contextlib.redirect_stderr(io.StringIO()), not_unrolling():
+            with contextlib.redirect_stderr(io.StringIO()), not_unrolling(), _counting_classes():
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
         except GuardOnDataDependentSymNode as error:
             raise depends_on_data(failing_line(error, "A branch, loop or size")) from error
-    found = {index: _live(weight, flat) for index, weight in exported.weights_of(program).items()}
+    found = {
+        index: read_by_path(weight, flat, f"{PREFIX}.")
+        for index, weight in exported.weights_of(program).items()
+    }
     result, assigned = reports[-1]
     notes = _assignment_notes(assigned, {weight.name for weight in found.values()})
-    return Trace(program, found | dict(enumerate(traceable.weights, len(found))), result, notes)
+    return Trace(
+        program,
+        found | dict(enumerate(traceable.weights, len(found))),
+        result,
+        notes,
+        _branches_on_sizes(program),
+    )
+
+
+@contextlib.contextmanager
+def _counting_classes() -> Iterator[None]:
+    """PyTorch's `one_hot` asks for the number of classes as a Python int, which no trace can give."""
+    op, key = torch.ops.aten.one_hot.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    stock = op.py_kernels[key]
+
+    def one_hot(x: torch.Tensor, num_classes: Any = -1) -> Any:
+        if isinstance(num_classes, int) and num_classes == -1:
+            num_classes = (x.max() + 1).item()
+            torch._check(num_classes >= 0)
+        return stock(x, num_classes)
+
+    try:
+        op.py_kernels[key] = one_hot
+        op._dispatch_cache.clear()
+        yield
+    finally:
+        op.py_kernels[key] = stock
+        op._dispatch_cache.clear()
+
+
+def _branches_on_sizes(program: ExportedProgram) -> bool:
+    """Whether a Python `if` or loop in the model's own code took the side that the example's sizes chose."""
+    mode = torch._guards.detect_fake_mode(
+        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    )
+    places = [guard.sloc.framework_loc for guard in mode.shape_env.guards] if mode and mode.shape_env else []
+    frames = (origins.innermost([place]) for place in places if isinstance(place, traceback.FrameSummary))
+    return any(frame and re.search(r"\b(if|elif|while|for)\b", frame.line or "") for frame in frames)
 
 
 def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[str, ...]:
@@ -136,13 +179,13 @@ def depends_on_data(origin: Origin) -> TorchKilnError:
         f"{origin} depends on the values in a tensor, and cannot be compiled.",
         code="unsupported_operation",
         stage="import",
-        hint="Compute both sides and choose with torch.where, or decide outside the model.",
+        hint="Write a branch with torch.cond and a loop with torch.while_loop, or script the model.",
     )
 
 
-def _live(weight: Weight, root: torch.nn.Module) -> Weight:
+def read_by_path(weight: Weight, root: torch.nn.Module, prefix: str = "") -> Weight:
     """Reads by path, so that a parameter that is replaced, and not just written to, is seen too."""
-    name = weight.name.removeprefix(f"{PREFIX}.")
+    name = weight.name.removeprefix(prefix)
     read = operator.attrgetter(weight.name)
     try:
         is_attribute = isinstance(read(root), torch.Tensor)
@@ -155,7 +198,7 @@ def restore_fx_lines(graph: fx.Graph, module: fx.GraphModule) -> None:
     """Replaces lines of `module`'s generated code by the source lines that its nodes recorded, if any."""
     nodes = list(module.graph.nodes)
     lines = module._lineno_map or {}
-    for node in graph.nodes:
+    for node in every_node(graph):
         origin: Origin | None = node.meta.get("origin")
         index = (
             lines.get(origin.line - module.forward.__code__.co_firstlineno)

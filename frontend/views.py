@@ -6,12 +6,26 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 
 # Composite operations need not declare that they may return their input. These common ones never do.
-_NEVER_VIEWS = {"_convolution", "conv2d", "linear", "matmul", "batch_norm", "layer_norm", "softmax"}
+_NEVER_VIEWS = {
+    "_convolution",
+    "conv2d",
+    "linear",
+    "matmul",
+    "batch_norm",
+    "layer_norm",
+    "softmax",
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
+    "item",
+}
 _IDENTITIES = {"alias", "contiguous", "detach", "dropout", "feature_dropout", "to", "type_as"}
 _RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
 _OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT"}
@@ -19,6 +33,10 @@ _OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT"}
 
 class UnknownAliasing(Exception):
     pass
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -47,6 +65,8 @@ def base_of(node: fx.Node) -> fx.Node | None:
     try:
         results = [result for result in pytree.tree_leaves(fake_result(node)) if torch.is_tensor(result)]
     except (RuntimeError, AssertionError) as error:
+        if not op.is_view and isinstance(error, GuardOnDataDependentSymNode):
+            return None  # What reads a size from data makes a new tensor.
         raise UnknownAliasing from error
     shared = [n for n in operands if any(share_memory(n.meta["val"], r) for r in results)]
     if shared and shared[0] is not node.args[0]:

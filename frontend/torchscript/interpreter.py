@@ -1,27 +1,37 @@
 """Walks a ScriptModule's inlined graph, calling each operation, so that a tracer records them.
 
-Branches and loops are followed here, in `_branch` and `_loop`: on constants and static sizes they unroll,
-on a dynamic size they leave a guard, and on data they are refused.
+A branch or loop on constants and static sizes is followed here. For any other, `flow` keeps every path.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
-from torch.utils import _pytree as pytree
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.evaluation import reason
+from torchkiln.frontend.marking import TOP, Marker
 from torchkiln.frontend.origins import attributed_to
-from torchkiln.frontend.program import Origin, Weight
+from torchkiln.frontend.program import Origin
 from torchkiln.frontend.structure import Layout
-from torchkiln.frontend.torchscript import numbers, operations
+from torchkiln.frontend.symbols import from_data, symbols_in
+from torchkiln.frontend.torchscript import blocks, lists, numbers, operations
+from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
+from torchkiln.frontend.torchscript.flow import Block, Flow, goes_on
+from torchkiln.frontend.torchscript.forms import Mismatch
+from torchkiln.frontend.torchscript.scopes import Surroundings
 from torchkiln.frontend.torchscript.sources import Sources
+from torchkiln.frontend.torchscript.values import Instance, Maybe, Raised, Unsupported
 from torchkiln.frontend.tracing import Traceable, depends_on_data
 
 MAX_UNROLLED_STEPS = 100_000
+_LONG_LOOP = 256  # More turns than this compile faster as a loop.
+_NO_LIMIT = 2**63 - 1  # the count of a `while`
+_MOST_PEELED_TURNS = 2
+_CANNOT_KEEP = (Unsupported, TorchKilnError, RuntimeError, IndexError, TypeError)
 
 
 def traceable_script(module: Any, layout: Layout) -> Traceable:
@@ -29,12 +39,12 @@ def traceable_script(module: Any, layout: Layout) -> Traceable:
     constants = {
         node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
     }
-    weights = [*_attribute_weights(module._c, "")]
+    weights = [*attribute_weights(module._c, "")]
     for key, value in constants.items():
         if numbers.is_number(value):
             constants[key] = numbers.Number.of(value)
         else:
-            weights += _tensors_in(f"constant_{key}", partial(lambda value: value, value))
+            weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
     sources = Sources(module)
 
     def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any]) -> Any:
@@ -42,7 +52,8 @@ def traceable_script(module: Any, layout: Layout) -> Traceable:
         by_name = dict(zip(layout.positional, given.args, strict=False), **given.kwargs)
         arguments = [_argument(declared, by_name) for declared in module.forward.schema.arguments[1:]]
         traced = {weight.name: tensor for weight, tensor in zip(weights, tensors, strict=True)}
-        return _Interpreter(traced, constants, sources).run(graph, [_Object(module._c, ""), *arguments])
+        attributes = Attributes(module._c, traced)
+        return _Interpreter(attributes, constants, sources).run(graph, [attributes.root, *arguments])
 
     return Traceable(call, tuple(weights))
 
@@ -54,144 +65,173 @@ def _argument(declared: Any, given: dict[str, Any]) -> Any:
     return list(value) if declared.type.kind() == "ListType" else value
 
 
-def _attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
-    children = dict(torch._C.ModuleDict(module).items())
-    iterators = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
-    for name, _ in iterators["named_attributes"]:
-        if name not in children:
-            yield from _tensors_in(prefix + name, partial(module.getattr, name))
-    for name, child in children.items():
-        yield from _attribute_weights(child, f"{prefix}{name}.")
-
-
-def _tensors_in(name: str, read: Any) -> Iterator[Weight]:
-    for index, (path, leaf) in enumerate(pytree.tree_leaves_with_path(read())):
-        if isinstance(leaf, torch.Tensor):
-            yield Weight(name + pytree.keystr(path), partial(lambda i: pytree.tree_leaves(read())[i], index))
-
-
-class _Object:
-    """A module, or an instance of a scripted class, with the attributes read or set during this call."""
-
-    def __init__(self, module: Any, prefix: str) -> None:
-        self.module, self.prefix = module, prefix
-        self.attributes: dict[str, Any] = {}
-
-
 class _Interpreter:
-    def __init__(self, weights: dict[str, torch.Tensor], constants: dict[int, Any], sources: Sources) -> None:
-        self._weights, self._constants, self._sources = weights, constants, sources
+    def __init__(self, attributes: Attributes, constants: dict[int, Any], sources: Sources) -> None:
+        self._attributes, self._constants, self._sources = attributes, constants, sources
+        self._marker = Marker()
         self._values: dict[int, Any] = {}
-        self._assigned: dict[str, torch.Tensor] = {}
         self._steps = itertools.count()
-        self._containers: list[tuple[Any, Any, Any]] = []  # Attributes as they were read, with their node.
-        self._special = {
+        self._node: Any = None
+        self._special: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
             "prim::Constant": self._constant,
-            "prim::GetAttr": self._get_attribute,
-            "prim::SetAttr": self._set_attribute,
-            "prim::CreateObject": lambda node, _: [_Object(None, "")],
+            "prim::GetAttr": lambda node, inputs: [attributes.get(node, inputs[0])],
+            "prim::SetAttr": lambda node, inputs: attributes.set(node.s("name"), *inputs),
+            "prim::CreateObject": lambda node, _: [Instance()],
             "prim::If": self._branch,
             "prim::Loop": self._loop,
+            **operations.STRUCTURAL,
         }
 
     def run(self, graph: Any, arguments: Sequence[Any]) -> Any:
         (result,) = self._block(graph, arguments)
-        result = pytree.tree_map(numbers.as_tensor, result)
-        for node, container, (leaves, spec) in self._containers:
-            now, now_spec = pytree.tree_flatten(container)
-            if now_spec != spec or any(a is not b for a, b in zip(now, leaves, strict=True)):
-                raise _refusal(self._sources.origin(node), "reads a list or dict that the call then changes")
-        if self._assigned:
-            # Assignment rebinds a name, so whatever was read before must keep its value.
-            result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, self._assigned))
-            for name, value in assigned.items():
-                self._weights[name].copy_(value)
-        return result
+        if node := self._attributes.changed_container():
+            raise _refusal(self._sources.origin(node), "reads a list or dict that the call then changes")
+        return self._attributes.settled(
+            _returned(result, self._sources.origin(self._node or graph.return_node()))
+        )
 
     def _block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
         self._values.update(zip((value.unique() for value in block.inputs()), arguments, strict=True))
         for node in block.nodes():
-            inputs = [self._values[value.unique()] for value in node.inputs()]
-            results = self._special.get(node.kind(), self._operation)(node, inputs)
+            self._node, inputs = node, [self._values[value.unique()] for value in node.inputs()]
+            try:
+                results = self._special.get(node.kind(), self._operation)(node, inputs)
+            except GuardOnDataDependentSymNode as error:
+                raise depends_on_data(self._sources.origin(node)) from error
+            except Unsupported as error:
+                raise _refusal(self._sources.origin(node), str(error) or "is not supported") from error
             self._values.update(zip((value.unique() for value in node.outputs()), results, strict=True))
         return [self._values[value.unique()] for value in block.outputs()]
 
     def _operation(self, node: Any, inputs: list[Any]) -> Sequence[Any]:
-        if rule := operations.STRUCTURAL.get(node.kind()):
-            return rule(node, inputs)
-        origin = self._sources.origin(node)
-        try:
-            with attributed_to(origin):
-                result = operations.call(node, inputs)
-        except GuardOnDataDependentSymNode as error:
-            raise depends_on_data(origin) from error
-        except operations.Unsupported as error:
-            raise _refusal(origin, "is not supported") from error
+        with attributed_to(self._sources.origin(node)):
+            result = operations.call(node, inputs)
         count = node.outputsSize()
         return [result] if count == 1 else result if count else []
 
     def _constant(self, node: Any, _: list[Any]) -> list[Any]:
         key = node.output().unique()
-        return [self._with_weights(f"constant_{key}", self._constants[key])]
-
-    def _with_weights(self, name: str, value: Any) -> Any:
-        return pytree.tree_map_with_path(
-            lambda path, leaf: self._weights.get(name + pytree.keystr(path), leaf), value
-        )
-
-    def _get_attribute(self, node: Any, inputs: list[Any]) -> list[Any]:
-        owner, name = inputs[0], node.s("name")
-        if name not in owner.attributes:
-            value = owner.module.getattr(name)
-            if isinstance(value, torch._C.ScriptModule):
-                owner.attributes[name] = _Object(value, f"{owner.prefix}{name}.")
-            elif isinstance(value, torch._C.ScriptObject):
-                raise _refusal(
-                    self._sources.origin(node), f"reads '{name}', a quantised layer or custom class"
-                )
-            else:
-                value = owner.attributes[name] = self._with_weights(owner.prefix + name, value)
-                if isinstance(value, list | dict):
-                    self._containers.append((node, value, pytree.tree_flatten(value)))
-        return [owner.attributes[name]]
-
-    def _set_attribute(self, node: Any, inputs: list[Any]) -> list[Any]:
-        owner, name, value = inputs[0], node.s("name"), numbers.as_tensor(inputs[1])
-        if owner.module is not None:
-            old = self._weights.get(owner.prefix + name)
-            if (
-                old is None
-                or not torch.is_tensor(value)
-                or (old.dtype, old.shape) != (value.dtype, value.shape)
-            ):
-                raise _refusal(
-                    self._sources.origin(node), f"sets '{name}' to other than a tensor like its old one"
-                )
-            if value is not old:
-                self._assigned[owner.prefix + name] = value
-        owner.attributes[name] = value
-        return []
-
-    def _decided(self, node: Any, condition: Any) -> bool:
-        if free_unbacked_symbols(condition):
-            raise depends_on_data(self._sources.origin(node))
-        return bool(condition)
+        return [self._attributes.with_weights(f"constant_{key}", self._constants[key])]
 
     def _branch(self, node: Any, inputs: list[Any]) -> list[Any]:
-        then, otherwise = node.blocks()
-        return self._block(then if self._decided(node, inputs[0]) else otherwise, [])
+        sides, condition = list(node.blocks()), _simplified(inputs[0])
+        if isinstance(condition, bool):
+            return self._block(sides[not condition], [])
+        raising = [blocks.always_raises(side) for side in sides]
+        # The signature checks a condition on the inputs' sizes, before anything runs.
+        if any(raising) and not _on_data(condition) and self._marker.region == TOP:
+            return self._block(sides[not condition], [])
+        with attributed_to(self._sources.origin(node)):
+            if raising.count(True) == 1:
+                holds = torch.sym_not(condition) if raising[0] else condition
+                self._marker.mark("require", holds, self._message_of(node, sides[raising[1]]))
+                return self._block(sides[raising[0]], [])
+            try:
+                paths = [self._within(node, side) for side in sides]
+                return self._flow(node).branch(condition, paths, only_numbers=blocks.only_numbers(node))
+            except _CANNOT_KEEP:
+                if _on_data(condition):
+                    raise
+        return self._block(sides[not condition], [])  # That leaves a check, which refuses the other side.
+
+    def _message_of(self, node: Any, block: Any) -> str:
+        """What a block raises. It runs in a region that nothing uses."""
+        around = self._around(node)
+        before = around.contents()
+        try:
+            with self._marker.inside(self._marker.new_region()):
+                self._block(block, [])
+        except Raised as error:
+            return self._failure(error)
+        except _CANNOT_KEEP:
+            pass
+        finally:
+            around.fill(before)
+        return f"the model raises an exception at {self._sources.origin(node).source}"
 
     def _loop(self, node: Any, inputs: list[Any]) -> list[Any]:
         (body,), (count, proceed, *carried) = node.blocks(), inputs
-        if free_unbacked_symbols(count):
-            raise depends_on_data(self._sources.origin(node))
-        for index in range(count):  # A dynamic count is fixed here, which the signature then enforces.
-            if not self._decided(node, proceed):
+        count = None if isinstance(count, int) and count == _NO_LIMIT else count
+        may_keep, peeled = True, 0
+        for index in itertools.count():
+            going = _simplified(goes_on(proceed, index, count))
+            if going is False:
+                break
+            is_long = isinstance(count, torch.SymInt) or (count or index) > _LONG_LOOP
+            if _on_data(going) or (may_keep and (going is not True or is_long)):
+                try:
+                    with attributed_to(self._sources.origin(node)):
+                        return self._flow(node, count, *carried).loop(
+                            index, count, proceed, carried, self._within(node, body)
+                        )
+                except _CANNOT_KEEP as error:
+                    # A total that starts as a 0-d or empty tensor gets its lasting rank in the first turn.
+                    peeled += 1
+                    may_keep = isinstance(error, Mismatch) and peeled <= _MOST_PEELED_TURNS
+                    if _on_data(going) and not may_keep:
+                        raise
+            if _on_data(going):
+                what = f"{self._sources.origin(node)} must run, since it changes a tensor's rank or dtype"
+                self._marker.mark("require", going, what)
+            elif not going:  # A dynamic count is fixed here, which the signature then enforces.
                 break
             if next(self._steps) > MAX_UNROLLED_STEPS:
-                raise _refusal(self._sources.origin(node), f"unrolls to more than {MAX_UNROLLED_STEPS} steps")
+                raise Unsupported(f"unrolls to more than {MAX_UNROLLED_STEPS} steps")
             proceed, *carried = self._block(body, [index, *carried])
         return carried
+
+    def _around(self, node: Any, *more: Any) -> Surroundings:
+        assigned = [self._attributes.tensors] if blocks.sets_attributes(node) else []
+        return Surroundings([*(self._values[key] for key in blocks.outer_values(node)), *assigned, *more])
+
+    def _flow(self, node: Any, *more: Any) -> Flow:
+        return Flow(self._marker, self._around(node, *more), self._failure)
+
+    def _within(self, node: Any, block: Any) -> Block:
+        def run(arguments: Sequence[Any], inward: Callable[[Any], Any]) -> list[Any]:
+            outer = {key: self._values[key] for key in blocks.outer_values(node)}
+            self._values.update({key: inward(value) for key, value in outer.items()})
+            try:
+                return self._block(block, arguments)
+            finally:
+                self._values.update(outer)
+
+        return run
+
+    def _failure(self, error: Exception) -> str:
+        text = str(error) if isinstance(error, Raised) else reason(error)
+        place = self._sources.origin(self._node).source
+        return f"the model raises '{text}'" + (f" at {place}" if place else "")
+
+
+def _on_data(number: Any) -> bool:
+    return any(map(from_data, symbols_in(number)))
+
+
+def _simplified(condition: Any) -> Any:
+    """A bool if it is one on every call. What export knows of the inputs' sizes leaves out 0 and 1."""
+    symbols = symbols_in(condition)
+    if not symbols:
+        return bool(condition)
+    if all(map(from_data, symbols)):
+        return statically_known_true(condition) or (
+            not statically_known_true(torch.sym_not(condition)) and condition
+        )
+    return condition
+
+
+def _returned(value: Any, origin: Origin) -> Any:
+    if isinstance(value, Maybe):
+        raise _refusal(origin, "returns a value that is None or not, depending on the data")
+    try:
+        value = lists.spelled_out(value)
+    except GuardOnDataDependentSymNode as error:
+        raise _refusal(origin, "returns a list whose length depends on the data; stack it") from error
+    if isinstance(value, dict):
+        return {key: _returned(item, origin) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_returned(item, origin) for item in value)
+    return numbers.as_tensor(value)
 
 
 def _refusal(origin: Origin, what: str) -> TorchKilnError:

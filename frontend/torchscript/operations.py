@@ -13,12 +13,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln.frontend.torchscript import fused_layers, numbers
+from torchkiln.frontend.symbols import from_data, symbols_in
+from torchkiln.frontend.torchscript import fused_layers, lists, numbers
 from torchkiln.frontend.torchscript.numbers import Number
-
-
-class Unsupported(Exception):
-    pass
+from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Maybe, Raised, Unset, Unsupported, kind_of
 
 
 def _tuple(node: Any, inputs: list[Any]) -> list[Any]:
@@ -37,13 +35,15 @@ STRUCTURAL: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
     "prim::ListConstruct": lambda node, inputs: [list(inputs)],
     "prim::TupleConstruct": _tuple,
     "prim::DictConstruct": lambda node, inputs: [dict(zip(inputs[::2], inputs[1::2], strict=True))],
-    "prim::ListUnpack": lambda node, inputs: inputs[0],
+    "prim::ListUnpack": lambda node, inputs: lists.unpacked(inputs[0], node.outputsSize()),
     "prim::TupleUnpack": lambda node, inputs: inputs[0],
     "prim::TupleIndex": lambda node, inputs: [inputs[0][inputs[1]]],
     "prim::TupleSlice": lambda node, inputs: [inputs[0][inputs[1] : inputs[2]]],
-    "prim::unchecked_cast": lambda node, inputs: inputs,
+    "prim::unchecked_cast": lambda node, inputs: [
+        inputs[0] if "Optional" in node.output().type().kind() else _unwrapped(inputs[0])
+    ],
     "prim::isinstance": _is_instance,
-    "prim::Uninitialized": lambda node, inputs: [None],
+    "prim::Uninitialized": lambda node, inputs: [Unset()],
     "prim::NumToTensor": lambda node, inputs: [Number.wrapping(inputs[0])],
     "prim::Print": lambda node, inputs: [],
     "aten::warn": lambda node, inputs: [],
@@ -51,7 +51,38 @@ STRUCTURAL: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
 
 
 def _raise(message: str, kind: str | None = None) -> None:
-    raise RuntimeError(message)
+    raise Raised(message)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, Maybe) else value
+
+
+def _is(first: Any, second: Any) -> Any:
+    for value, other in ((first, second), (second, first)):
+        if isinstance(value, Maybe) and other is None:
+            return torch.sym_not(value.present)
+    if isinstance(first, torch.SymBool | bool) and isinstance(second, torch.SymBool | bool):
+        return first == second
+    return first is second
+
+
+def _format(template: str, *values: Any) -> str:
+    return template.format(
+        *("?" if symbols_in(value) or torch.is_tensor(value) else value for value in values)
+    )
+
+
+def _equal(first: Any, second: Any) -> Any:
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and functools.reduce(operator.and_, map(_equal, first, second), True)
+    return first == second
+
+
+def _compared(name: str, first: Any, second: Any) -> Any:
+    """As tensors, since sympy takes `not a < b` for `a >= b`, which NaN does not allow."""
+    first, second = (torch.scalar_tensor(number, dtype=torch.float64) for number in (first, second))
+    return getattr(first, name)(second).item()
 
 
 def _item(value: Any) -> Any:
@@ -65,6 +96,8 @@ def _to_int(value: Any) -> Any:
 
 def _to_bool(value: Any) -> Any:
     value = _item(value)
+    if isinstance(value, torch.SymFloat):
+        return _compared("ne", value, 0)
     return value if isinstance(value, bool | torch.SymBool) else value != 0
 
 
@@ -73,7 +106,15 @@ def _scalar_type(tensor: torch.Tensor) -> int:
 
 
 def _tensor(data: Any, dtype: Any, *_: Any) -> Any:
-    return torch.tensor(data, dtype=None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype)
+    dtype = None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype
+    shape, only = [], data
+    while isinstance(only, list) and len(only) == 1:
+        shape, only = [*shape, 1], only[0]
+    if (kind := kind_of(only)) is None:
+        return torch.tensor(data, dtype=dtype)
+    # The tracer would keep the value of such a constant, and be wrong once a branch or loop had changed it.
+    inferred = torch.get_default_dtype() if kind is float else NUMBER_TYPES[kind]
+    return torch.scalar_tensor(only, dtype=dtype or inferred).reshape(shape)
 
 
 def _set_item(container: Any, key: Any, value: Any) -> Any:
@@ -98,12 +139,12 @@ _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "FloatImplicit": lambda value: torch.sym_float(_item(value)),
     "ScalarImplicit": _item,
     "item": _item,
-    "__is__": operator.is_,
-    "__isnot__": operator.is_not,
-    "_unwrap_optional": lambda value: value,
-    "unchecked_unwrap_optional": lambda value: value,
+    "__is__": _is,
+    "__isnot__": lambda first, second: torch.sym_not(_is(first, second)),
+    "_unwrap_optional": _unwrapped,
+    "unchecked_unwrap_optional": _unwrapped,
     "RaiseException": _raise,
-    "format": lambda template, *values: template.format(*map(repr, values)),
+    "format": _format,
     "append": _in_place("append"),
     "extend": _in_place("extend"),
     "insert": _in_place("insert"),
@@ -144,6 +185,9 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "data": lambda tensor: tensor,
     "tolist": lambda tensor, *_: tensor.tolist(),
     "tensor": _tensor,
+    "is_nonzero": lambda tensor: _to_bool(tensor),
+    "equal": lambda a, b: a.shape == b.shape and (a == b).all().item(),
+    "allclose": lambda a, b, *tolerances: torch.isclose(a, b, *tolerances).all().item(),
     "is_cpu": lambda tensor: True,
     "is_floating_point": lambda tensor: tensor.is_floating_point(),
     **dict.fromkeys(
@@ -156,10 +200,9 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 
 # The overloads of these that take no single tensor: on numbers, strings and lists.
 _ON_PYTHON_VALUES: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
-    },
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")},
+    "eq": _equal,
+    "ne": lambda first, second: torch.sym_not(_equal(first, second)),
     "add_": operator.iadd,
     "div": operator.truediv,
     "floordiv": operator.floordiv,
@@ -181,10 +224,22 @@ _ON_PYTHON_VALUES: dict[str, Callable[..., Any]] = {
 }
 
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _is_float_from_data(number: Any) -> bool:
+    return isinstance(number, torch.SymFloat) and any(map(from_data, symbols_in(number)))
+
+
 def call(node: Any, inputs: list[Any]) -> Any:
     namespace, _, name = node.kind().partition("::")
     if namespace not in ("aten", "prim"):  # Lowering refuses it, along with any others.
         return _dispatch(node, name, [numbers.as_tensor(item) for item in inputs])
+    if rule := lists.rule_for(name, inputs):
+        return rule(*inputs)
+    inputs = lists.without_rows(name, inputs)
+    if name in _COMPARISONS and all(map(kind_of, inputs)) and any(map(_is_float_from_data, inputs)):
+        return _compared(name, *inputs)
     if name in _ANY_OPERANDS and not (name == "values" and torch.is_tensor(inputs[0])):
         return _ANY_OPERANDS[name](*inputs)
     if name in ("Enter", "Exit") and node.inputsAt(0).type().name() == "no_grad":
@@ -211,6 +266,8 @@ def call(node: Any, inputs: list[Any]) -> Any:
 def _dispatch(node: Any, name: str, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise Unsupported
+    if any(isinstance(item, Maybe) for item in inputs):
+        raise Unsupported("takes a value that is None or not, depending on the data")
     schema = torch._C.parse_schema(node.schema())
     packet = getattr(getattr(torch.ops, schema.name.partition("::")[0]), name)
     pairs = list(zip(schema.arguments, inputs, strict=False))

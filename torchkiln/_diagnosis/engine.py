@@ -77,6 +77,7 @@ def _diagnose(job: Job, options: RunOptions, built: Build, threads: int) -> Diag
         finding = _capture_fault(reference, checker, call) or locate(seen, narrower, whole_fails)
     first, hidden = (finding.divergence, finding.hidden) if finding else (None, False)
     nodes = [_row(node, reference, seen, hidden) for node in reference.nodes]
+    piece = finding.piece if finding and finding.piece and finding.piece.is_exportable else None
     diagnosis = Diagnosis(
         summary=wording.summary(parity, first, len(nodes)),
         verdict=parity.verdict,
@@ -84,10 +85,10 @@ def _diagnose(job: Job, options: RunOptions, built: Build, threads: int) -> Diag
         nodes=nodes,
         method="kernel_boundaries" if hidden else "nodes",
         input=input_name,
-        has_subgraph=bool(finding and finding.piece),
+        has_subgraph=piece is not None,
         notes=wording.notes(first, nodes, hidden, input_name),
     )
-    diagnosis._subgraph = finding.piece.exported() if finding and finding.piece else None
+    diagnosis._subgraph = piece.exported() if piece else None
     return diagnosis
 
 

@@ -1,5 +1,6 @@
 """Cuts pieces out of a program, fed with eager's own values, and compiles them."""
 
+import functools
 import io
 import operator
 import warnings
@@ -16,10 +17,12 @@ from torchkiln._build import Build
 from torchkiln._compiled import CompiledModel
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import Options
+from torchkiln.frontend.control import bodies_of
 from torchkiln.frontend.lowering import lower
 from torchkiln.frontend.origins import annotation
 from torchkiln.frontend.program import Program, origin_of
 from torchkiln.frontend.signature import Signature, TensorSpec
+from torchkiln.frontend.symbols import from_data, symbols_in
 from torchkiln.frontend.tracing import EXPORT_LOCK
 
 Values = Mapping[fx.Node, Any]
@@ -37,6 +40,10 @@ class Piece:
         lowered = lower(self.program)
         built = Build(self.program, lowered, compile_module(lowered.mlir, options), (), ())
         return dict(zip(self.results, CompiledModel(built, threads)(*self.inputs), strict=True))
+
+    @property
+    def is_exportable(self) -> bool:
+        return not any(map(bodies_of, self.program.graph.nodes))
 
     def exported(self) -> bytes:
         """As a `torch.export` archive, in which each operation keeps its module path and source line."""
@@ -66,6 +73,12 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return producer(node).all_input_nodes
 
 
+def _sized_by_data(node: fx.Node) -> bool:
+    """A piece has eager's sizes, so what decides them must be eager's too."""
+    given = [source.meta.get("val") for source in node.all_input_nodes]
+    return any(map(from_data, symbols_in(node.meta.get("val")) - symbols_in(given)))
+
+
 def cut(
     program: Program,
     values: Values,
@@ -89,8 +102,10 @@ def cut(
         new.meta = {"val": value, "origin": origin_of(source)}
         return new
 
-    def operand(source: fx.Node) -> Any:
-        if source in computed and not (isolated and torch.is_tensor(values[source])):
+    def operand(user: fx.Node, source: fx.Node) -> Any:
+        if source in computed and not (
+            (isolated or _sized_by_data(user)) and torch.is_tensor(values[source])
+        ):
             return computed[source]
         if not torch.is_tensor(values[source]):
             return values[source]
@@ -105,7 +120,12 @@ def cut(
     for node in nodes:
         for step in dict.fromkeys((producer(node), node)):
             if step not in computed:
-                computed[step] = add(step.op, step, step.name, *fx.map_arg((step.args, step.kwargs), operand))
+                computed[step] = add(
+                    step.op,
+                    step,
+                    step.name,
+                    *fx.map_arg((step.args, step.kwargs), functools.partial(operand, step)),
+                )
     graph.output(tuple(computed[node] for node in results))
 
     constant = [source for source in fed if source in weights]

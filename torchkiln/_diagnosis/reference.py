@@ -10,9 +10,11 @@ from torch import fx
 
 from torchkiln._diagnosis.pieces import operands, producer
 from torchkiln._diagnosis.report import Distance, Error, Side
+from torchkiln._diagnosis.unrolling import unrolled
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.errors import Spread, blocks
 from torchkiln._parity.judge import Tolerance, judge_output
+from torchkiln.frontend.control import bodies_of
 from torchkiln.frontend.evaluation import run_node, walk
 from torchkiln.frontend.model import Call
 from torchkiln.frontend.program import Program
@@ -25,9 +27,9 @@ class Reference:
 
     def __init__(self, program: Program, call: Call) -> None:
         inputs = program.signature.flatten(call.args, call.kwargs)
-        self.program = program
         self.tensors = [t.detach().clone() for t in (*inputs, *(weight.read() for weight in program.state))]
-        self.eager: dict[fx.Node, Any] = dict(walk(program, self.tensors))
+        self.program = unrolled(program, self.tensors)
+        self.eager: dict[fx.Node, Any] = dict(walk(self.program, self.tensors))
         self.nodes = [
             n for n, value in self.eager.items() if n.op == "call_function" and torch.is_tensor(value)
         ]
@@ -70,6 +72,8 @@ class Reference:
     def exact(
         self, nodes: Sequence[fx.Node], given: Mapping[fx.Node, torch.Tensor] | None = None
     ) -> torch.Tensor | None:
+        if any(bodies_of(producer(node)) for node in nodes):  # In float64 a loop might never end.
+            return None
         try:
             return self.replay(nodes, given, float64=True)
         except TorchKilnError:

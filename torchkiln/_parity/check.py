@@ -12,7 +12,7 @@ from torchkiln._parity.evidence import Evidence
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln._report import OutputParity, Parity, Trial
 from torchkiln._snapshots import copy_call, restoring
-from torchkiln.frontend.evaluation import call_eager, leaves, random_operations
+from torchkiln.frontend.evaluation import call_eager, follows_data, leaves, random_operations
 from torchkiln.frontend.model import Call, Model
 
 SUMMARISED_OUTPUTS = 32
@@ -89,13 +89,20 @@ class Checker:
         ]
         if random := random_operations(self._program):
             reason = f"The model draws random numbers ({random[0]}), so the two sides cannot be compared."
+            sizes_vary = follows_data(self._program)
             judged = [
-                one.model_copy(update={"verdict": "inconclusive", "reason": reason})
-                if one.verdict == "fail"
-                and (ours[i].shape, ours[i].dtype) == (theirs[i].shape, theirs[i].dtype)
+                _excused(one, reason)
+                if ours[i].dtype == theirs[i].dtype and (sizes_vary or ours[i].shape == theirs[i].shape)
                 else one
                 for i, one in zip(compared, judged, strict=True)
             ]
+        elif (
+            self._tolerance is None
+            and any(one.verdict == "fail" for one in judged)
+            and evidence.is_other_path(ours)
+        ):
+            reason = "A branch, loop or mask is decided by a near-tie of floats, which rounding turned."
+            judged = [_excused(one, reason) for one in judged]
         return combine(judged[:count], judged[count:])
 
     def trial(self, name: str, call: Call) -> Trial:
@@ -120,6 +127,14 @@ class Checker:
             max_abs_error=parity.max_abs_error,
             max_rel_error=parity.max_rel_error,
         )
+
+
+def _excused(output: OutputParity, reason: str) -> OutputParity:
+    return (
+        output.model_copy(update={"verdict": "inconclusive", "reason": reason})
+        if output.verdict == "fail"
+        else output
+    )
 
 
 def combine(outputs: Sequence[OutputParity], state: Sequence[OutputParity]) -> Parity:

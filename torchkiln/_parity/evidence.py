@@ -7,7 +7,7 @@ import torch
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.judge import judge_output
 from torchkiln._parity.ties import shaken_results
-from torchkiln.frontend.evaluation import evaluate, leaves, random_operations
+from torchkiln.frontend.evaluation import evaluate, follows_data, leaves, random_operations
 from torchkiln.frontend.program import Program
 
 
@@ -26,6 +26,8 @@ class Evidence:
         if random_operations(self._program) or self._float64 is None:
             return None
         exact = self._float64[index]
+        if exact.shape != self._eager[index].shape:  # a mask selected otherwise
+            return None
         faithful = judge_output(
             "", self._eager[index], self._plain[index], exact=lambda: exact, summarise=False
         )
@@ -41,6 +43,23 @@ class Evidence:
                 turned |= run[index] != plain
         return turned
 
+    def is_other_path(self, compiled: list[torch.Tensor]) -> bool:
+        """Whether all of `compiled` is what the model gives once a near-tie turns a branch, a loop or a mask."""
+
+        def matches(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
+            pairs = zip(ours, theirs, strict=True)
+            return all(
+                judge_output("", one, other, summarise=False).verdict != "fail" for one, other in pairs
+            )
+
+        if (
+            not follows_data(self._program)
+            or random_operations(self._program)
+            or not matches(self._plain, self._eager)
+        ):
+            return False
+        return any(matches(compiled, run) and not matches(run, self._plain) for run in self._shaken)
+
     @functools.cached_property
     def _plain(self) -> list[torch.Tensor]:
         return self._observed(evaluate(self._program, self._tensors), self._tensors)
@@ -55,11 +74,9 @@ class Evidence:
 
     @functools.cached_property
     def _shaken(self) -> list[list[torch.Tensor]]:
-        try:
-            runs = shaken_results(self._program, self._tensors)
-            return [self._observed(results, self._tensors) for results in runs]
-        except (RuntimeError, IndexError):  # a turned tie can make an index invalid
-            return []
+        return [
+            self._observed(results, self._tensors) for results in shaken_results(self._program, self._tensors)
+        ]
 
     def _observed(self, results: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         tensors = [tensor.clone() for tensor in tensors]

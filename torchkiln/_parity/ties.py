@@ -1,5 +1,7 @@
 """Finding the integers that rounding can change, such as the argmax of two nearly equal scores."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +12,11 @@ from torch.utils import _pytree as pytree
 from torchkiln._parity.errors import typical_magnitude
 from torchkiln._parity.judge import RELATIVE_TOLERANCE
 from torchkiln.frontend.control import bodies_of
-from torchkiln.frontend.evaluation import run_control, run_node, walk_graph
+from torchkiln.frontend.evaluation import decisions, run_control, run_node, walk_graph
 from torchkiln.frontend.program import Program
 
 NOISE_SEEDS = 4
-_STEP_FUNCTIONS = {"ceil", "floor", "floor_divide", "round", "sign", "trunc"}
+_STEP_FUNCTIONS = {"ceil", "floor", "floor_divide", "item", "round", "sign", "trunc"}
 
 
 def shaken_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -23,17 +25,33 @@ def shaken_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterato
     Each noise comes with its negation, so one of the two turns a tie that is much closer than the noise.
     """
     operands = [tensor.detach() for tensor in (*(weight.read() for weight in program.weights), *tensors)]
+    most_decisions = 2 * len(decisions(program.graph, operands)) + 10
     for seed in range(NOISE_SEEDS):
         for sign in (1, -1):
-            yield _run_shaken(program, operands, torch.Generator().manual_seed(seed), sign)
+            # A turned tie can make an index invalid, and noise can keep a loop from ending.
+            with contextlib.suppress(RuntimeError, IndexError):
+                yield _run_shaken(
+                    program, operands, torch.Generator().manual_seed(seed), sign, most_decisions
+                )
 
 
 def _run_shaken(
-    program: Program, operands: Sequence[torch.Tensor], generator: torch.Generator, sign: int
+    program: Program,
+    operands: Sequence[torch.Tensor],
+    generator: torch.Generator,
+    sign: int,
+    most_decisions: int,
 ) -> list[torch.Tensor]:
+    made = itertools.count()
+
+    def decide(condition: Any) -> bool:
+        if next(made) > most_decisions:
+            raise RuntimeError("the loop does not end")
+        return bool(condition)
+
     def run(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         if bodies_of(node):
-            return run_control(node, values, run)
+            return run_control(node, values, run, decide)
         given = {source: values[source] for source in node.all_input_nodes}
         if _decides(node):
             given |= {source: _shake(values[source], generator, sign) for source in filter(_computed, given)}

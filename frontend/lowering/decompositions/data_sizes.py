@@ -78,7 +78,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.flatten().index_select(0, _positions(mask.flatten())[0])
 
 
-def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> list[Any]:
+def _runs(rows: Tensor, order: Tensor | None) -> list[Tensor]:
     """The first of each run of equal rows, taken in `order`; each row's run; and each run's length."""
     places = torch.arange(rows.shape[0])
     ordered = rows if order is None else rows.index_select(0, order)
@@ -88,8 +88,8 @@ def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> li
     run = starts.cumsum(0) - 1
     return [
         ordered.index_select(0, first),
-        (run if order is None else run.scatter(0, order, run)) if inverse else None,
-        torch.zeros_like(first).scatter_add(0, run, torch.ones_like(run)) if counts else None,
+        run if order is None else run.scatter(0, order, run),
+        torch.zeros_like(first).scatter_add(0, run, torch.ones_like(run)),
     ]
 
 
@@ -100,10 +100,11 @@ def _unique(x: Tensor, axis: int | None, inverse: bool, counts: bool, *, sort: b
         order = torch.arange(rows.shape[0])
         for column in reversed(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).unbind(1)):
             order = order.index_select(0, column.index_select(0, order).sort(stable=True)[1])
-    values, run, lengths = _runs(rows, order, inverse, counts)
-    if axis is None:
-        return [values, run.reshape(x.shape) if inverse else None, lengths]
-    return [values.movedim(0, axis), run, lengths]
+    values, run, lengths = _runs(rows, order)
+    if axis is not None:
+        return [values.movedim(0, axis), run, lengths]
+    unasked = run.new_zeros(0)
+    return [values, run.reshape(x.shape) if inverse else unasked, lengths if counts else unasked]
 
 
 def _repeated_positions(repeats: Tensor, output_size: Any) -> Tensor:
@@ -135,7 +136,8 @@ def _bincount(x: Tensor, weights: Tensor | None, least: Any) -> Tensor:
 def _one_hot(x: Tensor, classes: Any) -> Any:
     if not isinstance(classes, int) or classes != -1:
         return NotImplemented
-    return aten.one_hot(x, _classes(x, 0))
+    torch._assert_async((x >= 0).all(), "one_hot needs classes that are not negative")
+    return (x.unsqueeze(-1) == torch.arange(_classes(x, 0))).long()
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

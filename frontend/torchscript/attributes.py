@@ -1,0 +1,99 @@
+"""The attributes of a ScriptModule and its parts, as one traced call reads and sets them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torchkiln.frontend.program import Weight
+from torchkiln.frontend.torchscript.numbers import as_tensor
+from torchkiln.frontend.torchscript.values import Instance, Unsupported
+
+
+def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
+    children = dict(torch._C.ModuleDict(module).items())
+    iterators = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
+    for name, _ in iterators["named_attributes"]:
+        if name not in children:
+            yield from tensors_in(prefix + name, partial(module.getattr, name))
+    for name, child in children.items():
+        yield from attribute_weights(child, f"{prefix}{name}.")
+
+
+def tensors_in(name: str, read: Any) -> Iterator[Weight]:
+    for index, (path, leaf) in enumerate(pytree.tree_leaves_with_path(read())):
+        if isinstance(leaf, torch.Tensor):
+            yield Weight(name + pytree.keystr(path), partial(lambda i: pytree.tree_leaves(read())[i], index))
+
+
+@dataclass(eq=False)
+class _Module:
+    """`read` holds its submodules and containers, so that each is one object for the whole call."""
+
+    script: Any
+    prefix: str
+    read: dict[str, Any] = field(default_factory=dict)
+
+
+class Attributes:
+    """`tensors` has each weight by its path, or what has been assigned in its place."""
+
+    def __init__(self, script: Any, weights: dict[str, torch.Tensor]) -> None:
+        self.root = _Module(script, "")
+        self.tensors, self._weights = dict(weights), weights
+        self._containers: list[tuple[Any, Any, Any]] = []  # as they were read, with their node
+
+    def with_weights(self, name: str, value: Any) -> Any:
+        return pytree.tree_map_with_path(
+            lambda path, leaf: self._weights.get(name + pytree.keystr(path), leaf), value
+        )
+
+    def get(self, node: Any, owner: _Module | Instance) -> Any:
+        name = node.s("name")
+        if isinstance(owner, Instance):
+            return owner.attributes[name]
+        path = owner.prefix + name
+        if path in self.tensors:
+            return self.tensors[path]
+        if name not in owner.read:
+            value = owner.script.getattr(name)
+            if isinstance(value, torch._C.ScriptModule):
+                owner.read[name] = _Module(value, f"{path}.")
+            elif isinstance(value, torch._C.ScriptObject):
+                raise Unsupported(f"reads '{name}', a quantised layer or custom class")
+            else:
+                value = owner.read[name] = self.with_weights(path, value)
+                if isinstance(value, list | dict):
+                    self._containers.append((node, value, pytree.tree_flatten(value)))
+        return owner.read[name]
+
+    def set(self, name: str, owner: _Module | Instance, value: Any) -> tuple[()]:
+        value = as_tensor(value)
+        if isinstance(owner, Instance):
+            owner.attributes[name] = value
+            return ()
+        old = self._weights.get(owner.prefix + name)
+        if old is None or not torch.is_tensor(value) or (old.dtype, old.shape) != (value.dtype, value.shape):
+            raise Unsupported(f"sets '{name}' to other than a tensor like its old one")
+        self.tensors[owner.prefix + name] = value
+        return ()
+
+    def changed_container(self) -> Any:
+        """The node that read a list or dict which is no longer as it was, if any."""
+        for node, container, (leaves, spec) in self._containers:
+            now, now_spec = pytree.tree_flatten(container)
+            if now_spec != spec or any(a is not b for a, b in zip(now, leaves, strict=True)):
+                return node
+        return None
+
+    def settled(self, result: Any) -> Any:
+        """Turns each assignment into a write. It rebinds a name, so what was read before keeps its value."""
+        assigned = {name: new for name, new in self.tensors.items() if new is not self._weights[name]}
+        if assigned:
+            result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, assigned))
+        for name, value in assigned.items():
+            self._weights[name].copy_(value)
+        return result

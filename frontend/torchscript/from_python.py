@@ -1,0 +1,20 @@
+"""Scripts an `nn.Module` whose Python branches and loops export cannot follow."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+
+from torchkiln.frontend.structure import Layout
+from torchkiln.frontend.torchscript.interpreter import traceable_script
+from torchkiln.frontend.tracing import Traceable, read_by_path
+
+
+def scripted(module: torch.nn.Module, layout: Layout) -> Traceable:
+    """Raises if TorchScript cannot take the module. The weights stay the module's own."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise RuntimeError("it has hooks")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        traceable = traceable_script(torch.jit.script(module), layout)
+    return replace(traceable, weights=tuple(read_by_path(weight, module) for weight in traceable.weights))

@@ -1,0 +1,118 @@
+"""How a branch or loop body sees the variables around it.
+
+PyTorch keeps one store of facts about sizes, and what it learnt on one path (that a selection is not empty,
+that a size is 4) it would hold true on all. So a body gets new symbols for the sizes in question.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from torchkiln.frontend.marking import Marker
+from torchkiln.frontend.symbols import Symbolic, expression_of, from_data, symbols_in
+from torchkiln.frontend.torchscript.forms import Form, Forms, Same, is_constant
+from torchkiln.frontend.torchscript.numbers import Number
+from torchkiln.frontend.torchscript.values import Instance, Maybe, Rows, Unset
+
+Cell = list[Any] | dict[Any, Any]
+
+
+class Surroundings:
+    """Every object that a body can reach. `cells` are those that it can change in place."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.objects: dict[int, Any] = {}
+        waiting = list(roots)
+        while waiting:
+            if id(value := waiting.pop()) not in self.objects:
+                self.objects[id(value)] = value
+                waiting += _parts(value)
+        self.cells: list[Cell] = [value for value in self.objects.values() if isinstance(value, list | dict)]
+
+    def contents(self) -> tuple[Cell, ...]:
+        return tuple(cell.copy() for cell in self.cells)
+
+    def fill(self, contents: Iterable[Any]) -> None:
+        for cell, content in zip(self.cells, contents, strict=True):
+            cell.clear()
+            cell.update(content) if isinstance(cell, dict) else cell.extend(content)
+
+    def symbols(self) -> list[sympy.Symbol]:
+        leaves = [value for value in self.objects.values() if isinstance(value, torch.Tensor | Symbolic)]
+        return sorted((symbol for symbol in symbols_in(leaves) if symbol.is_integer), key=str)
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        yield from value.values() if isinstance(value, dict) else value
+    elif isinstance(value, Instance | Number):
+        yield value.attributes if isinstance(value, Instance) else vars(value)
+    elif isinstance(value, Rows | Maybe):
+        yield from vars(value).values()
+
+
+class Scope:
+    """Made at the start of a region. The inputs' sizes keep their symbols unless `rename_inputs`."""
+
+    def __init__(self, marker: Marker, around: Surroundings, *, rename_inputs: bool = False) -> None:
+        self._marker, self._around = marker, around
+        self._known = set(marker.sizes.var_to_range)
+        renamed = [symbol for symbol in around.symbols() if rename_inputs or from_data(symbol)]
+        self._names = {symbol: self._renamed(symbol) for symbol in renamed}
+        self._inner: dict[int, Any] = {}
+        self._outer: dict[int, Any] = {}
+        for value in around.objects.values():  # now, since a later use may be in a region within this one
+            self.inward(value)
+
+    def _renamed(self, symbol: sympy.Symbol) -> sympy.Symbol:
+        sizes = self._marker.sizes
+        outer, bounds = self._marker.number(symbol), sizes.var_to_range[symbol]
+        if not from_data(symbol) and bounds.lower <= 2:  # which export assumes, although 0 and 1 are admitted
+            bounds = ValueRanges(0, bounds.upper)
+        inner = sizes.create_unbacked_symint()
+        sizes.var_to_range[inner.node.expr] = bounds
+        self._marker.mark("renamed", outer, gives=inner)
+        return inner.node.expr  # type: ignore[no-any-return]
+
+    def inward_size(self, size: sympy.Basic) -> sympy.Basic:
+        return self._marker.sizes.replace(size).xreplace(self._names)  # type: ignore[no-any-return]
+
+    def outward_size(self, number: Any) -> sympy.Basic | None:
+        """None if only the region knows it."""
+        size = expression_of(number).xreplace({inner: outer for outer, inner in self._names.items()})
+        return size if size.free_symbols <= self._known else None
+
+    def inward(self, value: Any) -> Any:
+        """A list or dict stays the same object; `contents_inward` is for what is in it."""
+        if id(value) not in self._inner:
+            inner = self._translated(value)
+            self._inner[id(value)] = inner, value
+            if not is_constant(inner):
+                self._outer[id(inner)] = value
+        return self._inner[id(value)][0]
+
+    def _translated(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self.inward, value))
+        if isinstance(value, Rows | Maybe):
+            return replace(
+                value, **{part.name: self.inward(getattr(value, part.name)) for part in fields(value)}
+            )
+        if not isinstance(value, torch.Tensor | Symbolic) or symbols_in(value).isdisjoint(self._names):
+            return value
+        if not isinstance(value, torch.Tensor):
+            return self._marker.number(self.inward_size(expression_of(value)), value)
+        sizes = [self.inward_size(expression_of(size)) for size in value.shape]
+        return self._marker.mark("alias", value, gives=self._marker.fake(sizes, value.dtype))
+
+    def described(self, value: Any) -> Form:
+        """A value that the region leaves, in the terms of the outside."""
+        if isinstance(value, Unset):
+            return value
+        if is_constant(value) or isinstance(value, torch.dtype) or id(value) in self._outer:
+            return Same(self._outer.get(id(value), value))
+        return Forms(self._marker).of(value, self.described, self.outward_size)
