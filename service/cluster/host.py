@@ -3,19 +3,17 @@
 Every server on the cluster shares it, so that a job that is timed can pause the others on its node.
 """
 
-import fcntl
 import hmac
 import os
 import secrets
 import socket
-import tempfile
 import threading
 import time
 from contextlib import closing, suppress
 from importlib.metadata import version
-from pathlib import Path
 
 from torchkiln.service.cluster import messages
+from torchkiln.service.cluster.host_folders import claim_folder
 from torchkiln.service.cluster.line import SILENCE_S, Line, Lost
 from torchkiln.service.cluster.session import Awaited, Session
 from torchkiln.service.jobs.folders import remove_tree
@@ -23,12 +21,11 @@ from torchkiln.service.jobs.local import LocalExecutor
 from torchkiln.service.resources import available_resources
 
 _FORSAKEN_S = 300  # a broker calls far more often
-_FOLDER_PREFIX = "torchkiln-host-"
 
 
 class Host:
     def __init__(self, node_id: str, ip: str, cores: int) -> None:
-        self._work = _claim_folder()
+        self._work = claim_folder()
         self._executor = LocalExecutor(self._work, [self._work], min(cores, available_resources().cores))
         self._listener = socket.create_server(
             (ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET
@@ -81,16 +78,3 @@ class Host:
             Session(line, self._executor, self._awaited).serve(order, self._work)
         finally:
             self._lines.remove(line)
-
-
-def _claim_folder() -> Path:
-    """Also removes those of hosts that were killed, with the uploads in them. A live one's is locked."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
-        with suppress(OSError), (folder / "lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not folder.is_symlink() and folder.stat().st_uid == os.getuid():
-                remove_tree(folder)
-    work = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX)).resolve()
-    fcntl.flock(os.open(work / "locking", os.O_CREAT | os.O_RDONLY), fcntl.LOCK_EX)  # held until the end
-    (work / "locking").rename(work / "lock")
-    return work

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from torchkiln._errors import TorchKilnError
 from torchkiln.service.cluster.line import Line, Lost
 from torchkiln.service.cluster.messages import Door, Ended, Joined, Message, Wish
 from torchkiln.service.cluster.network import ray_environment, reach, require_ray, unreachable
@@ -55,7 +56,7 @@ class BrokerLink:
             self._kill()
 
     def _ask(self, wish: Wish, interrupt: threading.Event) -> Line:
-        reach(self._address)
+        self._check_head()
         with self._lock:
             if self._broker is None or hung_up(self._broker[1].socket):
                 self._restart(interrupt)
@@ -66,6 +67,13 @@ class BrokerLink:
             with theirs, suppress(OSError):  # it has just died: the caller finds the line closed
                 socket.send_fds(self._broker[1].socket, [b"w"], [theirs.fileno()])
         return line
+
+    def _check_head(self) -> None:
+        try:
+            reach(self._address)
+        except TorchKilnError:
+            self.close()  # the broker would take a minute to give up, and could not join a new head
+            raise
 
     def _answer(self, line: Line, interrupt: threading.Event, patience_s: float) -> Message:
         began = checked = time.monotonic()

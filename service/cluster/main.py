@@ -8,6 +8,7 @@ import sys
 import time
 
 from torchkiln._errors import TorchKilnError
+from torchkiln.service.cluster.host_folders import remove_dead_folders
 from torchkiln.service.cluster.network import Route, ray_environment, reach, require_ray, unreachable
 from torchkiln.service.resources import available_resources
 from torchkiln.service.settings import is_loopback, split_address
@@ -92,6 +93,7 @@ def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
         )
     finally:
         node.kill_all_processes(check_alive=False, allow_graceful=True)
+        remove_dead_folders()
 
 
 def _as_head(address: str) -> Route:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 import ray
@@ -45,7 +46,7 @@ class Placer:
 
     @contextmanager
     def place(self, wish: Wish, withdrawn: Callable[[], bool]) -> Iterator[Door]:
-        nodes_now = self._chooser(wish, withdrawn)
+        nodes_now = partial(self._candidates, wish, withdrawn)
         while not wish.cores:
             if doors := self._doors(nodes_now()):
                 yield min(doors, key=lambda door: (door.residents, random.random()))
@@ -56,25 +57,21 @@ class Placer:
                     yield doors[0]
                     return
 
-    def _chooser(self, wish: Wish, withdrawn: Callable[[], bool]) -> Callable[[], list[_Node]]:
-        def nodes_now() -> list[_Node]:
-            nonlocal deadline
-            while not withdrawn():
-                nodes = _working_nodes()
-                if fit := [node for node in nodes if node.id not in self._unfit]:
-                    deadline = time.monotonic() + _NO_NODES_S
-                    return [node for node in fit if node.id not in wish.avoid] or fit
-                if time.monotonic() > deadline:
-                    raise self._no_nodes(nodes)
-                time.sleep(_LOOK_S)
-            raise Interrupted
-
+    def _candidates(self, wish: Wish, withdrawn: Callable[[], bool]) -> list[_Node]:
         deadline = time.monotonic() + _NO_NODES_S
-        return nodes_now
+        while not withdrawn():
+            nodes = _working_nodes()
+            if fit := [node for node in nodes if node.id not in self._unfit]:
+                return [node for node in fit if node.id not in wish.avoid] or fit
+            if time.monotonic() > deadline:
+                raise self._no_nodes(nodes)
+            time.sleep(_LOOK_S)
+        raise Interrupted
 
     @contextmanager
     def _reserved(self, wish: Wish, nodes_now: Callable[[], list[_Node]]) -> Iterator[_Node | None]:
         """None if the nodes changed while it waited, and with them what can be asked for."""
+        nodes_now()  # with no nodes, each would otherwise wait out its time in turn
         group = None
         try:
             with self._turn:

@@ -47,7 +47,7 @@ class _Mirror:
         with self._lock:
             if found := self._sizes.pop(sha256, None):
                 self._sizes[sha256] = found[0], time.monotonic()
-        return found is not None
+        return found is not None and (self.root / sha256).exists()
 
     def add(self, path: Path, sha256: str) -> None:
         size = path.stat().st_size
