@@ -149,5 +149,5 @@ class Frame:
             return np.empty(probe.shape, dtype)
         word = Word.WORKSPACE if probe.result is None else self.code.layout.results + probe.result
         first = (ctypes.c_char * dtype.itemsize).from_address(self.words[word] + probe.byte_offset)
-        start = np.frombuffer(first, dtype)
+        start = np.frombuffer(memoryview(first), dtype)
         return np.lib.stride_tricks.as_strided(start, probe.shape, probe.byte_strides).copy()
