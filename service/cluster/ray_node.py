@@ -19,7 +19,11 @@ from ray._private.services import find_gcs_addresses
 from torchkiln.service.cluster.network import Route
 from torchkiln.service.settings import MB, split_address
 
-_CONFIG = {"enable_metrics_collection": False, "enable_worker_prestart": False}
+_CONFIG = {
+    "enable_metrics_collection": False,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+}
 _OBJECT_STORE_BYTES = 80 * MB  # Ray's least. Files do not pass through it.
 
 

@@ -14,6 +14,7 @@ from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.executor import Interrupted
 from torchkiln.service.jobs.tickets import Claim
 from torchkiln.service.metrics import Metrics
+from torchkiln.service.store.database import is_database_away
 from torchkiln.service.store.records import Failure
 
 _log = structlog.get_logger()
@@ -39,7 +40,10 @@ class Runner:
                 with suppress(sa.exc.DBAPIError):  # the scheduler finds it, or its lease runs out
                     self._store.queue.release(job.id, job.attempts)
             except Exception as fault:
-                self._fail(claim, explain(fault, execution.stage), tell)
+                if is_database_away(fault):  # no fault of the job's: the scheduler queues it again
+                    tell(explain(fault, execution.stage))
+                else:
+                    self._fail(claim, explain(fault, execution.stage), tell)
 
     def _fail(self, claim: Claim, error: TorchKilnError, tell: Callable[[TorchKilnError], None]) -> None:
         job, progress = claim.job, claim.execution.progress

@@ -42,7 +42,7 @@ class Membership:
     @property
     def lapsing(self) -> bool:
         """True a while before another server may strike this one off."""
-        return time.monotonic() - self._renewed > 0.8 * self.server.lease_s
+        return time.monotonic() - self._renewed > 2 / 3 * self.server.lease_s
 
     def renew(self) -> list[str]:
         """Also strikes off the dead, and gives their ids."""

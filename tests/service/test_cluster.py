@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import psycopg
 import pytest
 
 from tests.service import probes
@@ -35,8 +36,10 @@ def site(postgres, tmp_path_factory):
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster())
         nodes = [cluster.add(cores=2, head=True), cluster.add(cores=2)]
+        database = new_database(postgres)
+        admin = stack.enter_context(psycopg.connect(database, autocommit=True))
+        admin.execute("CREATE ROLE a SUPERUSER LOGIN; CREATE ROLE b SUPERUSER LOGIN")
         env = cluster.env | {
-            "TORCHKILN_DATABASE_URL": new_database(postgres),
             "TORCHKILN_FILES_URL": stack.enter_context(Ftp(folder)).url,
             "TORCHKILN_CACHE_DIR": folder / "cache",
             "TORCHKILN_LEASE_S": LEASE_S,
@@ -45,8 +48,13 @@ def site(postgres, tmp_path_factory):
             "TORCHKILN_MAX_QUEUE": 1,
             "TORCHKILN_JOB_MEMORY_MB": 600,
         }
-        a, b = (stack.enter_context(Server(folder / name, env)) for name in "ab")
-        yield SimpleNamespace(a=a, b=b, servers=[a, b], nodes=nodes, cluster=cluster)
+        a, b = (
+            Server(folder / name, env | {"TORCHKILN_DATABASE_URL": database.replace("test@", f"{name}@")})
+            for name in "ab"
+        )
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(stack.enter_context, (a, b)))
+        yield SimpleNamespace(a=a, b=b, servers=[a, b], nodes=nodes, cluster=cluster, admin=admin)
 
 
 def events(servers, event, **facts):
@@ -219,6 +227,25 @@ def test_a_stalled_servers_job_is_taken_over_and_its_late_result_refused(site):
     assert stalled.ended(job)["parity"]["verdict"] == "pass"
     assert eventually(lambda: events([other], "job ended", job=job))
     assert not events([stalled], "job ended", job=job)
+
+
+def test_a_server_cut_off_from_the_database_stops_its_job_before_another_starts_it(site):
+    job = start(site.a, probes.sleeping())
+    (first,) = eventually(lambda: workers(site))
+    cut_off, other = (site.a, site.b) if events([site.a], "placed", job=job) else (site.b, site.a)
+    role = cut_off.data.name
+    site.admin.execute(f"ALTER ROLE {role} NOLOGIN")
+    try:
+        site.admin.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s", [role]
+        )
+        refusal(cut_off.client.get("/v1/runs"), 503, "database_unavailable")
+        eventually(lambda: events([other], "placed", job=job))
+        assert all_dead([first])
+    finally:
+        site.admin.execute(f"ALTER ROLE {role} LOGIN")
+    eventually(lambda: loading(cut_off, job))
+    cancel(site, job)
 
 
 def infer(server):
