@@ -9,7 +9,6 @@ import argparse
 import http.client
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,67 +41,85 @@ def saved(path, make):
     return path
 
 
-def timings(call):
-    time.sleep(REST_S)
-    call()
-    seconds, end = [], time.perf_counter() + TURN_S
-    while (started := time.perf_counter()) < end:
+class Endpoint:
+    """A plain client with its request made ready, which takes little time from the server's cores."""
+
+    def __init__(self, port, path, body, headers=()):
+        self.port, self.request = port, ("POST", path, body, dict(headers))
+
+    @classmethod
+    def of_model(cls, server, name, inputs):
+        body, json_bytes = triton.InferenceServerClient.generate_request_body(inputs)
+        headers = {"Inference-Header-Content-Length": json_bytes}
+        return cls(server.client.base_url.port, f"/v2/models/{name}/infer", body, headers)
+
+    @contextmanager
+    def caller(self):
+        def call():
+            connection.request(*self.request)
+            response = connection.getresponse()
+            body = response.read()
+            assert response.status == 200, body
+            return body
+
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            yield call
+
+    def check(self, expected):
+        with self.caller() as call:
+            found = np.frombuffer(call()[-expected.nbytes :], np.float32)
+        np.testing.assert_allclose(found, expected.reshape(-1), atol=1e-3)
+
+    def rate(self):
+        def count(_):
+            with self.caller() as call:
+                return len(timings(call, LOAD_S))
+
+        time.sleep(REST_S)
+        started = time.perf_counter()
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            return sum(clients.map(count, range(CLIENTS))) / (time.perf_counter() - started)
+
+
+def timings(call, duration_s):
+    """Each call's seconds, and those of them that this thread spent on a core."""
+    seconds, end = [], time.perf_counter() + duration_s
+    while time.perf_counter() < end:
+        busy, started = time.thread_time(), time.perf_counter()
         call()
-        seconds.append(time.perf_counter() - started)
+        seconds.append((time.perf_counter() - started, time.thread_time() - busy))
     return seconds
 
 
 def added_latency(server, name, folder, rounds):
-    """A call through tritonclient with binary tensors, against the same compiled model in this process."""
+    """A call with binary tensors, against the same compiled model in this process. tritonclient's decides."""
     model, example = build_model(name)
     path = saved(folder / f"{name}.pt2", lambda: exported(model, *example))
     specs = serve(server, name, path.read_bytes())["inputs"]
     compiled = torchkiln.compile(path)
     inputs = [triton_input(spec["name"], tensor) for spec, tensor in zip(specs, example, strict=True)]
-    direct, served = [], []
-    with connect(server) as client:
-        np.testing.assert_array_equal(client.infer(name, inputs).as_numpy("output_0"), compiled(*example))
+    with connect(server) as client, Endpoint.of_model(server, name, inputs).caller() as plain:
+        sides = {
+            "in process": lambda: compiled(*example),
+            "http.client": plain,
+            "tritonclient": lambda: client.infer(name, inputs).as_numpy("output_0"),
+        }
+        np.testing.assert_array_equal(sides["tritonclient"](), sides["in process"]())
+        seconds = {side: [] for side in sides}
         for _ in range(4 * rounds):
-            direct += timings(lambda: compiled(*example))
-            served += timings(lambda: client.infer(name, inputs).as_numpy("output_0"))
+            for side, call in sides.items():
+                time.sleep(REST_S)
+                seconds[side] += timings(call, TURN_S)[1:]
     server.client.delete(f"/v1/models/{name}")
-    direct_ms, served_ms = (1000 * statistics.median(seconds) for seconds in (direct, served))
-    added = served_ms - direct_ms
-    print(
-        f"{name}: {direct_ms:.3f} ms in process, {served_ms:.3f} ms served: "
-        f"adds {added:.3f} ms ({added / direct_ms:.1%})"
-    )
-    return added < ADDED_MS if name == "mlp" else added / direct_ms < ADDED_SHARE
-
-
-class Endpoint:
-    """The same plain client for both sides, since it takes its time from the same cores."""
-
-    def __init__(self, port, path, body, headers=()):
-        self.port, self.request = port, ("POST", path, body, dict(headers))
-
-    def answers(self, until):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            while True:
-                connection.request(*self.request)
-                response = connection.getresponse()
-                body = response.read()
-                assert response.status == 200, body
-                yield body
-                if time.perf_counter() >= until:
-                    return
-
-    def check(self, expected):
-        (body,) = self.answers(0)
-        found = np.frombuffer(body[-expected.nbytes :], np.float32)
-        np.testing.assert_allclose(found, expected.reshape(-1), atol=1e-3)
-
-    def rate(self):
-        time.sleep(REST_S)
-        started = time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            counts = clients.map(lambda _: sum(1 for _ in self.answers(started + LOAD_S)), range(CLIENTS))
-            return sum(counts) / (time.perf_counter() - started)
+    direct, _ = 1000 * np.median(seconds.pop("in process"), axis=0)
+    print(f"{name}: {direct:.3f} ms in process")
+    for side, samples in seconds.items():
+        served, in_client = 1000 * np.median(samples, axis=0)
+        added = served - direct
+        print(
+            f"{name}: {side} adds {added:.2f} ms ({added / direct:.1%}); the client uses {in_client:.2f} ms"
+        )
+    return added < ADDED_MS if name == "mlp" else added / direct < ADDED_SHARE
 
 
 @contextmanager
@@ -129,17 +146,15 @@ def throughput(server, name, folder, rounds):
     path = saved(folder / f"{name}.pt2", lambda: exported(model, *doubled, dynamic=rows))
     specs = serve(server, name, path.read_bytes())["inputs"]
     inputs = [triton_input(spec["name"], tensor) for spec, tensor in zip(specs, example, strict=True)]
-    body, json_bytes = triton.InferenceServerClient.generate_request_body(inputs)
-    headers = {"Inference-Header-Content-Length": json_bytes}
-    ours = Endpoint(server.client.base_url.port, f"/v2/models/{name}/infer", body, headers)
+    body = b"".join(tensor.numpy().tobytes() for tensor in example)
     if not (onnx := folder / f"{name}.onnx").exists():
         torch.onnx.export(model, example, onnx, dynamo=True, verbose=False)
 
     cores = available_resources().cores
     with ExitStack() as running:
-        sides = {"torchkiln": ours}
+        sides = {"torchkiln": Endpoint.of_model(server, name, inputs)}
         for threads, at_once in ((cores, 1), (1, cores)):
-            peer = running.enter_context(onnx_app(onnx, body[json_bytes:], threads, at_once))
+            peer = running.enter_context(onnx_app(onnx, body, threads, at_once))
             sides[f"onnxruntime, {at_once} at once on {threads} thread(s)"] = peer
         for side in sides.values():
             side.check(model(*example).numpy())

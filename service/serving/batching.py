@@ -17,7 +17,8 @@ from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost
 from torchkiln.service.settings import MB
 
 _WAITING_BYTES = 8  # in requests of the largest size
-_BAD_INPUT = ("bad_input", "check_failed")
+_BAD_INPUT = ("bad_input", "check_failed", "model_raised")
+_SHARE_OF_TIMEOUT = 0.1  # that a batch is meant to take at most
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +58,8 @@ class Batcher:
         self._held_bytes = 0
         self._max_bytes = _WAITING_BYTES * pool.settings.max_request_mb * MB
         self._max_waiting = pool.settings.max_waiting_requests
+        self._batch_rows = max_rows
+        self._batch_s = _SHARE_OF_TIMEOUT * pool.settings.infer_timeout_s
         self._pumping = False
 
     def infer(self, inputs: Sequence[Tensor]) -> asyncio.Future[list[Tensor]]:
@@ -94,7 +97,7 @@ class Batcher:
     def _take(self) -> list[_Request]:
         """The oldest request, and those behind it that fit beside it."""
         batch = [self._waiting.popleft()]
-        room = self._max_rows - batch[0].rows
+        room = self._batch_rows - batch[0].rows
         if room > 0 and self._waiting and (company := batch[0].company) is not None:
             for request in self._waiting:
                 if request.rows <= room and request.company == company:
@@ -114,7 +117,9 @@ class Batcher:
         for request, outcome in zip(batch, outcomes, strict=True):
             self._settle(request, self._refused(outcome) if isinstance(outcome, frames.Refusal) else outcome)
         waited_s = sum([sent - request.arrived for request in batch])
-        self._statistics.count_call([request.rows for request in batch], batched, waited_s, seconds)
+        rows = [request.rows for request in batch]
+        self._statistics.count_call(rows, batched, waited_s, seconds)
+        self._batch_rows = min(self._max_rows, int(sum(rows) * self._batch_s / (seconds or 1e-9)))
 
     def _retry(self, batch: list[_Request], error: TorchKilnError) -> None:
         """Each is tried once more, alone, on a new worker: only one that brings that down too is to blame."""

@@ -19,7 +19,8 @@ from torchkiln.service.store.served import ServedRecord
 _SERVE = "serve"
 
 
-def worker_for(pool: Pool, record: ServedRecord, threads: int) -> WarmWorker:
+def worker_for(pool: Pool, record: ServedRecord, *, serves: bool = True) -> WarmWorker:
+    """One that does not serve checks samples, on one thread."""
     definition = record.definition
     pipeline = definition.serve_options.pipeline
     options = {name: value for name, value in definition.options.items() if name in RunOptions.model_fields}
@@ -28,10 +29,10 @@ def worker_for(pool: Pool, record: ServedRecord, threads: int) -> WarmWorker:
         name=record.name,
         model_id=record.model_id,
         pipeline=pipeline if pipeline in PIPELINES else "custom",
-        threads=threads,
+        threads=definition.threads if serves else 1,
         request=JobRequest(options=options, model_filename=definition.model_filename),
     )
-    return WarmWorker(pool, job, record.uses, definition.interface)
+    return WarmWorker(pool, job, record.uses, definition.interface, serves=serves)
 
 
 class Deployment:
@@ -43,10 +44,10 @@ class Deployment:
         self.record = record
         self.interface = definition.interface
         self.statistics = Statistics()
-        self.worker = worker or worker_for(pool, record, definition.threads)
+        self.worker = worker or worker_for(pool, record)
         self.max_rows = min(self.interface.max_rows, options.max_batch_size)
         self.batcher = Batcher(pool, self.worker, self.interface, self.max_rows, self.statistics)
-        self.sampler = Sampler(pool, worker_for(pool, record, threads=1), options.check_rate)
+        self.sampler = Sampler(pool, worker_for(pool, record, serves=False), options.check_rate)
         self._requests = 0
         self._unused = asyncio.Event()
 

@@ -77,7 +77,7 @@ class Registry:
 
     async def put(self, record: ServedRecord) -> Deployment:
         """Warms the model, and only then stores it and lets it take over from the version before."""
-        worker = worker_for(self._pool, record, record.definition.threads)
+        worker = worker_for(self._pool, record)
         try:
             await worker.warm()
             if worker.stateful and record.definition.serve_options.check_rate:

@@ -31,7 +31,7 @@ class Sampler:
         self._rate = rate
         self._backlog: deque[list[Bytes]] = deque()
         self._backlog_bytes = 0
-        self._checking = False
+        self._checking = self._stopping = False
         self._max_abs_error: float | None = None
         self._finding: LiveFinding | None = None
 
@@ -54,7 +54,9 @@ class Sampler:
         self.counts["skipped"] += len(self._backlog)
         self._backlog.clear()
         self._backlog_bytes = 0
+        self._stopping = True
         await self.worker.abandon()
+        self._stopping = False
 
     def summary(self) -> LiveChecks:
         return LiveChecks(
@@ -76,7 +78,8 @@ class Sampler:
             except (WorkerLost, TorchKilnError) as fault:
                 error = fault.error if isinstance(fault, WorkerLost) else fault
                 self.counts["skipped"] += 1
-                self._note("inconclusive", f"A sampled request could not be checked. {error.message}")
+                if not self._stopping:
+                    self._note("inconclusive", f"A sampled request could not be checked. {error.message}")
         self._checking = False
 
     def _record(self, judgement: frames.Judgement) -> None:

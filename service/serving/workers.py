@@ -61,11 +61,11 @@ class Pool:
             self.spawn(self.trim())
 
     async def trim(self) -> None:
-        """Stops the least recently used, each after its call. One whose model has state goes last."""
+        """Stops the least recently used, each after its call: checkers first, and models with state last."""
         async with self._trimming:
             while sum(worker.memory_bytes for worker in self.wanted) > self.bound_bytes:
                 running = (worker for worker in self.wanted if worker.memory_bytes)
-                worker = min(running, key=lambda worker: (worker.stateful, worker.last_used))
+                worker = min(running, key=lambda each: (each.serves, each.stateful, each.last_used))
                 _log.info("a model is put to sleep at the memory bound", model=worker.name)
                 await worker.stop()
 
@@ -80,8 +80,11 @@ class Pool:
 class WarmWorker:
     """Does one thing at a time. `interface` is what its model must take and give, once that is known."""
 
-    def __init__(self, pool: Pool, job: Job, uses: dict[str, str], interface: Interface | None) -> None:
+    def __init__(
+        self, pool: Pool, job: Job, uses: dict[str, str], interface: Interface | None, *, serves: bool
+    ) -> None:
         self.name = job.name
+        self.serves = serves
         self.interface = interface
         self.failure: TorchKilnError | None = None
         self.losses = 0

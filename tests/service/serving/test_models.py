@@ -69,14 +69,18 @@ def test_replacing_drops_no_request_and_a_refused_model_changes_nothing(server, 
     old_worker = serve_and_find_worker(server, "scale", twice)
     done = threading.Event()
 
-    def call_until_done():
-        seen = []
-        while not done.wait(0.005):
-            seen.append(factor(server, "scale"))
-        return [*seen, factor(server, "scale")]
+    def call_until_done(binary):
+        def call():
+            return client.infer("scale", [triton_input("x", X, binary)]).as_numpy("output_0")[0, 0]
+
+        with connect(server) as client:
+            seen = []
+            while not done.wait(0.005):
+                seen.append(call())
+            return [*seen, call()]
 
     with ThreadPoolExecutor(3) as callers:
-        calling = [callers.submit(call_until_done) for _ in range(3)]
+        calling = [callers.submit(call_until_done, binary) for binary in (True, True, False)]
         try:
             failing = put(server, "scale", exported(Waves(), torch.randn(64, 64)), rtol=0, atol=0)
             unreadable = put(server, "scale", b"no model")

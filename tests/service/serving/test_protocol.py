@@ -1,6 +1,7 @@
 """The Open Inference Protocol, through the unmodified Triton client and as raw HTTP."""
 
 import gzip
+import http.client
 import json
 import socket
 
@@ -11,7 +12,7 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.service.server import refusal
-from tests.service.serving.clients import as_array, connect, exported, serve, triton_input
+from tests.service.serving.clients import as_array, connect, described, exported, serve, triton_input
 
 ROWS = {0: torch.export.Dim("rows", max=8)}
 DTYPES = {
@@ -259,3 +260,75 @@ def test_an_offer_of_http2_is_passed_over_and_headers_are_bounded(server, pair):
     with socket.create_connection((server.client.base_url.host, server.client.base_url.port)) as raw:
         raw.sendall(b"GET /v2 HTTP/1.1\r\nHost: localhost\r\nLong: " + b"x" * 70_000)
         assert raw.recv(12) == b"HTTP/1.1 400"
+
+
+def raw_request(x, ids, extra=""):
+    body, length = triton.InferenceServerClient.generate_request_body(
+        [triton_input("ids", torch.tensor([ids])), triton_input("x", torch.full((1, 3), float(x)))]
+    )
+    head = f"POST /v2/models/pair/infer HTTP/1.1\r\nHost: localhost\r\n{extra}Content-Length: {len(body)}\r\n"
+    return f"{head}Inference-Header-Content-Length: {length}\r\n\r\n".encode() + body
+
+
+def test_requests_that_repeat_on_a_connection_are_answered_as_the_first_was(server, pair):
+    def expect(status, x=None, ids=None):
+        assert int(replies.readline().split()[1]) == status
+        headers = http.client.parse_headers(replies)
+        body = replies.read(int(headers["content-length"]))
+        ids_seen.append(headers["x-request-id"])
+        if x is not None:
+            wanted = pair(torch.full((1, 3), float(x)), torch.tensor([ids]))
+            assert body.endswith(b"".join(as_array(each).tobytes() for each in wanted))
+        return sorted(headers.keys()), body
+
+    def repeat():
+        answers = []
+        for x in range(4):
+            raw.sendall(raw_request(x, 4 - x))
+            names, body = expect(200, x, 4 - x)
+            answers.append((tuple(names), body[:-20]))
+        assert len(set(answers)) == 1
+
+    ids_seen, before = [], described(server, "pair")["traffic"]
+    address = (server.client.base_url.host, server.client.base_url.port)
+    with socket.create_connection(address, timeout=60) as raw, raw.makefile("rb") as replies:
+        repeat()
+        raw.sendall(raw_request(0, 5))
+        assert "check failed" in json.loads(expect(400)[1])["error"]
+        for byte in raw_request(7, 1):
+            raw.sendall(bytes([byte]))
+        expect(200, 7, 1)
+        raw.sendall(raw_request(8, 2) + raw_request(9, 3))
+        expect(200, 8, 2)
+        expect(200, 9, 3)
+        repeat()
+        raw.sendall(raw_request(0, 0, "Origin: https://elsewhere.example\r\n"))
+        expect(403)
+        repeat()
+        server.client.post("/v2/repository/models/pair/unload").raise_for_status()
+        raw.sendall(raw_request(0, 0))
+        assert b"is unloaded" in expect(400)[1]
+        server.client.post("/v2/repository/models/pair/load").raise_for_status()
+    assert len(set(ids_seen)) == len(ids_seen)
+    after = described(server, "pair")["traffic"]
+    assert [after[key] - before[key] for key in ("requests", "errors")] == [15, 2]
+
+
+def test_any_byte_but_zero_is_true(client, flips):
+    inputs = [triton_input(f"args_{number}", tensor) for number, tensor in enumerate(flips)]
+    inputs[0].set_data_from_numpy(np.array([0, 1, 2, 255], np.uint8).view(bool))
+    assert client.infer("flips", inputs).as_numpy("output_0").tobytes() == bytes([1, 1, 1, 0])
+
+
+def test_a_body_with_no_json_is_the_only_input(server, pair):
+    serve(server, "relu", exported(torch.nn.ReLU(), torch.ones(2, 3), dynamic=ROWS))
+    x = np.arange(-3, 9, dtype=np.float32)
+    reply = post(server, x.tobytes(), "relu", inference_header_content_length=0)
+    length = int(reply.headers["inference-header-content-length"])
+    result = triton.InferResult.from_response_body(reply.content, header_length=length)
+    np.testing.assert_array_equal(result.as_numpy("output_0"), x.clip(0).reshape(4, 3))
+    assert "do not make up" in refusal(
+        post(server, bytes(13), "relu", inference_header_content_length=0), 400
+    )
+    assert "with one input" in refusal(post(server, bytes(12), inference_header_content_length=0), 400)
+    server.client.delete("/v1/models/relu")
