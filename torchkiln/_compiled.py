@@ -48,7 +48,7 @@ class CompiledModel:
         # `dense` keeps any copy alive through the call.
         dense = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
         dense += self._seeds()
-        addresses = [tensor.data_ptr() for tensor in dense]
+        addresses = [address_of(tensor) for tensor in dense]
         if 0 in addresses:
             _check_have_data(dense)
         results = self._instance.run(addresses, [tensor.shape for tensor in dense], self._allocate)
@@ -96,7 +96,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
     for index, tensor in enumerate(tensors):
-        if tensor.numel() and not tensor.data_ptr():
+        if tensor.numel() and not address_of(tensor):
             raise TorchKilnError(
                 f"Input {index} has the shape {list(tensor.shape)}, but no memory behind it.",
                 code="invalid_inputs",
