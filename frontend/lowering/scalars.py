@@ -22,6 +22,7 @@ DTYPES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNSIGNED = (torch.bool, torch.uint8)
 
 # The values of arith's predicate enumerations: for floats, signed and unsigned integers.

@@ -34,6 +34,18 @@ def _permutation(count: Any, dtype: torch.dtype | None, **_: Any) -> Tensor:
     return torch.rand(count, dtype=torch.float64).argsort().to(dtype or torch.int64)
 
 
+def _multinomial(weights: Tensor, count: Any, replacement: bool, generator: None) -> Tensor:
+    weights = weights.double()
+    totals = weights.cumsum(-1)
+    valid = (weights >= 0).all() & totals.isfinite().all() & (totals[..., -1] > 0).all()
+    aten._assert_async.msg(valid, "multinomial needs finite weights that are not negative, and not all zero")
+    if replacement:
+        draws = torch.rand(*weights.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
+        return torch.searchsorted(totals, draws, right=True)
+    # A race of exponential clocks, each at the rate of its weight.
+    return (weights / -torch.rand_like(weights).log()).topk(count).indices
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.dropout: _dropout,
     aten.native_dropout: _native_dropout,
@@ -42,4 +54,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.normal_functional: lambda x, mean, std, generator: _normal(x.shape, mean, std, x.dtype),
     prims.normal: _normal,
     aten.randperm.default: _permutation,
+    aten.multinomial: _multinomial,
 }

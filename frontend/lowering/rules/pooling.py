@@ -11,7 +11,7 @@ import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
 from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
-from torchkiln.frontend.lowering.sizes import floor_divide, larger, smaller
+from torchkiln.frontend.lowering.sizes import floor_divide, larger, require, smaller
 from torchkiln.frontend.lowering.steps import Size, Value, plain
 
 aten = torch.ops.aten
@@ -220,6 +220,34 @@ def _adaptive_max(count: int) -> Callable[..., tuple[Tensor, Tensor]]:
     return rule
 
 
+def _fractional_max(count: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    def rule(b: Builder, out: Value, x: Tensor, size: Any, _: Any, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Each plane has a random number for each axis, which shifts its evenly spread windows."""
+        extents, wide = per_axis(size, count), widened(x.dtype)
+
+        def start(axis: int, index: Index) -> Scalar:
+            plane = [0, *index[:-count]][-2:]
+            draw = b.load(draws, [*plane, 1 - axis if count == 2 else axis]).to(wide)
+            room, gaps = (
+                b.scalar(x.shape[axis - count] - extents[axis]),
+                b.scalar(out.shape[axis - count] - 1),
+            )
+            step, position = room.to(wide) / gaps.maximum(1).to(wide), b.scalar(index[axis - count])
+            spread = ((position.to(wide) + draw) * step).to(torch.int64) - (draw * step).to(torch.int64)
+            return where(position.eq(gaps), room, spread.minimum(room).maximum(0))
+
+        def tap(index: Index, taps: Index) -> tuple[Scalar, list[Scalar], Scalar]:
+            places = [start(axis, index) + b.scalar(offset) for axis, offset in enumerate(taps)]
+            return b.load(x, index[:-count] + places).to(wide), places, b.scalar(True, torch.bool)
+
+        for extent, length in zip(extents, x.shape[-count:], strict=True):
+            require(b, extent - 1, length, "a window reaches index {0} of size {1}")
+        best = b.reduce(out.shape, wide, extents, lambda *at: tap(*at)[0], Scalar.maximum, lowest(wide))
+        return _with_indices(b, x, best, extents, tap)
+
+    return rule
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, f"max_pool{n}d"): _max_pool(n) for n in (1, 2, 3)},
     **{getattr(aten, f"max_pool{n}d_with_indices"): _max_pool(n, indices=True) for n in (1, 2, 3)},
@@ -227,4 +255,5 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, f"adaptive_avg_pool{n}d"): _adaptive_average(n) for n in (1, 2, 3)},
     **{getattr(aten, f"_adaptive_avg_pool{n}d"): _adaptive_average(n) for n in (2, 3)},
     **{getattr(aten, f"adaptive_max_pool{n}d"): _adaptive_max(n) for n in (1, 2, 3)},
+    **{getattr(aten, f"fractional_max_pool{n}d"): _fractional_max(n) for n in (2, 3)},
 }

@@ -131,7 +131,7 @@ def _median(skips_nan: bool) -> Callable[..., list[Tensor]]:
             with r.each(0, length, backwards=True) as place:
                 numbers.set(numbers + (~row[place].key.is_nan()).to(torch.int64))
                 first_nan.set(where(row[place].key.is_nan(), place, first_nan))
-            middle = (where(numbers > 0, numbers, length) - 1) / 2
+            middle = (numbers - 1).maximum(0) / 2
             selects = numbers.eq(length) | skips_nan
             with r.when(selects):
                 row.select(middle, length)

@@ -1,6 +1,7 @@
 """Interpolation, one axis at a time."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,6 +80,12 @@ def _cubic(a: float) -> Kernel:
         return where(t < 1, near, where(t < 2, far, 0))
 
     return Kernel(2, weight)
+
+
+def _lanczos(t: Scalar) -> Scalar:
+    angle = t * math.pi
+    windowed = angle.apply("math.sin") * (angle / 3).apply("math.sin") * 3 / (angle * angle)
+    return where(t < 1e-9, 1, where(t < 3, windowed, 0))
 
 
 LINEAR = Kernel(1, lambda distance: (1 - distance).maximum(0))
@@ -175,6 +182,7 @@ _BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
     aten.upsample_bicubic2d: _blend(_interpolate, CUBIC),
     aten._upsample_bilinear2d_aa: _blend(_antialias, LINEAR),
     aten._upsample_bicubic2d_aa: _blend(_antialias, _cubic(-0.5)),
+    aten._upsample_lanczos2d_aa: _blend(_antialias, Kernel(3, _lanczos)),
 }
 RULES: dict[Any, Callable[..., Any]] = {
     **{op.default: rule for op, rule in _BY_OPERATOR.items()},

@@ -9,14 +9,12 @@ import torch
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
 from torchkiln.frontend.lowering.routine import Routine
 from torchkiln.frontend.lowering.rules.pointwise import Rule, elementwise
-from torchkiln.frontend.lowering.scalars import Scalar, where, widened
+from torchkiln.frontend.lowering.scalars import INTEGER_OF_WIDTH, Scalar, where, widened
 from torchkiln.frontend.lowering.special import bessel, gamma
 from torchkiln.frontend.lowering.special.elementary import cases, exp, is_infinite, sin
 from torchkiln.frontend.lowering.steps import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
-
-_INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _looping(function: Callable[..., Scalar]) -> Rule:
@@ -88,7 +86,7 @@ def _common_divisor(r: Routine, x: Scalar, y: Scalar) -> Scalar:
 
 
 def _next_after(b: Builder, out: Value, start: Any, goal: Any) -> Tensor:
-    integer = _INTEGER_OF_WIDTH[out.dtype.itemsize]
+    integer = INTEGER_OF_WIDTH[out.dtype.itemsize]
 
     def element(index: Index) -> Scalar:
         narrow = [b.broadcast(operand, index, out.dtype) for operand in (start, goal)]

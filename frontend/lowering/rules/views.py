@@ -1,5 +1,6 @@
 """Operations that move elements without computing."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.scalars import INTEGER_OF_WIDTH, Scalar, check, where
 from torchkiln.frontend.lowering.sizes import larger, require, smaller
 from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
 
@@ -216,9 +217,29 @@ def _edge_pad(fold: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Tensor]
 
 
 def _reinterpret(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
-    if x.dtype.itemsize != out.dtype.itemsize or torch.bool in (x.dtype, out.dtype):
-        raise Unsupported("only number types of one width can be viewed as each other")
-    return b.tabulate(out.shape, out.dtype, lambda index: b.load(x, index).bits_as(out.dtype))
+    """Between widths, the last axis takes up the difference, with the low bytes first."""
+    old, new = x.dtype.itemsize, out.dtype.itemsize
+
+    def bits(index: Index) -> Scalar:
+        number = b.load(x, index)
+        whole = number.bits_as(INTEGER_OF_WIDTH[old]) if number.is_float else number
+        return whole.to(torch.int64) & ((1 << 8 * old) - 1)
+
+    def from_bits(whole: Scalar) -> Scalar:
+        narrow = whole.to(INTEGER_OF_WIDTH[new])
+        return narrow.bits_as(out.dtype) if out.dtype.is_floating_point else narrow
+
+    def joined(index: Index) -> Scalar:
+        places = [[*index[:-1], index[-1] * (new // old) + n] for n in range(new // old)]
+        parts = [bits(place).apply("arith.shli", 8 * old * n) for n, place in enumerate(places)]
+        return from_bits(functools.reduce(operator.or_, parts))
+
+    def split(index: Index) -> Scalar:
+        return from_bits(bits(index[:-1]).apply("arith.shrui", b.scalar(index[-1] * 8 * new)))
+
+    if new > old:
+        return b.tabulate(out.shape, out.dtype, joined)
+    return b.reshape(b.tabulate([*x.shape, old // new], out.dtype, split), out.shape)
 
 
 def _assert_sizes(b: Builder, out: None, condition: Any, message: str) -> tuple[()]:

@@ -17,6 +17,10 @@ CHECKED = {
     "gather": lambda table, ids: table.gather(0, ids[:, None]),
     "scatter": lambda table, ids: table.scatter(0, ids[:, None], 1.0),
     "index_put": lambda table, ids: table.index_put((ids,), table[0]),
+    "index_fill": lambda table, ids: table.index_fill(0, ids, 1.0),
+    "nll_loss": lambda table, ids: F.nll_loss(table.T[:2], ids),
+    "multilabel": lambda table, ids: F.multilabel_margin_loss(table[:, 0], F.pad(ids, (0, 5), value=-1)),
+    "max_unpool": lambda table, ids: F.max_unpool1d(table[:2, :2], ids.expand(2, 2), 3, output_size=[7]),
     "one_hot": lambda _, ids: F.one_hot(ids, 7),
     "quotient": lambda _, ids: 12 // ids,
     "remainder": lambda _, ids: 12 % ids,
@@ -43,14 +47,15 @@ def test_an_index_out_of_range_is_named(compiled, name, bad):
 
 
 def test_a_negative_index_counts_from_the_end_only_where_eager_allows(compiled):
-    assert_same(compiled(*inputs("index", -7)), model(*inputs("index", -7)))
+    for name in ("index", "index_fill"):
+        assert_same(compiled(*inputs(name, -7)), model(*inputs(name, -7)))
     with pytest.raises(torchkiln.TorchKilnError, match="index -1 is out of range"):
         compiled(*inputs("embedding", -1))
 
 
 @pytest.mark.parametrize("name", ["quotient", "remainder"])
 def test_integer_division_by_zero(compiled, name):
-    with pytest.raises(torchkiln.TorchKilnError, match="division by zero"):
+    with pytest.raises(torchkiln.TorchKilnError, match="division by zero: 12 is divided by 0"):
         compiled(*inputs(name, 0))
 
 

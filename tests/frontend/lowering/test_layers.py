@@ -58,6 +58,17 @@ def cases():
             lambda x: (F.max_pool2d(x, 2, return_indices=True), F.max_pool2d(x, 3, 2, 1)),
             HOLES,
         ),
+        "window_larger_than_the_input": (nn.AvgPool2d(1280, ceil_mode=True), IMAGE),
+        "fractional_pools": (
+            lambda a, b, draws: (
+                F.fractional_max_pool2d(a, (2, 3), (3, 2), None, True, draws[: a.shape[0], : a.shape[1], :2]),
+                F.fractional_max_pool3d(b, 2, 2, None, True, draws[: b.shape[0], : b.shape[1]]),
+            ),
+            IMAGE,
+            VOLUME,
+            randn(9, 9, 3).sigmoid(),
+        ),
+        "lanczos": (lambda x: F.interpolate(x, (4, 19), mode="lanczos", antialias=True), IMAGE),
         "other_max_pools": (lambda a, b: (F.max_pool1d(a, 2, dilation=2), F.max_pool3d(b, 2)), LINE, VOLUME),
         "average_pool": (nn.AvgPool2d((3, 2), 2, (1, 0), ceil_mode=True, count_include_pad=False), IMAGE),
         "padded_average": (

@@ -67,6 +67,10 @@ CASES = {
         FLAGS[:, None],
     ),
     "casts": (lambda x: [x.to(t) for t in (torch.int8, torch.int32, torch.bool, torch.half)], FINITE * 9),
+    "bit_casts_between_widths": (
+        lambda x: (x.view(torch.uint8).view(torch.float64), x.view(torch.int16), (x > 0).view(torch.int8)),
+        randn(3, 4),
+    ),
     "bit_casts": (lambda x: (x.view(torch.int32), x.view(torch.int32).view(torch.float32)), FINITE),
     "float64": (lambda x: ((x - 1.1) * 1e9, x / 3.0, F.gelu(x), x.exp()), FINITE.double() * 1e-9 + 1.1),
     "half_float": (lambda x: (x * 1e5 * 1e-5, x + x, F.gelu(x), x > 0.5, x.double()), FINITE.half()),

@@ -17,6 +17,9 @@ DISTRIBUTIONS = {  # a sample, its mean and its variance
     "bernoulli": (lambda x: torch.bernoulli(x * 0.2), 0.2, 0.16),
     "dropout": (lambda x: F.dropout(x, 0.25), 1, 1 / 3),
     "channel_dropout": (lambda x: F.dropout1d(x[..., None], 0.5), 1, 1),
+    "multinomial": (lambda x: torch.multinomial(x[0].cumsum(0) - 1, COUNT, True), 7 / 3, 5 / 9),
+    "multinomial_rows": (lambda x: torch.multinomial(x.cumsum(1).repeat(4, 1) - 1, 2)[:, 0], 7 / 3, 5 / 9),
+    "permutations": (lambda x: torch.randperm(COUNT).diff() > 0, 1 / 2, 1 / 4),
     "independent_draws": (lambda x: torch.rand_like(x) - torch.rand_like(x), 0, 1 / 6),
 }
 

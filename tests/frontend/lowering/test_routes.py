@@ -109,8 +109,8 @@ class Mixed(nn.Module):
         self.spectrum = Spectrum()
 
     def forward(self, x):
-        bytes_ = x.view(torch.uint8)
-        return self.spectrum(x), torch.linalg.eigh(x).eigenvectors, bytes_, F.relu(x)
+        counts = torch.poisson(x)
+        return self.spectrum(x), torch.linalg.eigh(x).eigenvectors, counts, F.relu(x)
 
 
 def test_every_unsupported_operation_is_listed_once_with_its_place():
@@ -119,7 +119,7 @@ def test_every_unsupported_operation_is_listed_once_with_its_place():
     assert (raised.value.code, raised.value.stage) == ("unsupported_operation", "import")
     listed = raised.value.message.splitlines()[1:]
     assert [line.split()[1] for line in listed] == [
-        "aten.view.dtype",
+        "aten.poisson.default",
         "aten.fft_rfft.default",
         "aten.linalg_eigh.default",
     ]
