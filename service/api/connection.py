@@ -1,6 +1,7 @@
 """HTTP by uvicorn's fast parser, httptools, wherever that does what its slower one, h11, would."""
 
 import asyncio
+import functools
 import re
 from typing import Any
 
@@ -24,7 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._slower = lambda: H11Protocol(*args, **kwargs)
+        self._slower = functools.partial(H11Protocol, *args, **kwargs)
         self._between_requests = True
         self._unexplained_bytes = 0  # since the last piece of body
         self._next_head = self._head = b""
@@ -60,8 +61,8 @@ class Connection(HttpToolsProtocol):
         idle = self._between_requests and not self.pipeline and not self.flow.write_paused
         super().on_response_complete()
         precedent: Precedent | None = self.scope.get(PRECEDENT)  # type: ignore[assignment]
-        before, self._last_asked = self._last_asked, precedent and (self._head, precedent.json)
-        repeated = precedent and before == self._last_asked and self._head.startswith(b"POST ")
+        before, self._last_asked = self._last_asked, (self._head, precedent.json) if precedent else None
+        repeated = before == self._last_asked and self._head.startswith(b"POST ")
         if precedent and repeated and idle and not self.transport.is_closing():
             self._unset_keepalive_if_required()
             self._repeats = Repeats(self, self._head, precedent, self._common_headers)
@@ -73,7 +74,10 @@ class Connection(HttpToolsProtocol):
         self.data_received(unread)
 
     def shutdown(self) -> None:
-        (self._repeats or super()).shutdown()
+        if self._repeats:
+            self._repeats.shutdown()
+        else:
+            super().shutdown()
 
     def _common_headers(self) -> bytes:
         return header_lines(self.server_state.default_headers)

@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from typing import Protocol, Self
-
-from starlette.types import Scope
+from typing import Any, Protocol, Self
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.api.errors import refusal_response
@@ -74,7 +72,7 @@ class Owner(Protocol):
     """The connection's usual protocol."""
 
     transport: asyncio.Transport
-    scope: Scope
+    scope: Any
     timeout_keep_alive: int
 
     def take_back(self, unread: bytes) -> None: ...
@@ -143,11 +141,12 @@ class Repeats(asyncio.BufferedProtocol):
 
     def _finish(self, answer: asyncio.Future[list[Tensor]]) -> None:
         request_id, error = new_request_id(), answer.exception()
-        parts = self._refusal(error) if isinstance(error, TorchKilnError) else self._reply(answer.result())
+        start, rest = (
+            self._refusal(error) if isinstance(error, TorchKilnError) else self._reply(answer.result())
+        )
         if not self._transport.is_closing():
-            self._transport.writelines(
-                [parts[0] + self._common_headers() + header_lines(marks(request_id)), b"\r\n", *parts[1:]]
-            )
+            head = start + self._common_headers() + header_lines(marks(request_id)) + b"\r\n"
+            self._transport.writelines([head, *rest])
         self._loop.call_soon(self._account, answer, request_id, time.perf_counter() - self._arrived)
 
     def _account(self, answer: asyncio.Future[list[Tensor]], request_id: str, seconds: float) -> None:
@@ -165,7 +164,7 @@ class Repeats(asyncio.BufferedProtocol):
             self._hand_back(self._size)
         self._filled = 0
 
-    def _reply(self, outputs: list[Tensor]) -> list[Bytes]:
+    def _reply(self, outputs: list[Tensor]) -> tuple[bytes, list[Bytes]]:
         model, request = self._precedent.model, self._precedent.request
         if (shapes := shapes_of(outputs)) != self._reply_shapes:
             record = model.record
@@ -175,15 +174,12 @@ class Repeats(asyncio.BufferedProtocol):
             headers = [*content_headers(json_bytes), (b"content-length", b"%d" % len(body))]
             self._reply_shapes, self._reply_json = shapes, body[:json_bytes]
             self._reply_headers = _status_line(200) + header_lines(headers)
-        return [
-            self._reply_headers,
-            self._reply_json,
-            *[outputs[number].data for number, _ in request.outputs],
-        ]
+        tensors = [outputs[number].data for number, _ in request.outputs]
+        return self._reply_headers, [self._reply_json, *tensors]
 
-    def _refusal(self, error: TorchKilnError) -> list[Bytes]:
+    def _refusal(self, error: TorchKilnError) -> tuple[bytes, list[Bytes]]:
         response = refusal_response(error, 1)
-        return [_status_line(error.status) + header_lines(response.raw_headers), response.body]
+        return _status_line(error.status) + header_lines(response.raw_headers), [response.body]
 
     def _hand_back(self, start: int) -> None:
         self._watch.cancel()

@@ -23,6 +23,7 @@ from torchkiln.service.store.records import Job
 Reply = TypeVar("Reply")
 
 _MAX_RETRY_S = 60
+_COPIED_BYTES = 36 * MB  # of its parent's pages, which a worker writes to and its own figure leaves out
 
 _log = structlog.get_logger()
 
@@ -114,7 +115,7 @@ class WarmWorker:
 
     @property
     def memory_bytes(self) -> int:
-        return self._resident.memory_bytes if self._resident and self.running else 0
+        return self._resident.memory_bytes + _COPIED_BYTES if self._resident and self.running else 0
 
     async def warm(self) -> None:
         """Tries at once, even if the last start has only just failed."""
@@ -178,8 +179,8 @@ class WarmWorker:
         self._resident = resident = await asyncio.get_running_loop().run_in_executor(
             pool.starters, pool.attempts.reside, self._job, self._uses, self._execution
         )
-        if resident.memory_bytes > pool.bound_bytes:
-            finding = f"The model needs {resident.memory_bytes / MB:,.0f} MB to stay loaded"
+        if (needed := resident.memory_bytes + _COPIED_BYTES) > pool.bound_bytes:
+            finding = f"The model needs {needed / MB:,.0f} MB to stay loaded"
             raise settings.exceeded(
                 "serving_memory_mb", finding, code="memory_limit", stage="serve", status=422
             )

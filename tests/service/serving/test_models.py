@@ -157,7 +157,7 @@ def test_a_key_limits_a_restart_and_the_memory_bound(tmp_path, twice):
         eventually(lambda: states(server) == {"first": "ready", "second": "asleep", "spare": "unloaded"})
         assert server.client.get("/v2/models/second/ready").status_code == 200
 
-        large = exported(torch.nn.Embedding(int(2 * each_mb) * 256, 1024), torch.tensor([0]))
+        large = exported(torch.nn.Embedding(int(each_mb) * 256, 1024), torch.tensor([0]))
         refused = put(server, "first", large)
         assert "TORCHKILN_SERVING_MEMORY_MB" in refusal(refused, 422, "memory_limit")
         assert factor(server, "first") == 2

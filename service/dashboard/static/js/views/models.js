@@ -25,7 +25,10 @@ const STATES = {
 
 export async function modelsView({ signal }) {
   const content = await live("/v1/models", signal, ({ models }) => (models.length ? list(models) : none()));
-  const heading = pageHeading("Models", "Served over the Open Inference Protocol. Figures are since the server started.");
+  const heading = pageHeading(
+    "Models",
+    "Served over the Open Inference Protocol. Figures are since the server started.",
+  );
   return { title: "Models", content: [heading, content] };
 }
 
@@ -61,7 +64,10 @@ async function live(resource, signal, draw) {
 }
 
 const none = () => [
-  empty("No models are served", "A model is served once it has passed parity. Triton's clients can then call it."),
+  empty(
+    "No models are served",
+    "A model is served once it has passed parity. Triton's clients can then call it.",
+  ),
   card({ title: "Serve one", level: "h2" }, snippet("the command that serves a model", serveCommand())),
 ];
 
@@ -73,7 +79,7 @@ function checksBadge({ checks }) {
   if (!checked(checks)) return h("span.muted", "None yet");
   const verdict = checks.failed ? "fail" : checks.passed ? "pass" : "inconclusive";
   const share = `${format.count(checks.failed || checks.passed || checks.inconclusive)} of ${format.count(checked(checks))}`;
-  return [verdictBadge(verdict), " ", h("span.muted.small", share)];
+  return [verdictBadge(verdict), " ", h("span.muted.small.optional", share)];
 }
 
 function list(models) {
@@ -95,15 +101,26 @@ const memory = ({ memory_mb: size }) => (size ? `${format.count(Math.round(size)
 
 function details(model) {
   const { traffic, batching } = model;
-  const subtitle = [`Version ${model.version} · ${format.plural(model.threads, "thread")} · `, timestamp(model.created_at)];
+  const subtitle = [
+    `Version ${model.version} · ${format.plural(model.threads, "thread")} · `,
+    timestamp(model.created_at),
+  ];
   return [
     pageHeading([model.name, " ", badge(STATES[model.state])], subtitle, actions(model)),
     model.error && problem("The model cannot be loaded", model),
     finding(model.checks),
     stats(
-      ["Median latency", latency(model, "median"), `p95 ${latency(model, "p95")} · p99 ${latency(model, "p99")}`],
+      [
+        "Median latency",
+        latency(model, "median"),
+        `p95 ${latency(model, "p95")} · p99 ${latency(model, "p99")}`,
+      ],
       ["Requests", format.count(traffic.requests), format.plural(traffic.errors, "error")],
-      ["Calls", format.count(traffic.calls), batching.enabled ? `of up to ${batching.max_batch_size} rows` : "not batched"],
+      [
+        "Calls",
+        format.count(traffic.calls),
+        batching.enabled ? `of up to ${batching.max_batch_size} rows` : "not batched",
+      ],
       ["Memory", memory(model), format.plural(traffic.restarts, "restart")],
     ),
     h("div.columns.wide", checksCard(model), tensorsCard(model)),
@@ -117,16 +134,28 @@ function details(model) {
 function finding({ last_finding: last }) {
   if (!last) return null;
   const [tone, title] =
-    last.verdict === "fail" ? ["fail", "A live answer differed from eager"] : ["unsure", "A live answer could not be judged"];
-  return banner({ tone, symbol: tone, title }, h("p.lines", last.reason), h("p.muted.small", timestamp(last.at)));
+    last.verdict === "fail"
+      ? ["fail", "A live answer differed from eager"]
+      : ["unsure", "A live answer could not be judged"];
+  return banner(
+    { tone, symbol: tone, title },
+    h("p.lines", last.reason),
+    h("p.muted.small", timestamp(last.at)),
+  );
 }
 
 function checksCard({ checks }) {
   const title = { title: "Live checks", level: "h2" };
   if (!checks.rate)
-    return card({ ...title, caption: "Off. Serve it with the option check_rate to compare a share of its answers with eager's." });
+    return card({
+      ...title,
+      caption: "Off. Serve it with the option check_rate to compare a share of its answers with eager's.",
+    });
   return card(
-    { ...title, caption: `${format.percent(checks.rate)} of answers are compared with eager's, after they are sent.` },
+    {
+      ...title,
+      caption: `${format.percent(checks.rate)} of answers are compared with eager's, after they are sent.`,
+    },
     facts(
       ["Passed", format.count(checks.passed)],
       ["Failed", format.count(checks.failed)],
@@ -138,15 +167,23 @@ function checksCard({ checks }) {
 }
 
 function tensorsCard({ inputs, outputs, batching }) {
-  const rows = [...inputs.map((each) => ({ ...each, role: "Input" })), ...outputs.map((each) => ({ ...each, role: "Output" }))];
+  const rows = [
+    ...inputs.map((each) => ({ ...each, role: "Input" })),
+    ...outputs.map((each) => ({ ...each, role: "Output" })),
+  ];
   const columns = [
     { title: "Tensor", cell: ({ role }) => role },
     { title: "Name", kind: "mono wraps", cell: ({ name }) => name },
     { title: "Datatype", kind: "mono", cell: ({ datatype }) => datatype },
     { title: "Shape", kind: "mono nowrap", cell: ({ shape }) => format.shape(shape) },
   ];
-  const caption = batching.enabled ? "Requests that arrive together share a call." : `Not batched. ${batching.reason}`;
-  return card({ title: "Inputs and outputs", caption, level: "h2" }, table("Inputs and outputs", columns, rows));
+  const caption = batching.enabled
+    ? "Requests that arrive together share a call."
+    : `Not batched. ${batching.reason}`;
+  return card(
+    { title: "Inputs and outputs", caption, level: "h2" },
+    table("Inputs and outputs", columns, rows),
+  );
 }
 
 function actions({ name, state, run_id: run }) {
@@ -156,7 +193,14 @@ function actions({ name, state, run_id: run }) {
     refresh();
   });
   const remove = attempt("The model could not be deleted", async () => {
-    if (!(await confirm("Stop serving this model?", `Requests to ${name} will be refused. Its runs stay.`, "Delete"))) return;
+    if (
+      !(await confirm(
+        "Stop serving this model?",
+        `Requests to ${name} will be refused. Its runs stay.`,
+        "Delete",
+      ))
+    )
+      return;
     await request(modelResource(name), { method: "DELETE" });
     navigate("/models");
   });
