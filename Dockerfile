@@ -29,7 +29,11 @@ RUN python3 -m venv /opt/torchkiln \
 
 WORKDIR /src
 COPY . .
-RUN /opt/torchkiln/bin/pip install --no-compile ".[postgres]" && sh docker/slim.sh /opt/torchkiln
+# For a cluster, EXTRAS=postgres,ray. PACKAGES is for a file store's driver, such as s3fs.
+ARG EXTRAS=postgres
+ARG PACKAGES=
+# hadolint ignore=SC2086
+RUN /opt/torchkiln/bin/pip install --no-compile ".[${EXTRAS}]" ${PACKAGES} && sh docker/slim.sh /opt/torchkiln
 
 FROM runtime
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin torchkiln \

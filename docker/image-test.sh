@@ -1,16 +1,31 @@
 #!/usr/bin/env bash
 # Builds the image, starts it, posts a model and stops it: with Docker if an engine answers, else with buildah.
 # BASE names the base image. Without it, buildah (as root) gets one from debootstrap, so it needs no registry.
+# With EXTRAS=postgres,ray the model runs on a cluster of one node, inside the container.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-readonly limit_mb=1500 name="torchkiln-test-$$"
+limit_mb=1500
+readonly name="torchkiln-test-$$"
 scratch=$(mktemp -d)
-port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+free_port() { python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'; }
+port=$(free_port)
 key=$(python3 -c 'import secrets; print(secrets.token_hex())')
 
+serve='exec torchkiln serve'
+if [[ ${EXTRAS:-} == *ray* ]]; then
+    limit_mb=1750 head="127.0.0.1:$(free_port)"
+    serve="export RAY_AUTH_TOKEN=$key
+        torchkiln node --head $head > node.out & node=\$!
+        until grep -q 'in the cluster' node.out; do kill -0 \$node || exit; sleep 1; done
+        torchkiln serve --ray-address $head & server=\$!
+        trap 'kill \$server' TERM
+        wait \$server; wait \$server; status=\$?
+        kill \$node && wait \$node && exit \$status"
+fi
+
 build_args=()
-for variable in PIP_INDEX_URL PIP_EXTRA_INDEX_URL TORCH_INDEX; do
+for variable in EXTRAS PIP_INDEX_URL PIP_EXTRA_INDEX_URL TORCH_INDEX; do
     if [[ -n ${!variable:-} ]]; then build_args+=(--build-arg "$variable=${!variable}"); fi
 done
 
@@ -18,7 +33,7 @@ use_docker() {
     build() { docker build "${build_args[@]}" ${BASE:+--build-arg "BASE=$BASE"} --tag "$name" .; }
     inside() { docker run --rm "$name" "$@"; }
     size_mb() { echo $(($(docker run --rm --user 0 "$name" du -sxb / | cut -f1) / 1000000)); }
-    start() { docker run --detach --name "$name" --env "TORCHKILN_API_KEY=$key" --publish "127.0.0.1:$port:8000" "$name"; }
+    start() { docker run --detach --name "$name" --env "TORCHKILN_API_KEY=$key" --publish "127.0.0.1:$port:8000" "$name" sh -c "$serve"; }
     healthy() { sleep 20 && [[ $(docker inspect --format '{{.State.Health.Status}}' "$name") == healthy ]]; }
     stop() { docker stop "$name" && [[ $(docker wait "$name") == 0 ]]; }
     clean() { docker rm --force --volumes "$name"; docker rmi "$name"; }
@@ -50,7 +65,7 @@ use_buildah() {
     # A chroot shares the host's network and process ids.
     start() {
         own_buildah config --env TORCHKILN_HOST=127.0.0.1 --env "TORCHKILN_PORT=$port" "$name"
-        own_buildah run --env "TORCHKILN_API_KEY=$key" "$name" -- sh -c 'echo $$ && exec torchkiln serve' > "$scratch/out" &
+        own_buildah run --env "TORCHKILN_API_KEY=$key" "$name" -- sh -c "echo \$\$; $serve" > "$scratch/out" &
         runner=$!
     }
     healthy() {
@@ -90,7 +105,7 @@ sys.stdout.buffer.write(archive.getvalue())' > "$scratch/model.pt2"
 
 start
 url="http://127.0.0.1:$port"
-health=$(curl --silent --fail --retry 60 --retry-delay 1 --retry-all-errors "$url/healthz") || fail "it did not start"
+health=$(curl --silent --fail --retry 180 --retry-delay 1 --retry-all-errors "$url/healthz") || fail "it did not start"
 [[ $health == *'"missing":[]'* ]] || fail "workers are not confined: $health"
 [[ $(curl --silent --output /dev/null --write-out '%{http_code}' "$url/v1/runs") == 401 ]] || fail "it needs no key"
 reply=$(curl --silent --header "Authorization: Bearer $key" --form "model=@$scratch/model.pt2" "$url/v1/runs")

@@ -7,6 +7,7 @@ cd "$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 
 rm -rf torch/include torch/share torch/test torch/testing/_internal/opinfo torch/testing/_internal/distributed
 rm -f torch/lib/*test*.so torch_mlir/_mlir_libs/torch-mlir-opt
+rm -rf ray/jars ray/rllib ray/dashboard/client
 # PyTorch checks on import that this one program is there.
 find torch/bin -type f ! -name torch_shm_manager -delete
 find numpy sympy networkx mpmath -type d -name tests -prune -exec rm -rf {} +

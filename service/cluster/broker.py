@@ -20,7 +20,7 @@ from torchkiln.service.cluster.line import Line, Lost
 from torchkiln.service.cluster.messages import Ended, Joined, Wish
 from torchkiln.service.cluster.network import reach, unreachable
 from torchkiln.service.cluster.placing import Placer
-from torchkiln.service.cluster.ray_node import has_node_here, start_node
+from torchkiln.service.cluster.ray_node import has_node_here, require_token, start_node
 from torchkiln.service.jobs.executor import Interrupted
 from torchkiln.service.store.records import Failure
 
@@ -46,6 +46,7 @@ def main(address: str, *, allow_unconfined: bool) -> None:
 
 
 def _join(address: str) -> None:
+    require_token()
     route = reach(address)
     if not has_node_here(route):  # a driver needs one on its own machine
         start_node(route, head=False, cores=0, memory_mb=0)

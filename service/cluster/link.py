@@ -13,7 +13,7 @@ from pathlib import Path
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.cluster.line import Line, Lost
 from torchkiln.service.cluster.messages import Door, Ended, Joined, Message, Wish
-from torchkiln.service.cluster.network import ray_environment, reach, require_ray, unreachable
+from torchkiln.service.cluster.network import QUIET, reach, require_ray, unreachable
 from torchkiln.service.jobs.executor import Interrupted
 from torchkiln.service.jobs.forker import PASSED_ON, hung_up
 
@@ -133,4 +133,4 @@ def _environment() -> dict[str, str]:
     inherited = {
         name: value for name, value in os.environ.items() if name in wanted or name.startswith("RAY_")
     }
-    return inherited | ray_environment(inherited) | {"LANG": "C.UTF-8", "OPENBLAS_NUM_THREADS": "1"}
+    return inherited | QUIET | {"LANG": "C.UTF-8", "OPENBLAS_NUM_THREADS": "1"}

@@ -9,9 +9,9 @@ import time
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.cluster.host_folders import remove_dead_folders
-from torchkiln.service.cluster.network import Route, ray_environment, reach, require_ray, unreachable
+from torchkiln.service.cluster.network import QUIET, Route, reach, require_ray, unreachable
 from torchkiln.service.resources import available_resources
-from torchkiln.service.settings import is_loopback, split_address
+from torchkiln.service.settings import split_address
 
 _OWN_MEMORY_MB = 1024  # Ray, the host and the workers' parent
 
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchkiln node",
         description="Run jobs and served models for every server that has this cluster's --ray-address.",
-        epilog="Beyond loopback, set RAY_AUTH_TOKEN to the same secret on every node and server.",
+        epilog="Set RAY_AUTH_TOKEN to the same secret on every node and server.",
     )
     add = parser.add_argument
     add("address", type=_address, metavar="HOST:PORT", help="the cluster's head")
@@ -66,17 +66,11 @@ def _count(text: str) -> int:
 
 def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
     require_ray()
-    os.environ.update(ray_environment(os.environ))
+    os.environ.update(QUIET)
     route = _as_head(address) if head else reach(address)
-    if not is_loopback(route.own_ip) and "RAY_AUTH_MODE" not in os.environ:
-        raise TorchKilnError(
-            f"Refusing to listen on {route.own_ip} with no token: whoever reaches Ray can run programs.",
-            code="no_token",
-            stage="start",
-            hint="Set RAY_AUTH_TOKEN to the same secret on every node and server.",
-        )
-    from torchkiln.service.cluster.ray_node import start_node
+    from torchkiln.service.cluster.ray_node import require_token, start_node
 
+    require_token()
     try:
         node = start_node(route, head=head, cores=cores, memory_mb=memory_mb)
     except Exception as error:

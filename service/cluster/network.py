@@ -1,7 +1,6 @@
 """Finds the cluster's head, and keeps Ray from calling on anyone else."""
 
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Self
@@ -11,18 +10,13 @@ from torchkiln.service.settings import split_address
 
 _PATIENCE_S = 5
 
-
-def ray_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    """What to set before Ray is imported."""
-    environment = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Or Ray finds its own address by connecting a socket to a public DNS server, even when it has been
-        # given 127.0.0.1. The variable does nothing else on Linux.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    if inherited.get("RAY_AUTH_TOKEN") or inherited.get("RAY_AUTH_TOKEN_PATH"):
-        environment["RAY_AUTH_MODE"] = inherited.get("RAY_AUTH_MODE", "token")
-    return environment
+# To be set before Ray is imported.
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Or Ray finds its own address by connecting a socket to a public DNS server, even when it has been
+    # given 127.0.0.1. The variable does nothing else on Linux.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
 
 
 def require_ray() -> None:

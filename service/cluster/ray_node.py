@@ -1,4 +1,4 @@
-"""Starts Ray's own processes on this machine. Import it only once `ray_environment` is set.
+"""Starts Ray's own processes on this machine. Import it only once `network.QUIET` is set.
 
 `ray start --head` always runs Ray's API server. Even with the dashboard and usage statistics off, that
 probes the clouds' metadata addresses and reports to Ray's makers that statistics are off. No flag stops it,
@@ -15,7 +15,9 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.services import find_gcs_addresses
+from ray.exceptions import AuthenticationError
 
+from torchkiln._errors import TorchKilnError
 from torchkiln.service.cluster.network import Route
 from torchkiln.service.settings import MB, split_address
 
@@ -37,9 +39,21 @@ class _QuietNode(Node):  # type: ignore[misc]
             super().start_raylet(*arguments)
 
 
+def require_token() -> None:
+    try:
+        ensure_token_if_auth_enabled(None, create_token_if_missing=False)
+    except AuthenticationError:
+        raise TorchKilnError(
+            "The cluster needs a token, since whoever reaches Ray can run programs on it.",
+            code="no_token",
+            stage="start",
+            hint="Set RAY_AUTH_TOKEN to the same secret on every node and server.",
+            status=503,
+        ) from None
+
+
 def start_node(route: Route, *, head: bool, cores: int, memory_mb: int) -> Node:
     """Its processes die with the thread that calls this."""
-    ensure_token_if_auth_enabled(None, create_token_if_missing=False)
     role = (
         {"gcs_server_port": split_address(route.head)[1], "_system_config": dict(_CONFIG)}
         if head

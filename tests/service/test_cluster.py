@@ -294,9 +294,12 @@ def test_without_its_head_a_server_says_so_and_still_answers(site, mlp_file):
         (["main", "--port", "0", "--ray-address", "ADDRESS"], "cannot be reached: Connection refused"),
         (["main", "--port", "0", "--ray-address", "ray://head"], "HOST:PORT"),
         (["cluster.main", "ADDRESS"], "cannot be reached: Connection refused"),
+        (["cluster.main", "ADDRESS", "--head"], "Set RAY_AUTH_TOKEN"),
     ],
 )
-def test_a_start_with_no_cluster_says_why(tmp_path, words, reason):
+def test_a_start_that_cannot_work_says_why(tmp_path, monkeypatch, words, reason):
+    monkeypatch.setenv("HOME", str(tmp_path))  # where Ray looks for a token
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     module, *flags = (word.replace("ADDRESS", f"127.0.0.1:{free_port()}") for word in words)
     command = [sys.executable, "-m", f"torchkiln.service.{module}", *flags]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=False)
