@@ -97,7 +97,8 @@ def _repeat(
     Sizes are first taken to stay as they start. The body is read again if it shows that some do not, or
     that it has to measure data: if its counters are sizes from the start, it may have to do so no more.
     """
-    targets, are_sizes = [next(cutter.registers) for _ in initial], list(map(cutter.is_size, initial))
+    targets = [next(cutter.registers) for _ in initial]
+    candidates = [number for number, held in enumerate(initial) if cutter.is_size(held)]
     cutter.add(_move(cutter, initial, targets))
     sizes = _sizes(initial)
     changing: list[Symbol] = []
@@ -111,12 +112,8 @@ def _repeat(
             cutter.add(_move(cutter, following, targets), *_measures(cutter, carried, changing))
         pairs = list(zip(sizes, _sizes(following), strict=True))
         sizes, unknown = _agreed(cutter, pairs, changing)
-        has_measured = cutter.measurements > measurements
-        found = [
-            n
-            for n, is_size in enumerate(are_sizes)
-            if has_measured and is_size and _counts(carried[n], following[n])
-        ]
+        tried = candidates if cutter.measurements > measurements else []
+        found = [n for n in tried if n not in counters and _counts(carried[n], following[n])]
         # Sizes that share a symbol are equal from the start, and stay so if they all change alike.
         if len(unknown) == len(changing) and not found:
             cutter.add(*_measures(cutter, carried, changing))
