@@ -75,7 +75,9 @@ class _Walk:
                 self.refusals[node] = str(reason)
         arguments = tuple(values[node] for node in graph.nodes if node.op == "placeholder")
         results = tuple(self._described(graph.output_node().args[0]))
-        return Block(arguments, _live(operations, results), results)
+        # What feeds a refused operation stays, to get its route or be refused in turn.
+        feeding = [values[n] for node in graph.nodes if node in self.refusals for n in node.all_input_nodes]
+        return Block(arguments, _live(operations, (*results, *leaves(feeding))), results)
 
     def _described(self, tree: Any) -> Any:
         return fx.map_arg(tree, self._values.__getitem__)
