@@ -16,10 +16,16 @@ from torch.utils import _pytree as pytree
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, tracing
 from torchkiln.frontend.binding import Binder, check_plain_tensor, rebuilder
-from torchkiln.frontend.control import every_node
+from torchkiln.frontend.control import bodies_of, every_node
 from torchkiln.frontend.dynamic_shapes import Axes, dynamic_axes, enlarged
 from torchkiln.frontend.evaluation import call_eager, reason
-from torchkiln.frontend.inspection import check_weights, fixed_axis_notes, mixes_types, training_notes
+from torchkiln.frontend.inspection import (
+    check_not_quantised,
+    check_weights,
+    fixed_axis_notes,
+    mixes_types,
+    training_notes,
+)
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.modules import parameters_of
 from torchkiln.frontend.normalising import Normalised, normalise
@@ -30,7 +36,7 @@ from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
 from torchkiln.frontend.strides import with_strides_resolved
 from torchkiln.frontend.structure import Layout, bad_input, describe
 from torchkiln.frontend.torchscript.from_python import scripted
-from torchkiln.frontend.torchscript.interpreter import traceable_script
+from torchkiln.frontend.torchscript.traceable import traceable_script
 
 _CONSTANT_TYPES = (*tracing.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
 
@@ -104,6 +110,7 @@ def _from_module(
         with zeroing_padding(module):
             return module(*made.args, **made.kwargs)
 
+    check_not_quantised(module)
     is_script = isinstance(module, torch.jit.ScriptModule)
     traceable = traceable_script(module, layout) if is_script else tracing.Traceable(call, module=module)
     try:
@@ -122,7 +129,9 @@ def _from_module(
             raise refusal from error
     if is_frozen and not is_script:
         with contextlib.suppress(Exception):  # Otherwise the signature checks the side that was taken.
-            return _through_script(model, module, layout, leaves, dims)
+            kept = _through_script(model, module, layout, leaves, dims)
+            if any(map(bodies_of, kept.graph.nodes)):
+                return kept
     if any(map(mixes_types, every_node(program.graph))):
         _run_in_eager(model, module, layout, leaves)
     if isinstance(module, fx.GraphModule):
@@ -171,7 +180,14 @@ def _traced(
     """Also tells whether Python code branched on a dynamic size."""
     with tracing.EXPORT_LOCK:
         trace = tracing.trace(traceable, leaves, dims)
-        flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), tracing.PREFIX)
+        try:
+            flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), tracing.PREFIX)
+        except TorchKilnError:
+            if traceable.call_apart is None:
+                raise
+            return _traced(
+                model, tracing.Traceable(traceable.call_apart, traceable.weights), layout, leaves, dims
+            )
     return replace(
         _program(flat, trace.result, layout, leaves, model), notes=trace.notes
     ), trace.branches_on_sizes

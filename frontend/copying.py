@@ -27,11 +27,15 @@ def varies(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Copier:
-    """Appends to `graph`. `unresolved` gathers what only tracing again turns into ATen: autocast and vmap."""
+    """Appends to `graph`. `unresolved` gathers what only tracing again turns into ATen: autocast and vmap.
+
+    `constants` has a placeholder, by id, for each tensor that export left inside a body.
+    """
 
     graph: fx.Graph
     prefix: str
     unresolved: list[fx.Node] = field(default_factory=list)
+    constants: dict[int, fx.Node] = field(default_factory=dict)
 
     def add(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -50,7 +54,13 @@ class Copier:
         return node
 
     def inner(self) -> "Copier":
-        return replace(self, graph=Body.within(self.graph).graph)
+        return replace(self, graph=Body.within(self.graph).graph, constants={})
+
+    def take_constants(self, parent: "Copier") -> None:
+        """They are the last operands of every branch and loop."""
+        self.constants.update(
+            {key: self.placeholder(node.meta["val"]) for key, node in parent.constants.items()}
+        )
 
     def close(self, results: Sequence[Any]) -> Body:
         self.graph.output(tuple(results))
@@ -62,7 +72,8 @@ class Copier:
             if node.op == "output":
                 return fx.map_arg(node.args[0], values.__getitem__)
             if node.op == "get_attr":
-                values[node] = operator.attrgetter(str(node.target))(module)
+                attribute = operator.attrgetter(str(node.target))(module)
+                values[node] = self.constants.get(id(attribute), attribute)
             elif node.op != "placeholder" and node.target not in _NO_EFFECT:
                 values[node] = self._value(node, values)
         raise AssertionError("a graph ends with its output")
@@ -86,6 +97,18 @@ class Copier:
         return self.add(node, values)
 
 
+def inner_constants(root: fx.GraphModule) -> list[tuple[torch.Tensor, Any]]:
+    """Each tensor that a body holds as an attribute, with its fake."""
+    nodes = [
+        (m, n)
+        for m in root.modules()
+        if isinstance(m, fx.GraphModule)
+        for n in m.graph.find_nodes(op="get_attr", sort=False)
+    ]
+    held = [(operator.attrgetter(str(node.target))(module), node.meta.get("val")) for module, node in nodes]
+    return [(tensor, fake) for tensor, fake in held if isinstance(tensor, torch.Tensor)]
+
+
 def _examples(module: fx.GraphModule) -> list[Any]:
     return [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
 
@@ -96,10 +119,13 @@ def _listed(results: Any) -> list[Any]:
 
 def _body(parent: Copier, module: fx.GraphModule) -> Body:
     copier = parent.inner()
-    return copier.close(_listed(copier.inline(module, [*map(copier.placeholder, _examples(module))])))
+    operands = [*map(copier.placeholder, _examples(module))]
+    copier.take_constants(parent)
+    return copier.close(_listed(copier.inline(module, operands)))
 
 
 def _control(copier: Copier, node: fx.Node, target: Any, values: Any, *args: Any) -> fx.Node:
+    args = (*args[:-1], (*args[-1], *copier.constants.values()))
     new = copier.graph.create_node("call_function", target, args, name=node.name)
     new.meta = {"val": _listed(values), "origin": recorded_origin(node, copier.prefix)}
     return new
@@ -147,6 +173,7 @@ def _over_rows(
             counter = inner.placeholder(mode.shape_env.create_unbacked_symint())
         groups = examples[: len(state)], whole, [_value_of(each) for each in outer]
         held, filled, given = ([*map(inner.placeholder, group)] for group in groups)
+        inner.take_constants(copier)
         return inner, counter, held, filled, given
 
     test, counter, _, _, given = begin()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import sympy
 import torch
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported
 from torchkiln.frontend.binding import Leaf
-from torchkiln.frontend.copying import Copier, varies
+from torchkiln.frontend.copying import Copier, inner_constants, varies
 from torchkiln.frontend.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.functional import Unsure, functionalised_by_pytorch, remove_mutations
 from torchkiln.frontend.outlining import is_marked, outlined
@@ -46,7 +47,7 @@ def normalise(
         functional = functionalised_by_pytorch(program)
         copy, changed = _Copy(functional, prefix), {}
         weights = _realigned(weights, program, functional)
-    graph, operands = copy.graph, copy.placeholders
+    graph, operands, weights = copy.graph, copy.placeholders, {**weights, **copy.constants}
     changed = {**changed, **{operands[index]: value for index, value in copy.changed.items()}}
 
     inputs = [
@@ -87,6 +88,12 @@ class _Copy:
         self.graph = copier.graph
         self.placeholders = [copier.add(node, {}) for node in program.graph.find_nodes(op="placeholder")]
         operands = [new if varies(new.meta["val"]) else new.meta["val"] for new in self.placeholders]
+        self.constants: dict[int, Weight] = {}
+        for tensor, fake in inner_constants(program.graph_module):
+            index = len(self.placeholders)
+            self.constants[index] = Weight(f"constant_{index}", partial(torch.detach, tensor))
+            self.placeholders.append(copier.placeholder(fake))
+            copier.constants[id(tensor)] = self.placeholders[-1]
         results = copier.inline(program.graph_module, operands)
         returned, changed = exported.result_roles(program)
         self.changed = {operand: results[result] for result, operand in changed.items()}

@@ -35,6 +35,10 @@ def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
     return next(iter(written or outside or [f for f in frames if _TORCH_LAYER.search(f.filename)]), None)
 
 
+def is_users(frame: FrameSummary) -> bool:
+    return innermost([frame]) is frame and not _TORCH.search(frame.filename)
+
+
 def at_frame(op: str, module: str, frame: FrameSummary | None) -> Origin:
     if frame is None:
         return Origin(op, module)

@@ -27,17 +27,22 @@ from torchkiln.frontend.recurrence import not_unrolling
 
 PREFIX = "model"
 CONSTANT_TYPES = (type(None), bool, int, float, str)
+_STATEMENT = re.compile(r"\b(if|elif|while|for)\b")
 # Export keeps its state in globals.
 EXPORT_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Traceable:
-    """`call(tensors of weights, leaves of a call)` runs the model. Export finds `module`'s weights itself."""
+    """`call(tensors of weights, leaves of a call)` runs the model. Export finds `module`'s weights itself.
+
+    `call_apart` does the same with a larger graph, in which writes in place are easier to follow.
+    """
 
     call: Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
     weights: tuple[Weight, ...] = ()
     module: torch.nn.Module | None = None
+    call_apart: Callable[[Sequence[torch.Tensor], Sequence[Any]], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -150,8 +155,8 @@ def _branches_on_sizes(program: ExportedProgram) -> bool:
         [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     )
     places = [guard.sloc.framework_loc for guard in mode.shape_env.guards] if mode and mode.shape_env else []
-    frames = (origins.innermost([place]) for place in places if isinstance(place, traceback.FrameSummary))
-    return any(frame and re.search(r"\b(if|elif|while|for)\b", frame.line or "") for frame in frames)
+    frames = [place for place in places if isinstance(place, traceback.FrameSummary)]
+    return any(origins.is_users(frame) and _STATEMENT.search(frame.line or "") for frame in frames)
 
 
 def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[str, ...]:

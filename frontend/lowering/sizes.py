@@ -23,6 +23,8 @@ _INDEX_OPERATIONS = {
     "Mod": "arith.remsi",  # PyTorch makes this one only for operands that are not negative
     "Max": "arith.maxsi",
     "Min": "arith.minsi",
+    "BitwiseFn_bitwise_and": "arith.andi",
+    "BitwiseFn_bitwise_or": "arith.ori",
 }
 _DIVISIONS = ("FloorDiv", "CleanDiv", "CeilDiv", "Mod")
 _RELATIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
@@ -40,6 +42,7 @@ _FLOAT_OPERATIONS = {
     "FloatTrueDiv": "arith.divf",
     "Pow": "math.powf",
     "FloatPow": "math.powf",
+    "PowByNatural": "math.powf",
     "Max": "arith.maximumf",
     "Min": "arith.minimumf",
 }
@@ -99,6 +102,8 @@ class Sizes:
         if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
             multiply = functools.partial(emit, "arith.muli", index_type)
             return functools.reduce(multiply, [self.index(size.args[0])] * int(size.args[1]))
+        if kind == "Abs":
+            return as_index(abs(self.scalar(size.args[0])))
         if kind == "PythonMod":
             dividend, divisor = size.args
             return self.index(dividend - divisor * floor_divide(dividend, divisor))
@@ -144,6 +149,8 @@ class Sizes:
         terms = [self.scalar(term, torch.float64) for term in number.args]
         if kind in ("ToFloat", "Identity"):
             return terms[0]
+        if kind == "Abs":
+            return abs(terms[0])
         if kind in _FLOAT_OPERATIONS:
             return functools.reduce(lambda left, right: left.apply(_FLOAT_OPERATIONS[kind], right), terms)
         if kind in _ROUNDINGS:

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._traceback import CapturedTraceback
 
 from torchkiln.frontend.lowering.decompositions import data_sizes
 from torchkiln.frontend.lowering.run_time import equated, has_data_symbols
@@ -163,6 +164,7 @@ class Tracer:
                 whole = ValueRanges(0 if is_size else -int_oo, int_oo)
                 known = Symbol(_GUESSED_SIZE, whole if symbol.is_integer else ValueRanges.unknown())
             sizes.var_to_range[symbol], sizes.var_to_sources[symbol] = known.bounds, []
+            sizes.var_to_stack[symbol] = CapturedTraceback.extract()
             sizes.var_to_range_sloc[symbol] = ValueRangesSLoc(sizes._get_sloc(), sizes._get_sloc())
             if not from_data(symbol) or (guess and symbol.is_integer):
                 sizes.add_backed_var_to_val(symbol, known.example)
@@ -190,7 +192,11 @@ def _assumptions(sizes: ShapeEnv) -> list[Step]:
         raise Unsupported("it needs a size that is dynamic here to be fixed")
     # Stride bookkeeping asks whether sizes are 0 or 1; as in torch.export, the general case covers both.
     guards = [guard.expr for guard in sizes.guards]
-    kept = [guard for guard in guards if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1))]
+    kept = [
+        guard
+        for guard in guards
+        if has_data_symbols(guard) or not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1))
+    ]
     return [check_step(guard, "the sizes are outside what was compiled") for guard in kept]
 
 
@@ -233,7 +239,9 @@ class _Recorder(TorchDispatchMode):
         if self._sizes is None:
             return op(*args, **kwargs)
         irrelevant = torch.Tag.pointwise in op.tags or op.overloadpacket in _ONE_FORMULA
-        quiet = self._sizes.suppress_guards() if irrelevant and from_inputs else contextlib.nullcontext()
+        # What broadcasting asserts of sizes from data matters. That softmax has a largest element does not.
+        irrelevant = (irrelevant and from_inputs) or op.overloadpacket in (aten.amax, aten.amin)
+        quiet = self._sizes.suppress_guards() if irrelevant else contextlib.nullcontext()
         with quiet, enable_python_dispatcher():  # only the shape functions written in Python take symbols
             return op(*args, **kwargs)
 

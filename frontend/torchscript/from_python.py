@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from torchkiln.frontend.structure import Layout
-from torchkiln.frontend.torchscript.interpreter import traceable_script
+from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing import Traceable, read_by_path
 
 

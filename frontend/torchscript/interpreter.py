@@ -16,58 +16,32 @@ from torchkiln.frontend.evaluation import reason
 from torchkiln.frontend.marking import TOP, Marker
 from torchkiln.frontend.origins import attributed_to
 from torchkiln.frontend.program import Origin
-from torchkiln.frontend.structure import Layout
 from torchkiln.frontend.symbols import from_data, symbols_in
-from torchkiln.frontend.torchscript import blocks, lists, numbers, operations
-from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
+from torchkiln.frontend.torchscript import blocks, lists, numbers, operations, updates
+from torchkiln.frontend.torchscript.attributes import Attributes
 from torchkiln.frontend.torchscript.flow import Block, Flow, goes_on
 from torchkiln.frontend.torchscript.forms import Mismatch
 from torchkiln.frontend.torchscript.scopes import Surroundings
 from torchkiln.frontend.torchscript.sources import Sources
 from torchkiln.frontend.torchscript.values import Instance, Maybe, Raised, Unsupported
-from torchkiln.frontend.tracing import Traceable, depends_on_data
+from torchkiln.frontend.tracing import depends_on_data
 
 MAX_UNROLLED_STEPS = 100_000
 _LONG_LOOP = 256  # More turns than this compile faster as a loop.
 _NO_LIMIT = 2**63 - 1  # the count of a `while`
 _MOST_PEELED_TURNS = 2
+_MOST_FORKS = 16
 _CANNOT_KEEP = (Unsupported, TorchKilnError, RuntimeError, IndexError, TypeError)
 
 
-def traceable_script(module: Any, layout: Layout) -> Traceable:
-    graph = module.inlined_graph
-    constants = {
-        node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
-    }
-    weights = [*attribute_weights(module._c, "")]
-    for key, value in constants.items():
-        if numbers.is_number(value):
-            constants[key] = numbers.Number.of(value)
-        else:
-            weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
-    sources = Sources(module)
+class Interpreter:
+    """With `apart`, what follows a branch is traced on each side, which then knows what it writes to."""
 
-    def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any]) -> Any:
-        given = layout.call(leaves)
-        by_name = dict(zip(layout.positional, given.args, strict=False), **given.kwargs)
-        arguments = [_argument(declared, by_name) for declared in module.forward.schema.arguments[1:]]
-        traced = {weight.name: tensor for weight, tensor in zip(weights, tensors, strict=True)}
-        attributes = Attributes(module._c, traced)
-        return _Interpreter(attributes, constants, sources).run(graph, [attributes.root, *arguments])
-
-    return Traceable(call, tuple(weights))
-
-
-def _argument(declared: Any, given: dict[str, Any]) -> Any:
-    value = given.get(declared.name, declared.default_value)
-    if "float" in str(declared.type) and type(value) is int:
-        return float(value)
-    return list(value) if declared.type.kind() == "ListType" else value
-
-
-class _Interpreter:
-    def __init__(self, attributes: Attributes, constants: dict[int, Any], sources: Sources) -> None:
-        self._attributes, self._constants, self._sources = attributes, constants, sources
+    def __init__(
+        self, attributes: Attributes, constants: dict[int, Any], sources: Sources, apart: bool
+    ) -> None:
+        self._attributes, self._constants, self._sources, self._apart = attributes, constants, sources, apart
+        self._forks = itertools.count()
         self._marker = Marker()
         self._values: dict[int, Any] = {}
         self._steps = itertools.count()
@@ -77,13 +51,12 @@ class _Interpreter:
             "prim::GetAttr": lambda node, inputs: [attributes.get(node, inputs[0])],
             "prim::SetAttr": lambda node, inputs: attributes.set(node.s("name"), *inputs),
             "prim::CreateObject": lambda node, _: [Instance()],
-            "prim::If": self._branch,
             "prim::Loop": self._loop,
             **operations.STRUCTURAL,
         }
 
     def run(self, graph: Any, arguments: Sequence[Any]) -> Any:
-        (result,) = self._block(graph, arguments)
+        (result,) = self._block(graph.block(), arguments)
         if node := self._attributes.changed_container():
             raise _refusal(self._sources.origin(node), "reads a list or dict that the call then changes")
         return self._attributes.settled(
@@ -92,20 +65,29 @@ class _Interpreter:
 
     def _block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
         self._values.update(zip((value.unique() for value in block.inputs()), arguments, strict=True))
-        for node in block.nodes():
+        return self._run([*block.nodes(), block.returnNode()])
+
+    def _run(self, nodes: Sequence[Any]) -> list[Any]:
+        """The rest of a block, up to the node that lists its results."""
+        for place, node in enumerate(nodes[:-1]):
             self._node, inputs = node, [self._values[value.unique()] for value in node.inputs()]
             try:
-                results = self._special.get(node.kind(), self._operation)(node, inputs)
+                if node.kind() != "prim::If":
+                    self._define(node, self._special.get(node.kind(), self._operation)(node, inputs))
+                elif (results := self._branch(nodes[place:], _simplified(inputs[0]))) is not None:
+                    return results
             except GuardOnDataDependentSymNode as error:
                 raise depends_on_data(self._sources.origin(node)) from error
             except Unsupported as error:
                 raise _refusal(self._sources.origin(node), str(error) or "is not supported") from error
-            self._values.update(zip((value.unique() for value in node.outputs()), results, strict=True))
-        return [self._values[value.unique()] for value in block.outputs()]
+        return [self._values[value.unique()] for value in nodes[-1].inputs()]
+
+    def _define(self, node: Any, results: Sequence[Any]) -> None:
+        self._values.update(zip((value.unique() for value in node.outputs()), results, strict=True))
 
     def _operation(self, node: Any, inputs: list[Any]) -> Sequence[Any]:
         with attributed_to(self._sources.origin(node)):
-            result = operations.call(node, inputs)
+            result = operations.call(node, updates.spelled_out(node, inputs) if self._apart else inputs)
         count = node.outputsSize()
         return [result] if count == 1 else result if count else []
 
@@ -113,30 +95,52 @@ class _Interpreter:
         key = node.output().unique()
         return [self._attributes.with_weights(f"constant_{key}", self._constants[key])]
 
-    def _branch(self, node: Any, inputs: list[Any]) -> list[Any]:
-        sides, condition = list(node.blocks()), _simplified(inputs[0])
-        if isinstance(condition, bool):
-            return self._block(sides[not condition], [])
+    def _branch(self, nodes: Sequence[Any], condition: Any) -> list[Any] | None:
+        """Runs the branch that `nodes` start with. If it has to run them all, it gives their results."""
+        node, sides = nodes[0], list(nodes[0].blocks())
         raising = [blocks.always_raises(side) for side in sides]
         # The signature checks a condition on the inputs' sizes, before anything runs.
-        if any(raising) and not _on_data(condition) and self._marker.region == TOP:
-            return self._block(sides[not condition], [])
-        with attributed_to(self._sources.origin(node)):
-            if raising.count(True) == 1:
-                holds = torch.sym_not(condition) if raising[0] else condition
-                self._marker.mark("require", holds, self._message_of(node, sides[raising[1]]))
-                return self._block(sides[raising[0]], [])
+        is_precondition = any(raising) and not _on_data(condition) and self._marker.region == TOP
+        if not isinstance(condition, bool) and not is_precondition:
+            with attributed_to(self._sources.origin(node)):
+                if raising.count(True) == 1:
+                    holds = torch.sym_not(condition) if raising[0] else condition
+                    self._marker.mark("require", holds, self._message_of(node, sides[raising[1]]))
+                    condition = raising[1]
+                else:
+                    try:
+                        return self._both_sides(nodes, condition)
+                    except _CANNOT_KEEP:
+                        if _on_data(condition):
+                            raise
+        # On a dynamic size this leaves a check, which refuses the calls that would take the other side.
+        self._define(node, self._block(sides[not condition], []))
+        return None
+
+    def _both_sides(self, nodes: Sequence[Any], condition: Any) -> list[Any] | None:
+        """Values that cannot meet after the branch, such as two dtypes, may still at the end of its block."""
+        node = nodes[0]
+
+        def kept(stretch: Sequence[Any], run: Callable[[Any, Sequence[Any]], list[Any]]) -> list[Any]:
+            paths = [self._within(stretch, partial(run, side)) for side in node.blocks()]
+            return self._flow(stretch).branch(condition, paths, only_numbers=blocks.only_numbers(stretch))
+
+        def to_the_end(side: Any, _: Sequence[Any]) -> list[Any]:
+            self._define(node, self._block(side, []))
+            return self._run(nodes[1:])
+
+        if not self._apart or next(self._forks) >= _MOST_FORKS:
             try:
-                paths = [self._within(node, side) for side in sides]
-                return self._flow(node).branch(condition, paths, only_numbers=blocks.only_numbers(node))
-            except _CANNOT_KEEP:
-                if _on_data(condition):
+                self._define(node, kept([node], self._block))
+                return None
+            except Mismatch:
+                if len(nodes) == 2 or next(self._forks) >= _MOST_FORKS:
                     raise
-        return self._block(sides[not condition], [])  # That leaves a check, which refuses the other side.
+        return kept(nodes, to_the_end)
 
     def _message_of(self, node: Any, block: Any) -> str:
         """What a block raises. It runs in a region that nothing uses."""
-        around = self._around(node)
+        around = self._around([node])
         before = around.contents()
         try:
             with self._marker.inside(self._marker.new_region()):
@@ -161,8 +165,9 @@ class _Interpreter:
             if _on_data(going) or (may_keep and (going is not True or is_long)):
                 try:
                     with attributed_to(self._sources.origin(node)):
-                        return self._flow(node, count, *carried).loop(
-                            index, count, proceed, carried, self._within(node, body)
+                        turn = self._within([node], partial(self._block, body))
+                        return self._flow([node], proceed, *carried).loop(
+                            index, count, proceed, carried, turn
                         )
                 except _CANNOT_KEEP as error:
                     # A total that starts as a 0-d or empty tensor gets its lasting rank in the first turn.
@@ -180,23 +185,23 @@ class _Interpreter:
             proceed, *carried = self._block(body, [index, *carried])
         return carried
 
-    def _around(self, node: Any, *more: Any) -> Surroundings:
-        assigned = [self._attributes.tensors] if blocks.sets_attributes(node) else []
-        return Surroundings([*(self._values[key] for key in blocks.outer_values(node)), *assigned, *more])
+    def _around(self, nodes: Sequence[Any], *more: Any) -> Surroundings:
+        assigned = [self._attributes.tensors] if blocks.sets_attributes(nodes) else []
+        return Surroundings([*(self._values[key] for key in blocks.outer_values(nodes)), *assigned, *more])
 
-    def _flow(self, node: Any, *more: Any) -> Flow:
-        return Flow(self._marker, self._around(node, *more), self._failure)
+    def _flow(self, nodes: Sequence[Any], *more: Any) -> Flow:
+        return Flow(self._marker, self._around(nodes, *more), self._failure)
 
-    def _within(self, node: Any, block: Any) -> Block:
-        def run(arguments: Sequence[Any], inward: Callable[[Any], Any]) -> list[Any]:
-            outer = {key: self._values[key] for key in blocks.outer_values(node)}
+    def _within(self, nodes: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]) -> Block:
+        def block(arguments: Sequence[Any], inward: Callable[[Any], Any]) -> list[Any]:
+            outer = {key: self._values[key] for key in blocks.outer_values(nodes)}
             self._values.update({key: inward(value) for key, value in outer.items()})
             try:
-                return self._block(block, arguments)
+                return run(arguments)
             finally:
                 self._values.update(outer)
 
-        return run
+        return block
 
     def _failure(self, error: Exception) -> str:
         text = str(error) if isinstance(error, Raised) else reason(error)

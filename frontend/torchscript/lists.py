@@ -126,6 +126,11 @@ def _reverse(items: list[Any]) -> None:
     items[:] = _slice(items, None, None, -1)
 
 
+def _split(x: torch.Tensor, size: int, axis: int) -> list[Rows]:
+    starts = torch.arange(torch.sym_max((x.shape[axis] + size - 1) // size, 1)) * size
+    return [Rows(x, torch.Tensor, axis % x.dim(), (x.shape[axis] - starts).clamp(max=size))]
+
+
 def _reduced(name: str) -> Callable[[Sequence[Any]], Any]:
     return lambda items: getattr(gathered(items).joined, name)().item()
 
@@ -152,6 +157,8 @@ def rule_for(name: str, inputs: Sequence[Any]) -> Callable[..., Any] | None:
         return item_at
     if name == "unbind" and torch.is_tensor(first) and symbols_in(first.shape[inputs[1]]):
         return lambda x, axis: [Rows(x.movedim(axis, 0))]
+    if name == "split" and torch.is_tensor(first) and isinstance(inputs[1], int):
+        return _split if symbols_in(first.shape[inputs[2]]) else None
     if name == "tolist" and torch.is_tensor(first) and first.dim() == 1 and symbols_in(first):
         kind = bool if first.dtype == torch.bool else float if first.is_floating_point() else int
         return lambda x, *_: [Rows(x.to(NUMBER_TYPES[kind], copy=True), kind)]

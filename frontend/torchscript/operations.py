@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln.frontend.symbols import from_data, symbols_in
-from torchkiln.frontend.torchscript import fused_layers, lists, numbers
+from torchkiln.frontend.symbols import symbols_in
+from torchkiln.frontend.torchscript import fused_layers, lists, numbers, scalars
 from torchkiln.frontend.torchscript.numbers import Number
 from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Maybe, Raised, Unset, Unsupported, kind_of
 
@@ -79,12 +79,6 @@ def _equal(first: Any, second: Any) -> Any:
     return first == second
 
 
-def _compared(name: str, first: Any, second: Any) -> Any:
-    """As tensors, since sympy takes `not a < b` for `a >= b`, which NaN does not allow."""
-    first, second = (torch.scalar_tensor(number, dtype=torch.float64) for number in (first, second))
-    return getattr(first, name)(second).item()
-
-
 def _item(value: Any) -> Any:
     return value.value if isinstance(value, Number) else value.item() if torch.is_tensor(value) else value
 
@@ -97,7 +91,7 @@ def _to_int(value: Any) -> Any:
 def _to_bool(value: Any) -> Any:
     value = _item(value)
     if isinstance(value, torch.SymFloat):
-        return _compared("ne", value, 0)
+        return scalars.through_tensors("ne", [value, 0], "bool")
     return value if isinstance(value, bool | torch.SymBool) else value != 0
 
 
@@ -224,13 +218,6 @@ _ON_PYTHON_VALUES: dict[str, Callable[..., Any]] = {
 }
 
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def _is_float_from_data(number: Any) -> bool:
-    return isinstance(number, torch.SymFloat) and any(map(from_data, symbols_in(number)))
-
-
 def call(node: Any, inputs: list[Any]) -> Any:
     namespace, _, name = node.kind().partition("::")
     if namespace not in ("aten", "prim"):  # Lowering refuses it, along with any others.
@@ -238,8 +225,8 @@ def call(node: Any, inputs: list[Any]) -> Any:
     if rule := lists.rule_for(name, inputs):
         return rule(*inputs)
     inputs = lists.without_rows(name, inputs)
-    if name in _COMPARISONS and all(map(kind_of, inputs)) and any(map(_is_float_from_data, inputs)):
-        return _compared(name, *inputs)
+    if name not in _ANY_OPERANDS and scalars.needs_tensors(name, inputs, known=name in _ON_PYTHON_VALUES):
+        return scalars.through_tensors(name, inputs, str(node.output().type()))
     if name in _ANY_OPERANDS and not (name == "values" and torch.is_tensor(inputs[0])):
         return _ANY_OPERANDS[name](*inputs)
     if name in ("Enter", "Exit") and node.inputsAt(0).type().name() == "no_grad":

@@ -24,7 +24,9 @@ class Sources:
         if hierarchy not in self._paths:
             self._paths[hierarchy] = self._path(hierarchy)
         op = _CONTROL_FLOW.get(node.kind(), node.kind())
-        return origins.at_frame(op, self._paths[hierarchy], _frame(node.sourceRange()))
+        # An assignment has no place of its own, but what it assigns has.
+        placed = node.inputsAt(1).node() if node.kind() == "prim::SetAttr" else node
+        return origins.at_frame(op, self._paths[hierarchy], _frame(placed.sourceRange()))
 
     def _path(self, hierarchy: str) -> str:
         """The hierarchy names only modules that were called, so a ModuleList on the way is searched for."""

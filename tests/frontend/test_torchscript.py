@@ -160,10 +160,9 @@ def test_the_scripted_language(tmp_path):
         Interpreted(path, (torch.ones(3, 5),))
 
 
-def test_a_loop_over_a_dynamic_size_fixes_that_size():
+def test_a_loop_over_a_dynamic_size_follows_that_size():
     captured = Interpreted(torch.jit.script(Language()), (torch.ones(3, 4),), None, {"x": [0]})
-    with pytest.raises(TorchKilnError, match=r"shape \[3, 4\]"):
-        captured(torch.ones(5, 4))
+    captured.check(torch.randn(5, 4))
 
 
 class Remembers(nn.Module):
@@ -179,41 +178,6 @@ class Remembers(nn.Module):
 def test_state_in_a_list_is_refused():
     with pytest.raises(TorchKilnError, match="a list or dict that the call then changes"):
         Interpreted(torch.jit.script(Remembers()), (torch.ones(2),))
-
-
-class BranchOnData(nn.Module):
-    def forward(self, x):
-        if x.mean() > 0:
-            return x.log1p()
-        return x
-
-
-class WhileOnData(nn.Module):
-    def forward(self, x):
-        while bool(x.max() > 1):
-            x = x / 2
-        return x
-
-
-class CountFromData(nn.Module):
-    def forward(self, x):
-        for _ in range(int(x[0])):
-            x = x + 1
-        return x
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (BranchOnData, r"prim::If.*test_torchscript\.py:\d+: if x\.mean\(\) > 0:"),
-        (WhileOnData, r"prim::Loop.*while bool"),
-        (CountFromData, r"prim::Loop.*for _ in range"),
-    ],
-)
-def test_control_flow_on_data_is_refused_by_name(tmp_path, model, message):
-    with pytest.raises(TorchKilnError, match=message) as raised:
-        Interpreted(saved_script(torch.jit.script(model()), tmp_path), (torch.ones(2),))
-    assert raised.value.code == "unsupported_operation"
 
 
 @pytest.mark.parametrize("saved", [False, True])

@@ -44,7 +44,7 @@ class Evidence:
         return turned
 
     def is_other_path(self, compiled: list[torch.Tensor]) -> bool:
-        """Whether all of `compiled` is what the model gives once a near-tie turns a branch, a loop or a mask."""
+        """Whether `compiled` is what the model gives once a near-tie turns a branch, loop or mask."""
 
         def matches(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
             pairs = zip(ours, theirs, strict=True)

@@ -1,0 +1,45 @@
+"""A ScriptModule as a function that export can trace."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchkiln.frontend.structure import Layout
+from torchkiln.frontend.torchscript import numbers
+from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
+from torchkiln.frontend.torchscript.interpreter import Interpreter
+from torchkiln.frontend.torchscript.sources import Sources
+from torchkiln.frontend.tracing import Traceable
+
+
+def traceable_script(module: Any, layout: Layout) -> Traceable:
+    graph = module.inlined_graph
+    constants = {
+        node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
+    }
+    weights = [*attribute_weights(module._c, "")]
+    for key, value in constants.items():
+        if numbers.is_number(value):
+            constants[key] = numbers.Number.of(value)
+        else:
+            weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
+    sources = Sources(module)
+
+    def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], apart: bool = False) -> Any:
+        given = layout.call(leaves)
+        by_name = dict(zip(layout.positional, given.args, strict=False), **given.kwargs)
+        arguments = [_argument(declared, by_name) for declared in module.forward.schema.arguments[1:]]
+        traced = {weight.name: tensor for weight, tensor in zip(weights, tensors, strict=True)}
+        attributes = Attributes(module._c, traced)
+        return Interpreter(attributes, constants, sources, apart).run(graph, [attributes.root, *arguments])
+
+    return Traceable(call, tuple(weights), call_apart=partial(call, apart=True))
+
+
+def _argument(declared: Any, given: dict[str, Any]) -> Any:
+    value = given.get(declared.name, declared.default_value)
+    if "float" in str(declared.type) and type(value) is int:
+        return float(value)
+    return list(value) if declared.type.kind() == "ListType" else value
