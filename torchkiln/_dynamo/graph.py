@@ -1,12 +1,12 @@
 """What Dynamo calls in place of one of its graphs."""
 
-import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 
 from torchkiln._dynamo.modes import Gradients, gradients_refused
 from torchkiln._dynamo.operands import Operand, read_operands
@@ -16,6 +16,7 @@ from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import BackendOptions, parse_into
 from torchkiln.frontend.binding import check_plain_tensor
+from torchkiln.frontend.tracing import EXPORT_LOCK
 
 _KEPT_VARIANTS = 32
 _CHANGES_IN_A_ROW = 3
@@ -34,14 +35,14 @@ class CompiledGraph:
         self._unpacked: set[Operand] = set()
         self._changes: Counter[Operand] = Counter()
         self._numbers_may_vary = True
-        self._compiling = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         if self._gradients.needed:
             raise gradients_refused()
         found = self._find(arguments)
         if found is None:
-            with self._compiling:
+            # Export patches `nn.Module` while it traces, which Dynamo must not see from another thread.
+            with EXPORT_LOCK, compile_lock:
                 found = self._find(arguments) or self._compile(arguments)
         variant, tensors = found
         model, changed = variant.bound(arguments)
@@ -106,7 +107,7 @@ class CompiledGraph:
         is_update = any(each.is_parameter for each in changed)
         self._changes = Counter({} if is_update else {each: self._changes[each] + 1 for each in changed})
         if restless := [each for each, count in self._changes.items() if count >= _CHANGES_IN_A_ROW]:
-            with self._compiling:
+            with EXPORT_LOCK:
                 self._unpacked.update(restless)
                 self._variants = []
 
