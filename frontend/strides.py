@@ -1,4 +1,4 @@
-"""`as_strided` reads a tensor's memory, which compiled values do not have.
+"""`as_strided` and `resize` read a tensor's memory, which compiled values do not have.
 
 So each use is rewritten to read a flat copy of that memory, laid out as it was when the model was captured,
 and each call checks that its inputs are laid out as the examples were.
@@ -20,7 +20,8 @@ from torchkiln.frontend.program import Origin, Program, origin_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_RESIZES = (aten.resize.default, aten.resize_as.default)
+_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default, *_RESIZES)
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,12 @@ def with_strides_resolved(program: Program) -> Program:
     stored = dict(zip(others, (*program.weights, *program.state), strict=True))
     expectations, owners = [], {}
     for node in readers:
+        if node.target in _RESIZES and not isinstance(node.meta["val"].numel(), int):
+            continue
         owner = _owner(node)
         if owner is None or not _is_dense(owner.meta["val"]):
             continue
-        sources, is_absolute = _ancestors(owner), arguments_by_name(node)["storage_offset"] is not None
+        sources, is_absolute = _ancestors(owner), arguments_by_name(node).get("storage_offset") is not None
         if is_absolute and owner in stored and stored[owner].read().storage_offset():
             continue
         for position, (given, spec) in enumerate(zip(inputs, program.signature.inputs, strict=True)):
@@ -87,6 +90,8 @@ def with_strides_resolved(program: Program) -> Program:
 def _owner(node: fx.Node) -> fx.Node | None:
     """The tensor whose memory `node` reads."""
     owner, between = node.all_input_nodes[0], []
+    if node.target in _RESIZES:  # They work on a copy.
+        return owner
     try:
         while base := views.base_of(owner):
             between.append(owner)
@@ -149,10 +154,12 @@ def _rewrite(node: fx.Node, owner: fx.Node) -> None:
 
     ordered = add(aten.permute.default, owner, _order(owner.meta["val"]))
     copy = add(aten.clone.default, ordered, memory_format=torch.contiguous_format)
-    memory, window = (
-        add(aten.flatten.using_ints, copy),
-        (given["size"], given["stride"], given["storage_offset"]),
-    )
+    memory = add(aten.flatten.using_ints, copy)
+    if node.target in _RESIZES:  # What it adds is uninitialised.
+        result = node.meta["val"]
+        memory = add(aten.constant_pad_nd.default, memory, [0, result.numel()])
+        given = {"size": result.shape, "stride": result.stride(), "storage_offset": None}
+    window = given["size"], given["stride"], given["storage_offset"]
     if node.target is aten.as_strided_scatter.default:
         places = read(add(aten.arange.default, add(aten.sym_numel.default, memory)), *window)
         memory = add(aten.index_put.default, memory, [places], given["src"])

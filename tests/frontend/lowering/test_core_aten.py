@@ -77,7 +77,7 @@ CASES = {
     "native_layer_norm_backward": (layer_norm_backward, IMAGE, randn(6)),
     "nonzero": (lambda x: aten.nonzero(x > 1), IMAGE),
     "randperm": (lambda: torch.randperm(9).sort().values,),
-    "resize_": (lambda x: x.clone().resize_(5, 3), IMAGE),
+    "resize_": (lambda x: (x.clone().resize_(5, 3), aten.resize(x.mT.exp(), [400])[:336]), IMAGE),
     "sym_is_contiguous": from_sizes(aten.sym_is_contiguous),
     "sym_numel": from_sizes(aten.sym_numel),
     "sym_size": from_sizes(lambda x: aten.sym_size(x, 1)),
