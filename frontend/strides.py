@@ -113,7 +113,7 @@ def _ancestors(node: fx.Node) -> set[fx.Node]:
 
 
 def _order(value: torch.Tensor) -> list[int]:
-    return sorted(range(value.dim()), key=lambda axis: -optimization_hint(value.stride(axis)))
+    return sorted(range(value.dim()), key=lambda axis: -optimization_hint(value.stride()[axis]))
 
 
 def _is_dense(value: torch.Tensor) -> bool:

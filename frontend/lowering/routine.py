@@ -38,7 +38,7 @@ class Variable(Scalar):
         self.__dict__.update(_cell=cell, dtype=dtype)
 
     @property
-    def value(self) -> ir.Value:  # type: ignore[override]
+    def value(self) -> ir.Value:
         return self._cell.value
 
     @property

@@ -40,7 +40,10 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *
         whole = torch.convolution(image, kernel, None, dilation, padding, stride, False, none, groups)
         return _fitted(whole.transpose(0, 1), weight.shape[2:], none)
 
-    parts = of_input, of_weight, lambda: gradient.sum([0, *range(2, gradient.dim())])
+    def of_bias() -> Tensor:
+        return gradient.sum([0, *range(2, gradient.dim())])
+
+    parts = of_input, of_weight, of_bias
     return [part() for part, is_wanted in zip(parts, wanted, strict=True) if is_wanted]
 
 

@@ -67,7 +67,7 @@ def polygamma(r: Routine, order: int, x: Scalar, precision: torch.dtype) -> Scal
         return digamma(x)
     if order > 1:
         factorial = exp(x.like(math.lgamma(order + 1)))
-        return zeta(r, x.like(order + 1), x) * factorial * (-1) ** (order + 1)
+        return zeta(r, x.like(order + 1), x) * (factorial if order % 2 else -factorial)
     direct = zeta(r, x.like(2), where(x < 0.5, 1 - x, x))
     # Eager rounds the angle, and so is large but finite at the poles.
     sine = sin((x.to(precision) * math.pi).to(x.dtype))
