@@ -116,6 +116,8 @@ def _from_module(
     try:
         program, is_frozen = _traced_at_any_size(model, traceable, layout, leaves, dims)
     except Exception as error:
+        if is_script and any(dims) and isinstance(error, TorchKilnError):  # Unrolled, its loops may compile.
+            return _from_module(model, module, layout, leaves, [{} for _ in dims])
         if is_script or not _may_be_control_flow(error):
             raise _explained(error, model, module, layout, leaves) from error
         try:

@@ -16,8 +16,8 @@ from torch import fx
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-_library = torch.library.Library("torchkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("mark(str kind, Any[] arguments) -> Any")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("torchkiln", "FRAGMENT")
+_library.define("mark(str kind, Any[] arguments) -> Any")
 MARK = fx.node.has_side_effect(torch.ops.torchkiln.mark.default)
 
 TOP = 0
@@ -28,15 +28,17 @@ class Marker:
 
     def __init__(self) -> None:
         self._tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-        self._mode: Any = torch._guards.detect_fake_mode()
-        self.sizes: ShapeEnv = self._mode.shape_env
+        mode = torch._guards.detect_fake_mode()
+        assert mode and mode.shape_env
+        self._mode = mode
+        self.sizes: ShapeEnv = mode.shape_env
         self.region = TOP
         self._regions = itertools.count(TOP + 1)
 
     def mark(self, kind: str, *arguments: Any, gives: Any = None) -> Any:
         """Adds a node whose result is `gives`: new fake tensors and symbolic numbers."""
         proxies = fx.node.map_aggregate(arguments, self._tracer.unwrap_proxy)
-        proxy = self._tracer.create_proxy("call_function", MARK, (kind, list(proxies)), {})  # type: ignore[arg-type]
+        proxy = self._tracer.create_proxy("call_function", MARK, (kind, list(proxies)), {})
         proxy.node.meta["val"] = None
         if gives is not None:
             proxy_tensor.track_tensor_tree(gives, proxy, constant=None, tracer=self._tracer)

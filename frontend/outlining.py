@@ -56,9 +56,9 @@ class _Outliner:
             if views.mutates(node) and isinstance(target := node.args[0], fx.Node):
                 node.replace_all_uses_with(target)  # which it returns, and which later regions can see too
             if node.target is MARK:
-                self._follow(node, *node.args)  # type: ignore[arg-type]
-            elif node.target is operator.getitem and isinstance(self._region.own.get(node.args[0]), list):  # type: ignore[arg-type]
-                self._region.own[node] = self._region.own[node.args[0]][node.args[1]]  # type: ignore[index]
+                self._follow(node, *node.args)
+            elif node.target is operator.getitem and isinstance(self._region.own.get(node.args[0]), list):
+                self._region.own[node] = self._region.own[node.args[0]][node.args[1]]
             elif not isinstance(node.meta.get("val"), Symbolic) or self._sees_tensors_of(node):
                 self._copy(self._region, node)
 

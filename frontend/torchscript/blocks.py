@@ -13,7 +13,8 @@ def _with_inner(nodes: Sequence[Any]) -> Iterator[Any]:
 
 def outer_values(nodes: Sequence[Any]) -> list[int]:
     """The ids of the values from outside that they use."""
-    used, defined = [], set()
+    used: list[int] = []
+    defined: set[int] = set()
     for node in _with_inner(nodes):
         used += [value.unique() for value in node.inputs()]
         defined.update(value.unique() for value in node.outputs())

@@ -77,7 +77,7 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
         row = rows.joined.select(0, index)
         return row if rows.kind is torch.Tensor else row.item()
     size, end = rows.lengths.select(0, index).item(), rows.lengths.cumsum(0).select(0, index).item()
-    return rows.joined.narrow(rows.axis, end - size, size)
+    return torch.ops.aten.narrow(rows.joined, rows.axis, end - size, size)
 
 
 def spelled_out(value: Any) -> Any:
@@ -126,6 +126,12 @@ def _reverse(items: list[Any]) -> None:
     items[:] = _slice(items, None, None, -1)
 
 
+def _set_item(items: list[Any], index: Any, item: Any) -> list[Any]:
+    rows = copied(items)
+    items[:] = [Rows(rows.joined.select_scatter(copied([item]).joined[0], 0, index), rows.kind)]
+    return items
+
+
 def _split(x: torch.Tensor, size: int, axis: int) -> list[Rows]:
     starts = torch.arange(torch.sym_max((x.shape[axis] + size - 1) // size, 1)) * size
     return [Rows(x, torch.Tensor, axis % x.dim(), (x.shape[axis] - starts).clamp(max=size))]
@@ -142,6 +148,7 @@ _ON_ROWS: dict[str, Callable[..., Any]] = {
     "len": length,
     "stack": _stack,
     "__getitem__": item_at,
+    "_set_item": _set_item,
     "slice": _slice,
     "reverse": _reverse,
     "__contains__": lambda items, wanted: (gathered(items).joined == wanted).any().item(),

@@ -101,7 +101,8 @@ def _scalar_type(tensor: torch.Tensor) -> int:
 
 def _tensor(data: Any, dtype: Any, *_: Any) -> Any:
     dtype = None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype
-    shape, only = [], data
+    shape: list[int] = []
+    only = data
     while isinstance(only, list) and len(only) == 1:
         shape, only = [*shape, 1], only[0]
     if (kind := kind_of(only)) is None:

@@ -76,10 +76,10 @@ class Scope:
         inner = sizes.create_unbacked_symint()
         sizes.var_to_range[inner.node.expr] = bounds
         self._marker.mark("renamed", outer, gives=inner)
-        return inner.node.expr  # type: ignore[no-any-return]
+        return inner.node.expr
 
     def inward_size(self, size: sympy.Basic) -> sympy.Basic:
-        return self._marker.sizes.replace(size).xreplace(self._names)  # type: ignore[no-any-return]
+        return self._marker.sizes.replace(size).xreplace(self._names)
 
     def outward_size(self, number: Any) -> sympy.Basic | None:
         """None if only the region knows it."""

@@ -141,7 +141,7 @@ class GathersRaggedRows(nn.Module):
             kept.append(row[row > 0])
             if row[0] > 0:
                 places.append(i)
-        return torch.cat(kept), torch.tensor(places)
+        return torch.cat(kept), torch.tensor(places, dtype=torch.int64)
 
 
 @called_with([torch.tensor(n) for n in (6, 1, 27)])

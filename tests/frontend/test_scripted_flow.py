@@ -27,6 +27,8 @@ class Raises(nn.Module):
         if x.min() > 0:
             if x.max() > 2:
                 raise ValueError("all positive")
+            x = x * 2
+        if x.max() < 0:
             return x.view(5, 7)
         return x + 1
 
@@ -36,7 +38,7 @@ def test_a_raise_fails_only_the_calls_that_reach_it():
     for message, x in [
         (r"too low' at .*test_scripted_flow\.py:\d+: assert", X - 9),
         ("all positive", X.abs()),
-        (r"invalid for input of size 12.*x\.view\(5, 7\)", X.abs() / 9),
+        (r"invalid for input of size 12.*x\.view\(5, 7\)", -X.abs()),
     ]:
         with pytest.raises(TorchKilnError, match=message):
             compiled(x)

@@ -16,11 +16,11 @@ from torchkiln.frontend.symbols import defined_by
 
 aten = torch.ops.aten
 
-_library = torch.library.Library("torchkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("torchkiln", "FRAGMENT")
 
 
 def _define(schema: str) -> OpOverload:
-    op: OpOverload = getattr(torch.ops.torchkiln, _library.define(schema)).default  # type: ignore[no-untyped-call]
+    op: OpOverload = getattr(torch.ops.torchkiln, _library.define(schema)).default
     return op
 
 
