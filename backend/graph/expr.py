@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torchkiln.backend.graph.buffer import Buffer
 from torchkiln.backend.graph.index import Atom, Index, Symbol, Var, intern, product
+
+_Replaced = TypeVar("_Replaced", bound=Var | Symbol)
 
 
 class Expr:
@@ -151,14 +153,14 @@ def main_load(roots: list[Expr]) -> Load | None:
 
 
 class Rewriter:
-    """Substitutes loop variables and rewrites expressions, sharing what was shared.
+    """Substitutes loop variables or sizes and rewrites expressions, sharing what was shared.
 
     `before` may replace an expression whole; `after` sees it once its operands have been rewritten.
     """
 
     def __init__(
         self,
-        variables: Mapping[Var, Index] | Mapping[Symbol, Index] | None = None,
+        variables: Mapping[_Replaced, Index] | None = None,
         before: Callable[[Expr], Expr | None] | None = None,
         after: Callable[[Expr], Expr] | None = None,
     ) -> None:

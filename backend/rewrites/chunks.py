@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
@@ -122,7 +122,7 @@ def _may_join(nest: Nest) -> bool:
     return bool(nest.stores) and nest.kind != "pack" and not nest.condition
 
 
-def _best_cut(chain: _Chain, costs: dict[str, _Costs], target: Target) -> _Chain:
+def _best_cut(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> _Chain:
     """With dynamic sizes, a cut is worth what it gains in the worse case."""
 
     def gain(cut: _Chain) -> float:
