@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import operator
 import re
 import threading
@@ -108,8 +109,7 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
         flat = _Flat(traceable, leaves, reports.append)
         try:
-            # A failed export prints its whole graph.
-            with contextlib.redirect_stderr(io.StringIO()), not_unrolling(), _counting_classes():
+            with _silenced(), not_unrolling(), _counting_classes():
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
         except GuardOnDataDependentSymNode as error:
             raise depends_on_data(failing_line(error, "A branch, loop or size")) from error
@@ -126,6 +126,18 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         notes,
         _branches_on_sizes(program),
     )
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """A failed export prints its whole graph and logs a warning, although the next attempt may succeed."""
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager
