@@ -15,6 +15,7 @@ from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.executable import Executable
 from torchkiln.backend.options import Options
 from torchkiln.frontend.capture import capture
+from torchkiln.frontend.control import every_node
 from torchkiln.frontend.lowering import Lowered, lower
 from torchkiln.frontend.model import Call, Model
 from torchkiln.frontend.program import Program
@@ -98,7 +99,7 @@ def build(
 
 
 def _check_size(program: Program, limits: Limits) -> None:
-    limits.check_graph(sum(node.op == "call_function" for node in program.graph.nodes))
+    limits.check_graph(sum(node.op == "call_function" for node in every_node(program.graph)))
     for index, node in enumerate(program.results):
         value = node.meta["val"]
         if isinstance(value, torch.Tensor) and isinstance(value.numel(), int):
