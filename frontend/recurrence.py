@@ -15,8 +15,8 @@ from torch.nn.functional import linear
 aten = torch.ops.aten
 
 # `projected` is the input's part of every gate, time first. Gives the outputs, then the last state.
-_library = torch.library.Library("torchkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("torchkiln", "FRAGMENT")
+_library.define(
     "recur(str cell, Tensor projected, Tensor[] state, Tensor weight, Tensor? bias, Tensor? narrowing)"
     " -> Tensor[]"
 )

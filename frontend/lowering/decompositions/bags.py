@@ -59,7 +59,8 @@ def _pooled(
 
 def _padded_embedding_bag(table: Tensor, *args: Any) -> Any:
     *others, padding = args
-    return _embedding_bag(table, *others, None if padding is None else padding % table.shape[0])
+    others.append(None if padding is None else padding % table.shape[0])
+    return _embedding_bag(table, *others)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

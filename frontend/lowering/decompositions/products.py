@@ -40,7 +40,7 @@ def _add_batch_of_products(addend: Tensor, left: Tensor, right: Tensor, beta: An
 def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = (
         (first @ weight.transpose(0, 1).flatten(1)).unflatten(-1, weight.shape[::2]) * second[..., None, :]
-    ).sum(-1)
+    ).sum(-1, dtype=first.dtype)
     return product if bias is None else product + bias  # type: ignore[no-any-return]
 
 

@@ -38,9 +38,7 @@ def _segment_reduce(
         return where((start >= 0) & (start <= end) & (end <= size), end - start, 0)
 
     lengths = b.tabulate(out.shape[: axis + 1], torch.int64, checked_length)
-    neutral = {Scalar.maximum: lowest(wide), Scalar.minimum: highest(wide)}.get(
-        combine, int(reduce == "prod")
-    )
+    neutral = {"max": lowest(wide), "min": highest(wide), "prod": 1}.get(reduce.removeprefix("a"), 0)
 
     def element(index: Index) -> Scalar:
         start, length = bound(index[: axis + 1], 0), b.load(lengths, index[: axis + 1])
