@@ -28,9 +28,9 @@ from torchkiln.frontend.lowering.rules import (
     resizing,
     scans,
     scatters,
+    segments,
     special,
     spectra,
-    segments,
     views,
 )
 from torchkiln.frontend.lowering.steps import Step, Unsupported, leaves, unbind
