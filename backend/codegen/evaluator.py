@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
 from torchkiln.backend.codegen.writer import POINTER, Value, Writer, type_name
 from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
-from torchkiln.backend.graph.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter
+from torchkiln.backend.graph.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter, loads
 from torchkiln.backend.graph.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
 from torchkiln.backend.graph.scalar_ops import INTEGER_DIVISIONS
 
@@ -193,9 +193,13 @@ class Evaluator:
         if not isinstance(atom, Quotient):
             return writer.op("arith.minsi" if isinstance(atom, Minimum) else "arith.maxsi", left, right)
         if atom.operands[1].static is None:
-            # An empty tensor's size may divide an index that is worked out but never used.
-            right = writer.select(writer.compare("eq", right, writer.constant(0)), writer.constant(1), right)
+            right = self._not_zero(right)
         return writer.op("arith.divui" if atom.is_natural() else "arith.floordivsi", left, right)
+
+    def _not_zero(self, size: Value) -> Value:
+        """An empty tensor's size may divide an index that is worked out but never used."""
+        zero, one = (self.writer.constant(number, size.dtype, size.lanes) for number in (0, 1))
+        return self.writer.select(self.writer.compare("eq", size, zero), one, size)
 
     def _steps(self, width: int) -> Value:
         return self.writer.pure(
@@ -251,6 +255,8 @@ class Evaluator:
             if isinstance(args[1], Constant) and not math.isnan(args[1].value):
                 op = BOUNDS[op]
         values = [self.value(arg) for arg in args]
+        if op in INTEGER_DIVISIONS and not isinstance(args[1], Constant) and not loads([args[1]]):
+            values[1] = self._not_zero(values[1])
         if op in INTEGER_DIVISIONS and (lane := _lane_of(expr)) and not lane.is_full:
             # An idle lane could hold a zero, and dividing by it would trap.
             one = self.writer.constant(1, expr.dtype, lane.width)

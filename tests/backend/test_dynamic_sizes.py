@@ -52,3 +52,7 @@ def test_attention_with_a_dynamic_length():
 def test_every_number_of_rows_finds_its_tiles():
     layers = nn.Sequential(nn.Linear(1100, 300), nn.ReLU(), nn.Linear(300, 70))
     check_sizes(layers, [(n, 1100) for n in (3, *range(20), 97, 251)], [0])
+
+
+def test_planning_does_not_divide_by_an_empty_size():
+    check_sizes(Function(lambda x: x.roll(2, 0) * 2), [(7, 6), (3, 6), (0, 6)], [0])
