@@ -1,6 +1,4 @@
-"""Each field case, saved in the form that it names, matches eager or is refused with its source line."""
-
-import re
+"""Each field case, saved in the form that it names, matches eager."""
 
 import pytest
 import torch
@@ -9,12 +7,13 @@ import torchkiln
 from tests.field_cases import CASES
 from torchkiln import TorchKilnError
 
-REFUSED = {
-    "boolean_mask_selects_rows": "index",
-    "cond_on_tensor_value": "cond",
-    "scripted_branch_on_data": "prim::If",
-    "scripted_while_on_data": "prim::Loop",
-}
+FOLLOWING_DATA = (
+    "boolean_mask_selects_rows",
+    "cond_on_tensor_value",
+    "scripted_branch_on_data",
+    "scripted_loop_over_rows",
+    "scripted_while_on_data",
+)
 
 
 def saved(case, path):
@@ -32,7 +31,7 @@ def saved(case, path):
     return path
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
+@pytest.mark.parametrize("name", CASES)
 def test_matches_eager(name, tmp_path):
     eager, ours = CASES[name](), CASES[name]()
     path = saved(CASES[name](), tmp_path / "case.pt2")
@@ -43,14 +42,9 @@ def test_matches_eager(name, tmp_path):
     for _ in range(2):  # the second call sees what the first one changed
         got, expected = compiled(*ours.args), eager.module(*eager.args)
         torch.testing.assert_close((got, ours.args), (expected, eager.args), equal_nan=True)
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_is_refused_by_name(name, tmp_path):
-    case = CASES[name]()
-    with pytest.raises(TorchKilnError, match=REFUSED[name]) as caught:
-        torchkiln.compile(saved(case, tmp_path / "case.pt2"), case.args)
-    assert re.search(r" at \S+:\d+", caught.value.message)
+    for scale in (-1, 0, 40) if name in FOLLOWING_DATA else ():
+        x = eager.args[0] * scale
+        torch.testing.assert_close(compiled(x), eager.module(x))
 
 
 @pytest.mark.parametrize("index", [7, -1, 2**32])
