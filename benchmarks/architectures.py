@@ -5,12 +5,12 @@
 The exit status is 1 if one fails parity or runs at under 0.8 times eager's speed.
 """
 
-import argparse
 import sys
 
 import torch
 
 import torchkiln
+from benchmarks.choices import chosen
 from tests.frontend.lowering.architectures import (
     CachedLlama,
     Recommender,
@@ -19,7 +19,6 @@ from tests.frontend.lowering.architectures import (
     library_model,
     seeded,
 )
-from torchkiln._memory import keep_heap
 
 TARGET = 0.8
 
@@ -95,21 +94,13 @@ REALISTIC = {
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(REALISTIC))
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(REALISTIC):
-        parser.error(f"no such architecture: {', '.join(sorted(unknown))}")
-    keep_heap()
+    names = chosen(__doc__, REALISTIC)
     print("| Architecture | Parity | Compile (s) | TorchKiln (ms) | Speed-up |\n|---|---|--:|--:|--:|")
     missed = False
-    for name in arguments.names or REALISTIC:
+    for name in names:
         size, builder = REALISTIC[name]
         model, inputs = seeded(builder)
-        report = torchkiln.compare(model, example_kwargs=inputs, threads=arguments.threads, timing_budget_s=2)
+        report = torchkiln.compare(model, example_kwargs=inputs, timing_budget_s=2)
         verdict, timing = report.parity.verdict, report.timing
         missed |= verdict != "pass" or timing.speedup < TARGET
         figures = f"{timing.compile_s:.0f} | {timing.compiled_ms.median:.3g} | {timing.speedup:.2f}"

@@ -3,7 +3,6 @@
 python -m benchmarks.control_flow [NAME...] [--threads N]
 """
 
-import argparse
 import functools
 import statistics
 
@@ -11,8 +10,8 @@ import torch
 from torch import nn
 
 import torchkiln
-from torchkiln._memory import keep_heap
-from torchkiln._timing import time_in_turns, torch_threads
+from benchmarks.choices import chosen
+from torchkiln._timing import time_in_turns
 
 
 def _convolutions() -> nn.Module:
@@ -75,20 +74,14 @@ MODELS = {"branch": Branch, "small_steps": SmallSteps, "rows": Rows, "masked": M
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--threads", type=int)
-    given = parser.parse_args()
-    if unknown := set(given.names) - set(MODELS):
-        parser.error(f"no such model: {', '.join(sorted(unknown))}")
-    keep_heap()
+    names = chosen(__doc__, MODELS)
     print("| Model | Compiled (ms) | Eager's time over it |\n|---|--:|--:|")
-    with torch_threads(given.threads) as threads, torch.no_grad():
-        for name in given.names or MODELS:
+    with torch.no_grad():
+        for name in names:
             torch.manual_seed(0)
             model = MODELS[name]().eval()
             x = model.example
-            compiled = torchkiln.compile(torch.jit.script(model), (x,), threads=threads)
+            compiled = torchkiln.compile(torch.jit.script(model), (x,))
             torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
             samples = time_in_turns([functools.partial(side, x) for side in (compiled, model)], 1.5)
             ours, eager = map(statistics.median, samples.seconds)

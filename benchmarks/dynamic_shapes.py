@@ -6,7 +6,6 @@
 The exit status is 1 if they differ, or if a dynamic build runs at under 0.8 times the static one's speed.
 """
 
-import argparse
 import functools
 import statistics
 import sys
@@ -15,8 +14,8 @@ import torch
 import transformers
 
 import torchkiln
+from benchmarks.choices import chosen
 from torchkiln._bench.models import TextModel, build_model
-from torchkiln._memory import keep_heap
 from torchkiln._timing import time_in_turns
 
 TARGET = 0.8
@@ -38,18 +37,18 @@ def inputs_like(examples, shape):
     return torch.randint(0, 1000, shape), torch.ones(shape, dtype=torch.int64)
 
 
-def compile_dynamic(model, example, axes, threads):
+def compile_dynamic(model, example, axes):
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for _ in example]
-    return torchkiln.compile(model, example, dynamic_shapes=shapes, threads=threads)
+    return torchkiln.compile(model, example, dynamic_shapes=shapes)
 
 
-def speed(name, threads):
+def speed(name):
     axes, example, shapes = CASES[name]
     model, examples = build_model(name)
-    dynamic = compile_dynamic(model, inputs_like(examples, example), axes, threads)
+    dynamic = compile_dynamic(model, inputs_like(examples, example), axes)
     for shape in shapes:
         inputs = inputs_like(examples, shape)
-        static = torchkiln.compile(model, inputs, threads=threads)
+        static = torchkiln.compile(model, inputs)
         torch.testing.assert_close(dynamic(*inputs), static(*inputs), rtol=1e-3, atol=1e-3)
         samples = time_in_turns([functools.partial(side, *inputs) for side in (static, dynamic)], 1.5)
         fixed, free = map(statistics.median, samples.seconds)
@@ -57,7 +56,7 @@ def speed(name, threads):
         yield fixed / free >= TARGET, f"| `{name}` | {size} | {free * 1e3:.3g} | {fixed / free:.2f} |"
 
 
-def generation(threads):
+def generation():
     name = "distilbert/distilgpt2"
     model = TextModel(transformers.AutoModelForCausalLM.from_pretrained(name)).eval().requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -69,7 +68,7 @@ def generation(threads):
             ids = torch.cat([ids, call(ids, torch.ones_like(ids))[:, -1:].argmax(-1)], 1)
         return ids[0].tolist()
 
-    found = greedy(compile_dynamic(model, (prompt, torch.ones_like(prompt)), [1], threads))
+    found = greedy(compile_dynamic(model, (prompt, torch.ones_like(prompt)), [1]))
     is_same = found == greedy(model)
     likeness = "the same as" if is_same else "UNLIKE"
     yield is_same, f"\n{NEW_TOKENS} tokens, {likeness} eager's: {tokenizer.decode(found)!r}"
@@ -77,21 +76,13 @@ def generation(threads):
 
 def main():
     checks = {name: functools.partial(speed, name) for name in CASES} | {"generation": generation}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(checks))
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(checks):
-        parser.error(f"no such model: {', '.join(sorted(unknown))}")
-    keep_heap()
+    names = chosen(__doc__, checks)
     print(
         "| Model | Dynamic sizes | Dynamic build (ms) | The static build's time over it |\n|---|---|--:|--:|"
     )
     missed = False
-    for name in arguments.names or checks:
-        for met, line in checks[name](arguments.threads):
+    for name in names:
+        for met, line in checks[name]():
             missed |= not met
             print(line, flush=True)
     return int(missed)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import TorchKilnError, in_words
 from torchkiln.frontend.model import Call
 from torchkiln.frontend.record import Record
 
@@ -75,13 +75,7 @@ def _keys(spec: pytree.TreeSpec) -> list[Any]:
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of {dtype_name(value.dtype)} with shape {list(value.shape)}"
-    if isinstance(value, Mapping):
-        return f"a {type(value).__name__} with keys {list(value)}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of {len(value)}"
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    return f"an object of type {type(value).__name__}"
+    return in_words(value)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from torchkiln._artifact.description import Layout, Tensor
-from torchkiln._artifact.trees import bad_input, describe
-from torchkiln._errors import TorchKilnError
+from torchkiln._artifact.trees import bad_input
+from torchkiln._errors import TorchKilnError, in_words
 from torchkiln.backend.runtime.instance import Array
 
 _SEEDS = 2**62
@@ -53,7 +53,7 @@ def checked(spec: Tensor, value: Any) -> Array:
         return np.asarray(value)
     if not _is_tensor(value):
         raise bad_input(
-            f"Expected '{spec.name}' to be a NumPy array or a tensor, got {describe(value)}.",
+            f"Expected '{spec.name}' to be a NumPy array or a tensor, got {in_words(value)}.",
             f"Convert it with numpy.asarray(value, {spec.dtype!r}).",
         )
     _check_type(spec, str(value.dtype).removeprefix("torch."))

@@ -8,22 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchkiln._artifact.description import Description, Tree
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import TorchKilnError, in_words
 from torchkiln.frontend.record import Record
 
 
 def bad_input(message: str, hint: str = "") -> TorchKilnError:
     return TorchKilnError(message, code="bad_input", stage="inputs", hint=hint)
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"a {type(value).__name__} with keys {list(value)}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of {len(value)}"
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    return f"an object of type {type(value).__name__}"
 
 
 def flatten(description: Description, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -44,7 +34,7 @@ def _leaves(value: Any, tree: Tree, name: str) -> Iterator[Any]:
     elif tree.kind in ("constant", "named"):
         if not _is_constant(value, tree):
             raise bad_input(
-                f"Expected '{name}' to be {tree.value!r}, got {describe(value)}.",
+                f"Expected '{name}' to be {tree.value!r}, got {in_words(value)}.",
                 "An argument that is not a tensor is built into the code. Compile the model again for the "
                 "new value, or make the argument a tensor.",
             )
@@ -54,7 +44,7 @@ def _leaves(value: Any, tree: Tree, name: str) -> Iterator[Any]:
     else:
         kind = "dict" if tree.kind == "record" else tree.kind
         wanted = f"of {len(tree.keys)}" if kind in ("tuple", "list") else f"with keys {list(tree.keys)}"
-        raise bad_input(f"Expected '{name}' to be a {kind} {wanted}, got {describe(value)}.")
+        raise bad_input(f"Expected '{name}' to be a {kind} {wanted}, got {in_words(value)}.")
 
 
 def _is_constant(value: Any, tree: Tree) -> bool:
