@@ -10,7 +10,7 @@ run: .venv/.installed
 
 # Several test processes share the cores, so idle threads must not spin.
 test: lint types
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: tree
 	$(BIN)/ruff check .

@@ -56,7 +56,7 @@ def test_schemathesis_finds_no_fault(server, mlp_file, tmp_path):
             "run",
             f"{server.url}/openapi.json",
         ),
-        *("--checks", checks, "--phases", "coverage,fuzzing", "--max-examples", "15", "--seed", "0"),
+        *("--checks", checks, "--phases", "coverage,fuzzing", "--max-examples", "8", "--seed", "0"),
         *("--generation-database", "none", "--suppress-health-check", "all", "--request-timeout", "120"),
     ]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

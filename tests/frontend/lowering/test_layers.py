@@ -90,6 +90,11 @@ def cases():
         "grid": (sampled, IMAGE, randn(2, 3, 5, 2)),
         "masked_attention": (attend, QUERY, KEY, KEY.flip(0), MASK),
         "causal_attention": (lambda q, k: attend(q, k, k, is_causal=True, scale=0.3), QUERY, KEY),
+        "long_causal_attention": (
+            lambda q, k: attend(q, k, -k, is_causal=True),
+            randn(1, 400, 2),
+            randn(1, 390, 2),
+        ),
         "grouped_attention": (lambda q, k: attend(q, k, k, enable_gqa=True), QUERY, KEY[:, :2]),
         "encoder": (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), KEY[0]),
         "lstm": (nn.LSTM(11, 4, 2, bidirectional=True, proj_size=3), LINE),
