@@ -29,7 +29,7 @@ def write_tiled(
             with _when(evaluator, predicate, row_count, Index.of(thin.rows)):
                 write_tiled(evaluator, nest, version, team, fixed)
         return
-    tiles = row_count.ceil_div(tiling.rows)
+    tiles, _ = _tile_counts(tiling, row_count)
     blocks = tiles.ceil_div(tiling.tiles)
     is_uneven = tiles.static is None and tiling.tiles > 1
     block = tiles.ceil_div(blocks) if is_uneven else Index.of(tiling.tiles)
@@ -122,6 +122,16 @@ def _panel_versions(evaluator: Evaluator, tiling: Tiling, length: Index, number:
             yield _when(evaluator, "eq", needed, Index.of(vectors)), columns(number, vectors, partial)
 
 
+def _tile_counts(tiling: Tiling, rows: Index) -> tuple[Index, Index]:
+    """All the tiles, and those of full height, which come first and must lie within the rows."""
+    tiles = rows.ceil_div(tiling.rows)
+    if not tiling.short or rows % tiling.rows == 0:
+        return tiles, tiles
+    fits = minimum(rows // tiling.rows, ONE)
+    short = minimum(tiles, (tiles * tiling.rows - rows) // (tiling.rows - tiling.short))
+    return fits * tiles + (ONE - fits) * rows.ceil_div(tiling.short), fits * (tiles - short)
+
+
 def _row_versions(
     evaluator: Evaluator, tiling: Tiling, count: Index, tile: Index
 ) -> Iterator[tuple[AbstractContextManager[None], int, Callable[[Index], Index]]]:
@@ -143,10 +153,10 @@ def _row_versions(
     elif count.static is None and not tiling.short:
         yield nullcontext(), height, clamped(tile * height)
     elif count.static is None:
-        tiles, saved = count.ceil_div(height), height - tiling.short
-        tall = tiles - minimum(tiles, (tiles * height - count) // saved)
-        yield _when(evaluator, "slt", tile, tall), height, clamped(tile * height)
-        yield _when(evaluator, "sge", tile, tall), tiling.short, clamped(tile * tiling.short + tall * saved)
+        _, tall = _tile_counts(tiling, count)
+        first = tall * height + (tile - tall) * tiling.short
+        yield _when(evaluator, "slt", tile, tall), height, starting(minimum(tile * height, count - height))
+        yield _when(evaluator, "sge", tile, tall), tiling.short, clamped(first)
     elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static or tiling.square:
         yield nullcontext(), height, starting(minimum(tile * height, count - height))
     else:

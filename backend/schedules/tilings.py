@@ -27,7 +27,7 @@ _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_ROW = 11
 _CONTRACTION_UNROLL = 2
 _THIN_ROWS = 2
-_LONG_ROW_TILES = 4
+_LONG_ROW_TILES = 2
 _DEEP = 512
 
 
@@ -155,7 +155,8 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     rows = math.ceil(count / math.ceil(count * panel.vectors / _WINDOW_SUMS))
     outer = nest.points.estimate() // max(1, rows * nest.loops[-1].extent.estimate())
     panels = _share(_panel_count(nest, panel), math.ceil(tasks / max(1, outer)))
-    return _unrolled(Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels), nest, 1)
+    short = int(row.extent.static is None and rows > 1)
+    return _unrolled(Tiling(panel, rows, (len(nest.loops) - 2,), panels=panels, short=short), nest, 1)
 
 
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
