@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from torchkiln._errors import bad_input
 from torchkiln.frontend.signature import TensorSpec
 from torchkiln.frontend.sizes import SizeRules
-from torchkiln.frontend.structure import Layout, bad_input, describe, dtype_name
+from torchkiln.frontend.structure import Layout, describe, dtype_name
 
 Tensors = Sequence[torch.Tensor]
 _REMEMBERED_SHAPES = 4096

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import TorchKilnError, bad_input
 from torchkiln.frontend import exported, tracing
 from torchkiln.frontend.binding import Binder, check_plain_tensor, rebuilder
 from torchkiln.frontend.control import bodies_of, every_node
@@ -34,7 +34,7 @@ from torchkiln.frontend.program import Program
 from torchkiln.frontend.signature import Convention, Signature
 from torchkiln.frontend.small_sizes import SmallSizeCheck, restoring
 from torchkiln.frontend.strides import with_strides_resolved
-from torchkiln.frontend.structure import Layout, bad_input, describe
+from torchkiln.frontend.structure import Layout, describe
 from torchkiln.frontend.torchscript.from_python import scripted
 from torchkiln.frontend.torchscript.traceable import traceable_script
 

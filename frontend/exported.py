@@ -10,12 +10,12 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import TorchKilnError, bad_input
 from torchkiln.frontend.model import Argument, Call, Model
 from torchkiln.frontend.origins import attributed_to, recorded_origin
 from torchkiln.frontend.program import Weight
 from torchkiln.frontend.record import Record
-from torchkiln.frontend.structure import Layout, bad_input
+from torchkiln.frontend.structure import Layout
 
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 

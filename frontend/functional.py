@@ -18,7 +18,8 @@ from torch.export import ExportedProgram
 
 from torchkiln.frontend import control, views
 from torchkiln.frontend.aliasing import Aliases, Effects, result_sources, with_written_operands
-from torchkiln.frontend.recurrence import not_unrolling
+from torchkiln.frontend.composites import composed_as
+from torchkiln.frontend.recurrence import NETWORKS
 
 aten = torch.ops.aten
 
@@ -78,7 +79,7 @@ def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
         # An idle dropout returns its input. PyTorch takes it for a copy, and loses a later write to it.
         if node.target in (aten.dropout.default, aten.feature_dropout.default) and not all(node.args[1:]):
             node.target, node.args = aten.alias.default, node.args[:1]
-    with warnings.catch_warnings(), not_unrolling():
+    with warnings.catch_warnings(), composed_as(NETWORKS):
         warnings.simplefilter("ignore")
         module = fx.GraphModule(program.graph_module, graph)
         updated = program._update(module, program.graph_signature)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import TorchKilnError, bad_input
 from torchkiln.frontend import expected_types, structure
 from torchkiln.frontend.model import Argument, Call, Format, Model
-from torchkiln.frontend.structure import Layout, bad_input
+from torchkiln.frontend.structure import Layout
 
 _KINDS: dict[Any, Any] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}
 

@@ -3,8 +3,7 @@
 PyTorch unrolls these layers even to find their shapes. That is slow, and it fixes a dynamic length.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,21 +70,3 @@ NETWORKS: dict[OpOverload, Callable[..., tuple[Tensor, ...]]] = {
     aten.rnn_tanh.input: _network("tanh"),
     aten.rnn_relu.input: _network("relu"),
 }
-
-
-@contextlib.contextmanager
-def not_unrolling() -> Iterator[None]:
-    """Meanwhile, fake tensors get these layers' shapes from NETWORKS. Hold the export lock."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-
-    def use(kernels: dict[OpOverload, Callable[..., Any]]) -> None:
-        for op, kernel in kernels.items():
-            op.py_kernels[key] = kernel
-            op._dispatch_cache.clear()
-
-    stock = {op: op.py_kernels[key] for op in NETWORKS}
-    use(NETWORKS)
-    try:
-        yield
-    finally:
-        use(stock)

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from torchkiln.frontend.structure import bad_input
+from torchkiln._errors import bad_input
 
 _HINT = "Give inputs of a size that the model was captured for, or capture it again for this one."
 

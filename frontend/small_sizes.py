@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from torchkiln._errors import bad_input
 from torchkiln.frontend.evaluation import call_eager, evaluate, leaves, random_operations
 from torchkiln.frontend.model import Model
 from torchkiln.frontend.program import Program
 from torchkiln.frontend.sizes import SizeRules
-from torchkiln.frontend.structure import Layout, bad_input
+from torchkiln.frontend.structure import Layout
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError, in_words
+from torchkiln._errors import bad_input, in_words
 from torchkiln.frontend.model import Call
 from torchkiln.frontend.record import Record
 
@@ -80,10 +80,6 @@ def describe(value: Any) -> str:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def bad_input(message: str, hint: str = "") -> TorchKilnError:
-    return TorchKilnError(message, code="bad_input", stage="inputs", hint=hint)
 
 
 def _children(value: Any, keys: list[Any], spec: pytree.TreeSpec) -> Sequence[Any] | None:

@@ -22,9 +22,10 @@ from torch.utils import _pytree as pytree
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend import exported, origins, structure
 from torchkiln.frontend.assignments import Assignments
+from torchkiln.frontend.composites import composed_as, counting_classes
 from torchkiln.frontend.control import every_node
 from torchkiln.frontend.program import Origin, Weight
-from torchkiln.frontend.recurrence import not_unrolling
+from torchkiln.frontend.recurrence import NETWORKS
 
 PREFIX = "model"
 CONSTANT_TYPES = (type(None), bool, int, float, str)
@@ -109,7 +110,7 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
         flat = _Flat(traceable, leaves, reports.append)
         try:
-            with _silenced(), not_unrolling(), _counting_classes():
+            with _silenced(), composed_as(NETWORKS | counting_classes()):
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
         except GuardOnDataDependentSymNode as error:
             raise depends_on_data(failing_line(error, "A branch, loop or size")) from error
@@ -138,27 +139,6 @@ def _silenced() -> Iterator[None]:
             yield
     finally:
         logger.disabled = was_disabled
-
-
-@contextlib.contextmanager
-def _counting_classes() -> Iterator[None]:
-    """PyTorch's `one_hot` asks for the number of classes as a Python int, which no trace can give."""
-    op, key = torch.ops.aten.one_hot.default, torch._C.DispatchKey.CompositeImplicitAutograd
-    stock = op.py_kernels[key]
-
-    def one_hot(x: torch.Tensor, num_classes: Any = -1) -> Any:
-        if isinstance(num_classes, int) and num_classes == -1:
-            num_classes = (x.max() + 1).item()
-            torch._check(num_classes >= 0)
-        return stock(x, num_classes)
-
-    try:
-        op.py_kernels[key] = one_hot
-        op._dispatch_cache.clear()
-        yield
-    finally:
-        op.py_kernels[key] = stock
-        op._dispatch_cache.clear()
 
 
 def _branches_on_sizes(program: ExportedProgram) -> bool:

@@ -20,6 +20,10 @@ class TorchKilnError(Exception):
         return f"{self.message}\nHint: {self.hint}" if self.hint else self.message
 
 
+def bad_input(message: str, hint: str = "") -> TorchKilnError:
+    return TorchKilnError(message, code="bad_input", stage="inputs", hint=hint)
+
+
 def in_words(value: object) -> str:
     """How an error names a value that it did not expect."""
     if isinstance(value, Mapping):

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from torchkiln._artifact.description import Layout, Tensor
-from torchkiln._artifact.trees import bad_input
-from torchkiln._errors import TorchKilnError, in_words
+from torchkiln._errors import TorchKilnError, bad_input, in_words
 from torchkiln.backend.runtime.instance import Array
 
 _SEEDS = 2**62

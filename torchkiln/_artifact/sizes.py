@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 from torchkiln._artifact.description import Description, SmallSizes, Tensor
-from torchkiln._artifact.trees import bad_input
+from torchkiln._errors import bad_input
 
 Shape = tuple[int, ...]
 _HINT = "Give inputs of a size that the model was compiled for, or compile it again for this one."

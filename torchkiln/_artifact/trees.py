@@ -8,12 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchkiln._artifact.description import Description, Tree
-from torchkiln._errors import TorchKilnError, in_words
+from torchkiln._errors import bad_input, in_words
 from torchkiln.frontend.record import Record
-
-
-def bad_input(message: str, hint: str = "") -> TorchKilnError:
-    return TorchKilnError(message, code="bad_input", stage="inputs", hint=hint)
 
 
 def flatten(description: Description, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
