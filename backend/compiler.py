@@ -9,14 +9,15 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from torchkiln.backend import mlir, plain, steps
-from torchkiln.backend.cache import DiskCache
-from torchkiln.backend.executable import Executable
-from torchkiln.backend.jit import build_native
-from torchkiln.backend.options import PIPELINES, Options
-from torchkiln.backend.pipelines import OPTIMISE, TO_LINALG
+from torchkiln.backend import mlir, steps
+from torchkiln.backend.from_linalg.signature import read_signature
+from torchkiln.backend.native.cache import DiskCache
+from torchkiln.backend.native.jit import build_native
+from torchkiln.backend.options import PIPELINES, CompileOptions
+from torchkiln.backend.pipelines import plain
+from torchkiln.backend.pipelines.definitions import OPTIMISE, TO_LINALG
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.frame import entry_points
-from torchkiln.backend.signature import read_signature
 from torchkiln.backend.staging import program as staging
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.target import Target, find_target
@@ -25,7 +26,7 @@ OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
 
 def compile_module(
-    source: str | bytes, options: Options, on_step: Callable[[str, float], None] | None = None
+    source: str | bytes, options: CompileOptions, on_step: Callable[[str, float], None] | None = None
 ) -> Executable:
     target = find_target(options.target)
 
@@ -47,12 +48,14 @@ def compile_module(
     return executable
 
 
-def build(module: ir.Module, options: Options, target: Target, observer: Observer) -> Executable:
+def build(module: ir.Module, options: CompileOptions, target: Target, observer: Observer) -> Executable:
     steps.run(TO_LINALG, module, observer)
     return build_linalg(module, options, target, observer)
 
 
-def build_linalg(module: ir.Module, options: Options, target: Target, observer: Observer) -> Executable:
+def build_linalg(
+    module: ir.Module, options: CompileOptions, target: Target, observer: Observer
+) -> Executable:
     signature = read_signature(mlir.entry_function(module))
     texts = {"linalg": mlir.text(module)}
     lowered = (
@@ -68,7 +71,7 @@ def build_linalg(module: ir.Module, options: Options, target: Target, observer: 
     return Executable(manifest, library, code, texts)
 
 
-def _cache_key(source: str | bytes, options: Options, target: Target) -> str:
+def _cache_key(source: str | bytes, options: CompileOptions, target: Target) -> str:
     graph = hashlib.sha256(source.encode() if isinstance(source, str) else source).hexdigest()
     return repr((graph, options.pipeline, sorted(options.disabled), target, _compiler_version()))
 

@@ -7,7 +7,7 @@ PIPELINES = ("tuned", "reference")
 
 
 @dataclass(frozen=True)
-class Options:
+class CompileOptions:
     """`target` names an instruction set (None: the host's best).
 
     `disabled` switches off optimisations by the names in `compiler.OPTIMISATIONS`, to find the one at fault.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchkiln.backend import mlir, steps
-from torchkiln.backend.codegen.writer import POINTER, Value, Writer
-from torchkiln.backend.jit import build_native
-from torchkiln.backend.pipelines import VECTORS_TO_LLVM
+from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer
+from torchkiln.backend.native.jit import build_native
+from torchkiln.backend.pipelines.definitions import VECTORS_TO_LLVM
 from torchkiln.backend.runtime import arena
 from torchkiln.backend.target import find_target
 
@@ -62,12 +62,12 @@ def measure_peak(threads: int) -> Peak:
 
 def _loop(name: str, lanes: int, streams: bool) -> str:
     """A function of an address and a count of steps. It reads its operands and stores its sums there."""
-    writer, memory, count = Writer(), Value("%memory", POINTER), Value("%count", "i64")
+    writer, memory, count = Writer(), SSAValue("%memory", POINTER), SSAValue("%count", "i64")
 
-    def place(number: Value | int) -> Value:
+    def place(number: SSAValue | int) -> SSAValue:
         return writer.offset(memory, number, f"vector<{lanes}xf32>")
 
-    def step(number: Value, sums: list[Value]) -> list[Value]:
+    def step(number: SSAValue, sums: list[SSAValue]) -> list[SSAValue]:
         if not streams:
             return [writer.multiply_add(factor, factor, value) for value in sums]
         # Several streams at once, as a kernel has, keep more reads in flight than one.

@@ -16,7 +16,7 @@ Observer = Callable[[str, float, object], None]
 
 
 @dataclass(frozen=True)
-class Step(Generic[Subject]):
+class PipelineStep(Generic[Subject]):
     """Changes its subject in place. An `optional` step is an optimisation: results do not rest on it."""
 
     name: str
@@ -24,7 +24,7 @@ class Step(Generic[Subject]):
     optional: bool = False
 
 
-def passes(pipeline: str, *, on_functions: bool = False) -> Step[ir.Module]:
+def passes(pipeline: str, *, on_functions: bool = False) -> PipelineStep[ir.Module]:
     """Upstream passes as a step, named after the first."""
     name = pipeline.split(",")[0].split("{")[0]
     nested = f"func.func({pipeline})" if on_functions else pipeline
@@ -37,11 +37,11 @@ def passes(pipeline: str, *, on_functions: bool = False) -> Step[ir.Module]:
                 f"The step {name} failed: {str(error)[:2000]}", code="lowering_failed", stage="lower"
             ) from None
 
-    return Step(name, apply)
+    return PipelineStep(name, apply)
 
 
 def run(
-    steps: Iterable[Step[Subject]],
+    steps: Iterable[PipelineStep[Subject]],
     subject: Subject,
     observer: Observer,
     disabled: frozenset[str] = frozenset(),

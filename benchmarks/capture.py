@@ -19,8 +19,8 @@ import torch
 from torchkiln._bench.models import build_model
 from torchkiln._memory import keep_heap
 from torchkiln._timing import time_in_turns
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.loading import adopt, load
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import adopt, load
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.models import FORMATS, save

@@ -28,7 +28,7 @@ from torchkiln._bench.contest import run_contest
 from torchkiln._bench.models import build_model
 from torchkiln._memory import keep_heap
 from torchkiln._timing import time_in_turns
-from torchkiln.frontend.loading import load
+from torchkiln.frontend.loading.load import load
 
 Finding = tuple[bool, str]  # whether the target is met, and the figures
 

@@ -21,7 +21,7 @@ from torchkiln._build import Build
 from torchkiln._diagnosis.engine import diagnose_files
 from torchkiln._options import RunOptions
 from torchkiln._run import run_files
-from torchkiln.frontend.program import origin_of
+from torchkiln.frontend.program.program import origin_of
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.torchkiln.planted_faults import FUSION, wrong_fusion, wrong_lowering

@@ -12,7 +12,7 @@ from torchkiln._workbench.journal import RESULT, TRACE
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import LoweringReport
 from torchkiln._workbench.session import lower_files
-from torchkiln._workbench.subjects import Files
+from torchkiln._workbench.subjects import SourceFiles
 
 LIMIT_MB = 20
 
@@ -23,7 +23,7 @@ def main(name: str = "resnet18", pipeline: str = "tuned") -> int:
         torch.export.save(torch.export.export(*build_model(name)), folder / "model.pt2")
         started = time.process_time()
         lower_files(
-            Files(folder / "model.pt2"), LoweringOptions(pipeline=pipeline, timing_budget_s=0), folder
+            SourceFiles(folder / "model.pt2"), LoweringOptions(pipeline=pipeline, timing_budget_s=0), folder
         )
         seconds = time.process_time() - started
         report = LoweringReport.model_validate_json((folder / RESULT).read_bytes())

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from torchkiln._examples import EXAMPLES
-from torchkiln._workbench.journal import RESULT, TRACE, Trace
+from torchkiln._workbench.journal import RESULT, TRACE, JournalReader
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.faults import bad_request, not_found
@@ -97,9 +97,9 @@ class Lowerings:
         self._store.delete(lowering_id)
         return None
 
-    def trace(self, lowering_id: str) -> Trace:
+    def trace(self, lowering_id: str) -> JournalReader:
         job = self._job(lowering_id)
-        return Trace(self._file(job, TRACE), self._report(job))
+        return JournalReader(self._file(job, TRACE), self._report(job))
 
     def file(self, lowering_id: str, role: str) -> tuple[Job, Path]:
         job = self._job(lowering_id)

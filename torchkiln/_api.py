@@ -19,10 +19,10 @@ from torchkiln._inputs.matching import describe_all
 from torchkiln._memory import release_compiler
 from torchkiln._options import Limits, RunOptions, TrialKind, parse_options
 from torchkiln._report import ModelInfo, Report
-from torchkiln._run import Job, open_model, run_job
-from torchkiln.backend.options import Options
-from torchkiln.frontend.loading import adopt
-from torchkiln.frontend.model import Call, Model
+from torchkiln._run import RunRequest, open_model, run_job
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.loading.model import Call, Model
 
 ModelSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Inputs = Sequence[Any] | torch.Tensor | None
@@ -46,7 +46,7 @@ def compile(
     options = _options(threads=threads, pipeline=pipeline)
     job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
     built = build(
-        job.model, job.call, Options(options.pipeline, cache_dir=default_cache_dir()), dynamic_shapes
+        job.model, job.call, CompileOptions(options.pipeline, cache_dir=default_cache_dir()), dynamic_shapes
     )
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
@@ -124,13 +124,15 @@ def _options(**given: Any) -> RunOptions:
     return parse_options(given)
 
 
-def job_of(source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Job:
+def job_of(
+    source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> RunRequest:
     if isinstance(source, str | os.PathLike):
         model, info = open_model(Path(source), Limits())
     else:
         model = adopt(source)
         info = ModelInfo(id="", name=type(source).__name__, format=model.format)
-    return Job(model, info, _example_call(model, args, kwargs), dynamic_shapes)
+    return RunRequest(model, info, _example_call(model, args, kwargs), dynamic_shapes)
 
 
 def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) -> Call:

@@ -9,7 +9,7 @@ from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import RunOptions, TrialKind, parse_options
 from torchkiln._report import Parity, Report
-from torchkiln._run import Job, run_job
+from torchkiln._run import RunRequest, run_job
 
 __tracebackhide__ = True  # pytest ends the traceback at the caller's own line,
 __unittest = True  # and so does unittest.
@@ -55,7 +55,7 @@ def assert_parity(
     return report
 
 
-def _explained(parity: Parity, job: Job, options: RunOptions) -> str:
+def _explained(parity: Parity, job: RunRequest, options: RunOptions) -> str:
     try:
         diagnosis = diagnose_job(job, options, cache_dir=default_cache_dir())
     except TorchKilnError as error:

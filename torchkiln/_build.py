@@ -12,14 +12,14 @@ from torchkiln._memory import without_collection
 from torchkiln._options import Limits
 from torchkiln._report import IR_STAGES, Lowering, Stage, StageTime
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.executable import Executable
-from torchkiln.backend.options import Options
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.control import every_node
+from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.runtime.executable import Executable
+from torchkiln.frontend.calling.signature import Convention
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.model import Call, Model
 from torchkiln.frontend.lowering import Lowered, lower
-from torchkiln.frontend.model import Call, Model
-from torchkiln.frontend.program import Program
-from torchkiln.frontend.signature import Convention
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import Program
 
 OnStage = Callable[[Stage], None]
 
@@ -61,7 +61,7 @@ class Build:
 def build(
     model: Model,
     call: Call,
-    options: Options,
+    options: CompileOptions,
     dynamic_shapes: Any = None,
     limits: Limits | None = None,
     on_stage: OnStage = lambda stage: None,

@@ -20,17 +20,17 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 IR_STAGES: tuple[IrStage, ...] = get_args(IrStage)
 
 
-class Record(BaseModel):
+class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class ModelInfo(Record):
+class ModelInfo(FrozenModel):
     id: str = Field(description="The file's SHA-256; empty for a model that was never saved.")
     name: str
     format: ModelFormat
 
 
-class TensorInfo(Record):
+class TensorInfo(FrozenModel):
     name: str
     dtype: str
     shape: list[int]
@@ -44,14 +44,14 @@ class Output(TensorInfo):
     )
 
 
-class Histogram(Record):
+class Histogram(FrozenModel):
     """`counts[i]` values lie from `edges[i]` up to `edges[i + 1]`. Empty if nothing was counted."""
 
     edges: list[float] = []
     counts: list[int] = []
 
 
-class Scatter(Record):
+class Scatter(FrozenModel):
     """Up to 500 finite pairs: an even sample, and the worst."""
 
     eager: list[float] = []
@@ -59,7 +59,7 @@ class Scatter(Record):
     mismatched: list[bool] = []
 
 
-class HeatMap(Record):
+class HeatMap(FrozenModel):
     """The output as a matrix (the last axis across, the others down), in at most 32 x 64 blocks."""
 
     rows: int
@@ -70,7 +70,7 @@ class HeatMap(Record):
     mismatched: list[list[int]] = Field(description="Each block's count of elements outside the tolerance.")
 
 
-class Element(Record):
+class Element(FrozenModel):
     index: list[int]
     eager: Value
     compiled: Value
@@ -79,7 +79,7 @@ class Element(Record):
     mismatched: bool
 
 
-class ErrorSummary(Record):
+class ErrorSummary(FrozenModel):
     """Small whatever the output's size. Every element is `exact`, `non_finite` or in the histogram."""
 
     exact: int = Field(description="Finite and equal on both sides.")
@@ -94,12 +94,12 @@ class ErrorSummary(Record):
     )
 
 
-class NonFinite(Record):
+class NonFinite(FrozenModel):
     nan: int = 0
     infinite: int = 0
 
 
-class Float64Errors(Record):
+class Float64Errors(FrozenModel):
     """Each side's distance from the same model computed in float64."""
 
     compiled_rms: float
@@ -108,7 +108,7 @@ class Float64Errors(Record):
     eager_max: float
 
 
-class OutputParity(Record):
+class OutputParity(FrozenModel):
     name: str
     verdict: Verdict
     reason: str
@@ -131,7 +131,7 @@ class OutputParity(Record):
     )
 
 
-class Trial(Record):
+class Trial(FrozenModel):
     """One more input that was tried."""
 
     name: str = Field(examples=["seed 1", "scaled x100", "zeros"])
@@ -142,7 +142,7 @@ class Trial(Record):
     max_rel_error: float = 0.0
 
 
-class Parity(Record):
+class Parity(FrozenModel):
     verdict: Verdict = Field(description="The worst over outputs and state; a failed trial fails it.")
     reason: str
     max_abs_error: float = Field(default=0.0, description="The largest over `outputs`.")
@@ -153,7 +153,7 @@ class Parity(Record):
     worst_trial: str | None = None
 
 
-class Latency(Record):
+class Latency(FrozenModel):
     """Of one whole Python call, in milliseconds."""
 
     median: float
@@ -164,12 +164,12 @@ class Latency(Record):
     )
 
 
-class StageTime(Record):
+class StageTime(FrozenModel):
     stage: str
     seconds: float
 
 
-class Timing(Record):
+class Timing(FrozenModel):
     """`speedup` and both latencies are None when timing was skipped."""
 
     threads: int
@@ -184,14 +184,14 @@ class Timing(Record):
     cpu: str = ""
 
 
-class Lowering(Record):
+class Lowering(FrozenModel):
     tosa: int = Field(description="Operations that went through TOSA.")
     direct: int = Field(description="Operations that went directly to Linalg.")
     kernels: int = Field(description="Kernel calls made.")
     plain_loops: int = Field(description="Kernel calls that no schedule matched.")
 
 
-class Layer(Record):
+class Layer(FrozenModel):
     """An operation of the model."""
 
     node: str
@@ -200,7 +200,7 @@ class Layer(Record):
     source: str = Field(description="file:line, or empty.")
 
 
-class KernelTime(Record):
+class KernelTime(FrozenModel):
     name: str
     kind: str
     ms: float
@@ -212,13 +212,13 @@ class KernelTime(Record):
     layers: list[Layer]
 
 
-class Profile(Record):
+class Profile(FrozenModel):
     peak_gflops: float
     peak_gigabytes_per_second: float
     kernels: list[KernelTime] = Field(description="In the order in which they run.")
 
 
-class Report(Record):
+class Report(FrozenModel):
     """A finished run. The service adds its `id` and `status`."""
 
     model: ModelInfo

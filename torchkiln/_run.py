@@ -28,15 +28,15 @@ from torchkiln._report import ModelInfo, Output, Profile, Report, StageTime, Tim
 from torchkiln._snapshots import copy_call, restoring
 from torchkiln._timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
 from torchkiln._values import inline_output, tensor_info
-from torchkiln.backend.options import Options
-from torchkiln.frontend.loading import load
-from torchkiln.frontend.model import Call, Model
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.loading.load import load
+from torchkiln.frontend.loading.model import Call, Model
 
 Lease = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
-class Job:
+class RunRequest:
     """A loaded model, with the call to run it on."""
 
     model: Model
@@ -108,12 +108,12 @@ def open_job(
     limits: Limits,
     name: str = "",
     on_stage: OnStage = lambda stage: None,
-) -> Job:
+) -> RunRequest:
     on_stage("load")
     model, info = open_model(path, limits, name)
     on_stage("inputs")
     call, notes = choose_call(model, inputs, options, limits)
-    return Job(model, info, call, options.dynamic_shapes, tuple(notes))
+    return RunRequest(model, info, call, options.dynamic_shapes, tuple(notes))
 
 
 def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, ModelInfo]:
@@ -137,7 +137,7 @@ def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, Model
 
 
 def run_job(
-    job: Job,
+    job: RunRequest,
     options: RunOptions,
     *,
     limits: Limits | None = None,
@@ -146,7 +146,7 @@ def run_job(
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
     with torch_threads(options.threads) as threads:
-        backend = Options(pipeline=options.pipeline, cache_dir=cache_dir)
+        backend = CompileOptions(pipeline=options.pipeline, cache_dir=cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         started = time.perf_counter()
         compiled = CompiledModel(built, threads)
@@ -196,7 +196,9 @@ def _inline(outputs: Sequence[torch.Tensor]) -> list[Output]:
     return [inline_output(output_name(index), tensor) for index, tensor in enumerate(outputs)]
 
 
-def _timed(timing: Timing, job: Job, compiled: CompiledModel, budget_s: float, notes: list[str]) -> Timing:
+def _timed(
+    timing: Timing, job: RunRequest, compiled: CompiledModel, budget_s: float, notes: list[str]
+) -> Timing:
     program = compiled._build.program
     try:
         samples = _sample(job, compiled, budget_s)
@@ -218,7 +220,7 @@ def _timed(timing: Timing, job: Job, compiled: CompiledModel, budget_s: float, n
     return timing.model_copy(update=measured)
 
 
-def _sample(job: Job, compiled: CompiledModel, budget_s: float) -> Samples:
+def _sample(job: RunRequest, compiled: CompiledModel, budget_s: float) -> Samples:
     keep_heap()
     ours, theirs = copy_call(job.call), copy_call(job.call)
     sides = [

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat
 
 from torchkiln._options import RunOptions
-from torchkiln._report import Parity, Record, Timing, Verdict
+from torchkiln._report import FrozenModel, Parity, Timing, Verdict
 
 Datatype = Literal["BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "BF16", "FP32", "FP64"]
 State = Literal["ready", "loading", "asleep", "unloaded", "failed"]
@@ -25,7 +25,7 @@ class ServeOptions(RunOptions):
     )
 
 
-class TensorSpec(Record):
+class TensorSpec(FrozenModel):
     name: str = Field(max_length=500, pattern=r"^[^\x00]*$")
     datatype: Datatype
     shape: tuple[Annotated[int, Field(ge=ANY_SIZE, lt=2**63)], ...] = Field(
@@ -33,19 +33,19 @@ class TensorSpec(Record):
     )
 
 
-class Batching(Record):
+class Batching(FrozenModel):
     enabled: bool
     max_batch_size: int = Field(description="The most rows that requests are joined into.")
     reason: str = Field(description="Why requests are not joined, if they are not.")
 
 
-class RequestLatency(Record):
+class RequestLatency(FrozenModel):
     median: float
     p95: float
     p99: float
 
 
-class Traffic(Record):
+class Traffic(FrozenModel):
     """What this API process has sent to this version since it started."""
 
     requests: int = Field(description="Those that were answered with outputs.")
@@ -55,13 +55,13 @@ class Traffic(Record):
     latency_ms: RequestLatency | None = Field(description="Inside the server, over the last 1,024 requests.")
 
 
-class LiveFinding(Record):
+class LiveFinding(FrozenModel):
     at: datetime
     verdict: Verdict
     reason: str
 
 
-class LiveChecks(Record):
+class LiveChecks(FrozenModel):
     """Sampled requests, whose answers were compared with eager's."""
 
     rate: float
@@ -73,7 +73,7 @@ class LiveChecks(Record):
     last_finding: LiveFinding | None = Field(description="The last failure, or else the last other doubt.")
 
 
-class ServedModel(Record):
+class ServedModel(FrozenModel):
     name: str
     version: str = Field(description="Counts the models that were put under this name, from 1.")
     state: State
@@ -100,5 +100,5 @@ class NewlyServedModel(ServedModel):
     timing: Timing
 
 
-class ServedModels(Record):
+class ServedModels(FrozenModel):
     models: list[ServedModel]

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln.frontend.evaluation import call_eager, leaves
-from torchkiln.frontend.model import Call, Model
-from torchkiln.frontend.program import Weight
+from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.program.evaluation import call_eager, leaves
+from torchkiln.frontend.program.program import Weight
 
 
 def copy_call(call: Call) -> Call:

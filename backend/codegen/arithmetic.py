@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from torchkiln.backend.codegen import widened
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
-from torchkiln.backend.codegen.writer import Value, Writer
-from torchkiln.backend.graph.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
+from torchkiln.backend.codegen.writer import SSAValue, Writer
+from torchkiln.backend.loop_ir.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
 
 # The maximum or minimum with a second operand that is known not to be NaN.
 BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
 _QUARTER_TURNS = {"math.sin": 0, "math.cos": 1}
 
 
-def compute(writer: Writer, op: str, dtype: str, operands: Sequence[Value]) -> Value:
+def compute(writer: Writer, op: str, dtype: str, operands: Sequence[SSAValue]) -> SSAValue:
     lanes = max(operand.lanes for operand in operands)
     if op == "arith.select":
         condition, chosen, other = operands
@@ -37,7 +37,7 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[Value]) -> V
     return writer.op(op, *values)
 
 
-def _function(writer: Writer, op: str, values: Sequence[Value]) -> Value:
+def _function(writer: Writer, op: str, values: Sequence[SSAValue]) -> SSAValue:
     dtype, lanes = values[0].dtype, values[0].lanes
     if dtype in ("f16", "bf16"):
         wide = [writer.cast("arith.extf", value, "f32") for value in values]
@@ -58,7 +58,7 @@ def _function(writer: Writer, op: str, values: Sequence[Value]) -> Value:
     return _from_libm(writer, op, values)
 
 
-def _from_libm(writer: Writer, op: str, values: Sequence[Value]) -> Value:
+def _from_libm(writer: Writer, op: str, values: Sequence[SSAValue]) -> SSAValue:
     dtype, lanes = values[0].dtype, values[0].lanes
     name = ("pow" if op == "math.powf" else op.removeprefix("math.")) + ("f" if dtype == "f32" else "")
     results = [

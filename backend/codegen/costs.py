@@ -1,9 +1,9 @@
 """What a kernel costs: to decide on threads, and for the profile."""
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
-from torchkiln.backend.graph.expr import Apply, Expr, is_float, walk
-from torchkiln.backend.graph.index import Index, minimum, product, total
-from torchkiln.backend.graph.program import Kernel
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.loop_ir.expr import Apply, Expr, is_float, walk
+from torchkiln.backend.loop_ir.index import Index, minimum, product, total
+from torchkiln.backend.loop_ir.program import Kernel
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.target import Target
 

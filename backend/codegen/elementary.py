@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from torchkiln.backend.codegen.writer import Value, Writer
+from torchkiln.backend.codegen.writer import SSAValue, Writer
 
 _EXP = (1.0, 1.0, 0.4999923, 0.16667116, 0.041890275, 0.008312508)
 _EXP_UNDERFLOWS, _EXP_OVERFLOWS = -104.0, 89.0
@@ -26,29 +26,29 @@ _TANH_ABOVE = (1.0, 0.1338398, 0.0034989961, 2.0661262e-05, 1.3419823e-08)
 _TANH_BELOW = (1.0, 0.467173, 0.025890207, 0.00032910384, 7.8047293e-07)
 
 
-def at_most(writer: Writer, x: Value, limit: Value) -> Value:
+def at_most(writer: Writer, x: SSAValue, limit: SSAValue) -> SSAValue:
     """One instruction on x86, and a NaN in `x` survives it."""
     return writer.select(writer.compare("olt", limit, x), limit, x)
 
 
-def at_least(writer: Writer, x: Value, limit: Value) -> Value:
+def at_least(writer: Writer, x: SSAValue, limit: SSAValue) -> SSAValue:
     return writer.select(writer.compare("ogt", limit, x), limit, x)
 
 
-def polynomial(writer: Writer, coefficients: Sequence[float], x: Value) -> Value:
+def polynomial(writer: Writer, coefficients: Sequence[float], x: SSAValue) -> SSAValue:
     result = writer.constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         result = writer.multiply_add(result, x, writer.constant(coefficient, x.dtype, x.lanes))
     return result
 
 
-def _exp(writer: Writer, x: Value) -> Value:
+def _exp(writer: Writer, x: SSAValue) -> SSAValue:
     """2**n * exp(r), with n the integer nearest x / ln 2."""
 
-    def real(value: float) -> Value:
+    def real(value: float) -> SSAValue:
         return writer.constant(value, "f32", x.lanes)
 
-    def whole(value: int) -> Value:
+    def whole(value: int) -> SSAValue:
         return writer.constant(value, "i32", x.lanes)
 
     clamped = at_most(writer, at_least(writer, x, real(_EXP_UNDERFLOWS)), real(_EXP_OVERFLOWS))
@@ -68,20 +68,20 @@ def _exp(writer: Writer, x: Value) -> Value:
     return writer.op("arith.mulf", writer.op("arith.mulf", polynomial(writer, _EXP, rest), first), second)
 
 
-def _expm1(writer: Writer, x: Value) -> Value:
+def _expm1(writer: Writer, x: SSAValue) -> SSAValue:
     series = writer.op("arith.mulf", x, polynomial(writer, _EXPM1, x))
     direct = writer.op("arith.subf", _exp(writer, x), writer.constant(1, "f32", x.lanes))
     is_small = writer.compare("olt", writer.op("math.absf", x), writer.constant(_EXPM1_LIMIT, "f32", x.lanes))
     return writer.select(is_small, series, direct)
 
 
-def _log(writer: Writer, x: Value) -> Value:
+def _log(writer: Writer, x: SSAValue) -> SSAValue:
     """n * ln 2 + 2 * atanh((m - 1) / (m + 1)), where x is 2**n * m and m is within a factor √2 of 1."""
 
-    def real(value: float) -> Value:
+    def real(value: float) -> SSAValue:
         return writer.constant(value, "f32", x.lanes)
 
-    def whole(value: int) -> Value:
+    def whole(value: int) -> SSAValue:
         return writer.constant(value, "i32", x.lanes)
 
     is_subnormal = writer.compare("olt", x, real(2.0**-126))
@@ -109,7 +109,7 @@ def _log(writer: Writer, x: Value) -> Value:
     return result
 
 
-def _log1p(writer: Writer, x: Value) -> Value:
+def _log1p(writer: Writer, x: SSAValue) -> SSAValue:
     """The logarithm of 1 + x as it was rounded, corrected for that rounding."""
     one = writer.constant(1, "f32", x.lanes)
     rounded = writer.op("arith.addf", one, x)
@@ -121,10 +121,10 @@ def _log1p(writer: Writer, x: Value) -> Value:
 
 def _sigmoidal(
     limit: float, above: Sequence[float], below: Sequence[float]
-) -> Callable[[Writer, Value], Value]:
+) -> Callable[[Writer, SSAValue], SSAValue]:
     """x * P(x**2) / Q(x**2). Past `limit` the ratio stays put, so the result grows until it is cut to 1."""
 
-    def expand(writer: Writer, x: Value) -> Value:
+    def expand(writer: Writer, x: SSAValue) -> SSAValue:
         square = at_most(
             writer, writer.op("arith.mulf", x, x), writer.constant(limit * limit, "f32", x.lanes)
         )
@@ -136,7 +136,7 @@ def _sigmoidal(
     return expand
 
 
-EXPANSIONS: dict[str, Callable[[Writer, Value], Value]] = {
+EXPANSIONS: dict[str, Callable[[Writer, SSAValue], SSAValue]] = {
     "math.exp": _exp,
     "math.expm1": _expm1,
     "math.log": _log,

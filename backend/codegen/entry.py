@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from torchkiln.backend.codegen import costs
 from torchkiln.backend.codegen.evaluator import Evaluator, Outside
 from torchkiln.backend.codegen.kernel import write_check
-from torchkiln.backend.codegen.memory import Workspace
-from torchkiln.backend.codegen.timeline import Slot
-from torchkiln.backend.codegen.writer import POINTER, Value, Writer, listed
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.index import Index, Symbol, product
-from torchkiln.backend.graph.program import Call, Program
+from torchkiln.backend.codegen.memory import WorkspacePlan
+from torchkiln.backend.codegen.timeline import KernelSlot
+from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, listed
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.index import Index, Symbol, product
+from torchkiln.backend.loop_ir.program import LoopProgram, PlainCall
 from torchkiln.backend.runtime.frame import PLAN, FrameLayout, Word
 
-_FRAME = Value("%frame", POINTER)
+_FRAME = SSAValue("%frame", POINTER)
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,27 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
-class Phase:
+class EntryPhase:
     """The kernels of preparation or of a call. `functions` has None for each that is plain loops."""
 
-    slots: Sequence[Slot]
+    slots: Sequence[KernelSlot]
     functions: Sequence[KernelCall | None]
-    workspace: Workspace
+    workspace: WorkspacePlan
 
 
 class EntryWriter:
     """One function of the frame. `constants` gives the offsets of what is kept between calls."""
 
-    def __init__(self, program: Program, layout: FrameLayout, constants: dict[Buffer, Index]) -> None:
+    def __init__(self, program: LoopProgram, layout: FrameLayout, constants: dict[Buffer, Index]) -> None:
         self._program = program
         self._layout = layout
         self._constants = constants
         self._writer = Writer()
         self._evaluator = Evaluator(self._writer, Outside(self._pointer, self._size))
-        self._workspace: Workspace | None = None
+        self._workspace: WorkspacePlan | None = None
         self._thread = self._writer.constant(0)
 
-    def plan(self, prepare: Phase, run: Phase, messages: list[str]) -> str:
+    def plan(self, prepare: EntryPhase, run: EntryPhase, messages: list[str]) -> str:
         writer, evaluator = self._writer, self._evaluator
         for check in self._program.size_checks:
             with writer.when(self._is(Word.STATUS, "eq", 0)):
@@ -65,21 +65,21 @@ class EntryWriter:
                 writer.store(evaluator.index(figure), writer.offset(table, number, "i64"))
         return self._function(f"func.func @{PLAN}({_FRAME}: {POINTER})")
 
-    def team_body(self, name: str, phase: Phase) -> str:
+    def team_body(self, name: str, phase: EntryPhase) -> str:
         """What each thread runs: the kernels from FIRST_KERNEL up to END_KERNEL."""
         writer = self._writer
         self._workspace = phase.workspace
-        self._thread, threads = Value("%thread", "i64"), Value("%threads", "i64")
+        self._thread, threads = SSAValue("%thread", "i64"), SSAValue("%threads", "i64")
         is_first = writer.compare("eq", self._thread, writer.constant(0))
         is_team = writer.compare("ne", threads, writer.constant(1))
         is_timed = self._is(Word.CLOCKS, "ne", 0)
 
-        def clock(number: Value) -> None:
+        def clock(number: SSAValue) -> None:
             with writer.when(writer.op("arith.andi", is_timed, is_first)):
                 place = writer.offset(self._word(Word.CLOCKS, POINTER), number, "!llvm.array<2 x i64>")
                 writer.call("clock_gettime", [writer.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
 
-        def step(number: Value, _: list[Value]) -> list[Value]:
+        def step(number: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
             waits = self._switch(number, len(phase.slots), lambda n: self._call(phase, n, is_first, threads))
             with writer.when(writer.op("arith.andi", is_team, writer.op("arith.ori", waits, is_timed))):
                 writer.line(f"llvm.call @barrier({_FRAME}, {threads}) : ({POINTER}, i64) -> ()")
@@ -107,7 +107,7 @@ class EntryWriter:
             ]
         )
 
-    def _switch(self, number: Value, count: int, case: Callable[[int], bool]) -> Value:
+    def _switch(self, number: SSAValue, count: int, case: Callable[[int], bool]) -> SSAValue:
         writer = self._writer
         position, result = writer.cast("arith.index_cast", number, "index"), writer.fresh("i1")
         writer.line(f"{result} = scf.index_switch {position} -> i1")
@@ -118,11 +118,11 @@ class EntryWriter:
             writer.line(f"scf.yield {writer.constant(0, 'i1')} : i1")
         return result
 
-    def _call(self, phase: Phase, number: int, is_first: Value, threads: Value) -> bool:
+    def _call(self, phase: EntryPhase, number: int, is_first: SSAValue, threads: SSAValue) -> bool:
         """Call one kernel, and say whether a barrier follows."""
         writer, slot, function = self._writer, phase.slots[number], phase.functions[number]
 
-        def run(part: Value, parts: Value) -> None:
+        def run(part: SSAValue, parts: SSAValue) -> None:
             if function is None:
                 assert slot.kernel.nests[0].call is not None
                 self._call_loops(slot.kernel.nests[0].call)
@@ -149,10 +149,10 @@ class EntryWriter:
                 writer.line("scf.yield\n}")
         return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
 
-    def _call_loops(self, call: Call) -> None:
+    def _call_loops(self, call: PlainCall) -> None:
         """MLIR passes a memref as its allocation, address, offset, sizes and strides."""
 
-        def memref(pointer: Value, shape: Sequence[Index]) -> list[Value]:
+        def memref(pointer: SSAValue, shape: Sequence[Index]) -> list[SSAValue]:
             strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
             return [
                 pointer,
@@ -168,22 +168,22 @@ class EntryWriter:
             names, types = listed(arguments + memref(_FRAME, [Index.of(3)]))
             self._writer.line(f"llvm.call @{call.function}({names}) : ({types}) -> ()")
 
-    def _word(self, number: int, dtype: str = "i64") -> Value:
+    def _word(self, number: int, dtype: str = "i64") -> SSAValue:
         return self._writer.load(self._writer.offset(_FRAME, int(number), "i64"), dtype)
 
-    def _is(self, word: Word, predicate: str, value: int) -> Value:
+    def _is(self, word: Word, predicate: str, value: int) -> SSAValue:
         return self._writer.compare(predicate, self._word(word), self._writer.constant(value))
 
-    def _set(self, number: int, value: Value) -> None:
+    def _set(self, number: int, value: SSAValue) -> None:
         self._writer.store(value, self._writer.offset(_FRAME, int(number), "i64"))
 
-    def _size(self, symbol: Symbol) -> Value:
+    def _size(self, symbol: Symbol) -> SSAValue:
         sizes = [size for shape in self._program.input_shapes for size in shape]
         return self._writer.once(
             symbol, lambda: self._word(self._layout.input_shapes + sizes.index(symbol.index))
         )
 
-    def _pointer(self, buffer: Buffer) -> Value:
+    def _pointer(self, buffer: Buffer) -> SSAValue:
         writer, index = self._writer, self._evaluator.index
         if buffer in self._constants:
             return writer.offset(self._word(Word.CONSTANTS, POINTER), index(self._constants[buffer]), "i8")

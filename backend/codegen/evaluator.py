@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
-from torchkiln.backend.codegen.writer import POINTER, Value, Writer, type_name
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
-from torchkiln.backend.graph.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter, loads
-from torchkiln.backend.graph.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
-from torchkiln.backend.graph.scalar_ops import INTEGER_DIVISIONS
+from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, type_name
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.loop_ir.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter, loads
+from torchkiln.backend.loop_ir.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
+from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS
 
 # The runtime leaves room after these, so a last, partial vector may be read whole.
 _OWN_MEMORY = (Role.TEMPORARY, Role.CONSTANT, Role.SCRATCH)
@@ -38,7 +38,7 @@ class Lane(Var):
 class Known(Expr):
     """A value that has already been computed."""
 
-    def __init__(self, value: Value, lane: Lane | None = None) -> None:
+    def __init__(self, value: SSAValue, lane: Lane | None = None) -> None:
         super().__init__(value.dtype)
         self.value = value
         self.free = frozenset([lane] if lane and value.lanes else [])
@@ -48,8 +48,8 @@ class Known(Expr):
 class Outside:
     """How a function gets what is defined outside it."""
 
-    pointer: Callable[[Buffer], Value]
-    size: Callable[[Symbol], Value]
+    pointer: Callable[[Buffer], SSAValue]
+    size: Callable[[Symbol], SSAValue]
 
 
 def _lane_of(part: Expr | Index) -> Lane | None:
@@ -64,9 +64,9 @@ class Evaluator:
     def __init__(self, writer: Writer, outside: Outside) -> None:
         self.writer = writer
         self._outside = outside
-        self._variables: dict[Var, Value] = {}
+        self._variables: dict[Var, SSAValue] = {}
 
-    def named(self, value: Value, extent: Index) -> Index:
+    def named(self, value: SSAValue, extent: Index) -> Index:
         """An index for a value that lies below `extent`."""
         var = Var(extent)
         self._variables[var] = value
@@ -75,17 +75,17 @@ class Evaluator:
     def loop(
         self,
         extent: Index,
-        body: Callable[[Index, list[Value]], Sequence[Value]],
-        carried: Sequence[Value] = (),
-        limits: tuple[Value, Value] | None = None,
-    ) -> list[Value]:
+        body: Callable[[Index, list[SSAValue]], Sequence[SSAValue]],
+        carried: Sequence[SSAValue] = (),
+        limits: tuple[SSAValue, SSAValue] | None = None,
+    ) -> list[SSAValue]:
         """Over all of `extent`, or over the part within `limits`."""
         if limits is None and extent.static in (0, 1):
             return list(body(Index.of(0), list(carried)) if extent == 1 else carried)
         start, stop = limits or (self.writer.constant(0), self.index(extent))
         return self.writer.loop(start, stop, carried, lambda n, values: body(self.named(n, extent), values))
 
-    def index(self, index: Index) -> Value:
+    def index(self, index: Index) -> SSAValue:
         writer, result = self.writer, None
         for atoms, factor in index.terms:
             factors = [
@@ -98,7 +98,7 @@ class Evaluator:
             result = term if result is None else writer.op("arith.addi", result, term)
         return result or writer.constant(0)
 
-    def value(self, expr: Expr) -> Value:
+    def value(self, expr: Expr) -> SSAValue:
         if isinstance(expr, Known):
             return expr.value
         # Operands first, by a stack of our own: a fused chain can be deeper than Python's.
@@ -114,7 +114,7 @@ class Evaluator:
                 result = self.writer.once(ready, functools.partial(self._compute, ready))
         return result
 
-    def pointer(self, buffer: Buffer, address: Index) -> Value:
+    def pointer(self, buffer: Buffer, address: Index) -> SSAValue:
         """Outer loops' terms come first, so that LLVM finds the part that inner loops leave alone."""
         levels: dict[int, dict[tuple[Atom, ...], int]] = {}
         for atoms, factor in address.terms:
@@ -126,18 +126,18 @@ class Evaluator:
             pointer = self.writer.offset(pointer, self.index(Index(levels[depth])), dtype)
         return self.writer.offset(pointer, address.offset, dtype)
 
-    def mask(self, lane: Lane) -> Value:
+    def mask(self, lane: Lane) -> SSAValue:
         active = self.writer.spread(self.index(lane.active), lane.width)
         return self.writer.compare("slt", self._steps(lane.width), active)
 
-    def any_lane(self, condition: Expr) -> Value:
+    def any_lane(self, condition: Expr) -> SSAValue:
         writer, holds, lane = self.writer, self.value(condition), _lane_of(condition)
         if lane is None:
             return holds
         holds = holds if lane.is_full else writer.op("arith.andi", holds, self.mask(lane))
         return writer.any(holds)
 
-    def store(self, place: Load, value: Value) -> None:
+    def store(self, place: Load, value: SSAValue) -> None:
         writer, address, lane = self.writer, place.indices[0], _lane_of(place)
         if value.dtype == "i1":
             value = writer.cast("arith.extui", value, "i8")
@@ -156,7 +156,7 @@ class Evaluator:
                 writer.spread(value, lane.width), self.pointer(place.buffer, address - lane.index), lane
             )
 
-    def _store_vector(self, vector: Value, pointer: Value, lane: Lane) -> None:
+    def _store_vector(self, vector: SSAValue, pointer: SSAValue, lane: Lane) -> None:
         writer = self.writer
         if lane.active.static is not None:
             writer.store(
@@ -178,7 +178,7 @@ class Evaluator:
 
         return Rewriter({lane: position}, before=element)
 
-    def _atom(self, atom: Atom) -> Value:
+    def _atom(self, atom: Atom) -> SSAValue:
         if isinstance(atom, Var):
             return self._variables[atom]
         if isinstance(atom, Symbol):
@@ -187,7 +187,7 @@ class Evaluator:
             return self.value(atom.expr)
         return self.writer.once(atom, lambda: self._compound(atom))
 
-    def _compound(self, atom: Atom) -> Value:
+    def _compound(self, atom: Atom) -> SSAValue:
         writer = self.writer
         left, right = map(self.index, atom.operands)
         if not isinstance(atom, Quotient):
@@ -196,17 +196,17 @@ class Evaluator:
             right = self._not_zero(right)
         return writer.op("arith.divui" if atom.is_natural() else "arith.floordivsi", left, right)
 
-    def _not_zero(self, size: Value) -> Value:
+    def _not_zero(self, size: SSAValue) -> SSAValue:
         """An empty tensor's size may divide an index that is worked out but never used."""
         zero, one = (self.writer.constant(number, size.dtype, size.lanes) for number in (0, 1))
         return self.writer.select(self.writer.compare("eq", size, zero), one, size)
 
-    def _steps(self, width: int) -> Value:
+    def _steps(self, width: int) -> SSAValue:
         return self.writer.pure(
             f"arith.constant dense<{list(range(width))}> : vector<{width}xi64>", "i64", width
         )
 
-    def _compute(self, expr: Expr) -> Value:
+    def _compute(self, expr: Expr) -> SSAValue:
         if isinstance(expr, Constant):
             return self.writer.constant(expr.value, expr.dtype)
         if isinstance(expr, Apply):
@@ -227,7 +227,7 @@ class Evaluator:
             return self.writer.compare("ne", loaded, self.writer.constant(0, "i8", loaded.lanes))
         return loaded
 
-    def _load(self, buffer: Buffer, pointer: Value, lane: Lane | None) -> Value:
+    def _load(self, buffer: Buffer, pointer: SSAValue, lane: Lane | None) -> SSAValue:
         writer, dtype = self.writer, _stored_type(buffer.dtype)
         if lane is None or lane.is_full or buffer.role in _OWN_MEMORY:
             return writer.load(pointer, dtype, lane.width if lane else 0)
@@ -248,7 +248,7 @@ class Evaluator:
             lane.width,
         )
 
-    def _apply(self, expr: Apply) -> Value:
+    def _apply(self, expr: Apply) -> SSAValue:
         op, args = expr.op, list(expr.args)
         if op in BOUNDS:
             args.sort(key=lambda arg: isinstance(arg, Constant))

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, is_dataclass
 
-from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.expr import Expr, walk
-from torchkiln.backend.graph.index import Atom, Index, Symbol
-from torchkiln.backend.graph.program import Kernel
+from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.expr import Expr, walk
+from torchkiln.backend.loop_ir.index import Atom, Index, Symbol
+from torchkiln.backend.loop_ir.program import Kernel
 
 # These say where a thing came from, or follow from its other parts.
 _IGNORED = frozenset({"nodes", "serial", "free", "children", "index"})

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Outside
 from torchkiln.backend.codegen.sweeps import write_swept
-from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
 from torchkiln.backend.codegen.tile import SPILL, SPILL_BYTES, Point, at
 from torchkiln.backend.codegen.tiles import write_tiled
-from torchkiln.backend.codegen.writer import POINTER, Value, Writer
-from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.index import Index, Symbol
-from torchkiln.backend.graph.program import Check, Kernel, Nest
-from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer
+from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.index import Index, Symbol
+from torchkiln.backend.loop_ir.program import Kernel, Nest, RunTimeCheck
+from torchkiln.backend.loop_ir.schedule import Panel, Sweep, Tiling
 
 _PLAIN_LOOPS = Tiling(Panel(1, 1))
 # Inlined into the entry point, kernels would make one function too long for LLVM to compile quickly.
 _ATTRIBUTES = "{llvm.no_inline, llvm.linkage = #llvm.linkage<internal>}"
-_STATUS = Value("%status", POINTER)
+_STATUS = SSAValue("%status", POINTER)
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,18 @@ class KernelCode:
 
 
 def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
-    buffers: dict[Buffer, Value] = {}
-    sizes: dict[Symbol, Value] = {}
-    steps: dict[Symbol, Value] = {}
+    buffers: dict[Buffer, SSAValue] = {}
+    sizes: dict[Symbol, SSAValue] = {}
+    steps: dict[Symbol, SSAValue] = {}
     outside = Outside(
-        lambda buffer: buffers.setdefault(buffer, Value(f"%buffer{len(buffers)}", POINTER)),
-        lambda symbol: steps.get(symbol) or sizes.setdefault(symbol, Value(f"%size{len(sizes)}", "i64")),
+        lambda buffer: buffers.setdefault(buffer, SSAValue(f"%buffer{len(buffers)}", POINTER)),
+        lambda symbol: steps.get(symbol) or sizes.setdefault(symbol, SSAValue(f"%size{len(sizes)}", "i64")),
     )
     writer = Writer()
-    evaluator, team = Evaluator(writer, outside), Team(Value("%thread", "i64"), Value("%threads", "i64"))
+    evaluator, team = (
+        Evaluator(writer, outside),
+        ThreadShare(SSAValue("%thread", "i64"), SSAValue("%threads", "i64")),
+    )
     room = writer.constant(SPILL_BYTES)
     writer.line(f"{SPILL} = llvm.alloca {room} x i8 {{alignment = 64 : i64}} : (i64) -> {POINTER}")
     for nest in kernel.borders:
@@ -54,7 +57,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
         for_each_task(evaluator, [chunk.extent], team, write_chunk)
     elif repeat := kernel.repeat:
 
-        def write_step(step: Value, _: list[Value]) -> list[Value]:
+        def write_step(step: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
             steps[repeat.step] = step
             for nest in kernel.nests:
                 _write_nest(evaluator, nest, team, {}, messages)
@@ -78,7 +81,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
 
 
 def _write_nest(
-    evaluator: Evaluator, nest: Nest, team: Team | None, fixed: Point, messages: list[str]
+    evaluator: Evaluator, nest: Nest, team: ThreadShare | None, fixed: Point, messages: list[str]
 ) -> None:
     with evaluator.writer.when(evaluator.value(nest.condition)) if nest.condition else nullcontext():
         if check := nest.check:
@@ -93,7 +96,9 @@ def _write_nest(
             write_tiled(evaluator, nest, nest.schedule or _PLAIN_LOOPS, team, fixed)
 
 
-def write_check(evaluator: Evaluator, check: Check, point: Point, status: Value, messages: list[str]) -> None:
+def write_check(
+    evaluator: Evaluator, check: RunTimeCheck, point: Point, status: SSAValue, messages: list[str]
+) -> None:
     """Record the first failure, with its values."""
     writer, bound = evaluator.writer, at(point)
     messages.append(check.message)

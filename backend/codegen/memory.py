@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torchkiln.backend.codegen.timeline import Slot
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.index import ZERO, Index, maximum
+from torchkiln.backend.codegen.timeline import KernelSlot
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.index import ZERO, Index, maximum
 
 _ALIGNMENT = 64
 _PAGE = 4096
 
 
 @dataclass(frozen=True)
-class Workspace:
+class WorkspacePlan:
     """`shared_bytes` for all threads, then `scratch_bytes` for each. Offsets are within those parts."""
 
     offsets: dict[Buffer, Index]
@@ -32,7 +32,7 @@ def end_to_end(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], Index]:
     return offsets, end
 
 
-def plan_workspace(slots: Sequence[Slot]) -> Workspace:
+def plan_workspace(slots: Sequence[KernelSlot]) -> WorkspacePlan:
     lives: dict[Buffer, tuple[int, int]] = {}
     offsets: dict[Buffer, Index] = {}
     scratch = ZERO
@@ -49,7 +49,7 @@ def plan_workspace(slots: Sequence[Slot]) -> Workspace:
         {buffer: life for buffer, life in lives.items() if buffer not in static}, end, offsets
     )
     # A page apart, so that one core's prefetcher does not take another's lines.
-    return Workspace(offsets, _aligned(end, _PAGE), _aligned(scratch, _PAGE) + _PAGE)
+    return WorkspacePlan(offsets, _aligned(end, _PAGE), _aligned(scratch, _PAGE) + _PAGE)
 
 
 def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, Index]) -> int:

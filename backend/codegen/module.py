@@ -5,24 +5,24 @@ from collections.abc import Hashable, Sequence
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
-from torchkiln.backend.codegen.entry import EntryWriter, KernelCall, Phase
+from torchkiln.backend.codegen.entry import EntryPhase, EntryWriter, KernelCall
 from torchkiln.backend.codegen.fingerprint import fingerprint
 from torchkiln.backend.codegen.kernel import write_kernel
 from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
 from torchkiln.backend.codegen.probes import probes
 from torchkiln.backend.codegen.threads import BARRIER, CLAIM, write_launcher
 from torchkiln.backend.codegen.timeline import arrange
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import loads
-from torchkiln.backend.graph.program import Kernel, Program
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.expr import loads
+from torchkiln.backend.loop_ir.program import Kernel, LoopProgram
 from torchkiln.backend.runtime.frame import PREPARE, RUN, FrameLayout
-from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Signature
+from torchkiln.backend.runtime.manifest import EntrySignature, KernelInfo, Manifest
 from torchkiln.backend.schedules.panels import operands
 
 
 def write_module(
-    program: Program,
-    signature: Signature,
+    program: LoopProgram,
+    signature: EntrySignature,
     literals: Sequence[ir.Attribute],
     loops: ir.Module,
     messages: list[str],
@@ -50,9 +50,9 @@ def write_module(
         name, buffers, sizes = written[own.shape]
         return KernelCall(name, tuple(own.buffers[n] for n in buffers), tuple(own.sizes[n] for n in sizes))
 
-    def phase(kernels: list[Kernel]) -> Phase:
+    def phase(kernels: list[Kernel]) -> EntryPhase:
         slots = arrange(kernels, program.target)
-        return Phase(slots, [function(kernel) for kernel in kernels], plan_workspace(slots))
+        return EntryPhase(slots, [function(kernel) for kernel in kernels], plan_workspace(slots))
 
     run, prepare = phase(program.kernels), phase(program.prepare_kernels)
     layout = FrameLayout.of(signature)
@@ -79,7 +79,7 @@ def write_module(
     )
 
 
-def _kept_buffers(program: Program) -> list[Buffer]:
+def _kept_buffers(program: LoopProgram) -> list[Buffer]:
     """What calls read and preparation made, in the order of use, which prefetching relies on."""
     read = dict.fromkeys(buffer for kernel in program.kernels for buffer in kernel.reads)
     kept = [buffer for buffer in read if buffer.fixed and buffer.role is not Role.LITERAL]

@@ -1,14 +1,14 @@
 """Finds the graph nodes whose values lie in memory after each kernel."""
 
-from torchkiln.backend.codegen.memory import Workspace
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
-from torchkiln.backend.graph.expr import Load
-from torchkiln.backend.graph.index import ZERO, Index, Var
-from torchkiln.backend.graph.program import Program
+from torchkiln.backend.codegen.memory import WorkspacePlan
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Role
+from torchkiln.backend.loop_ir.expr import Load
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var
+from torchkiln.backend.loop_ir.program import LoopProgram
 from torchkiln.backend.runtime.manifest import Probe
 
 
-def probes(program: Program, workspace: Workspace) -> tuple[Probe, ...]:
+def probes(program: LoopProgram, workspace: WorkspacePlan) -> tuple[Probe, ...]:
     last_writer = {
         buffer: number for number, kernel in enumerate(program.kernels) for buffer in kernel.writes
     }

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from torchkiln.backend.codegen.arithmetic import compute
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
-from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
 from torchkiln.backend.codegen.tile import Point, at, updates_of, write_stores
-from torchkiln.backend.codegen.writer import Value, Writer
-from torchkiln.backend.graph.contraction import combiner_of
-from torchkiln.backend.graph.index import ONE, Index, Var, minimum
-from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.schedule import Sweep
+from torchkiln.backend.codegen.writer import SSAValue, Writer
+from torchkiln.backend.loop_ir.contraction import combiner_of
+from torchkiln.backend.loop_ir.index import ONE, Index, Var, minimum
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.schedule import Sweep
 
 
 def _neutral(op: str, dtype: str) -> float:
@@ -23,7 +23,9 @@ def _neutral(op: str, dtype: str) -> float:
     )
 
 
-def write_swept(evaluator: Evaluator, nest: Nest, sweep: Sweep, team: Team | None, fixed: Point) -> None:
+def write_swept(
+    evaluator: Evaluator, nest: Nest, sweep: Sweep, team: ThreadShare | None, fixed: Point
+) -> None:
     writer, combiner = evaluator.writer, combiner_of(nest)
     assert combiner is not None
     dtype, panel = combiner.term.dtype, sweep.panel
@@ -39,8 +41,13 @@ def write_swept(evaluator: Evaluator, nest: Nest, sweep: Sweep, team: Team | Non
 
 
 def _loops(
-    evaluator: Evaluator, nest: Nest, sweep: Sweep, loops: Sequence[Var], point: Point, partials: list[Value]
-) -> list[Value]:
+    evaluator: Evaluator,
+    nest: Nest,
+    sweep: Sweep,
+    loops: Sequence[Var],
+    point: Point,
+    partials: list[SSAValue],
+) -> list[SSAValue]:
     var, *inner = loops
     if inner:
         return evaluator.loop(
@@ -51,7 +58,7 @@ def _loops(
     (update,), lanes, width = updates_of(nest), sweep.panel.lanes, sweep.panel.width
     full = Lane(lanes, Index.of(lanes))
 
-    def step(start: Index, lane: Lane, partial: Value) -> Value:
+    def step(start: Index, lane: Lane, partial: SSAValue) -> SSAValue:
         result = evaluator.value(at(point | {var: start + lane.index}, [partial], lane)(update))
         return result if lane.is_full else evaluator.writer.select(evaluator.mask(lane), result, partial)
 
@@ -71,7 +78,7 @@ def _loops(
     return first + partials[1:]
 
 
-def _across(writer: Writer, op: str, partials: list[Value]) -> Value:
+def _across(writer: Writer, op: str, partials: list[SSAValue]) -> SSAValue:
     """Combine the vectors in pairs, then the halves of the one that is left."""
     dtype = partials[0].dtype
     while len(partials) > 1:

@@ -4,18 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen.evaluator import Evaluator
-from torchkiln.backend.codegen.writer import Value
-from torchkiln.backend.graph.index import Index, product, unflatten
+from torchkiln.backend.codegen.writer import SSAValue
+from torchkiln.backend.loop_ir.index import Index, product, unflatten
 
 
 @dataclass(frozen=True)
-class Team:
-    thread: Value
-    size: Value
+class ThreadShare:
+    thread: SSAValue
+    size: SSAValue
 
 
 def for_each_task(
-    evaluator: Evaluator, counts: Sequence[Index], team: Team | None, body: Callable[[list[Index]], None]
+    evaluator: Evaluator,
+    counts: Sequence[Index],
+    team: ThreadShare | None,
+    body: Callable[[list[Index]], None],
 ) -> None:
     """Each thread takes one run of tasks, so it mostly reads what it wrote in the kernel before."""
     writer, count = evaluator.writer, product(counts)
@@ -28,7 +31,7 @@ def for_each_task(
         )
         limits = first, last
 
-    def task(number: Index, _: list[Value]) -> list[Value]:
+    def task(number: Index, _: list[SSAValue]) -> list[SSAValue]:
         digits = unflatten(number, counts)
         body(
             [

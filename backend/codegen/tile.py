@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
 from torchkiln.backend.codegen.transposes import load_turned
-from torchkiln.backend.codegen.writer import POINTER, Value
-from torchkiln.backend.graph.buffer import ITEM_BYTES
-from torchkiln.backend.graph.contraction import combiner_of, factors_of
-from torchkiln.backend.graph.expr import (
+from torchkiln.backend.codegen.writer import POINTER, SSAValue
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln.backend.loop_ir.contraction import combiner_of, factors_of
+from torchkiln.backend.loop_ir.expr import (
     Accumulator,
     Apply,
     Expr,
@@ -21,16 +21,16 @@ from torchkiln.backend.graph.expr import (
     main_load,
     walk,
 )
-from torchkiln.backend.graph.index import ZERO, Index, Var, flatten, maximum
-from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.scalar_ops import LIBM, MULTIPLY_ADD
-from torchkiln.backend.graph.schedule import Tiling
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var, flatten, maximum
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import LIBM, MULTIPLY_ADD
+from torchkiln.backend.loop_ir.schedule import Tiling
 from torchkiln.backend.schedules.panels import operands
 from torchkiln.backend.target import CACHE_LINE
 
 _LARGEST_UNROLLED_EPILOGUE = 8
 SPILL_BYTES = 4096
-SPILL = Value("%spill", POINTER)
+SPILL = SSAValue("%spill", POINTER)
 
 Point = dict[Var, Index]
 
@@ -54,7 +54,7 @@ class Tile:
 
 def at(
     point: Point,
-    running: Sequence[Value] = (),
+    running: Sequence[SSAValue] = (),
     lane: Lane | None = None,
     placed: dict[Hashable, Expr] | None = None,
 ) -> Rewriter:
@@ -126,7 +126,7 @@ def _in_column(nest: Nest, row: Point, column: Column) -> Point:
     return row | {nest.loops[-1]: column.start + column.lane.index if column.lane else column.start}
 
 
-def _widened(evaluator: Evaluator, value: Value, lane: Lane | None) -> Value:
+def _widened(evaluator: Evaluator, value: SSAValue, lane: Lane | None) -> SSAValue:
     return evaluator.writer.spread(value, lane.width if lane else 0)
 
 
@@ -137,13 +137,13 @@ def _has_long_epilogue(nest: Nest) -> bool:
     return is_scattered or len(ops) > _LARGEST_UNROLLED_EPILOGUE or any(op in LIBM for op in ops)
 
 
-def _store_row_by_row(evaluator: Evaluator, nest: Nest, tile: Tile, sums: list[Value]) -> None:
+def _store_row_by_row(evaluator: Evaluator, nest: Nest, tile: Tile, sums: list[SSAValue]) -> None:
     """Through the stack, so that a long epilogue is written once and has the registers to itself."""
     writer, width = evaluator.writer, len(tile.columns)
     for number, value in enumerate(sums):
         writer.store(value, writer.offset(SPILL, number, value.type))
 
-    def store_row(offset: Index, _: list[Value]) -> list[Value]:
+    def store_row(offset: Index, _: list[SSAValue]) -> list[SSAValue]:
         row = tile.row(offset)
         for number, column in enumerate(tile.columns):
             pointer = writer.offset(SPILL, evaluator.index(offset * width + number), sums[0].type)
@@ -172,7 +172,7 @@ class _Reducer:
         # A window's steps are put in the order of memory, so that each load is used up at once.
         self._window = main_load(self._updates) if combiner_of(nest) and not nest.panel else None
 
-    def loops(self, loops: Sequence[Var], outer: Point, running: list[Value]) -> list[Value]:
+    def loops(self, loops: Sequence[Var], outer: Point, running: list[SSAValue]) -> list[SSAValue]:
         evaluator, unroll = self._evaluator, self._tiling.unroll
         if len(loops) <= self._tiling.unrolled:
             ranges = [map(Index.of, range(var.extent.static or 0)) for var in loops]
@@ -187,12 +187,12 @@ class _Reducer:
                 var.extent, lambda n, values: self.loops(inner, outer | {var: n}, values), running, limits
             )
 
-        def several(n: Index, values: list[Value]) -> list[Value]:
+        def several(n: Index, values: list[SSAValue]) -> list[SSAValue]:
             return self._steps([outer | {var: n * unroll + step} for step in range(unroll)], values)
 
         return evaluator.loop(var.extent // unroll, several, running)
 
-    def _steps(self, steps: list[Point], running: list[Value]) -> list[Value]:
+    def _steps(self, steps: list[Point], running: list[SSAValue]) -> list[SSAValue]:
         if self._tiling.prefetch and steps:
             self._prefetch(steps)
         work = [(point | step, number) for step in steps for number, (point, _) in enumerate(self._cells)]

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
-from torchkiln.backend.codegen.tasks import Team, for_each_task
+from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
 from torchkiln.backend.codegen.tile import Column, Tile, write_tile
-from torchkiln.backend.codegen.writer import Value
-from torchkiln.backend.graph.index import ONE, ZERO, Index, Var, minimum, product, unflatten
-from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.schedule import Tiling
+from torchkiln.backend.codegen.writer import SSAValue
+from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Var, minimum, product, unflatten
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.schedule import Tiling
 
 # Up to this share of rows may be computed twice, to spare a second version of the tile.
 _TOLERATED_OVERLAP = 0.015
@@ -20,7 +20,7 @@ _Version = tuple[AbstractContextManager[None], list[Column]]
 
 
 def write_tiled(
-    evaluator: Evaluator, nest: Nest, tiling: Tiling, team: Team | None, fixed: dict[Var, Index]
+    evaluator: Evaluator, nest: Nest, tiling: Tiling, team: ThreadShare | None, fixed: dict[Var, Index]
 ) -> None:
     row_loops = [nest.loops[position] for position in tiling.row_loops]
     row_count = product(var.extent for var in row_loops)
@@ -81,7 +81,7 @@ def _for_block(
     first = block * size
     stop = first + size if count % size == 0 else minimum(first + size, count)
 
-    def step(number: Index, _: list[Value]) -> list[Value]:
+    def step(number: Index, _: list[SSAValue]) -> list[SSAValue]:
         body(number, number - first)
         return []
 

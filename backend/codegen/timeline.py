@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen.costs import work
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.program import Kernel
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.program import Kernel
 from torchkiln.backend.target import Target
 
 # In cycles. Less work than this is done before a barrier has been passed, or a pool woken.
@@ -16,7 +16,7 @@ _MOST_PARTS = 8
 
 
 @dataclass(frozen=True)
-class Slot:
+class KernelSlot:
     """A kernel's place in a call. Threads meet at a barrier wherever `epoch` changes.
 
     Each thread's share of a `shared` kernel is cut into `parts`, which others take if they finish first.
@@ -28,7 +28,7 @@ class Slot:
     parts: int
 
 
-def arrange(kernels: Sequence[Kernel], target: Target) -> list[Slot]:
+def arrange(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
     sizes = [work(kernel, target) for kernel in kernels]
     threaded = sum(sizes) >= _WORTH_WAKING or any(map(_is_dynamic, kernels))
     slots, epoch = [], 0
@@ -52,7 +52,7 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[Slot]:
         read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
         written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
         parts = min(_MOST_PARTS, int(size / target.cores / _SMALLEST_PART))
-        slots.append(Slot(kernel, shared, epoch, max(1, parts) if shared and not kernel.repeat else 1))
+        slots.append(KernelSlot(kernel, shared, epoch, max(1, parts) if shared and not kernel.repeat else 1))
     return slots
 
 

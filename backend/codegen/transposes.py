@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
-from torchkiln.backend.codegen.writer import Value, Writer
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter
-from torchkiln.backend.graph.index import ZERO, Index
+from torchkiln.backend.codegen.writer import SSAValue, Writer
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter
+from torchkiln.backend.loop_ir.index import ZERO, Index
 
 
 def load_turned(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None:
@@ -27,7 +27,7 @@ def load_turned(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None
         writer.remember(read, value)
 
 
-def _turned(writer: Writer, lines: list[Value]) -> list[Value]:
+def _turned(writer: Writer, lines: list[SSAValue]) -> list[SSAValue]:
     """Swap the two off-diagonal quarters, then do the same within each quarter."""
     width = len(lines)
     half = width // 2

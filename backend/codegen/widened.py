@@ -3,7 +3,7 @@
 import math
 
 from torchkiln.backend.codegen.elementary import at_least, at_most, polynomial
-from torchkiln.backend.codegen.writer import Value, Writer
+from torchkiln.backend.codegen.writer import SSAValue, Writer
 
 # Adding this leaves a number's nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**52
@@ -21,17 +21,17 @@ _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 _LARGEST_EXPONENT = 120.0
 
 
-def _nearest(writer: Writer, x: Value, scale: float) -> tuple[Value, Value]:
+def _nearest(writer: Writer, x: SSAValue, scale: float) -> tuple[SSAValue, SSAValue]:
     """The integer nearest x * scale: as a float, and in the low bits of an integer."""
     rounder = writer.constant(_ROUNDER, "f64", x.lanes)
     shifted = writer.multiply_add(x, writer.constant(scale, "f64", x.lanes), rounder)
     return writer.op("arith.subf", shifted, rounder), writer.cast("arith.bitcast", shifted, "i64")
 
 
-def sine(writer: Writer, x: Value, quarters: int) -> Value:
+def sine(writer: Writer, x: SSAValue, quarters: int) -> SSAValue:
     """Of x plus so many quarter turns, for x up to LARGEST_ANGLE."""
 
-    def whole(value: int) -> Value:
+    def whole(value: int) -> SSAValue:
         return writer.constant(value, "i32", x.lanes)
 
     rest = writer.cast("arith.extf", x, "f64")
@@ -49,19 +49,19 @@ def sine(writer: Writer, x: Value, quarters: int) -> Value:
     return writer.select(is_negative, writer.op("arith.negf", result), result)
 
 
-def power(writer: Writer, base: Value, exponent: Value) -> Value:
+def power(writer: Writer, base: SSAValue, exponent: SSAValue) -> SSAValue:
     """So near to the true power that one which float32 can hold, such as 10 ** 3, comes out exact."""
 
-    def real(value: float) -> Value:
+    def real(value: float) -> SSAValue:
         return writer.constant(value, "f32", base.lanes)
 
-    def either(left: Value, right: Value) -> Value:
+    def either(left: SSAValue, right: SSAValue) -> SSAValue:
         return writer.op("arith.ori", left, right)
 
-    def both(left: Value, right: Value) -> Value:
+    def both(left: SSAValue, right: SSAValue) -> SSAValue:
         return writer.op("arith.andi", left, right)
 
-    def is_fraction(x: Value) -> Value:
+    def is_fraction(x: SSAValue) -> SSAValue:
         return writer.compare("une", writer.op("math.floor", x), x)
 
     size = writer.op("math.absf", base)
@@ -78,11 +78,11 @@ def power(writer: Writer, base: Value, exponent: Value) -> Value:
     return writer.select(both(is_negative, is_fraction(exponent)), real(math.nan), result)
 
 
-def _log(writer: Writer, size: Value) -> Value:
-    def real(value: float) -> Value:
+def _log(writer: Writer, size: SSAValue) -> SSAValue:
+    def real(value: float) -> SSAValue:
         return writer.constant(value, "f64", size.lanes)
 
-    def whole(value: int) -> Value:
+    def whole(value: int) -> SSAValue:
         return writer.constant(value, "i64", size.lanes)
 
     x = writer.cast("arith.extf", size, "f64")
@@ -100,8 +100,8 @@ def _log(writer: Writer, size: Value) -> Value:
     return writer.select(writer.compare("ueq", x, real(math.inf)), x, result)
 
 
-def _exp(writer: Writer, x: Value) -> Value:
-    def real(value: float) -> Value:
+def _exp(writer: Writer, x: SSAValue) -> SSAValue:
+    def real(value: float) -> SSAValue:
         return writer.constant(value, "f64", x.lanes)
 
     x = at_most(writer, at_least(writer, x, real(-_LARGEST_EXPONENT)), real(_LARGEST_EXPONENT))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchkiln.backend.graph.expr import is_float
+from torchkiln.backend.loop_ir.expr import is_float
 
 # The schedule has chosen the unrolling and the vectors; LLVM's own attempts only cost time.
 _AS_WRITTEN = (
@@ -21,7 +21,7 @@ _AS_WRITTEN = (
 
 
 @dataclass(frozen=True)
-class Value:
+class SSAValue:
     """`lanes` is 0 for a scalar."""
 
     name: str
@@ -40,7 +40,7 @@ def type_name(dtype: str, lanes: int) -> str:
     return f"vector<{lanes}x{dtype}>" if lanes else dtype
 
 
-def listed(values: Sequence[Value]) -> tuple[str, str]:
+def listed(values: Sequence[SSAValue]) -> tuple[str, str]:
     return ", ".join(value.name for value in values), ", ".join(value.type for value in values)
 
 
@@ -48,92 +48,92 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: set[str] = set()
-        self._visible: dict[Hashable, Value] = {}
+        self._visible: dict[Hashable, SSAValue] = {}
         self._count = 0
 
     def line(self, text: str) -> None:
         self.lines.append(text)
 
-    def fresh(self, dtype: str, lanes: int = 0) -> Value:
+    def fresh(self, dtype: str, lanes: int = 0) -> SSAValue:
         self._count += 1
-        return Value(f"%{self._count}", dtype, lanes)
+        return SSAValue(f"%{self._count}", dtype, lanes)
 
     def has(self, key: Hashable) -> bool:
         return key in self._visible
 
-    def remember(self, key: Hashable, value: Value) -> None:
+    def remember(self, key: Hashable, value: SSAValue) -> None:
         self._visible.setdefault(key, value)
 
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def once(self, key: Hashable, make: Callable[[], SSAValue]) -> SSAValue:
         """What `make` gave for this key in an enclosing block, or else what it gives now."""
         if key not in self._visible:
             self._visible[key] = make()
         return self._visible[key]
 
-    def effect(self, text: str, dtype: str, lanes: int = 0) -> Value:
+    def effect(self, text: str, dtype: str, lanes: int = 0) -> SSAValue:
         result = self.fresh(dtype, lanes)
         self.lines.append(f"{result.name} = {text}")
         return result
 
-    def pure(self, text: str, dtype: str, lanes: int = 0) -> Value:
+    def pure(self, text: str, dtype: str, lanes: int = 0) -> SSAValue:
         return self.once(text, lambda: self.effect(text, dtype, lanes))
 
-    def constant(self, value: float, dtype: str = "i64", lanes: int = 0) -> Value:
+    def constant(self, value: float, dtype: str = "i64", lanes: int = 0) -> SSAValue:
         literal = _literal(value, dtype)
         typed = f"dense<{literal}> : {type_name(dtype, lanes)}" if lanes else f"{literal} : {dtype}"
         return self.pure(f"arith.constant {typed}", dtype, lanes)
 
-    def op(self, name: str, *operands: Value) -> Value:
+    def op(self, name: str, *operands: SSAValue) -> SSAValue:
         """An operation whose operands and result have one type."""
         first = operands[0]
         return self.pure(f"{name} {listed(operands)[0]} : {first.type}", first.dtype, first.lanes)
 
-    def cast(self, name: str, value: Value, dtype: str) -> Value:
+    def cast(self, name: str, value: SSAValue, dtype: str) -> SSAValue:
         return self.pure(
             f"{name} {value} : {value.type} to {type_name(dtype, value.lanes)}", dtype, value.lanes
         )
 
-    def compare(self, predicate: str, left: Value, right: Value) -> Value:
+    def compare(self, predicate: str, left: SSAValue, right: SSAValue) -> SSAValue:
         name = "arith.cmpf" if is_float(left.dtype) else "arith.cmpi"
         return self.pure(f"{name} {predicate}, {left}, {right} : {left.type}", "i1", left.lanes)
 
-    def select(self, condition: Value, chosen: Value, other: Value) -> Value:
+    def select(self, condition: SSAValue, chosen: SSAValue, other: SSAValue) -> SSAValue:
         types = f"{condition.type}, {chosen.type}" if condition.lanes else chosen.type
         return self.pure(f"arith.select {condition}, {chosen}, {other} : {types}", chosen.dtype, chosen.lanes)
 
-    def any(self, conditions: Value) -> Value:
+    def any(self, conditions: SSAValue) -> SSAValue:
         return self.pure(f"vector.reduction <or>, {conditions} : {conditions.type} into i1", "i1")
 
-    def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
+    def multiply_add(self, left: SSAValue, right: SSAValue, addend: SSAValue) -> SSAValue:
         """Fused where the target can, and two operations elsewhere."""
         names, types = listed((left, right, addend))
         return self.pure(f"llvm.intr.fmuladd({names}) : ({types}) -> {left.type}", left.dtype, left.lanes)
 
-    def spread(self, value: Value, lanes: int) -> Value:
+    def spread(self, value: SSAValue, lanes: int) -> SSAValue:
         if value.lanes == lanes:
             return value
         kind = type_name(value.dtype, lanes)
         return self.pure(f"vector.broadcast {value} : {value.type} to {kind}", value.dtype, lanes)
 
-    def lane(self, vector: Value, number: int) -> Value:
+    def lane(self, vector: SSAValue, number: int) -> SSAValue:
         if not vector.lanes:
             return vector
         return self.pure(
             f"vector.extract {vector}[{number}] : {vector.dtype} from {vector.type}", vector.dtype
         )
 
-    def gather(self, scalars: Sequence[Value], lanes: int) -> Value:
+    def gather(self, scalars: Sequence[SSAValue], lanes: int) -> SSAValue:
         """A vector of `scalars`, the last repeated to fill it."""
         names, _ = listed([*scalars, *[scalars[-1]] * (lanes - len(scalars))])
         dtype = scalars[0].dtype
         return self.pure(f"vector.from_elements {names} : {type_name(dtype, lanes)}", dtype, lanes)
 
-    def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:
+    def shuffle(self, left: SSAValue, right: SSAValue, picks: Sequence[int]) -> SSAValue:
         return self.pure(
             f"llvm.shufflevector {left}, {right} {list(picks)} : {left.type}", left.dtype, len(picks)
         )
 
-    def offset(self, pointer: Value, count: Value | int, dtype: str) -> Value:
+    def offset(self, pointer: SSAValue, count: SSAValue | int, dtype: str) -> SSAValue:
         if count == 0:
             return pointer
         step = self.constant(count) if isinstance(count, int) else count
@@ -141,19 +141,19 @@ class Writer:
             f"llvm.getelementptr {pointer}[{step}] : (!llvm.ptr, i64) -> !llvm.ptr, {dtype}", POINTER
         )
 
-    def load(self, pointer: Value, dtype: str, lanes: int = 0) -> Value:
+    def load(self, pointer: SSAValue, dtype: str, lanes: int = 0) -> SSAValue:
         kind = type_name(dtype, lanes)
         return self.effect(f"llvm.load {pointer} {_aligned(dtype)} : !llvm.ptr -> {kind}", dtype, lanes)
 
-    def store(self, value: Value, pointer: Value) -> None:
+    def store(self, value: SSAValue, pointer: SSAValue) -> None:
         self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")
 
-    def prefetch(self, pointer: Value) -> None:
+    def prefetch(self, pointer: SSAValue) -> None:
         """Into L2."""
         options = "<{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}>"
         self.line(f'"llvm.intr.prefetch"({pointer}) {options} : (!llvm.ptr) -> ()')
 
-    def call(self, name: str, arguments: Sequence[Value], result: str | None = None) -> Value:
+    def call(self, name: str, arguments: Sequence[SSAValue], result: str | None = None) -> SSAValue:
         """Call a function of the C library."""
         names, types = listed(arguments)
         self.declarations.add(f"llvm.func @{name}({types})" + (f" -> {result}" if result else ""))
@@ -178,10 +178,10 @@ class Writer:
             yield
         self.line(closing)
 
-    def when(self, condition: Value) -> AbstractContextManager[None]:
+    def when(self, condition: SSAValue) -> AbstractContextManager[None]:
         return self.block(f"scf.if {condition}")
 
-    def either(self, condition: Value, make: Callable[[], Value], other: Value) -> Value:
+    def either(self, condition: SSAValue, make: Callable[[], SSAValue], other: SSAValue) -> SSAValue:
         """What `make` gives if the condition holds. Only then is its code run."""
         result = self.fresh(other.dtype, other.lanes)
         with self.block(f"{result} = scf.if {condition} -> {other.type}", "} else {"):
@@ -191,11 +191,11 @@ class Writer:
 
     def loop(
         self,
-        start: Value,
-        stop: Value,
-        carried: Sequence[Value],
-        body: Callable[[Value, list[Value]], Sequence[Value]],
-    ) -> list[Value]:
+        start: SSAValue,
+        stop: SSAValue,
+        carried: Sequence[SSAValue],
+        body: Callable[[SSAValue, list[SSAValue]], Sequence[SSAValue]],
+    ) -> list[SSAValue]:
         """`body` takes the counter and the carried values, and gives their next ones."""
         step, counter = self.constant(1), self.fresh("i64")
         inside = [self.fresh(value.dtype, value.lanes) for value in carried]

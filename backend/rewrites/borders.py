@@ -3,15 +3,15 @@
 import math
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import Border, Buffer
-from torchkiln.backend.graph.expr import Load, constant, load
-from torchkiln.backend.graph.index import ZERO, Index, maximum
-from torchkiln.backend.graph.loops import merge
-from torchkiln.backend.graph.program import Nest, Program, Store, loops_over
+from torchkiln.backend.loop_ir.buffer import Border, Buffer
+from torchkiln.backend.loop_ir.expr import Load, constant, load
+from torchkiln.backend.loop_ir.index import ZERO, Index, maximum
+from torchkiln.backend.loop_ir.loops import merge
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, loops_over
 from torchkiln.backend.rewrites.fusion import axis_loops, inline_where
 
 
-def share_borders(program: Program) -> None:
+def share_borders(program: LoopProgram) -> None:
     """Move the border of each padded copy to the buffer that it copies."""
     inline_where(program, _move_border)
 
@@ -75,7 +75,7 @@ def _fill(buffer: Buffer, starts: list[Index], sizes: list[Index], axis: int, fi
     return merge(nest, contiguous) if len(contiguous) > 1 else nest
 
 
-def fill_borders(program: Program) -> None:
+def fill_borders(program: LoopProgram) -> None:
     """The workspace is reused, so a border is filled again by the first kernel to write its buffer."""
     filled: set[Buffer] = set()
     for kernels in (program.prepare_kernels, program.kernels):

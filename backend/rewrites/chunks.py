@@ -10,13 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, loads, main_load
-from torchkiln.backend.graph.guesses import in_case
-from torchkiln.backend.graph.index import ONE, Index, Var, product, total, unflatten
-from torchkiln.backend.graph.loops import digits, with_loops
-from torchkiln.backend.graph.program import Kernel, Nest, Program, Store, readers_of, writers_of
-from torchkiln.backend.graph.windows import is_window
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, loads, main_load
+from torchkiln.backend.loop_ir.guesses import in_case
+from torchkiln.backend.loop_ir.index import ONE, Index, Var, product, total, unflatten
+from torchkiln.backend.loop_ir.loops import digits, with_loops
+from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest, Store, readers_of, writers_of
+from torchkiln.backend.loop_ir.windows import is_window
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.target import CACHE_LINE, Target
@@ -52,7 +52,7 @@ class _Chain:
     gain: float = 0
 
 
-def one_kernel_each(program: Program) -> None:
+def one_kernel_each(program: LoopProgram) -> None:
     program.prepare_kernels = [Kernel((nest,)) for nest in program.prepare]
     pending, program.kernels = deque(program.nests), []
     while pending:
@@ -68,7 +68,7 @@ def _first_alone(pending: deque[Nest]) -> Kernel:
     return Kernel(body, repeat=first.mark)
 
 
-def fuse_chunks(program: Program) -> None:
+def fuse_chunks(program: LoopProgram) -> None:
     readers, writers = readers_of(program.nests), writers_of(program.nests)
     cases = ("small", "large") if program.symbols else ("usual",)
     costs = {case: functools.cache(lambda nest, parts: cycles(nest, program.target, parts)) for case in cases}

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.expr import Constant, Expr, Load, Rewriter, loads, walk
-from torchkiln.backend.graph.index import ONE, Index, Var, flatten, product, total, unflatten
-from torchkiln.backend.graph.loops import digits, split_divisions
-from torchkiln.backend.graph.program import Nest, Program, readers_of, sections_of, writers_of
+from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.expr import Constant, Expr, Load, Rewriter, loads, walk
+from torchkiln.backend.loop_ir.index import ONE, Index, Var, flatten, product, total, unflatten
+from torchkiln.backend.loop_ir.loops import digits, split_divisions
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, readers_of, sections_of, writers_of
 
 # Past this many operations a fused body costs more to compile than it saves.
 _LARGEST_BODY = 160
@@ -46,7 +46,7 @@ def _inliner(producers: dict[Buffer, Nest]) -> Rewriter:
     return Rewriter(after=inline)
 
 
-def inline_where(program: Program, dissolves: Callable[[Nest], bool]) -> None:
+def inline_where(program: LoopProgram, dissolves: Callable[[Nest], bool]) -> None:
     """First to last, put each nest that `dissolves` accepts into all of its readers."""
     gone: dict[Buffer, Nest] = {}
     kept = []
@@ -69,7 +69,7 @@ def _can_vanish(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
     return buffer.is_movable and buffer.border is None and len(writers[buffer]) == 1
 
 
-def fold_views(program: Program) -> None:
+def fold_views(program: LoopProgram) -> None:
     """Transposes, broadcasts, slices and fills become the indices or constants of their readers."""
     writers = writers_of(program.nests)
 
@@ -80,7 +80,7 @@ def fold_views(program: Program) -> None:
     inline_where(program, is_view)
 
 
-def drop_unread(program: Program) -> None:
+def drop_unread(program: LoopProgram) -> None:
     needed: set[Buffer] = set(program.results)
     kept = []
     for nest in reversed(program.nests):
@@ -91,7 +91,7 @@ def drop_unread(program: Program) -> None:
     program.nests = kept[::-1]
 
 
-def fuse_elementwise(program: Program) -> None:
+def fuse_elementwise(program: LoopProgram) -> None:
     """Last to first, so that a value read twice along one chain has a single reader when its turn comes."""
     nests: list[Nest | None] = list(program.nests)
     writers, sections = writers_of(program.nests), sections_of(program.nests)
@@ -123,7 +123,7 @@ def _is_worth_inlining(producer: Nest, reader: Nest) -> bool:
     return (evaluations * reader.points).estimate() <= producer.points.estimate()
 
 
-def fuse_epilogues(program: Program) -> None:
+def fuse_epilogues(program: LoopProgram) -> None:
     """An elementwise nest that alone reads a reduction, each element once, runs on its registers."""
     readers, writers = readers_of(program.nests), writers_of(program.nests)
     nests: list[Nest | None] = list(program.nests)

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import Accumulator, Expr, Load, Rewriter, load, loads, walk
-from torchkiln.backend.graph.fixed import fixed_among, hoistable, varying_indices
-from torchkiln.backend.graph.index import Index, Var, flatten, product
-from torchkiln.backend.graph.loops import merge_contiguous, split_divisions
-from torchkiln.backend.graph.program import Nest, Program, Store, writers_of
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.expr import Accumulator, Expr, Load, Rewriter, load, loads, walk
+from torchkiln.backend.loop_ir.fixed import fixed_among, hoistable, varying_indices
+from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
+from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, writers_of
 
 # A table may have this many elements even if it is made from fewer, or from none.
 _SMALL_TABLE = 1 << 18
 
 
-def mark_fixed(program: Program) -> None:
+def mark_fixed(program: LoopProgram) -> None:
     writers = writers_of(program.nests)
     for nest in program.nests:
         for buffer in nest.writes:
@@ -33,16 +33,16 @@ def _needs_no_input(nest: Nest) -> bool:
     return is_placed and all(leaf in fixed for leaf in leaves)
 
 
-def split_off_preparation(program: Program) -> None:
+def split_off_preparation(program: LoopProgram) -> None:
     program.prepare = [nest for nest in program.nests if nest.is_fixed]
     program.nests = [nest for nest in program.nests if not nest.is_fixed]
 
 
-def hoist_expressions(program: Program) -> None:
+def hoist_expressions(program: LoopProgram) -> None:
     program.nests = [_with_tables(nest, program) for nest in program.nests]
 
 
-def _with_tables(nest: Nest, program: Program) -> Nest:
+def _with_tables(nest: Nest, program: LoopProgram) -> Nest:
     if not nest.stores:
         return nest
     # The vector loop goes last.
@@ -78,7 +78,7 @@ def _is_worth_a_table(expr: Expr, vector: Sequence[Var]) -> bool:
     return not is_affine or any(address.stride(var) not in (0, 1) for var in vector)
 
 
-def _table(expr: Expr, loops: Sequence[Var], nodes: tuple[str, ...], program: Program) -> Load:
+def _table(expr: Expr, loops: Sequence[Var], nodes: tuple[str, ...], program: LoopProgram) -> Load:
     shape: list[Index] = [var.extent for var in loops]
     buffer = Buffer(expr.dtype, (product(shape),), Role.CONSTANT, fixed=True)
     place = load(buffer, flatten([var.index for var in loops], shape))

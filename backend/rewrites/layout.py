@@ -6,13 +6,13 @@ every other nest follows its largest input, so one layout runs through the graph
 
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import Buffer
-from torchkiln.backend.graph.contraction import combiner_of, factors_of
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, load, main_load
-from torchkiln.backend.graph.fixed import is_fixed, varying_indices
-from torchkiln.backend.graph.index import Index, Var, product
-from torchkiln.backend.graph.loops import merge_contiguous, split_divisions
-from torchkiln.backend.graph.program import Nest, Program, Store
+from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.contraction import combiner_of, factors_of
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, main_load
+from torchkiln.backend.loop_ir.fixed import is_fixed, varying_indices
+from torchkiln.backend.loop_ir.index import Index, Var, product
+from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
 from torchkiln.backend.schedules.panels import choose_panel
 from torchkiln.backend.target import Target
 
@@ -21,7 +21,7 @@ _SHALLOW = 256
 _FEWEST_ROWS_TO_PACK = 4
 
 
-def choose_layouts(program: Program) -> None:
+def choose_layouts(program: LoopProgram) -> None:
     program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
     program.nests = [_laid_out(nest, program.target) for nest in program.nests]
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer
-from torchkiln.backend.graph.contraction import factors_of
-from torchkiln.backend.graph.expr import Accumulator, Rewriter, accumulator, apply, constant, load
-from torchkiln.backend.graph.fixed import is_fixed
-from torchkiln.backend.graph.index import Index, Var, product
-from torchkiln.backend.graph.program import Nest, Program, Reduction, Store
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer
+from torchkiln.backend.loop_ir.contraction import factors_of
+from torchkiln.backend.loop_ir.expr import Accumulator, Rewriter, accumulator, apply, constant, load
+from torchkiln.backend.loop_ir.fixed import is_fixed
+from torchkiln.backend.loop_ir.index import Index, Var, product
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store
 from torchkiln.backend.target import Target
 
 _SHORTEST_PART = 512
@@ -17,7 +17,7 @@ _BLOCK_ROWS = 64
 _LARGEST_PARTIAL_BYTES = 8 << 20
 
 
-def split_long_contractions(program: Program) -> None:
+def split_long_contractions(program: LoopProgram) -> None:
     program.nests = [
         part for nest in program.nests for part in _split(nest, _part_count(nest, program.target))
     ]

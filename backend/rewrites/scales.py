@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.graph.contraction import factors_of, sum_of_products
-from torchkiln.backend.graph.expr import Apply, Constant, Expr, Rewriter, accumulator, apply, walk
-from torchkiln.backend.graph.fixed import is_fixed
-from torchkiln.backend.graph.program import Nest, Program
+from torchkiln.backend.loop_ir.contraction import factors_of, sum_of_products
+from torchkiln.backend.loop_ir.expr import Apply, Constant, Expr, Rewriter, accumulator, apply, walk
+from torchkiln.backend.loop_ir.fixed import is_fixed
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest
 
 
-def fold_scales(program: Program) -> None:
+def fold_scales(program: LoopProgram) -> None:
     program.nests = [_folded(nest) for nest in program.nests]
 
 

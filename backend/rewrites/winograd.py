@@ -9,9 +9,9 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.contraction import factors_of, sum_of_products
-from torchkiln.backend.graph.expr import (
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.contraction import factors_of, sum_of_products
+from torchkiln.backend.loop_ir.expr import (
     Accumulator,
     Expr,
     Load,
@@ -22,10 +22,10 @@ from torchkiln.backend.graph.expr import (
     constant,
     load,
 )
-from torchkiln.backend.graph.fixed import is_fixed
-from torchkiln.backend.graph.guesses import small_and_large
-from torchkiln.backend.graph.index import Index, Var, minimum, product
-from torchkiln.backend.graph.program import Nest, Program, Store, loops_over
+from torchkiln.backend.loop_ir.fixed import is_fixed
+from torchkiln.backend.loop_ir.guesses import small_and_large
+from torchkiln.backend.loop_ir.index import Index, Var, minimum, product
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, loops_over
 from torchkiln.backend.rewrites.winograd_transforms import TRANSFORMS, Transform
 from torchkiln.backend.schedules.panels import most_rows, tile_cycles
 from torchkiln.backend.target import Target
@@ -48,7 +48,7 @@ class _Convolution:
     filter: Var
 
 
-def use_winograd(program: Program) -> None:
+def use_winograd(program: LoopProgram) -> None:
     flag = load(Buffer("i1", ()))
     nests: list[Nest] = []
     for nest in program.nests:

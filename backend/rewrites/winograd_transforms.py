@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from torchkiln.backend.graph.expr import Expr, apply, constant
-from torchkiln.backend.graph.scalar_ops import MULTIPLY_ADD
+from torchkiln.backend.loop_ir.expr import Expr, apply, constant
+from torchkiln.backend.loop_ir.scalar_ops import MULTIPLY_ADD
 
 Grid = Sequence[Sequence[Expr]]
 _Matrix = Sequence[Sequence[float]]

@@ -11,7 +11,7 @@ import numpy as np
 from torchkiln.backend.runtime.control import Control, destinations
 from torchkiln.backend.runtime.frame_code import out_of_memory
 from torchkiln.backend.runtime.instance import Allocator
-from torchkiln.backend.runtime.manifest import Shape, TensorSpec
+from torchkiln.backend.runtime.manifest import Shape, TensorType
 
 # A tensor's address, its shape, and what keeps its memory alive: None if that is the caller's.
 Block: TypeAlias = tuple[int, Shape, Any]
@@ -26,7 +26,7 @@ class Blocks:
 
     allocate: Allocator[Any]
 
-    def __init__(self, control: Control, results: Sequence[TensorSpec]) -> None:
+    def __init__(self, control: Control, results: Sequence[TensorType]) -> None:
         self._registers = control.results
         self._item_bytes = [spec.numpy_type.itemsize for spec in results]
         self._destinations = destinations(control.steps, {r: n for n, r in enumerate(control.results)})

@@ -15,7 +15,7 @@ LARGEST_SIZE = 1 << 48
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStage:
     """Calls a stage. `weights` numbers the program's weights that it takes.
 
     The results that are `updated` are in their registers already, and the stage changes them in place.
@@ -90,7 +90,7 @@ class For:
     kind: Literal["for"] = "for"
 
 
-Step: TypeAlias = Run | Measure | Move | Own | If | While | For
+Step: TypeAlias = RunStage | Measure | Move | Own | If | While | For
 Steps: TypeAlias = tuple[Step, ...]
 
 
@@ -114,7 +114,7 @@ def nested(steps: Sequence[Step]) -> Iterator[Step]:
 def tensors_of(step: Step) -> Registers:
     """The registers of the tensors that the step itself reads or writes."""
     match step:
-        case Run():
+        case RunStage():
             return step.inputs + step.results
         case Move():
             return step.sources + step.targets
@@ -132,7 +132,7 @@ def destinations(steps: Sequence[Step], wanted: dict[int, int]) -> dict[int, int
     found: dict[int, int] = {}
     wanted = dict(wanted)
     for step in reversed(steps):
-        if isinstance(step, Run):
+        if isinstance(step, RunStage):
             found |= {register: wanted[register] for register in step.results if register in wanted}
         elif isinstance(step, If):
             found |= destinations(step.body, wanted) | destinations(step.otherwise, wanted)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from torchkiln.backend.runtime.manifest import Manifest, Signature
+from torchkiln.backend.runtime.manifest import EntrySignature, Manifest
 
 # Compiled code is stored. Raise this when code built to an older frame or manifest would be misread.
 LAYOUT_VERSION = 1
@@ -66,7 +66,7 @@ class FrameLayout:
     words: int
 
     @classmethod
-    def of(cls, signature: Signature) -> "FrameLayout":
+    def of(cls, signature: EntrySignature) -> "FrameLayout":
         results = Word.ARGUMENTS + len(signature.inputs)
         input_shapes = results + len(signature.results)
         result_shapes = input_shapes + sum(len(spec.shape) for spec in signature.inputs)

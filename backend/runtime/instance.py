@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.library import Library, require_level
-from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape, TensorSpec
+from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape, TensorType
 
 Array = NDArray[Any]
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ def median_profile(kernels: Sequence[KernelInfo], sample: Callable[[], Array]) -
     ]
 
 
-def contiguous(specs: Sequence[TensorSpec], arrays: Sequence[Array], role: str) -> list[Array]:
+def contiguous(specs: Sequence[TensorType], arrays: Sequence[Array], role: str) -> list[Array]:
     check_shapes(specs, [array.shape for array in arrays], role)
     for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
         if array.itemsize != spec.numpy_type.itemsize or not array.dtype.isnative:
@@ -77,7 +77,7 @@ def contiguous(specs: Sequence[TensorSpec], arrays: Sequence[Array], role: str) 
     return [np.require(array, requirements=["C", "A"]) for array in arrays]
 
 
-def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Shape], role: str) -> None:
+def check_shapes(specs: Sequence[TensorType], shapes: Sequence[Shape], role: str) -> None:
     if len(shapes) != len(specs):
         raise _mismatch(f"Expected {len(specs)} {role}s, but got {len(shapes)}.")
     named: dict[str, tuple[int, str]] = {}

@@ -25,7 +25,7 @@ NUMPY_TYPES = {
 
 
 @dataclass(frozen=True)
-class TensorSpec:
+class TensorType:
     """None stands for a dynamic size; `names` ties those that must be equal.
 
     `typical` holds the example's sizes, for tuning.
@@ -42,10 +42,10 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Signature:
-    weights: tuple[TensorSpec, ...]
-    inputs: tuple[TensorSpec, ...]
-    results: tuple[TensorSpec, ...]
+class EntrySignature:
+    weights: tuple[TensorType, ...]
+    inputs: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Manifest:
 
     convention: Literal["frame", "memref", "staged"]
     level: str
-    signature: Signature
+    signature: EntrySignature
     kernels: tuple[KernelInfo, ...]
     messages: tuple[str, ...]
     constant_bytes: int = 0

@@ -10,7 +10,7 @@ _NAME = "libgomp.so.1"
 
 
 @dataclass(frozen=True)
-class Pool:
+class OpenMPPool:
     """The addresses of the functions that generated code calls."""
 
     launch: int
@@ -19,7 +19,7 @@ class Pool:
 
 
 @functools.cache
-def find_pool() -> Pool | None:
+def find_pool() -> OpenMPPool | None:
     """PyTorch's own copy where it is installed, so that two pools never fight over the cores."""
     torch = importlib.util.find_spec("torch")
     bundled = [Path(torch.origin).parent / "lib" / _NAME] if torch and torch.origin else []
@@ -29,5 +29,5 @@ def find_pool() -> Pool | None:
         except OSError:
             continue
         functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
-        return Pool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+        return OpenMPPool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
     return None

@@ -15,7 +15,7 @@ import numpy as np
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.blocks import copy_of, new_block
-from torchkiln.backend.runtime.control import LARGEST_SIZE, For, Measure, Move, Own, Run, While
+from torchkiln.backend.runtime.control import LARGEST_SIZE, For, Measure, Move, Own, RunStage, While
 from torchkiln.backend.runtime.frame_code import Frame
 from torchkiln.backend.runtime.manifest import bad_size
 
@@ -74,7 +74,7 @@ class Repetition:
         for _, target, item_bytes in copied:
             registers[target] = copy_of(registers[target], item_bytes)
         for step in loop.body:
-            if isinstance(step, Run):
+            if isinstance(step, RunStage):
                 self._list_run(step, frames[step.stage])
             elif isinstance(step, Measure):
                 self._list_measure(step)
@@ -98,7 +98,7 @@ class Repetition:
                 raise self._failures[header.ended_at]()
             steps *= 4 if time.perf_counter() - start < _SECONDS_IN_A_CALL else 1
 
-    def _list_run(self, step: Run, frame: Frame) -> None:
+    def _list_run(self, step: RunStage, frame: Frame) -> None:
         registers, code = self._registers, frame.code
         results = zip(step.results, frame.result_shapes, code.manifest.signature.results, strict=True)
         for register, shape, spec in results:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from torchkiln.backend.runtime.control import Run, nested
+from torchkiln.backend.runtime.control import RunStage, nested
 from torchkiln.backend.runtime.frame import stage_suffix
 from torchkiln.backend.runtime.frame_code import Frame, FrameCode
 from torchkiln.backend.runtime.instance import (
@@ -34,7 +34,7 @@ class StagedInstance(Instance):
     def pack(self, weights: list[Array]) -> None:
         assert self._manifest.control is not None
         for step in nested(self._manifest.control.steps):
-            if isinstance(step, Run):
+            if isinstance(step, RunStage):
                 self._stages[step.stage].pack([weights[number] for number in step.weights])
 
     def packed(self) -> list[Array]:

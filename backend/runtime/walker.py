@@ -14,7 +14,7 @@ from torchkiln.backend.runtime.control import (
     Measure,
     Move,
     Own,
-    Run,
+    RunStage,
     Step,
     While,
     nested,
@@ -90,7 +90,7 @@ class Walker:
 
     def _action(self, step: Step) -> Action:
         match step:
-            case Run():
+            case RunStage():
                 return self._run(step)
             case Measure():
                 return self._measure(step)
@@ -102,7 +102,7 @@ class Walker:
                 return self._if(step)
         return self._loop(step)
 
-    def _run(self, step: Run) -> Action:
+    def _run(self, step: RunStage) -> Action:
         frame, registers, maker = self._frames[step.stage], self._registers, self._blocks.maker
         code, words = frame.code, frame.words
         run = self._launcher(step.stage, frame) if self._launcher else partial(code.run, frame.arguments)

@@ -2,10 +2,10 @@
 
 import math
 
-from torchkiln.backend.graph.expr import Apply, Expr, walk
-from torchkiln.backend.graph.index import product
-from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.scalar_ops import LIBM
+from torchkiln.backend.loop_ir.expr import Apply, Expr, walk
+from torchkiln.backend.loop_ir.index import product
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import LIBM
 from torchkiln.backend.schedules.panels import most_rows, row_loops, tile_cycles
 from torchkiln.backend.target import Target
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Buffer, Role
-from torchkiln.backend.graph.contraction import sum_of_products
-from torchkiln.backend.graph.expr import Expr, Load, Rewriter, constant, load, loads
-from torchkiln.backend.graph.fixed import is_fixed, varying_indices
-from torchkiln.backend.graph.index import Index, Var, flatten, minimum, product
-from torchkiln.backend.graph.loops import split_divisions
-from torchkiln.backend.graph.program import Nest, Program, Store
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.loop_ir.contraction import sum_of_products
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, constant, load, loads
+from torchkiln.backend.loop_ir.fixed import is_fixed, varying_indices
+from torchkiln.backend.loop_ir.index import Index, Var, flatten, minimum, product
+from torchkiln.backend.loop_ir.loops import split_divisions
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.target import Target
 
@@ -18,7 +18,7 @@ _ROWS_TO_REPAY = 48
 _TINY = 64
 
 
-def pack_operands(program: Program) -> None:
+def pack_operands(program: LoopProgram) -> None:
     prepare: list[Nest] = []
     for nest in program.prepare:
         prepare.append(_packed(nest, program.target, prepare, prepare))

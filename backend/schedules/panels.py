@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES
-from torchkiln.backend.graph.contraction import factors_of
-from torchkiln.backend.graph.expr import Expr
-from torchkiln.backend.graph.index import Index, Var, product
-from torchkiln.backend.graph.program import Nest
-from torchkiln.backend.graph.schedule import Panel
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln.backend.loop_ir.contraction import factors_of
+from torchkiln.backend.loop_ir.expr import Expr
+from torchkiln.backend.loop_ir.index import Index, Var, product
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.schedule import Panel
 from torchkiln.backend.target import Target
 
 # Two FMAs and two loads start in each cycle, and an FMA's result is ready four cycles later.

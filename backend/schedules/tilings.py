@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES, Role
-from torchkiln.backend.graph.contraction import combiner_of
-from torchkiln.backend.graph.expr import Load, loads, main_load
-from torchkiln.backend.graph.guesses import in_case
-from torchkiln.backend.graph.index import Var, product, total
-from torchkiln.backend.graph.program import Kernel, Nest, Program
-from torchkiln.backend.graph.schedule import Panel, Sweep, Tiling
-from torchkiln.backend.graph.windows import is_window, slides
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Role
+from torchkiln.backend.loop_ir.contraction import combiner_of
+from torchkiln.backend.loop_ir.expr import Load, loads, main_load
+from torchkiln.backend.loop_ir.guesses import in_case
+from torchkiln.backend.loop_ir.index import Var, product, total
+from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest
+from torchkiln.backend.loop_ir.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.loop_ir.windows import is_window, slides
 from torchkiln.backend.schedules.panels import lanes_for, most_rows, operands, row_loops, tile_cycles
 from torchkiln.backend.target import CACHE_LINE, Target
 
@@ -31,7 +31,7 @@ _LONG_ROW_TILES = 2
 _DEEP = 512
 
 
-def vectorise(program: Program) -> None:
+def vectorise(program: LoopProgram) -> None:
     def scheduled(kernel: Kernel) -> Kernel:
         shared = 1 if kernel.chunk else _TASKS_PER_CORE * program.target.cores
         return replace(

@@ -10,8 +10,11 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
-from torchkiln.backend.graph.buffer import ITEM_BYTES
-from torchkiln.backend.graph.expr import (
+from torchkiln.backend.from_linalg.function import read_operation, start_reading
+from torchkiln.backend.from_linalg.tensors import write_slice
+from torchkiln.backend.from_linalg.values import View
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln.backend.loop_ir.expr import (
     Constant,
     Expr,
     apply,
@@ -21,12 +24,9 @@ from torchkiln.backend.graph.expr import (
     index_value,
     loads,
 )
-from torchkiln.backend.graph.index import Index, Symbol, product
-from torchkiln.backend.graph.program import Check
-from torchkiln.backend.reading.function import read_operation, start_reading
-from torchkiln.backend.reading.tensors import write_slice
-from torchkiln.backend.reading.values import View
-from torchkiln.backend.runtime.control import LARGEST_SIZE, Measure, Own, Run, Step
+from torchkiln.backend.loop_ir.index import Index, Symbol, product
+from torchkiln.backend.loop_ir.program import RunTimeCheck
+from torchkiln.backend.runtime.control import LARGEST_SIZE, Measure, Own, RunStage, Step
 from torchkiln.backend.staging.operations import (
     checked_natural,
     is_cheap,
@@ -66,7 +66,7 @@ class Cutter:
 
     def end_stage(self) -> None:
         if self._stage.contents or self._stage.has_effect:
-            self.steps.append(Run(len(self.stages), (), (), (), ()))
+            self.steps.append(RunStage(len(self.stages), (), (), (), ()))
             self.stages.append(self._stage)
             self._stage = Stage(self._start_reading())
 
@@ -221,10 +221,12 @@ def known(expr: Expr) -> Held:
     )
 
 
-def _fits(shape: Sequence[Index]) -> Check:
+def _fits(shape: Sequence[Index]) -> RunTimeCheck:
     """Data can ask for any size. In floating point their product cannot wrap around."""
     sizes = [index_value(size) for size in shape]
     reals = (apply("arith.sitofp", size, dtype="f64") for size in sizes)
     elements = functools.reduce(functools.partial(apply, "arith.mulf"), reals)
     message = "a tensor of shape [{0}, ..., {1}] would not fit in memory"
-    return Check(compare("ole", elements, constant("f64", LARGEST_SIZE)), (sizes[0], sizes[-1]), message)
+    return RunTimeCheck(
+        compare("ole", elements, constant("f64", LARGEST_SIZE)), (sizes[0], sizes[-1]), message
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.runtime.control import For, If, Move, Own, Run, Step, Steps, While, tensors_of
+from torchkiln.backend.runtime.control import For, If, Move, Own, RunStage, Step, Steps, While, tensors_of
 
 Live = frozenset[int]
 
@@ -21,7 +21,7 @@ def with_rivals(steps: Steps, live: Live) -> tuple[Steps, Live]:
 
 def _step(step: Step, live: Live) -> tuple[Step, Live]:
     match step:
-        case Run():
+        case RunStage():
             return step, live.difference(step.results).union(step.inputs, step.updated)
         case Move():
             return step, live.difference(step.targets).union(step.sources)

@@ -4,7 +4,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from torchkiln.backend import mlir
-from torchkiln.backend.reading.recurrence import is_recurrence
+from torchkiln.backend.from_linalg.recurrence import is_recurrence
 
 _LOOPS = ("scf.for", "scf.while")
 _ELEMENT_BY_ELEMENT = (*_LOOPS, "scf.if", "tensor.insert", "tensor.cast")

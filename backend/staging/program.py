@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from torchkiln.backend import mlir, tuned
-from torchkiln.backend.graph.program import Program
-from torchkiln.backend.options import Options
-from torchkiln.backend.reading.function import argument_buffers
-from torchkiln.backend.reading.values import Unplannable
-from torchkiln.backend.runtime.control import Control, For, If, Measure, Move, Run, Step, Steps, While
+from torchkiln.backend import mlir
+from torchkiln.backend.from_linalg.function import argument_buffers
+from torchkiln.backend.from_linalg.values import Unplannable
+from torchkiln.backend.loop_ir.program import LoopProgram
+from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.pipelines import tuned
+from torchkiln.backend.runtime.control import Control, For, If, Measure, Move, RunStage, Step, Steps, While
 from torchkiln.backend.runtime.frame import stage_suffix
-from torchkiln.backend.runtime.manifest import Manifest, Signature
+from torchkiln.backend.runtime.manifest import EntrySignature, Manifest
 from torchkiln.backend.staging.cutter import Cutter
 from torchkiln.backend.staging.linking import Linker
 from torchkiln.backend.staging.liveness import with_rivals
@@ -27,7 +28,7 @@ from torchkiln.backend.target import Target
 
 
 def lower_program(
-    module: ir.Module, signature: Signature, target: Target, options: Options, observer: Observer
+    module: ir.Module, signature: EntrySignature, target: Target, options: CompileOptions, observer: Observer
 ) -> tuple[ir.Module, Manifest] | None:
     """None if only plain loops will do. `module` is left as it is."""
     function, start = mlir.entry_function(module), time.perf_counter()
@@ -64,7 +65,9 @@ def lower_program(
     )
 
 
-def _cut(function: ir.OpView, signature: Signature, target: Target) -> tuple[list[Stage], Control] | None:
+def _cut(
+    function: ir.OpView, signature: EntrySignature, target: Target
+) -> tuple[list[Stage], Control] | None:
     """None if one stage does it all."""
     if len(function.body.blocks) != 1:
         raise Unplannable("branches between blocks")
@@ -81,8 +84,8 @@ def _cut(function: ir.OpView, signature: Signature, target: Target) -> tuple[lis
     return stages, Control(next(cutter.registers), steps, registers)
 
 
-def _arguments(cutter: Cutter, signature: Signature, target: Target) -> list[Held]:
-    program, first_input = Program(target), len(signature.weights)
+def _arguments(cutter: Cutter, signature: EntrySignature, target: Target) -> list[Held]:
+    program, first_input = LoopProgram(target), len(signature.weights)
     arguments = [Held(buffer.dtype, buffer.shape) for buffer in argument_buffers(program, signature)]
     for number, (held, spec) in enumerate(zip(arguments, signature.weights, strict=False)):
         held.remake, held.fixed = functools.partial(Stage.take_weight, number=number, spec=spec), True
@@ -100,12 +103,12 @@ def _completed(cutter: Cutter, steps: Sequence[Step], stages: list[Stage]) -> St
     """With what each stage came to take and give. Those that do anything are added to `stages`."""
     completed: list[Step] = []
     for step in steps:
-        if isinstance(step, Run):
+        if isinstance(step, RunStage):
             if (stage := cutter.stages[step.stage]).has_effect:
                 inputs = tuple(register for register, _ in stage.inputs)
                 sizes = tuple(cutter.sizes[symbol] for symbol in stage.symbols)
                 results, updated = tuple(stage.results), tuple(stage.updated)
-                completed.append(Run(len(stages), tuple(stage.weights), inputs, sizes, results, updated))
+                completed.append(RunStage(len(stages), tuple(stage.weights), inputs, sizes, results, updated))
                 stages.append(stage)
         elif isinstance(step, If):
             body = _completed(cutter, step.body, stages)
@@ -125,5 +128,7 @@ def _keeps_shapes(cutter: Cutter, loop: While | For, stages: Sequence[Stage]) ->
     ):
         return False
     changing = {step.size for step in measures} | ({loop.counter} if isinstance(loop, For) else set())
-    shaping = (symbol for step in loop.body if isinstance(step, Run) for symbol in stages[step.stage].shaping)
+    shaping = (
+        symbol for step in loop.body if isinstance(step, RunStage) for symbol in stages[step.stage].shaping
+    )
     return changing.isdisjoint(cutter.sizes.get(symbol) for symbol in shaping)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from torchkiln.backend.graph.buffer import ITEM_BYTES
-from torchkiln.backend.graph.expr import Expr, as_index, index_value
-from torchkiln.backend.graph.index import ONE, Index, Symbol, maximum
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln.backend.loop_ir.expr import Expr, as_index, index_value
+from torchkiln.backend.loop_ir.index import ONE, Index, Symbol, maximum
 from torchkiln.backend.runtime.control import For, If, Measure, Move, Step, Steps, While
 from torchkiln.backend.staging.cutter import Cutter
 from torchkiln.backend.staging.operations import is_control

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from torchkiln.backend.graph.buffer import Buffer, Role
-from torchkiln.backend.graph.expr import Expr, load, walk
-from torchkiln.backend.graph.index import Index, Symbol
-from torchkiln.backend.reading.function import add_result, record_node_values
-from torchkiln.backend.reading.state import Reading
-from torchkiln.backend.reading.values import View
-from torchkiln.backend.runtime.manifest import Signature, TensorSpec
+from torchkiln.backend.from_linalg.function import add_result, record_node_values
+from torchkiln.backend.from_linalg.state import Reading
+from torchkiln.backend.from_linalg.values import View
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.expr import Expr, load, walk
+from torchkiln.backend.loop_ir.index import Index, Symbol
+from torchkiln.backend.runtime.manifest import EntrySignature, TensorType
 
 Content: TypeAlias = View | Expr
 
@@ -55,7 +55,7 @@ class Stage:
 
     reading: Reading
     contents: dict[Held, Content] = field(default_factory=dict)
-    weights: dict[int, TensorSpec] = field(default_factory=dict)
+    weights: dict[int, TensorType] = field(default_factory=dict)
     inputs: list[tuple[int, str]] = field(default_factory=list)
     symbols: dict[Symbol, None] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Stage:
         extents = [var.extent for nest in program.nests for var in nest.loops + nest.reduced]
         return symbols_in([*extents, *(size for buffer in buffers for size in buffer.stored_shape)])
 
-    def take_weight(self, number: int, spec: TensorSpec) -> View:
+    def take_weight(self, number: int, spec: TensorType) -> View:
         shape = tuple(Index.of(size or 0) for size in spec.shape)
         self.weights[number] = spec
         return View.of(Buffer(spec.dtype, shape, Role.WEIGHT, len(self.weights) - 1, fixed=True))
@@ -107,17 +107,17 @@ class Stage:
         self.updated.append(register)
         return results[-1]
 
-    def finish(self) -> Signature:
+    def finish(self) -> EntrySignature:
         program = self.reading.program
         record_node_values(self.reading)
         program.symbols = list(self.symbols)
         program.input_shapes = [*[()] * len(self.inputs), tuple(symbol.index for symbol in self.symbols)]
-        inputs = [TensorSpec(dtype, ()) for _, dtype in self.inputs]
-        return Signature(
+        inputs = [TensorType(dtype, ()) for _, dtype in self.inputs]
+        return EntrySignature(
             tuple(self.weights.values()),
-            (*inputs, TensorSpec("i1", (None,) * len(self.symbols))),
+            (*inputs, TensorType("i1", (None,) * len(self.symbols))),
             tuple(
-                TensorSpec(each.dtype, tuple(size.static for size in each.shape)) for each in program.results
+                TensorType(each.dtype, tuple(size.static for size in each.shape)) for each in program.results
             ),
         )
 

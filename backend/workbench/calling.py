@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.backend.executable import Executable
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes
 from torchkiln.backend.runtime.manifest import Shape
 from torchkiln.backend.runtime.memref_instance import UnpackedInstance
-from torchkiln.backend.workbench.interface import Interface, Slot
+from torchkiln.backend.workbench.interface import Interface, ValueType
 
 RELEASE, STATUS = "torchkiln_release", "torchkiln_status_address"
 # A descriptor is the allocation, the aligned address and an offset, then sizes, then strides.
@@ -112,13 +112,13 @@ def _words(values: Sequence[int]) -> Any:
     return (ctypes.c_int64 * len(values))(*values)
 
 
-def _layout(slot: Slot) -> tuple[str, Shape]:
+def _layout(slot: ValueType) -> tuple[str, Shape]:
     if slot.kind == "scalar":
         return f"u{slot.spec.numpy_type.itemsize}", ()
     return "i8", (_HEADER + 2 * len(slot.shape),)
 
 
-def _described(words: list[int], slot: Slot) -> Array:
+def _described(words: list[int], slot: ValueType) -> Array:
     """A view of the memory that a descriptor describes."""
     rank, dtype = len(slot.shape), slot.spec.numpy_type
     _, start, offset = words[:_HEADER]

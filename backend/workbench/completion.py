@@ -18,7 +18,7 @@ _ROUNDS = 3  # a pass may bring back what an earlier one lowered
 _PLACES = 3
 
 
-class Phase(IntEnum):
+class LoweringPhase(IntEnum):
     """A pass can do its work only once those of earlier phases have done theirs."""
 
     IMPORT = 0
@@ -36,7 +36,7 @@ class Phase(IntEnum):
 class Rule:
     """The last of `passes` lowers the operations. Any before it prepare, and `tidy` clears up."""
 
-    phase: Phase
+    phase: LoweringPhase
     operations: str
     passes: str
     applies: Callable[[ir.OpView], bool] = lambda op: True
@@ -102,66 +102,79 @@ _DROP_CASTS = "reconcile-unrealized-casts, canonicalize"
 _VECTOR_LOOPS = r"vector\.transfer_(read|write)"
 
 RULES = (
-    Rule(Phase.IMPORT, r"torch(_c)?\..*|func\.func", _TORCH, _on_torch_types),
-    Rule(Phase.IMPORT, r"stablehlo\..*", _STABLEHLO, _has_linalg_form, tidy="canonicalize"),
-    Rule(Phase.IMPORT, r"shape\.(cstr_.*|assuming.*)", "convert-shape-constraints", tidy="canonicalize"),
-    Rule(Phase.IMPORT, r"shape\..*", "shape-to-shape-lowering, convert-shape-to-std"),
-    Rule(Phase.IMPORT, r"tosa\.transpose_conv2d", "tosa-optional-decompositions"),
-    Rule(Phase.TOSA_NAMED, r"tosa\.(cond_if|while_loop|scatter|yield)", "tosa-to-scf"),
-    Rule(Phase.TOSA_NAMED, _TOSA_NAMED, "tosa-to-linalg-named", advice="It must come before tosa-to-linalg."),
-    Rule(Phase.TOSA, r"tosa\.(?!const|apply_scale|reshape|slice|pad$|concat).*", "tosa-to-linalg"),
-    Rule(Phase.TOSA, r"tosa\.(reshape|slice|pad|concat)", "tosa-to-tensor"),
-    Rule(Phase.TOSA, r"tosa\.(const|apply_scale)", "tosa-to-arith{include-apply-rescale}"),
-    Rule(Phase.TOSA, r"tosa\.const_shape", "canonicalize"),
-    Rule(Phase.TENSORS, r"func\.func", "stablehlo-convert-to-signless", has_sign, tidy=_DROP_CASTS),
+    Rule(LoweringPhase.IMPORT, r"torch(_c)?\..*|func\.func", _TORCH, _on_torch_types),
+    Rule(LoweringPhase.IMPORT, r"stablehlo\..*", _STABLEHLO, _has_linalg_form, tidy="canonicalize"),
     Rule(
-        Phase.TENSORS,
+        LoweringPhase.IMPORT, r"shape\.(cstr_.*|assuming.*)", "convert-shape-constraints", tidy="canonicalize"
+    ),
+    Rule(LoweringPhase.IMPORT, r"shape\..*", "shape-to-shape-lowering, convert-shape-to-std"),
+    Rule(LoweringPhase.IMPORT, r"tosa\.transpose_conv2d", "tosa-optional-decompositions"),
+    Rule(LoweringPhase.TOSA_NAMED, r"tosa\.(cond_if|while_loop|scatter|yield)", "tosa-to-scf"),
+    Rule(
+        LoweringPhase.TOSA_NAMED,
+        _TOSA_NAMED,
+        "tosa-to-linalg-named",
+        advice="It must come before tosa-to-linalg.",
+    ),
+    Rule(LoweringPhase.TOSA, r"tosa\.(?!const|apply_scale|reshape|slice|pad$|concat).*", "tosa-to-linalg"),
+    Rule(LoweringPhase.TOSA, r"tosa\.(reshape|slice|pad|concat)", "tosa-to-tensor"),
+    Rule(LoweringPhase.TOSA, r"tosa\.(const|apply_scale)", "tosa-to-arith{include-apply-rescale}"),
+    Rule(LoweringPhase.TOSA, r"tosa\.const_shape", "canonicalize"),
+    Rule(LoweringPhase.TENSORS, r"func\.func", "stablehlo-convert-to-signless", has_sign, tidy=_DROP_CASTS),
+    Rule(
+        LoweringPhase.TENSORS,
         r"linalg\.softmax",
         DECOMPOSE,
         advice="It has no loops of its own: its decomposition (transform.structured.decompose_interface) "
         "belongs before bufferization.",
     ),
-    Rule(Phase.TENSORS, r"(arith|math)\.(?!constant).*", "convert-elementwise-to-linalg", _on_tensors),
-    Rule(Phase.TENSORS, r"tensor\.pad", "convert-tensor-to-linalg"),
-    Rule(Phase.TENSORS, r"tm_tensor\..*", "tm-tensor-bufferize", _on_tensors),
-    Rule(Phase.TENSORS, r"vector\.(mask|multi_reduction)", "lower-vector-multi-reduction, lower-vector-mask"),
-    Rule(Phase.BUFFERS, r"bufferization\.to_tensor", _BUFFERIZE_BY_COPYING, _may_alias),
-    Rule(Phase.BUFFERS, r"(?!tosa|stablehlo|builtin).*", str(BUFFERIZE), _on_tensors),
-    Rule(Phase.LOOPS, r"bufferization\..*", "convert-bufferization-to-memref"),
+    Rule(
+        LoweringPhase.TENSORS, r"(arith|math)\.(?!constant).*", "convert-elementwise-to-linalg", _on_tensors
+    ),
+    Rule(LoweringPhase.TENSORS, r"tensor\.pad", "convert-tensor-to-linalg"),
+    Rule(LoweringPhase.TENSORS, r"tm_tensor\..*", "tm-tensor-bufferize", _on_tensors),
+    Rule(
+        LoweringPhase.TENSORS,
+        r"vector\.(mask|multi_reduction)",
+        "lower-vector-multi-reduction, lower-vector-mask",
+    ),
+    Rule(LoweringPhase.BUFFERS, r"bufferization\.to_tensor", _BUFFERIZE_BY_COPYING, _may_alias),
+    Rule(LoweringPhase.BUFFERS, r"(?!tosa|stablehlo|builtin).*", str(BUFFERIZE), _on_tensors),
+    Rule(LoweringPhase.LOOPS, r"bufferization\..*", "convert-bufferization-to-memref"),
     # A strided memref.copy would call a library function that the wheel lacks.
-    Rule(Phase.LOOPS, r"memref\.copy", "refback-munge-memref-copy", _is_strided),
-    Rule(Phase.LOOPS, r"tm_tensor\..*", "tm-tensor-to-loops"),
-    Rule(Phase.LOOPS, r"linalg\..*", "convert-linalg-to-loops"),
-    Rule(Phase.LOOPS, r"scf\.forall.*", "scf-forall-to-for"),
-    Rule(Phase.BRANCHES, _VECTOR_LOOPS, "convert-vector-to-scf"),
-    Rule(Phase.BRANCHES, r"memref\.realloc", "expand-realloc"),
-    Rule(Phase.BRANCHES, r"memref\.reshape", "memref-expand"),
-    Rule(Phase.BRANCHES, _VIEWS, "expand-strided-metadata"),
-    Rule(Phase.BRANCHES, r"affine\..*", "lower-affine"),
-    Rule(Phase.BRANCHES, r"scf\..*", "convert-scf-to-cf"),
-    Rule(Phase.LLVM, r"complex\..*", "convert-complex-to-standard, convert-complex-to-llvm"),
-    Rule(Phase.LLVM, r"math\.ipowi", "convert-math-to-funcs"),
-    Rule(Phase.LLVM, r"math\.(erfc?|cbrt|a(sin|cos|tan)h|expm1|log1p)", "convert-math-to-libm"),
-    Rule(Phase.LLVM, r"vector\..*", "convert-vector-to-llvm"),
-    Rule(Phase.LLVM, r"math\..*", "convert-math-to-llvm"),
-    Rule(Phase.LLVM, r"memref\..*", "finalize-memref-to-llvm"),
-    Rule(Phase.LLVM, r"arith\.(ceildiv.i|floordivsi)", "arith-expand"),
-    Rule(Phase.LLVM, r"arith\..*", "convert-arith-to-llvm"),
-    Rule(Phase.LLVM, r"index\..*", "convert-index-to-llvm"),
-    Rule(Phase.LLVM, r"func\..*", "convert-func-to-llvm"),
-    Rule(Phase.LLVM, r"cf\..*", "convert-cf-to-llvm"),
-    Rule(Phase.LLVM, r"ub\..*", "convert-ub-to-llvm"),
-    Rule(Phase.END, r"builtin\.unrealized_conversion_cast", "reconcile-unrealized-casts"),
+    Rule(LoweringPhase.LOOPS, r"memref\.copy", "refback-munge-memref-copy", _is_strided),
+    Rule(LoweringPhase.LOOPS, r"tm_tensor\..*", "tm-tensor-to-loops"),
+    Rule(LoweringPhase.LOOPS, r"linalg\..*", "convert-linalg-to-loops"),
+    Rule(LoweringPhase.LOOPS, r"scf\.forall.*", "scf-forall-to-for"),
+    Rule(LoweringPhase.BRANCHES, _VECTOR_LOOPS, "convert-vector-to-scf"),
+    Rule(LoweringPhase.BRANCHES, r"memref\.realloc", "expand-realloc"),
+    Rule(LoweringPhase.BRANCHES, r"memref\.reshape", "memref-expand"),
+    Rule(LoweringPhase.BRANCHES, _VIEWS, "expand-strided-metadata"),
+    Rule(LoweringPhase.BRANCHES, r"affine\..*", "lower-affine"),
+    Rule(LoweringPhase.BRANCHES, r"scf\..*", "convert-scf-to-cf"),
+    Rule(LoweringPhase.LLVM, r"complex\..*", "convert-complex-to-standard, convert-complex-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"math\.ipowi", "convert-math-to-funcs"),
+    Rule(LoweringPhase.LLVM, r"math\.(erfc?|cbrt|a(sin|cos|tan)h|expm1|log1p)", "convert-math-to-libm"),
+    Rule(LoweringPhase.LLVM, r"vector\..*", "convert-vector-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"math\..*", "convert-math-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"memref\..*", "finalize-memref-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"arith\.(ceildiv.i|floordivsi)", "arith-expand"),
+    Rule(LoweringPhase.LLVM, r"arith\..*", "convert-arith-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"index\..*", "convert-index-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"func\..*", "convert-func-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"cf\..*", "convert-cf-to-llvm"),
+    Rule(LoweringPhase.LLVM, r"ub\..*", "convert-ub-to-llvm"),
+    Rule(LoweringPhase.END, r"builtin\.unrealized_conversion_cast", "reconcile-unrealized-casts"),
 )
 _ALSO_IN_PHASE = {
-    "convert-linalg-to-affine-loops": Phase.LOOPS,
-    "convert-linalg-to-parallel-loops": Phase.LOOPS,
-    "buffer-deallocation-pipeline": Phase.LOOPS,
-    "convert-to-llvm": Phase.LLVM,
+    "convert-linalg-to-affine-loops": LoweringPhase.LOOPS,
+    "convert-linalg-to-parallel-loops": LoweringPhase.LOOPS,
+    "buffer-deallocation-pipeline": LoweringPhase.LOOPS,
+    "convert-to-llvm": LoweringPhase.LLVM,
 }
 
 
-def phase_of(name: str) -> Phase | None:
+def phase_of(name: str) -> LoweringPhase | None:
     """None for a pass that lowers nothing, and so may stand anywhere."""
     phases = (rule.phase for rule in RULES if rule.name == name)
     return None if name in ("canonicalize", "arith-expand") else next(phases, _ALSO_IN_PHASE.get(name))
@@ -176,7 +189,7 @@ def left_over(module: ir.Module) -> dict[str, list[ir.OpView]]:
     return found
 
 
-def next_passes(module: ir.Module, before: Phase | None = None) -> Iterator[Pass]:
+def next_passes(module: ir.Module, before: LoweringPhase | None = None) -> Iterator[Pass]:
     """The passes that the module needs, to the end or up to a phase. Apply each before taking the next."""
     rules = [rule for rule in RULES if before is None or rule.phase < before]
     uses: dict[Rule, int] = defaultdict(int)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend import mlir
-from torchkiln.backend.executable import Executable
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.workbench.applying import is_schedule
 from torchkiln.backend.workbench.catalogue import INTERPRETER
 from torchkiln.backend.workbench.completion import explain, left_over, next_passes, phase_of
 from torchkiln.backend.workbench.context import new_context
 from torchkiln.backend.workbench.interface import Interface, read_interface
-from torchkiln.backend.workbench.lowering import Lowering, Outcome
+from torchkiln.backend.workbench.lowering import Outcome, PipelineRun
 from torchkiln.backend.workbench.pass_text import Pass, pipeline_text, read_passes
 from torchkiln.backend.workbench.repairs import repair
 from torchkiln.backend.workbench.source import Source
@@ -30,14 +30,14 @@ class _Attempt:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CustomPipeline:
     """With no `passes` there is only a schedule. With `faults` it cannot run as it was written."""
 
     passes: tuple[Pass, ...] | None
     schedule: str | None = None
     faults: tuple[str, ...] = ()
 
-    def run(self, lowering: Lowering) -> Outcome:
+    def run(self, lowering: PipelineRun) -> Outcome:
         if self.faults:
             return Outcome(lowering.module, failure=" ".join(self.faults))
         if self.passes is None:
@@ -45,19 +45,19 @@ class Plan:
         return lowering.custom(self.passes, self.schedule)
 
 
-def plan(pipeline: str | None, schedule: str | None, notes: list[str]) -> Plan:
+def plan(pipeline: str | None, schedule: str | None, notes: list[str]) -> CustomPipeline:
     """`pipeline` may itself be a schedule."""
     if pipeline is None or is_schedule(pipeline):
-        return Plan(None, pipeline or schedule)
+        return CustomPipeline(None, pipeline or schedule)
     try:
         repaired = repair(read_passes(pipeline, notes), new_context(), notes)
     except TorchKilnError as error:
-        return Plan((), schedule, (error.message,))
+        return CustomPipeline((), schedule, (error.message,))
     passes = repaired.passes
     if schedule and not any(each.name == INTERPRETER for each in passes):
         notes.append(f"The pipeline has no {INTERPRETER}, so one was put first, to apply the schedule.")
         passes = (Pass(INTERPRETER, nesting=()), *passes)
-    return Plan(passes, schedule, repaired.faults)
+    return CustomPipeline(passes, schedule, repaired.faults)
 
 
 def explanation(outcome: Outcome) -> list[str]:
@@ -72,7 +72,7 @@ def explanation(outcome: Outcome) -> list[str]:
 def suggest(
     source: Source,
     interface: Interface | None,
-    given: Plan,
+    given: CustomPipeline,
     works: Callable[[Executable], bool],
     notes: list[str],
 ) -> str | None:
@@ -80,7 +80,7 @@ def suggest(
     deadline = time.monotonic() + _SEARCH_S
 
     def attempt(passes: list[Pass]) -> _Attempt:
-        lowering = Lowering(source, interface, [])
+        lowering = PipelineRun(source, interface, [])
         lowering.prepare()
         applied: list[Pass] = []
         outcome = lowering.custom(_completed(lowering, passes, applied), given.schedule)
@@ -110,7 +110,7 @@ def suggest(
     return pipeline_text(tried.applied) if tried.right else None
 
 
-def _completed(lowering: Lowering, passes: list[Pass], applied: list[Pass]) -> Iterator[Pass]:
+def _completed(lowering: PipelineRun, passes: list[Pass], applied: list[Pass]) -> Iterator[Pass]:
     def planned() -> Iterator[Pass]:
         for each in passes:
             if (phase := phase_of(each.name)) is not None:
@@ -139,7 +139,7 @@ def compile_with_pipeline(text: str | bytes, pipeline: str, observer: Observer) 
             texts["linalg"] = mlir.text(lowering.module)
         observer(name, seconds, subject)
 
-    lowering = Lowering(source, interface, notes, keep_texts)
+    lowering = PipelineRun(source, interface, notes, keep_texts)
     lowering.prepare()
     outcome = given.run(lowering)
     if outcome.executable:

@@ -7,7 +7,7 @@ from typing import Literal
 from torch_mlir import ir
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.backend.runtime.manifest import NUMPY_TYPES, Signature, TensorSpec
+from torchkiln.backend.runtime.manifest import NUMPY_TYPES, EntrySignature, TensorType
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 _READERS = ("load", "dim", "rank", "transfer_read", "return", "dealloc", "clone", "vector_load")
@@ -15,7 +15,7 @@ _VIEWS = ("subview", "cast", "reinterpret_cast", "expand_shape", "collapse_shape
 
 
 @dataclass(frozen=True)
-class Slot:
+class ValueType:
     """An argument or result. `element` is as the source spells it, such as ui8 or index."""
 
     element: str
@@ -26,9 +26,9 @@ class Slot:
     dims: tuple[str, ...] = ()
 
     @property
-    def spec(self) -> TensorSpec:
+    def spec(self) -> TensorType:
         signless = "i64" if self.element == "index" else self.element.removeprefix("u").removeprefix("s")
-        return TensorSpec(signless, self.shape, self.dims)
+        return TensorType(signless, self.shape, self.dims)
 
     @property
     def dtype(self) -> str:
@@ -39,22 +39,22 @@ class Slot:
 
 @dataclass(frozen=True)
 class Interface:
-    arguments: tuple[Slot, ...]
-    results: tuple[Slot, ...]
+    arguments: tuple[ValueType, ...]
+    results: tuple[ValueType, ...]
 
     @property
-    def inputs(self) -> tuple[Slot, ...]:
+    def inputs(self) -> tuple[ValueType, ...]:
         return tuple(slot for slot in self.arguments if not slot.weight)
 
     @property
-    def outputs(self) -> tuple[Slot, ...]:
+    def outputs(self) -> tuple[ValueType, ...]:
         """The results, then the memref arguments that are written to."""
         return (*self.results, *(slot for slot in self.arguments if slot.written))
 
     @property
-    def signature(self) -> Signature:
+    def signature(self) -> EntrySignature:
         weights = tuple(slot.spec for slot in self.arguments if slot.weight)
-        return Signature(
+        return EntrySignature(
             weights, *(tuple(slot.spec for slot in slots) for slots in (self.inputs, self.outputs))
         )
 
@@ -107,17 +107,19 @@ def add_argument_attributes(function: ir.OpView, added: list[dict[str, ir.Attrib
         )
 
 
-def _slot(kind: ir.Type) -> Slot:
+def _slot(kind: ir.Type) -> ValueType:
     text = str(kind)
     if isinstance(kind, ir.RankedTensorType | ir.MemRefType):
         shape = tuple(None if kind.is_dynamic_dim(axis) else size for axis, size in enumerate(kind.shape))
-        slot = Slot(str(kind.element_type), shape, "memref" if isinstance(kind, ir.MemRefType) else "tensor")
+        slot = ValueType(
+            str(kind.element_type), shape, "memref" if isinstance(kind, ir.MemRefType) else "tensor"
+        )
     elif text.startswith("!torch.vtensor<["):  # the bindings have no class for it
         sizes, _, element = text.removeprefix("!torch.vtensor<[").removesuffix(">").partition("],")
         shape = tuple(None if size == "?" else int(size) for size in sizes.split(",") if size)
-        slot = Slot(element, shape, "tensor")
+        slot = ValueType(element, shape, "tensor")
     else:
-        slot = Slot(_TORCH_SCALARS.get(text, text), (), "scalar")
+        slot = ValueType(_TORCH_SCALARS.get(text, text), (), "scalar")
     if slot.spec.dtype not in NUMPY_TYPES:
         raise _uncallable(f"{text} is no ranked tensor, memref or scalar of {', '.join(NUMPY_TYPES)}")
     return slot

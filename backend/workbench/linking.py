@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, func, llvm
 
 from torchkiln.backend import mlir
-from torchkiln.backend.jit import build_native
+from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.runtime.library import load_support_libraries
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.target import Target

@@ -8,20 +8,20 @@ from torch_mlir import ir
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend import compiler, mlir, steps
-from torchkiln.backend.executable import Executable
-from torchkiln.backend.jit import build_native
-from torchkiln.backend.options import Options
-from torchkiln.backend.pipelines import TO_LINALG
+from torchkiln.backend.native.jit import build_native
+from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.pipelines.definitions import TO_LINALG
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
-from torchkiln.backend.steps import Observer, Step
+from torchkiln.backend.steps import Observer, PipelineStep
 from torchkiln.backend.target import find_target
 from torchkiln.backend.workbench import linking, stages
 from torchkiln.backend.workbench.applying import apply_pass
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
 from torchkiln.backend.workbench.completion import (
     Leftover,
-    Phase,
+    LoweringPhase,
     has_sign,
     left_over,
     leftovers,
@@ -52,7 +52,7 @@ class Outcome:
     leftovers: list[Leftover] = field(default_factory=list)
 
 
-class Lowering:
+class PipelineRun:
     """Works on a copy of the source, once. Without an `interface`, it lowers but makes no native code.
 
     `announce` hears of a step before it runs, so that a crash can be laid at its door.
@@ -87,7 +87,7 @@ class Lowering:
         """The schedule meets named Linalg operations on tensors, and standard passes finish."""
 
         def passes() -> Iterator[Pass]:
-            yield from next_passes(self.module, Phase.TENSORS)
+            yield from next_passes(self.module, LoweringPhase.TENSORS)
             yield Pass(INTERPRETER)
             yield from next_passes(self.module)
 
@@ -113,7 +113,7 @@ class Lowering:
         self._run(self._to_linalg())
         if self._to == "linalg":
             return self._stopped()
-        checks = [Step("add-size-checks", add_size_checks)] * check_sizes
+        checks = [PipelineStep("add-size-checks", add_size_checks)] * check_sizes
         if self._to != "loops" and self._interface and self._suits_built_in(self._interface):
             self._run(checks)
             return self._build(pipeline, self._interface)
@@ -121,16 +121,16 @@ class Lowering:
             self._notes.append(
                 f"The {pipeline} pipeline reads functions on tensors, so standard passes lowered this one."
             )
-        self._run([*checks, Step("request-c-interface", lambda _: self.prepare())])
+        self._run([*checks, PipelineStep("request-c-interface", lambda _: self.prepare())])
         return self._standard(self._as_steps(next_passes(self.module)))
 
-    def _to_linalg(self) -> Iterator[Step[ir.Module]]:
+    def _to_linalg(self) -> Iterator[PipelineStep[ir.Module]]:
         if (
             "func.call" in left_over(self.module)
             and len(mlir.functions(self.module).keys() - {mlir.CHECK}) > 1
         ):
-            yield Step("inline", self._inline)
-        yield from self._as_steps(next_passes(self.module, Phase.TOSA_NAMED))
+            yield PipelineStep("inline", self._inline)
+        yield from self._as_steps(next_passes(self.module, LoweringPhase.TOSA_NAMED))
         if "linalg.softmax" in left_over(self.module):
             yield from self._as_steps([Pass(DECOMPOSE)])
         yield from TO_LINALG
@@ -170,7 +170,7 @@ class Lowering:
             self._observer(name, seconds, subject)
 
         self._announce("")
-        executable = compiler.build_linalg(self.module, Options(pipeline), find_target(), observer)
+        executable = compiler.build_linalg(self.module, CompileOptions(pipeline), find_target(), observer)
         outcome = Outcome(self.module, executable)
         if before_native:
             outcome.resumable = stages.resumable_text(before_native[0], interface, executable.manifest)
@@ -181,7 +181,7 @@ class Lowering:
         library, code = build_native(self.module, find_target(), entry_points(manifest))
         return Outcome(self.module, Executable(manifest, library, code, {}), resumable)
 
-    def _standard(self, planned: Iterable[Step[ir.Module]]) -> Outcome:
+    def _standard(self, planned: Iterable[PipelineStep[ir.Module]]) -> Outcome:
         self._find_kernels()
         for step in planned:
             if stages.has_reached(self.module, self._to):
@@ -215,10 +215,12 @@ class Lowering:
     def _stopped(self) -> Outcome:
         return Outcome(self.module, resumable=stages.resumable_text(self.module))
 
-    def _as_steps(self, passes: Iterable[Pass], schedule: str | None = None) -> Iterator[Step[ir.Module]]:
-        return (Step(each.name, partial(apply_pass, each, schedule=schedule)) for each in passes)
+    def _as_steps(
+        self, passes: Iterable[Pass], schedule: str | None = None
+    ) -> Iterator[PipelineStep[ir.Module]]:
+        return (PipelineStep(each.name, partial(apply_pass, each, schedule=schedule)) for each in passes)
 
-    def _run(self, planned: Iterable[Step[ir.Module]]) -> None:
+    def _run(self, planned: Iterable[PipelineStep[ir.Module]]) -> None:
         for step in planned:
             self._announce(step.name)
             steps.run([step], self.module, self._observer)

@@ -7,15 +7,15 @@ from torch_mlir import ir
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.manifest import Manifest
-from torchkiln.backend.workbench.completion import Phase, next_passes
+from torchkiln.backend.workbench.completion import LoweringPhase, next_passes
 from torchkiln.backend.workbench.interface import Interface
 
 # A stage is reached once nothing is left for the phases before this one.
 _FIRST_PHASE_AFTER = {
-    "torch": Phase.IMPORT,
-    "tosa": Phase.TOSA_NAMED,
-    "linalg": Phase.TENSORS,
-    "loops": Phase.BRANCHES,
+    "torch": LoweringPhase.IMPORT,
+    "tosa": LoweringPhase.TOSA_NAMED,
+    "linalg": LoweringPhase.TENSORS,
+    "loops": LoweringPhase.BRANCHES,
 }
 # The LLVM dialect no longer says what a function takes, so its text carries that.
 _INTERFACE, _MANIFEST = "torchkiln.interface", "torchkiln.manifest"

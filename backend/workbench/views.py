@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
-from torchkiln.backend.graph.printer import Printer, count_operations
-from torchkiln.backend.graph.program import Program
+from torchkiln.backend.loop_ir.printer import Printer, count_operations
+from torchkiln.backend.loop_ir.program import LoopProgram
 from torchkiln.backend.workbench.documents import Document, Fragment
 
 _ELIDED_ABOVE = 64
 
 
 @dataclass(frozen=True)
-class View:
+class StepView:
     document: Document
     operations: dict[str, int]
 
@@ -28,9 +28,9 @@ class Viewer:
         self._printer = Printer()
         self._last_text: str | None = None
 
-    def view(self, subject: ir.Module | Program) -> View | None:
+    def view(self, subject: ir.Module | LoopProgram) -> StepView | None:
         """None if it reads as the last one did."""
-        if isinstance(subject, Program):
+        if isinstance(subject, LoopProgram):
             parts = [Fragment("", each.nodes, each.text) for each in self._printer.paragraphs(subject)]
             text = "\n\n".join(part.text for part in parts) + "\n"
         else:
@@ -38,10 +38,10 @@ class Viewer:
         if text == self._last_text:
             return None
         self._last_text = text
-        if isinstance(subject, Program):
-            return View(Document(text, tuple(parts)), count_operations(subject))
+        if isinstance(subject, LoopProgram):
+            return StepView(Document(text, tuple(parts)), count_operations(subject))
         counts = Counter[str]()
-        return View(Document(text, tuple(_fragments(subject, counts))), dict(counts.most_common()))
+        return StepView(Document(text, tuple(_fragments(subject, counts))), dict(counts.most_common()))
 
 
 def _fragments(module: ir.Module, counts: Counter[str]) -> Iterator[Fragment]:

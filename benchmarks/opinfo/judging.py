@@ -11,9 +11,9 @@ from benchmarks.opinfo.samples import Calls, can_be_exported, chosen_samples, ki
 from torchkiln import TorchKilnError
 from torchkiln._build import build
 from torchkiln._compiled import CompiledModel
-from torchkiln.backend.options import Options
-from torchkiln.frontend.loading import adopt
-from torchkiln.frontend.model import Call
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.loading.model import Call
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 SECONDS_PER_ENTRY = 600
@@ -77,7 +77,7 @@ def judge_apart(entry: Any, dtype: torch.dtype, plan: Plan) -> Verdict:
 
 def compiled(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], plan: Plan) -> CompiledModel:
     """As `torchkiln.compile`, but it leaves the cache alone and the compiler in memory."""
-    return CompiledModel(build(adopt(model), Call(inputs, {}), Options(plan.pipeline)), threads=1)
+    return CompiledModel(build(adopt(model), Call(inputs, {}), CompileOptions(plan.pipeline)), threads=1)
 
 
 def _judge_all(entry: Any, samples: list[Any], plan: Plan) -> list[Verdict]:

@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.control import every_node
 from torchkiln.frontend.lowering.decompose import decompose
 from torchkiln.frontend.lowering.emit import emit_module, torch_text
 from torchkiln.frontend.lowering.steps import Decomposed
-from torchkiln.frontend.program import Program, origin_of
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import Program, origin_of
 
 __all__ = ["Lowered", "lower"]
 

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from torchkiln.frontend import control
 from torchkiln.frontend.lowering import run_time
 from torchkiln.frontend.lowering.expand import Expander
 from torchkiln.frontend.lowering.rules import find, randomness
@@ -19,7 +18,7 @@ from torchkiln.frontend.lowering.steps import (
     Block,
     Decomposed,
     Flow,
-    Operation,
+    SourceOperation,
     Step,
     Unsupported,
     Value,
@@ -29,9 +28,10 @@ from torchkiln.frontend.lowering.steps import (
     map_leaves,
     plain,
 )
-from torchkiln.frontend.lowering.tracing import ITEMS, Symbol, Tracer, check_step
-from torchkiln.frontend.program import Program
-from torchkiln.frontend.symbols import from_data, numbers_in
+from torchkiln.frontend.lowering.tracing import ITEMS, SymbolicArgument, Tracer, check_step
+from torchkiln.frontend.program import control
+from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.symbols import from_data, numbers_in
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ class _Walk:
     def _described(self, tree: Any) -> Any:
         return fx.map_arg(tree, self._values.__getitem__)
 
-    def _operations(self, node: fx.Node) -> list[Operation]:
+    def _operations(self, node: fx.Node) -> list[SourceOperation]:
         """None if it computes no tensor and checks nothing."""
         declared = self._values[node]
         args, kwargs = self._described((node.args, node.kwargs))
@@ -91,13 +91,13 @@ class _Walk:
             return []  # whatever made that tensor was refused, and is the one to report
         if bodies := control.bodies_of(node):
             blocks = tuple(self.block(body.graph) for body in bodies)
-            return [Operation(node, (), Flow(blocks, args[1], list(args[2]), declared))]
+            return [SourceOperation(node, (), Flow(blocks, args[1], list(args[2]), declared))]
         step = _step_of(node.target, args, kwargs, declared)
         if step is None:
             return []
         steps, computed = self._expander.expand(step)
         self._values[node] = _with_results(declared, step, computed)
-        return [Operation(node, (*run_time.preconditions(step), *steps))]
+        return [SourceOperation(node, (*run_time.preconditions(step), *steps))]
 
 
 def _describe(leaf: Any) -> Any:
@@ -111,14 +111,16 @@ def _with_results(described: Any, step: Step, results: list[Value | None]) -> An
     )
 
 
-def _symbols(graph: fx.Graph) -> dict[sympy.Symbol, Symbol]:
+def _symbols(graph: fx.Graph) -> dict[sympy.Symbol, SymbolicArgument]:
     """The inputs' dynamic sizes."""
     found = {}
     for node in control.every_node(graph):
         for number in numbers_in(node.meta.get("val")) if node.op == "placeholder" else ():
             known = number.node.shape_env
             for symbol in (symbol for symbol in number.node.expr.free_symbols if not from_data(symbol)):
-                found[symbol] = Symbol(int(known.backed_var_to_val[symbol]), known.var_to_range[symbol])
+                found[symbol] = SymbolicArgument(
+                    int(known.backed_var_to_val[symbol]), known.var_to_range[symbol]
+                )
     return found
 
 
@@ -144,7 +146,7 @@ def _step_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], declared: Any
     return Step(op, named, results)
 
 
-def _live(operations: list[Operation], results: tuple[Any, ...]) -> tuple[Operation, ...]:
+def _live(operations: list[SourceOperation], results: tuple[Any, ...]) -> tuple[SourceOperation, ...]:
     """Drop the steps that feed nothing, such as the indices of a pooling whose values alone are used."""
     needed, kept = {result for result in results if isinstance(result, Value)}, []
     for operation in reversed(operations):

@@ -12,7 +12,6 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
-from torchkiln.frontend import control
 from torchkiln.frontend.lowering import regions
 from torchkiln.frontend.lowering.builder import Builder, Tensor, tensor_type
 from torchkiln.frontend.lowering.rules import apply_rule
@@ -22,7 +21,7 @@ from torchkiln.frontend.lowering.steps import (
     Block,
     Decomposed,
     Flow,
-    Operation,
+    SourceOperation,
     Step,
     Unsupported,
     Value,
@@ -32,8 +31,9 @@ from torchkiln.frontend.lowering.steps import (
 )
 from torchkiln.frontend.lowering.torch_dialect import emit_operations, emit_step, value_type
 from torchkiln.frontend.lowering.tosa import tosa_form
-from torchkiln.frontend.program import origin_of
-from torchkiln.frontend.symbols import from_data
+from torchkiln.frontend.program import control
+from torchkiln.frontend.program.program import origin_of
+from torchkiln.frontend.program.symbols import from_data
 
 _TO_TOSA = (
     "builtin.module(func.func(convert-torch-to-tosa,canonicalize,torch-finalizing-backend-type-conversion,cse),"
@@ -171,7 +171,7 @@ class _Function:
                 found.eq(wanted), f"an input has size {{0}} where {size} = {{1}} is expected", found, wanted
             )
 
-    def _emit_all(self, operations: Sequence[Operation]) -> None:
+    def _emit_all(self, operations: Sequence[SourceOperation]) -> None:
         for operation in operations:
             self._node = operation.node
             try:

@@ -16,13 +16,13 @@ from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, data_size
 from torchkiln.frontend.lowering.rules import find, rule_for
 from torchkiln.frontend.lowering.scalars import DTYPES
 from torchkiln.frontend.lowering.steps import Step, Unsupported, Value, map_leaves
-from torchkiln.frontend.lowering.tracing import Trace, Tracer, depends_on_data
+from torchkiln.frontend.lowering.tracing import Recording, Tracer, depends_on_data
 
 
 class Expander:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._traces: dict[Hashable, Trace | Unsupported | None] = {}
+        self._traces: dict[Hashable, Recording | Unsupported | None] = {}
 
     def expand(self, step: Step) -> tuple[list[Step], list[Value | None]]:
         """Steps that all have rules, and the values that stand for the step's results."""
@@ -43,7 +43,7 @@ class Expander:
                 results[place] = declared
         return steps, results
 
-    def _trace_of(self, step: Step) -> Trace | None:
+    def _trace_of(self, step: Step) -> Recording | None:
         """None if the step's own rule takes it."""
         if not _our_decompositions(step) and rule_for(step.op):
             return None
@@ -61,7 +61,7 @@ class Expander:
             raise Unsupported(*known.args)
         return known
 
-    def _first_trace(self, step: Step) -> Trace | None:
+    def _first_trace(self, step: Step) -> Recording | None:
         for ours in _our_decompositions(step):
             if trace := self._attempt(ours, step):
                 return trace
@@ -76,7 +76,7 @@ class Expander:
                 refusal = reason
         raise refusal
 
-    def _attempt(self, decomposition: Callable[..., Any], step: Step) -> Trace | None:
+    def _attempt(self, decomposition: Callable[..., Any], step: Step) -> Recording | None:
         try:
             trace = self._tracer.trace(step.op, decomposition, step.args)
         except Unsupported:
@@ -86,7 +86,7 @@ class Expander:
             raise Unsupported(f"decomposing it failed: {first_line}") from error
         return trace and _conforming(self._flatten(trace), step)
 
-    def _flatten(self, trace: Trace) -> Trace:
+    def _flatten(self, trace: Recording) -> Recording:
         steps: list[Step] = []
         replaced: dict[Value, Value] = {}
         for step in trace.steps:
@@ -96,7 +96,7 @@ class Expander:
                 raise Unsupported(str(reason) or f"it needs {step.op}") from None
             steps += inner
             replaced.update((old, new) for old, new in zip(step.results, results, strict=False) if new)
-        return Trace(trace.operands, tuple(steps), tuple(_substitute(trace.results, replaced)))
+        return Recording(trace.operands, tuple(steps), tuple(_substitute(trace.results, replaced)))
 
 
 def _our_decompositions(step: Step) -> list[Callable[..., Any]]:
@@ -118,7 +118,7 @@ def _category(op: OpOverload) -> str:
     return "" if op.namespace in ("aten", "prims") else "it is a custom operator"
 
 
-def _conforming(trace: Trace, step: Step) -> Trace:
+def _conforming(trace: Recording, step: Step) -> Recording:
     """Leave out a result whose type differs from the operation's: using it is then refused."""
 
     def fits(found: Value | None, wanted: Value) -> bool:
@@ -132,7 +132,7 @@ def _conforming(trace: Trace, step: Step) -> Trace:
     results = tuple(found if fits(found, wanted) else None for found, wanted in pairs)
     if step.results and not any(results):
         raise Unsupported("its decomposition gives a result of another type")
-    return Trace(trace.operands, trace.steps, results)
+    return Recording(trace.operands, trace.steps, results)
 
 
 def _substitute(tree: Any, values: dict[Value, Value]) -> Any:

@@ -17,7 +17,7 @@ from torchkiln.frontend.lowering.rules.reductions import reduced_axes
 from torchkiln.frontend.lowering.rules.views import from_end, slice_start
 from torchkiln.frontend.lowering.sizes import floor_divide, larger
 from torchkiln.frontend.lowering.steps import Size, Step, Value, bind, free_symbols, plain
-from torchkiln.frontend.symbols import from_data
+from torchkiln.frontend.program.symbols import from_data
 
 aten = torch.ops.aten
 

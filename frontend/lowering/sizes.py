@@ -12,7 +12,7 @@ from torch_mlir import ir
 
 from torchkiln.frontend.lowering.scalars import Scalar, check, constant, element_type, emit, where
 from torchkiln.frontend.lowering.steps import Size, Unsupported, plain
-from torchkiln.frontend.symbols import from_data
+from torchkiln.frontend.program.symbols import from_data
 
 _INDEX_OPERATIONS = {
     "Add": "arith.addi",

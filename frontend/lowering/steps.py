@@ -59,7 +59,7 @@ class Block:
     """The body of a branch or loop. Each argument and result is a Value or a number."""
 
     arguments: tuple[Any, ...]
-    operations: tuple["Operation", ...]
+    operations: tuple["SourceOperation", ...]
     results: tuple[Any, ...]
 
 
@@ -74,7 +74,7 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Operation:
+class SourceOperation:
     """One operation of the model and the steps that it became. A branch or loop has `flow` instead."""
 
     node: fx.Node
@@ -82,7 +82,7 @@ class Operation:
     flow: Flow | None = None
 
 
-def every_operation(operations: Sequence[Operation]) -> Iterator[Operation]:
+def every_operation(operations: Sequence[SourceOperation]) -> Iterator[SourceOperation]:
     for operation in operations:
         yield operation
         for block in operation.flow.blocks if operation.flow else ():
@@ -99,7 +99,7 @@ class Decomposed:
     arguments: tuple[Value, ...]
     weight_count: int
     seed: Value | None
-    operations: tuple[Operation, ...]
+    operations: tuple[SourceOperation, ...]
     results: tuple[Value, ...]
     refusals: dict[fx.Node, str]
     example_sizes: dict[sympy.Symbol, int]

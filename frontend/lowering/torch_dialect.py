@@ -11,7 +11,7 @@ from torch_mlir.extras import fx_importer
 
 from torchkiln.frontend.lowering.scalars import DTYPES, emit, integer_attribute, literal
 from torchkiln.frontend.lowering.sizes import number_type
-from torchkiln.frontend.lowering.steps import Flow, Operation, Step, Value, leaves
+from torchkiln.frontend.lowering.steps import Flow, SourceOperation, Step, Value, leaves
 
 _ENUMERATIONS = {
     **fx_importer.TORCH_DTYPE_TO_INT,
@@ -29,7 +29,9 @@ def value_type(value: Value) -> ir.Type:
 
 
 def emit_operations(
-    operations: Sequence[Operation], values: dict[Value, ir.Value], locate: Callable[[fx.Node], ir.Location]
+    operations: Sequence[SourceOperation],
+    values: dict[Value, ir.Value],
+    locate: Callable[[fx.Node], ir.Location],
 ) -> None:
     for operation in operations:
         with locate(operation.node):

@@ -30,7 +30,7 @@ from torchkiln.frontend.lowering.steps import (
     plain,
     unbind,
 )
-from torchkiln.frontend.symbols import from_data
+from torchkiln.frontend.program.symbols import from_data
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ _ONE_FORMULA = (
 
 
 @dataclass(frozen=True)
-class Symbol:
+class SymbolicArgument:
     """What is known of a dynamic size: its value in the example, and its range."""
 
     example: int
@@ -56,7 +56,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Recording:
     """`steps` compute `results` from `operands`. A result that the decomposition left out is None."""
 
     operands: tuple[Value, ...]
@@ -83,11 +83,13 @@ def depends_on_data(op: OpOverload, args: Mapping[str, Any]) -> bool:
 class Tracer:
     """`new_symbols` counts the numbers that decompositions have read from data so far."""
 
-    def __init__(self, symbols: Mapping[sympy.Symbol, Symbol]) -> None:
+    def __init__(self, symbols: Mapping[sympy.Symbol, SymbolicArgument]) -> None:
         self._symbols = symbols
         self.new_symbols = 0
 
-    def trace(self, op: OpOverload, decomposition: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
+    def trace(
+        self, op: OpOverload, decomposition: Callable[..., Any], args: dict[str, Any]
+    ) -> Recording | None:
         """None if the decomposition declines these arguments by returning NotImplemented."""
         try:
             return self._trace(op, decomposition, args)
@@ -98,7 +100,7 @@ class Tracer:
         except _Mutation:
             raise Unsupported("it changes one of its operands in place") from None
 
-    def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Trace | None:
+    def _trace(self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any]) -> Recording | None:
         try:
             return self._record(op, function, args, self._sizes(args) if free_symbols(args) else None)
         except _ReadsData:
@@ -110,7 +112,7 @@ class Tracer:
 
     def _record(
         self, op: OpOverload, function: Callable[..., Any], args: dict[str, Any], sizes: ShapeEnv | None
-    ) -> Trace | None:
+    ) -> Recording | None:
         recorder = _Recorder(sizes)
         operands: list[Value] = []
 
@@ -150,7 +152,7 @@ class Tracer:
                 max(sizes.unbacked_symint_counter, sizes.unbacked_symfloat_counter) - _FIRST_NEW_SYMBOL
             )
             steps = [*_assumptions(sizes), *_with_assertions(steps, sizes, free_symbols(args))]
-        return Trace(tuple(operands), tuple(steps), results)
+        return Recording(tuple(operands), tuple(steps), results)
 
     def _sizes(self, args: dict[str, Any], *, guess: bool = False) -> ShapeEnv:
         """A decomposition that branches on a size leaves a guard; it must not land in the user's program."""
@@ -162,7 +164,7 @@ class Tracer:
             if known is None:
                 is_size = any(symbol in tensor.shape for tensor in tensors)
                 whole = ValueRanges(0 if is_size else -int_oo, int_oo)
-                known = Symbol(_GUESSED_SIZE, whole if symbol.is_integer else ValueRanges.unknown())
+                known = SymbolicArgument(_GUESSED_SIZE, whole if symbol.is_integer else ValueRanges.unknown())
             sizes.var_to_range[symbol], sizes.var_to_sources[symbol] = known.bounds, []
             sizes.var_to_stack[symbol] = CapturedTraceback.extract()
             sizes.var_to_range_sloc[symbol] = ValueRangesSLoc(sizes._get_sloc(), sizes._get_sloc())

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln.frontend.program import Weight
+from torchkiln.frontend.program.program import Weight
 from torchkiln.frontend.torchscript.numbers import as_tensor
-from torchkiln.frontend.torchscript.values import Instance, Unsupported
+from torchkiln.frontend.torchscript.values import ScriptInstance, UnsupportedScript
 
 
 def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
@@ -51,9 +51,9 @@ class Attributes:
             lambda path, leaf: self._weights.get(name + pytree.keystr(path), leaf), value
         )
 
-    def get(self, node: Any, owner: _Module | Instance) -> Any:
+    def get(self, node: Any, owner: _Module | ScriptInstance) -> Any:
         name = node.s("name")
-        if isinstance(owner, Instance):
+        if isinstance(owner, ScriptInstance):
             return owner.attributes[name]
         path = owner.prefix + name
         if path in self.tensors:
@@ -63,21 +63,21 @@ class Attributes:
             if isinstance(value, torch._C.ScriptModule):
                 owner.read[name] = _Module(value, f"{path}.")
             elif isinstance(value, torch._C.ScriptObject):
-                raise Unsupported(f"reads '{name}', a quantised layer or custom class")
+                raise UnsupportedScript(f"reads '{name}', a quantised layer or custom class")
             else:
                 value = owner.read[name] = self.with_weights(path, value)
                 if isinstance(value, list | dict):
                     self._containers.append((node, value, pytree.tree_flatten(value)))
         return owner.read[name]
 
-    def set(self, name: str, owner: _Module | Instance, value: Any) -> tuple[()]:
+    def set(self, name: str, owner: _Module | ScriptInstance, value: Any) -> tuple[()]:
         value = as_tensor(value)
-        if isinstance(owner, Instance):
+        if isinstance(owner, ScriptInstance):
             owner.attributes[name] = value
             return ()
         old = self._weights.get(owner.prefix + name)
         if old is None or not torch.is_tensor(value) or (old.dtype, old.shape) != (value.dtype, value.shape):
-            raise Unsupported(f"sets '{name}' to other than a tensor like its old one")
+            raise UnsupportedScript(f"sets '{name}' to other than a tensor like its old one")
         self.tensors[owner.prefix + name] = value
         return ()
 

@@ -8,11 +8,11 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchkiln.frontend.marking import Marker
-from torchkiln.frontend.symbols import expression_of, from_data
+from torchkiln.frontend.program.symbols import expression_of, from_data
 from torchkiln.frontend.torchscript.forms import Form, Forms, Items, Mismatch, Same, Shaped, unpacked
 from torchkiln.frontend.torchscript.scopes import Scope, Surroundings
 from torchkiln.frontend.torchscript.values import Raised, Unset
+from torchkiln.frontend.tracing.marking import Marker
 
 # Runs a block on its arguments, given how it is to see each variable from outside it.
 Block = Callable[[Sequence[Any], Callable[[Any], Any]], list[Any]]
@@ -30,7 +30,7 @@ class _Path:
     form: Form
 
 
-class Flow:
+class ControlFlowTracer:
     """One branch or loop. `failure` words an error of the operation that is being traced."""
 
     def __init__(self, marker: Marker, around: Surroundings, failure: Callable[[Exception], str]) -> None:

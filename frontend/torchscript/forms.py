@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.marking import Marker
-from torchkiln.frontend.symbols import expression_of
+from torchkiln.frontend.program.symbols import expression_of
 from torchkiln.frontend.torchscript import lists, numbers
-from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Maybe, Rows, Unset, Unsupported, kind_of
+from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Maybe, Rows, Unset, UnsupportedScript, kind_of
+from torchkiln.frontend.tracing.marking import Marker
 
 
-class Mismatch(Unsupported):
+class Mismatch(UnsupportedScript):
     """The paths leave values that no one variable of compiled code can hold."""
 
 

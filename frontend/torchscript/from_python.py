@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from torchkiln.frontend.structure import Layout
+from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.torchscript.traceable import traceable_script
-from torchkiln.frontend.tracing import Traceable, read_by_path
+from torchkiln.frontend.tracing.export import Traceable, read_by_path
 
 
 def scripted(module: torch.nn.Module, layout: Layout) -> Traceable:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchkiln.frontend.padded_encoders import padded_only_at_the_end
+from torchkiln.frontend.tracing.padded_encoders import padded_only_at_the_end
 
 _KEY_PADDING_MASK = 1
 

@@ -12,26 +12,26 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.evaluation import reason
-from torchkiln.frontend.marking import TOP, Marker
-from torchkiln.frontend.origins import attributed_to
-from torchkiln.frontend.program import Origin
-from torchkiln.frontend.symbols import from_data, symbols_in
+from torchkiln.frontend.program.evaluation import reason
+from torchkiln.frontend.program.origins import attributed_to
+from torchkiln.frontend.program.program import Origin
+from torchkiln.frontend.program.symbols import from_data, symbols_in
 from torchkiln.frontend.torchscript import blocks, lists, numbers, operations, updates
 from torchkiln.frontend.torchscript.attributes import Attributes
-from torchkiln.frontend.torchscript.flow import Block, Flow, goes_on
+from torchkiln.frontend.torchscript.flow import Block, ControlFlowTracer, goes_on
 from torchkiln.frontend.torchscript.forms import Mismatch
 from torchkiln.frontend.torchscript.scopes import Surroundings
 from torchkiln.frontend.torchscript.sources import Sources
-from torchkiln.frontend.torchscript.values import Instance, Maybe, Raised, Unsupported
-from torchkiln.frontend.tracing import depends_on_data
+from torchkiln.frontend.torchscript.values import Maybe, Raised, ScriptInstance, UnsupportedScript
+from torchkiln.frontend.tracing.export import depends_on_data
+from torchkiln.frontend.tracing.marking import TOP, Marker
 
 MAX_UNROLLED_STEPS = 100_000
 _LONG_LOOP = 256  # More turns than this compile faster as a loop.
 _NO_LIMIT = 2**63 - 1  # the count of a `while`
 _MOST_PEELED_TURNS = 2
 _MOST_FORKS = 16
-_CANNOT_KEEP = (Unsupported, TorchKilnError, RuntimeError, IndexError, TypeError)
+_CANNOT_KEEP = (UnsupportedScript, TorchKilnError, RuntimeError, IndexError, TypeError)
 
 
 class Interpreter:
@@ -50,7 +50,7 @@ class Interpreter:
             "prim::Constant": self._constant,
             "prim::GetAttr": lambda node, inputs: [attributes.get(node, inputs[0])],
             "prim::SetAttr": lambda node, inputs: attributes.set(node.s("name"), *inputs),
-            "prim::CreateObject": lambda node, _: [Instance()],
+            "prim::CreateObject": lambda node, _: [ScriptInstance()],
             "prim::Loop": self._loop,
             **operations.STRUCTURAL,
         }
@@ -78,7 +78,7 @@ class Interpreter:
                     return results
             except GuardOnDataDependentSymNode as error:
                 raise depends_on_data(self._sources.origin(node)) from error
-            except Unsupported as error:
+            except UnsupportedScript as error:
                 raise _refusal(self._sources.origin(node), str(error) or "is not supported") from error
         return [self._values[value.unique()] for value in nodes[-1].inputs()]
 
@@ -181,7 +181,7 @@ class Interpreter:
             elif not going:  # A dynamic count is fixed here, which the signature then enforces.
                 break
             if next(self._steps) > MAX_UNROLLED_STEPS:
-                raise Unsupported(f"unrolls to more than {MAX_UNROLLED_STEPS} steps")
+                raise UnsupportedScript(f"unrolls to more than {MAX_UNROLLED_STEPS} steps")
             proceed, *carried = self._block(body, [index, *carried])
         return carried
 
@@ -189,8 +189,8 @@ class Interpreter:
         assigned = [self._attributes.tensors] if blocks.sets_attributes(nodes) else []
         return Surroundings([*(self._values[key] for key in blocks.outer_values(nodes)), *assigned, *more])
 
-    def _flow(self, nodes: Sequence[Any], *more: Any) -> Flow:
-        return Flow(self._marker, self._around(nodes, *more), self._failure)
+    def _flow(self, nodes: Sequence[Any], *more: Any) -> ControlFlowTracer:
+        return ControlFlowTracer(self._marker, self._around(nodes, *more), self._failure)
 
     def _within(self, nodes: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]) -> Block:
         def block(arguments: Sequence[Any], inward: Callable[[Any], Any]) -> list[Any]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.marking import Marker
-from torchkiln.frontend.symbols import from_data, symbols_in
+from torchkiln.frontend.program.symbols import from_data, symbols_in
 from torchkiln.frontend.torchscript.numbers import as_tensor
-from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Rows, Unsupported, kind_of
+from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Rows, UnsupportedScript, kind_of
+from torchkiln.frontend.tracing.marking import Marker
 
 # These never look at the items, so Python's own do.
 _BLIND = frozenset(("append", "extend", "add", "add_", "copy", "list", "clear"))
@@ -44,7 +44,7 @@ def _one_row(item: Any) -> Rows:
     if kind := kind_of(item):
         return Rows(torch.scalar_tensor(item, dtype=NUMBER_TYPES[kind]).unsqueeze(0), kind)
     if not torch.is_tensor(item := as_tensor(item)):
-        raise Unsupported("needs a list of run-time length whose items are neither tensors nor numbers")
+        raise UnsupportedScript("needs a list of run-time length whose items are neither tensors nor numbers")
     return Rows(item.unsqueeze(0))
 
 
@@ -117,7 +117,7 @@ def _slice(items: Sequence[Any], start: Any, stop: Any, step: Any) -> list[Any]:
     rows = copied(items)
     if step < 0:
         if (start, stop) != (None, None):
-            raise Unsupported("slices a list of run-time length backwards between bounds")
+            raise UnsupportedScript("slices a list of run-time length backwards between bounds")
         return [Rows(rows.joined.flip(0)[::-step], rows.kind)]
     return [Rows(torch.ops.aten.slice(rows.joined, 0, start, stop, step), rows.kind)]
 

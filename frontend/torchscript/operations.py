@@ -13,10 +13,17 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchkiln.frontend.symbols import symbols_in
+from torchkiln.frontend.program.symbols import symbols_in
 from torchkiln.frontend.torchscript import fused_layers, lists, numbers, scalars
 from torchkiln.frontend.torchscript.numbers import Number
-from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Maybe, Raised, Unset, Unsupported, kind_of
+from torchkiln.frontend.torchscript.values import (
+    NUMBER_TYPES,
+    Maybe,
+    Raised,
+    Unset,
+    UnsupportedScript,
+    kind_of,
+)
 
 
 def _tuple(node: Any, inputs: list[Any]) -> list[Any]:
@@ -234,7 +241,7 @@ def call(node: Any, inputs: list[Any]) -> Any:
         return None
     if inputs and isinstance(inputs[0], fused_layers.Packed):
         if name not in ("dim", "size", "dtype", "device", "is_nested", "requires_grad"):
-            raise Unsupported
+            raise UnsupportedScript
         inputs = [inputs[0].rows, *inputs[1:]]
     if number := numbers.whole_arithmetic(name, inputs):
         return number
@@ -253,9 +260,9 @@ def call(node: Any, inputs: list[Any]) -> Any:
 
 def _dispatch(node: Any, name: str, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
-        raise Unsupported
+        raise UnsupportedScript
     if any(isinstance(item, Maybe) for item in inputs):
-        raise Unsupported("takes a value that is None or not, depending on the data")
+        raise UnsupportedScript("takes a value that is None or not, depending on the data")
     schema = torch._C.parse_schema(node.schema())
     packet = getattr(getattr(torch.ops, schema.name.partition("::")[0]), name)
     pairs = list(zip(schema.arguments, inputs, strict=False))

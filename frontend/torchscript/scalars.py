@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.symbols import from_data, symbols_in
+from torchkiln.frontend.program.symbols import from_data, symbols_in
 from torchkiln.frontend.torchscript.values import NUMBER_TYPES, kind_of
 
 # sympy takes `not a < b` for `a >= b`, which NaN does not allow, and its division is for integers.

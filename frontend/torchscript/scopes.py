@@ -12,11 +12,11 @@ import sympy
 import torch
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from torchkiln.frontend.marking import Marker
-from torchkiln.frontend.symbols import Symbolic, expression_of, from_data, symbols_in
+from torchkiln.frontend.program.symbols import Symbolic, expression_of, from_data, symbols_in
 from torchkiln.frontend.torchscript.forms import Form, Forms, Same, is_constant
 from torchkiln.frontend.torchscript.numbers import Number
-from torchkiln.frontend.torchscript.values import Instance, Maybe, Rows, Unset
+from torchkiln.frontend.torchscript.values import Maybe, Rows, ScriptInstance, Unset
+from torchkiln.frontend.tracing.marking import Marker
 
 Cell = list[Any] | dict[Any, Any]
 
@@ -49,8 +49,8 @@ class Surroundings:
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple | dict):
         yield from value.values() if isinstance(value, dict) else value
-    elif isinstance(value, Instance | Number):
-        yield value.attributes if isinstance(value, Instance) else vars(value)
+    elif isinstance(value, ScriptInstance | Number):
+        yield value.attributes if isinstance(value, ScriptInstance) else vars(value)
     elif isinstance(value, Rows | Maybe):
         yield from vars(value).values()
 

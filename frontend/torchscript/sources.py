@@ -4,8 +4,8 @@ import re
 from traceback import FrameSummary
 from typing import Any
 
-from torchkiln.frontend import origins
-from torchkiln.frontend.program import Origin
+from torchkiln.frontend.program import origins
+from torchkiln.frontend.program.program import Origin
 
 _TRACED_FRAME = re.compile(r"^(?P<file>.+)\((?P<line>\d+)\): \S+$", re.MULTILINE)
 _SCRIPTED_PLACE = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+)')

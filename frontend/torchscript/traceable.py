@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.structure import Layout
+from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.torchscript import numbers
 from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
 from torchkiln.frontend.torchscript.interpreter import Interpreter
 from torchkiln.frontend.torchscript.sources import Sources
-from torchkiln.frontend.tracing import Traceable
+from torchkiln.frontend.tracing.export import Traceable
 
 
 def traceable_script(module: Any, layout: Layout) -> Traceable:

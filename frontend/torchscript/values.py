@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-class Unsupported(Exception):
+class UnsupportedScript(Exception):
     """The text, if any, continues a sentence whose subject is the operation."""
 
 
@@ -46,7 +46,7 @@ class Rows:
 
 
 @dataclass(eq=False)
-class Instance:
+class ScriptInstance:
     """An object of a scripted class."""
 
     attributes: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from pathlib import Path
 from torchkiln._examples import EXAMPLES
 from torchkiln._run import Lease
 from torchkiln._workbench.session import lower_files
-from torchkiln._workbench.subjects import Files
+from torchkiln._workbench.subjects import SourceFiles
 from torchkiln.service.jobs.protocol import Task
 
 
@@ -23,5 +23,5 @@ def lower(task: Task, begin: Callable[[str], None], lease: Lease) -> None:
         begin("export")
         source = folder.made / "model"
         EXAMPLES[task.example].save(source)
-    files = Files(source, given("inputs"), given("weights"))
+    files = SourceFiles(source, given("inputs"), given("weights"))
     lower_files(files, task.lowering, folder.made, limits=task.limits, on_stage=begin, timing_lease=lease)

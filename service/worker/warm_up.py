@@ -7,8 +7,8 @@ import pkgutil
 import torch
 
 from torchkiln import backend
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.loading import load
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import load
 from torchkiln.frontend.lowering.decompose import decompose
 
 _ON_FIRST_USE = (

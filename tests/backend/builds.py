@@ -9,11 +9,11 @@ from torchkiln._build import Build
 from torchkiln._compiled import CompiledModel, as_array
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.compiler import build
-from torchkiln.backend.options import Options
+from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.runtime.cpu import missing_features
 from torchkiln.backend.target import find_target
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.lowering import lower
 
 
@@ -56,7 +56,7 @@ class Lowered:
         self.weights = [as_array(weight.read()) for weight in program.weights]
 
     def build(self, pipeline="tuned", target=None, disabled=()):
-        options = Options(pipeline, disabled=frozenset(disabled))
+        options = CompileOptions(pipeline, disabled=frozenset(disabled))
         return build(mlir.parse(self.text), options, runnable_target(target), steps.unobserved)
 
     def model(self, executable, threads):

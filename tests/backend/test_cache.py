@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from torchkiln.backend.cache import DiskCache
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.options import PIPELINES, Options
+from torchkiln.backend.native.cache import DiskCache
+from torchkiln.backend.options import PIPELINES, CompileOptions
 
 SCALE = """
 func.func @main(%w: tensor<3xf32> {torchkiln.weight}, %x: tensor<3xf32>) -> tensor<3xf32> {
@@ -21,24 +21,24 @@ def scaled(executable, weight):
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_cached_code_serves_other_weights(tmp_path, pipeline):
-    first, second = (compile_module(SCALE, Options(pipeline, cache_dir=tmp_path)) for _ in range(2))
+    first, second = (compile_module(SCALE, CompileOptions(pipeline, cache_dir=tmp_path)) for _ in range(2))
     assert (first.cached, second.cached) == (False, True)
     assert (scaled(first, 2), scaled(second, 3)) == ([0, 2, 4], [0, 3, 6])
     assert second.ir("linalg") == first.ir("linalg")
 
 
 def test_the_key_covers_graph_pipeline_target_and_optimisations(tmp_path):
-    compile_module(SCALE, Options(cache_dir=tmp_path))
-    assert not compile_module(SCALE.replace("mulf", "addf"), Options(cache_dir=tmp_path)).cached
+    compile_module(SCALE, CompileOptions(cache_dir=tmp_path))
+    assert not compile_module(SCALE.replace("mulf", "addf"), CompileOptions(cache_dir=tmp_path)).cached
     for change in ({"pipeline": "reference"}, {"target": "portable"}, {"disabled": frozenset({"vectorise"})}):
-        assert not compile_module(SCALE, Options(cache_dir=tmp_path, **change)).cached
+        assert not compile_module(SCALE, CompileOptions(cache_dir=tmp_path, **change)).cached
 
 
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:]]
 )
 def test_a_damaged_entry_is_compiled_again(tmp_path, damage):
-    options = Options(cache_dir=tmp_path)
+    options = CompileOptions(cache_dir=tmp_path)
     compile_module(SCALE, options)
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
@@ -73,4 +73,8 @@ def test_readers_never_see_half_of_a_write(tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_only_a_miss(tmp_path):
     (tmp_path / "file").touch()
-    assert scaled(compile_module(SCALE, Options(cache_dir=tmp_path / "file" / "cache")), 1) == [0, 1, 2]
+    assert scaled(compile_module(SCALE, CompileOptions(cache_dir=tmp_path / "file" / "cache")), 1) == [
+        0,
+        1,
+        2,
+    ]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from torchkiln.backend.graph.index import Index, Symbol, Var, flatten, maximum, minimum, unflatten
+from torchkiln.backend.loop_ir.index import Index, Symbol, Var, flatten, maximum, minimum, unflatten
 
 OPERATIONS = (
     (lambda a, b: a + b, lambda a, b: a + b),

@@ -13,7 +13,7 @@ from tests.backend.builds import Lowered
 from torchkiln import TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.options import PIPELINES, Options
+from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.peak import measure_peak
 
 ADD = """
@@ -46,7 +46,7 @@ def network():
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_wrong_sizes_are_named_and_leave_the_instance_usable(pipeline):
-    instance = compile_module(ADD, Options(pipeline)).bind([], 1)
+    instance = compile_module(ADD, CompileOptions(pipeline)).bind([], 1)
     with pytest.raises(TorchKilnError, match=r"is 3, but .* is 5"):
         instance(ones(3, 4), ones(5, 4))
     with pytest.raises(TorchKilnError, match=r"\[\?, 4\], but it has \[3, 2\]"):
@@ -55,7 +55,7 @@ def test_wrong_sizes_are_named_and_leave_the_instance_usable(pipeline):
 
 
 def test_sizes_that_the_signature_does_not_tie_are_checked_by_the_code():
-    instance = compile_module(ADD.replace('"n"', '""'), Options()).bind([], 1)
+    instance = compile_module(ADD.replace('"n"', '""'), CompileOptions()).bind([], 1)
     with pytest.raises(TorchKilnError, match="one is 3 and the other 5"):
         instance(ones(3, 4), ones(5, 4))
 
@@ -71,7 +71,7 @@ def test_an_index_out_of_range_is_an_error_naming_it(pipeline):
 
 
 def test_a_size_that_depends_on_data_runs_on_tuned_kernels():
-    executable = compile_module(FIRST_ELEMENTS, Options())
+    executable = compile_module(FIRST_ELEMENTS, CompileOptions())
     assert not any(kernel.plain_loops for kernel in executable.kernels)
     np.testing.assert_array_equal(executable.bind([], 1)(ones(5), np.array(3))[0], -ones(3))
 
@@ -119,12 +119,12 @@ def test_the_peak_is_measured():
 
 
 def test_compiled_code_loads_with_neither_torch_nor_torch_mlir(tmp_path):
-    (tmp_path / "code").write_bytes(compile_module(ADD, Options()).to_bytes())
+    (tmp_path / "code").write_bytes(compile_module(ADD, CompileOptions()).to_bytes())
     script = """
 import pathlib, sys
 sys.modules["torch"] = sys.modules["torch_mlir"] = None
 import numpy as np
-from torchkiln.backend.executable import Executable
+from torchkiln.backend.runtime.executable import Executable
 instance = Executable.from_bytes(pathlib.Path("code").read_bytes()).bind([], 2)
 print(instance(*[np.ones((100_000, 4), np.float32)] * 2)[0].sum())
 """

@@ -16,10 +16,10 @@ from tests.backend import staged_programs as programs
 from tests.backend.random_control import Program, check_program
 from torchkiln import TorchKilnError
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.executable import Executable
-from torchkiln.backend.options import PIPELINES, Options
+from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.runtime import walker
 from torchkiln.backend.runtime.blocks import copy_of
+from torchkiln.backend.runtime.executable import Executable
 
 W = np.random.default_rng(0).standard_normal((24, 24), np.float32) / 5
 CASES = {
@@ -33,7 +33,7 @@ CASES = {
 
 @functools.cache
 def built(name, pipeline="tuned"):
-    return compile_module(getattr(programs, name), Options(pipeline))
+    return compile_module(getattr(programs, name), CompileOptions(pipeline))
 
 
 def rows(count):
@@ -60,7 +60,7 @@ def test_one_build_follows_each_call(name, pipeline):
 def test_random_branches_and_loops_match_numpy(seed, monkeypatch):
     monkeypatch.setattr(walker, "_STEPS_BEFORE_LISTING", 1)
     program = Program(seed)
-    executable = compile_module(program.text, Options())
+    executable = compile_module(program.text, CompileOptions())
     assert not any(kernel.plain_loops for kernel in executable.kernels)
     check_program(program, executable.bind([], 1))
 
@@ -179,7 +179,7 @@ def test_a_trace_shows_the_branch_taken():
     given = "tensor<3x24xf32>"
     static = programs.BRANCH.replace(programs.X, f"%given: {given}")
     static = static.replace("%c0 =", f"%x = tensor.cast %given : {given} to {programs.ROWS}\n%c0 =")
-    steps = compile_module(static, Options()).bind([W], 1).trace(rows(3), np.array(True))
+    steps = compile_module(static, CompileOptions()).bind([W], 1).trace(rows(3), np.array(True))
     values = {node: value for _, stored in steps for node, value in stored.items()}
     assert values.keys() == {"then"}
     np.testing.assert_allclose(values["then"], programs.branch(W, rows(3), True)[0], atol=1e-5)
@@ -199,7 +199,7 @@ def test_packed_weights_go_with_their_instance():
 
 def test_code_of_a_later_layout_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("torchkiln.backend.executable.LAYOUT_VERSION", 2)
+        later.setattr("torchkiln.backend.runtime.executable.LAYOUT_VERSION", 2)
         stored = built("EITHER").to_bytes()
     with pytest.raises(TorchKilnError, match="layout 2") as raised:
         Executable.from_bytes(stored)
@@ -207,7 +207,7 @@ def test_code_of_a_later_layout_is_refused(monkeypatch):
 
 
 def test_a_loop_over_single_elements_is_one_kernel():
-    executable = compile_module(programs.COUNT_DOWN, Options())
+    executable = compile_module(programs.COUNT_DOWN, CompileOptions())
     assert executable.manifest.convention == "frame"
     assert sum(kernel.plain_loops for kernel in executable.kernels) == 1
     assert executable.bind([], 1)(np.zeros(4, np.int64))[0].tolist() == [4, 3, 2, 1]

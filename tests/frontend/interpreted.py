@@ -4,9 +4,9 @@ import copy
 
 import torch
 
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.evaluation import evaluate
-from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.program.evaluation import evaluate
 
 
 class Interpreted:

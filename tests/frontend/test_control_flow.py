@@ -13,7 +13,7 @@ from tests.frontend.interpreted import Interpreted
 from torchkiln import TorchKilnError
 from torchkiln._compiled import CompiledModel
 from torchkiln.backend.options import PIPELINES
-from torchkiln.frontend.evaluation import evaluate
+from torchkiln.frontend.program.evaluation import evaluate
 
 
 class Nested(nn.Module):

@@ -6,7 +6,7 @@ from torch import nn
 from tests.frontend.interpreted import Interpreted
 from tests.models import Fn
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.evaluation import evaluate, leaves, random_operations
+from torchkiln.frontend.program.evaluation import evaluate, leaves, random_operations
 
 
 def in_float64(function, *args):

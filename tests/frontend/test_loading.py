@@ -14,8 +14,8 @@ from torch import nn
 from tests import models
 from tests.frontend.interpreted import Interpreted
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.loading import adopt, load
-from torchkiln.frontend.program import origin_of
+from torchkiln.frontend.loading.load import adopt, load
+from torchkiln.frontend.program.program import origin_of
 
 
 @pytest.mark.parametrize("form", models.FORMATS)

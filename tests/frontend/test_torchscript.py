@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tests.frontend.interpreted import Interpreted, saved_script
 from tests.models import Fn
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.program import origin_of
+from torchkiln.frontend.program.program import origin_of
 
 
 def encoder(**options):

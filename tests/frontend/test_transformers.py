@@ -5,15 +5,15 @@ import torch
 import transformers
 
 from tests.frontend.interpreted import Interpreted
-from torchkiln.frontend.evaluation import leaves
+from torchkiln.frontend.program.evaluation import leaves
 
 WITHOUT_TRANSFORMERS = """
 import sys
 sys.modules["transformers"] = None
 import torch
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.evaluation import evaluate, leaves
-from torchkiln.frontend.loading import load
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.program.evaluation import evaluate, leaves
+from torchkiln.frontend.loading.load import load
 
 for name in ("bert", "gpt2"):
     model = load(f"{name}.pt2")

@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch
 
-from torchkiln.backend import tuned
-from torchkiln.backend.graph.expr import apply, constant
+from torchkiln.backend.loop_ir.expr import apply, constant
+from torchkiln.backend.pipelines import tuned
 from torchkiln.frontend import lowering
 from torchkiln.frontend.lowering.steps import Step, Value
-from torchkiln.frontend.program import origin_of
+from torchkiln.frontend.program.program import origin_of
 
 FUSION = "fuse-epilogues"
 

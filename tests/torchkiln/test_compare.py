@@ -12,9 +12,9 @@ from tests.models import Fn
 from torchkiln._compiled import CompiledModel
 from torchkiln._options import TRIAL_KINDS, parse_options
 from torchkiln._report import ModelInfo, Report
-from torchkiln._run import Job, run_job
-from torchkiln.frontend.loading import adopt
-from torchkiln.frontend.model import Call
+from torchkiln._run import RunRequest, run_job
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.loading.model import Call
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -25,7 +25,7 @@ def compare(model, *args, **options):
 
 def misconverted(eager, converted, *args, **options):
     model = dataclasses.replace(adopt(Fn(converted)), eager=eager)
-    job = Job(model, ModelInfo(id="", name="faulty", format="module"), Call(args))
+    job = RunRequest(model, ModelInfo(id="", name="faulty", format="module"), Call(args))
     return run_job(job, parse_options({"timing_budget_s": 0} | options)).report.parity
 
 

@@ -11,10 +11,10 @@ from torchkiln._diagnosis.engine import diagnose_files, diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._options import RunOptions
 from torchkiln._report import ModelInfo
-from torchkiln._run import Job, run_files
+from torchkiln._run import RunRequest, run_files
 from torchkiln.backend.runtime.frame_instance import FrameInstance
-from torchkiln.frontend.loading import adopt
-from torchkiln.frontend.model import Call
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.loading.model import Call
 
 
 class Block(nn.Module):
@@ -34,7 +34,7 @@ def resnet():
 def diagnose(model, args, **options):
     """Without the cache, which would keep a planted fault or hide one."""
     model = model if dataclasses.is_dataclass(model) else adopt(model)
-    job = Job(model, ModelInfo(id="", name="", format=model.format), Call(args))
+    job = RunRequest(model, ModelInfo(id="", name="", format=model.format), Call(args))
     return diagnose_job(job, RunOptions(threads=1, **options))
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from torchkiln._workbench.journal import OUTPUTS, RESULT, TRACE, Trace
+from torchkiln._workbench.journal import OUTPUTS, RESULT, TRACE, JournalReader
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import LoweringReport
 from torchkiln._workbench.session import lower_files
-from torchkiln._workbench.subjects import Files
+from torchkiln._workbench.subjects import SourceFiles
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Lowered:
 
     @property
     def trace(self):
-        return Trace(self.folder / TRACE, self.report)
+        return JournalReader(self.folder / TRACE, self.report)
 
     @property
     def notes(self):
@@ -51,7 +51,7 @@ def lower(tmp_path):
             path.write_bytes(source.encode() if isinstance(source, str) else source)
         if arrays is not None:
             np.savez(inputs, **arrays) if isinstance(arrays, dict) else np.savez(inputs, *arrays)
-        files = Files(path, None if arrays is None else inputs, weights)
+        files = SourceFiles(path, None if arrays is None else inputs, weights)
         lower_files(files, LoweringOptions(**{"timing_budget_s": 0, "threads": 1} | options), folder)
         return Lowered(LoweringReport.model_validate_json((folder / RESULT).read_bytes()), folder)
 

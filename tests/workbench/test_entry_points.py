@@ -7,7 +7,7 @@ import torch
 from tests.workbench.programs import PROGRAMS, bundled
 from torchkiln import TorchKilnError
 from torchkiln.backend.workbench.interface import read_interface
-from torchkiln.backend.workbench.lowering import Lowering
+from torchkiln.backend.workbench.lowering import PipelineRun
 from torchkiln.backend.workbench.source import read_source
 
 SUM = bundled("arith_on_tensors")
@@ -50,7 +50,7 @@ def test_sizes_that_disagree_are_named(lower, name, pipeline):
 def test_one_build_serves_any_row_count():
     source = read_source(SUM.encode(), [])
     interface = read_interface(source.module.body.operations[0])
-    add = Lowering(source, interface, []).built_in("tuned").executable.bind([], threads=1)
+    add = PipelineRun(source, interface, []).built_in("tuned").executable.bind([], threads=1)
     for rows in (0, 1, 3, 1000):
         x = np.arange(rows * 4, dtype="float32").reshape(rows, 4)
         np.testing.assert_array_equal(add(x, x)[0], 2 * x, strict=True)

@@ -12,8 +12,8 @@ from torchkiln._artifact.description import Description, Layout, Tensor, Tree
 from torchkiln._artifact.rules import agreeing_small_sizes, rules_of
 from torchkiln._build import Build
 from torchkiln._values import dtype_name
-from torchkiln.frontend.binding import Leaf
-from torchkiln.frontend.structure import field_names
+from torchkiln.frontend.calling.binding import Leaf
+from torchkiln.frontend.calling.structure import field_names
 
 _SCALARS = (type(None), bool, int, float, str)
 _KINDS: dict[Any, Any] = {

@@ -17,7 +17,7 @@ from torchkiln._artifact.format import malformed, read_blocks
 from torchkiln._artifact.sizes import check_sizes, shape_text
 from torchkiln._files import FilePath
 from torchkiln._options import parse_options
-from torchkiln.backend.executable import Executable
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array, Instance
 
 _REMEMBERED_SHAPES = 4096

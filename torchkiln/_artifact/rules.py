@@ -15,8 +15,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from torchkiln._artifact.description import SmallSizes, Tensor
 from torchkiln._artifact.sizes import Shape, holds, size_name, small_sizes
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.binding import Binder
-from torchkiln.frontend.sizes import SizeRules
+from torchkiln.frontend.calling.binding import Binder
+from torchkiln.frontend.calling.sizes import SizeRules
 
 # Each pattern of small sizes costs two runs in eager. Those with the fewest small sizes come first.
 _MOST_PATTERNS = 32

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchkiln._artifact.description import Description, Tree
 from torchkiln._errors import bad_input, in_words
-from torchkiln.frontend.record import Record
+from torchkiln.frontend.calling.record import Record
 
 
 def flatten(description: Description, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from torchkiln._parity.judge import judge_output
 from torchkiln._profile import profile_kernels
 from torchkiln._report import OutputParity, Profile
 from torchkiln._timing import gc_paused, time_call
-from torchkiln.frontend.model import Call
+from torchkiln.frontend.loading.model import Call
 
 SETTLE_STEP_S, SETTLE_LIMIT_S = 0.02, 2.0
 

@@ -5,17 +5,17 @@ import statistics
 from pydantic import Field, computed_field
 
 from torchkiln._bench.catalogue import EAGER, OURS
-from torchkiln._report import Latency, OutputParity, Profile, Record
+from torchkiln._report import FrozenModel, Latency, OutputParity, Profile
 
 
-class Memory(Record):
+class Memory(FrozenModel):
     """Peak resident memory beyond the loaded model."""
 
     compiling_mb: float
     running_mb: float
 
 
-class SideResult(Record):
+class SideResult(FrozenModel):
     latency_ms: Latency
     samples: int
     compile_s: float = Field(description="From the module to the first result, with empty caches.")
@@ -23,7 +23,7 @@ class SideResult(Record):
     parity: OutputParity
 
 
-class ModelResult(Record):
+class ModelResult(FrozenModel):
     model: str
     threads: int
     sides: dict[str, SideResult]
@@ -51,7 +51,7 @@ class ModelResult(Record):
         return self.sides[EAGER].latency_ms.median / self.sides[side].latency_ms.median
 
 
-class Results(Record):
+class Results(FrozenModel):
     cpu: str
     versions: dict[str, str]
     sides: list[str]

@@ -13,13 +13,13 @@ from torchkiln._check.report import Check, Operation, Route, RouteCounts
 from torchkiln._errors import TorchKilnError
 from torchkiln._memory import without_collection
 from torchkiln._options import Limits, RunOptions
-from torchkiln._run import Job, open_job
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.control import every_node
+from torchkiln._run import RunRequest, open_job
+from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.lowering.decompose import decompose
 from torchkiln.frontend.lowering.emit import Emitted, emit_module
 from torchkiln.frontend.lowering.scalars import DTYPES
-from torchkiln.frontend.program import origin_of
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import origin_of
 
 _NO_RULE = "there is no rule for it, and PyTorch does not decompose it"
 
@@ -48,7 +48,7 @@ def check_files(
 
 
 @without_collection()
-def _survey(job: Job, limits: Limits, on_stage: OnStage, static: bool) -> tuple[Check, bool]:
+def _survey(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) -> tuple[Check, bool]:
     """Also says whether any input has a dynamic size."""
     on_stage("capture")
     try:
@@ -93,7 +93,7 @@ def _foreign_type(node: fx.Node) -> str:
     return f"{foreign[0]} is not supported" if foreign else ""
 
 
-def _report(job: Job, operations: list[Operation], notes: tuple[str, ...]) -> Check:
+def _report(job: RunRequest, operations: list[Operation], notes: tuple[str, ...]) -> Check:
     counts = collections.Counter(operation.route for operation in operations)
     return Check(
         model=job.info,

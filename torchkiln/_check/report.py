@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from torchkiln._report import ModelInfo, Record
+from torchkiln._report import FrozenModel, ModelInfo
 
 Route = Literal["tosa", "direct", "none", "unsupported"]
 
 
-class Operation(Record):
+class Operation(FrozenModel):
     node: str = Field(description="Its name in the captured graph. Empty if the model could not be captured.")
     op: str
     module: str = Field(description="The dotted path; empty for the root.")
@@ -18,7 +18,7 @@ class Operation(Record):
     reason: str = Field("", description="Why it is unsupported.")
 
 
-class RouteCounts(Record):
+class RouteCounts(FrozenModel):
     """`tosa` and `direct` are as in a run's `lowering`."""
 
     tosa: int
@@ -26,7 +26,7 @@ class RouteCounts(Record):
     unsupported: int
 
 
-class Check(Record):
+class Check(FrozenModel):
     model: ModelInfo
     supported: bool = Field(description="Whether every operation compiles.")
     lowering: RouteCounts

@@ -13,7 +13,7 @@ from torchkiln._cli.terminal import milliseconds, printable, say, show_table
 from torchkiln._errors import TorchKilnError
 from torchkiln._files import writing
 from torchkiln._options import parse_into
-from torchkiln._workbench.journal import DOING, RESULT, TRACE, Trace, after_crash
+from torchkiln._workbench.journal import DOING, RESULT, TRACE, JournalReader, after_crash
 from torchkiln._workbench.options import STAGES, LoweringOptions
 from torchkiln._workbench.report import Extra, LoweringReport
 from torchkiln.backend.workbench.catalogue import available_passes
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     options = _options(arguments)
     with tempfile.TemporaryDirectory() as name:
         report = _lower_apart(arguments, options, Path(name))
-        trace = Trace(Path(name) / TRACE, report)
+        trace = JournalReader(Path(name) / TRACE, report)
         if arguments.dump:
             _dump(report, trace, arguments)
         text = _wanted_text(report, trace, arguments)
@@ -130,15 +130,15 @@ def _lower(
     paths: tuple[Path, Path | None, Path | None], options: LoweringOptions, folder: Path, errors: Connection
 ) -> None:
     from torchkiln._workbench.session import lower_files
-    from torchkiln._workbench.subjects import Files
+    from torchkiln._workbench.subjects import SourceFiles
 
     try:
-        lower_files(Files(*paths), options, folder)
+        lower_files(SourceFiles(*paths), options, folder)
     except TorchKilnError as error:
         errors.send((error.message, error.code, error.stage, error.hint))
 
 
-def _wanted_text(report: LoweringReport, trace: Trace, arguments: argparse.Namespace) -> str | None:
+def _wanted_text(report: LoweringReport, trace: JournalReader, arguments: argparse.Namespace) -> str | None:
     if arguments.diff is not None:
         return trace.diff(arguments.diff, arguments.kernel, arguments.line)
     if arguments.show is not None:
@@ -148,7 +148,7 @@ def _wanted_text(report: LoweringReport, trace: Trace, arguments: argparse.Names
     return trace.text("resumable") if stopped and not (arguments.inputs and report.outputs) else None
 
 
-def _dump(report: LoweringReport, trace: Trace, arguments: argparse.Namespace) -> None:
+def _dump(report: LoweringReport, trace: JournalReader, arguments: argparse.Namespace) -> None:
     files: dict[str, int | Extra] = {"000-source.mlir": 0}
     for step in report.steps:
         suffix = "txt" if "nest" in step.ops else "mlir"

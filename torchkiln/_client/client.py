@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torchkiln._check.report import Check
 from torchkiln._client.connection import Connection, OnUpload
 from torchkiln._client.inference import infer
-from torchkiln._client.parts import Inputs, Options, ServingOptions, opened
+from torchkiln._client.parts import Inputs, RunKeywords, ServingOptions, opened
 from torchkiln._client.replies import Run, RunPage, RunRow, RunState
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import TorchKilnError
@@ -62,7 +62,7 @@ class Client:
         name: str | None = None,
         on_upload: OnUpload | None = None,
         on_stage: OnStage | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[RunKeywords],
     ) -> Run:
         """Post a saved model and follow the run to its end. An interrupt cancels it.
 
@@ -84,7 +84,7 @@ class Client:
         inputs: Inputs | None = None,
         *,
         on_upload: OnUpload | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[RunKeywords],
     ) -> Check:
         """List each operation's route and everything unsupported, without compiling."""
         return self._connection.parse(

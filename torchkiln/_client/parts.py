@@ -18,7 +18,7 @@ from torchkiln._options import TrialKind
 Inputs = FilePath | Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
 
 
-class Options(TypedDict, total=False):
+class RunKeywords(TypedDict, total=False):
     """`RunOptions`, as keyword arguments."""
 
     threads: int | None
@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     trial_seeds: int
 
 
-class ServingOptions(Options, total=False):
+class ServingOptions(RunKeywords, total=False):
     check_rate: float
     max_batch_size: int
 

@@ -20,13 +20,13 @@ from torchkiln._options import Limits, RunOptions
 from torchkiln._parity.check import Checker, Side
 from torchkiln._parity.judge import Tolerance
 from torchkiln._report import Parity
-from torchkiln._run import Job, open_job
+from torchkiln._run import RunRequest, open_job
 from torchkiln._timing import torch_threads
 from torchkiln._values import dtype_name
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.options import Options
-from torchkiln.frontend.evaluation import leaves
-from torchkiln.frontend.model import Call
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.evaluation import leaves
 
 
 def diagnose_files(
@@ -44,7 +44,7 @@ def diagnose_files(
 
 
 def diagnose_job(
-    job: Job,
+    job: RunRequest,
     options: RunOptions,
     *,
     limits: Limits | None = None,
@@ -53,21 +53,24 @@ def diagnose_job(
 ) -> Diagnosis:
     """Only the real build uses `cache_dir`: the others would fill it with code that nobody runs again."""
     with torch_threads(options.threads) as threads:
-        backend = Options(pipeline=options.pipeline, cache_dir=cache_dir)
+        backend = CompileOptions(pipeline=options.pipeline, cache_dir=cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         on_stage("parity")
         return _diagnose(job, options, built, threads)
 
 
-def _diagnose(job: Job, options: RunOptions, built: Build, threads: int) -> Diagnosis:
-    backend, tolerance = Options(pipeline=options.pipeline), Tolerance.given(options.rtol, options.atol)
+def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) -> Diagnosis:
+    backend, tolerance = (
+        CompileOptions(pipeline=options.pipeline),
+        Tolerance.given(options.rtol, options.atol),
+    )
     compiled = CompiledModel(built, threads)
     checker = Checker(job.model, compiled, tolerance)
     input_name, call, parity = _choose_input(checker, job.call, options)
     reference = Reference(built.program, call)
     seen = observe(reference, compiled, backend, threads, tolerance)
 
-    def whole_fails(other: Options) -> bool:
+    def whole_fails(other: CompileOptions) -> bool:
         rebuilt = dataclasses.replace(built, executable=compile_module(built.lowered.mlir, other))
         return _judge(Checker(job.model, CompiledModel(rebuilt, threads), None), call).verdict == "fail"
 

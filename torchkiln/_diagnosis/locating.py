@@ -14,8 +14,8 @@ from torchkiln._diagnosis.observing import Observed
 from torchkiln._diagnosis.pieces import Piece, producer
 from torchkiln._diagnosis.reference import nearer
 from torchkiln._diagnosis.report import Blame, Divergence, Error, Place
-from torchkiln.backend.options import Options
-from torchkiln.frontend.program import origin_of
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.program.program import origin_of
 
 KERNELS_TRIED = 3
 
@@ -45,7 +45,9 @@ def place_of(node: fx.Node) -> Place:
     return Place(node=node.name, op=origin.op, line=origin.line, **known)
 
 
-def locate(seen: Observed, narrower: Narrower, whole_fails: Callable[[Options], bool]) -> Finding | None:
+def locate(
+    seen: Observed, narrower: Narrower, whole_fails: Callable[[CompileOptions], bool]
+) -> Finding | None:
     """`whole_fails` compiles and judges the whole model, for a fault that no piece of it repeats."""
     reference, suspects = narrower.reference, _suspects(seen, narrower)
     if not suspects:

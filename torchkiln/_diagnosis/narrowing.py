@@ -13,7 +13,7 @@ from torchkiln._diagnosis.reference import Reference
 from torchkiln._diagnosis.report import Blame
 from torchkiln._parity.judge import Tolerance
 from torchkiln.backend import compiler
-from torchkiln.backend.options import Options
+from torchkiln.backend.options import CompileOptions
 
 # How often a stretch that does not fail alone is widened, since a fault may need its neighbours' layout.
 WIDENINGS = 3
@@ -22,23 +22,23 @@ WIDENINGS = 3
 @dataclass(frozen=True)
 class Narrower:
     reference: Reference
-    options: Options
+    options: CompileOptions
     threads: int
     tolerance: Tolerance | None
-    runs: dict[tuple[tuple[fx.Node, ...], Options], Tensors] = field(default_factory=dict)
+    runs: dict[tuple[tuple[fx.Node, ...], CompileOptions], Tensors] = field(default_factory=dict)
 
     def piece(self, nodes: Sequence[fx.Node]) -> Piece:
         """Its results are the nodes that feed none of the others, so that the rest can fuse as they did."""
         used = {operand for node in nodes for operand in operands(node)}
         return cut(self.reference.program, self.reference.eager, nodes, [n for n in nodes if n not in used])
 
-    def run(self, nodes: Sequence[fx.Node], options: Options | None = None) -> Tensors:
+    def run(self, nodes: Sequence[fx.Node], options: CompileOptions | None = None) -> Tensors:
         key = tuple(nodes), options or self.options
         if key not in self.runs:
             self.runs[key] = self.piece(nodes).run(key[1], self.threads)
         return self.runs[key]
 
-    def fails(self, nodes: Sequence[fx.Node], options: Options | None = None) -> bool:
+    def fails(self, nodes: Sequence[fx.Node], options: CompileOptions | None = None) -> bool:
         return any(
             self.reference.added(self.reference.cone([node], nodes), value, self.tolerance).diverges
             for node, value in self.run(nodes, options).items()
@@ -68,7 +68,7 @@ def _first(count: int, holds: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(count), True, key=holds)
 
 
-def blame(fails: Callable[[Options], bool], options: Options) -> tuple[Blame, str | None]:
+def blame(fails: Callable[[CompileOptions], bool], options: CompileOptions) -> tuple[Blame, str | None]:
     """Of the optimisations whose absence cures the fault, the last is named: the others only set it off."""
     if options.pipeline == "reference" or fails(dataclasses.replace(options, pipeline="reference")):
         return "import", None

@@ -12,8 +12,8 @@ from torchkiln._diagnosis.pieces import cut, operands, producer
 from torchkiln._diagnosis.reference import Reference
 from torchkiln._diagnosis.report import Error
 from torchkiln._parity.judge import Tolerance
-from torchkiln.backend.options import Options
-from torchkiln.frontend.evaluation import is_random
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.program.evaluation import is_random
 
 Tensors = dict[fx.Node, torch.Tensor]
 
@@ -45,7 +45,11 @@ class Observed:
 
 
 def observe(
-    reference: Reference, compiled: CompiledModel, options: Options, threads: int, tolerance: Tolerance | None
+    reference: Reference,
+    compiled: CompiledModel,
+    options: CompileOptions,
+    threads: int,
+    tolerance: Tolerance | None,
 ) -> Observed:
     def every_node(isolated: bool) -> Tensors:
         piece = cut(reference.program, reference.eager, reference.nodes, reference.nodes, isolated=isolated)

@@ -16,14 +16,14 @@ from torch.utils import _pytree as pytree
 from torchkiln._build import Build
 from torchkiln._compiled import CompiledModel
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.options import Options
-from torchkiln.frontend.control import bodies_of
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.calling.signature import InputType, Signature
 from torchkiln.frontend.lowering import lower
-from torchkiln.frontend.origins import annotation
-from torchkiln.frontend.program import Program, origin_of
-from torchkiln.frontend.signature import Signature, TensorSpec
-from torchkiln.frontend.symbols import from_data, symbols_in
-from torchkiln.frontend.tracing import EXPORT_LOCK
+from torchkiln.frontend.program.control import bodies_of
+from torchkiln.frontend.program.origins import annotation
+from torchkiln.frontend.program.program import Program, origin_of
+from torchkiln.frontend.program.symbols import from_data, symbols_in
+from torchkiln.frontend.tracing.export import EXPORT_LOCK
 
 Values = Mapping[fx.Node, Any]
 
@@ -36,7 +36,7 @@ class Piece:
     inputs: tuple[torch.Tensor, ...]
     results: tuple[fx.Node, ...]
 
-    def run(self, options: Options, threads: int) -> dict[fx.Node, torch.Tensor]:
+    def run(self, options: CompileOptions, threads: int) -> dict[fx.Node, torch.Tensor]:
         lowered = lower(self.program)
         built = Build(self.program, lowered, compile_module(lowered.mlir, options), (), ())
         return dict(zip(self.results, CompiledModel(built, threads)(*self.inputs), strict=True))
@@ -134,7 +134,7 @@ def cut(
         fed[source].target = fed[source].name
         if (first := next(iter(graph.nodes))) is not fed[source]:
             first.prepend(fed[source])
-    specs = tuple(TensorSpec(fed[s].name, values[s].dtype, tuple(values[s].shape)) for s in inputs)
+    specs = tuple(InputType(fed[s].name, values[s].dtype, tuple(values[s].shape)) for s in inputs)
     signature = Signature(specs, (), lambda args, kwargs: args, lambda results, tensors: results)
     piece = Program(graph, tuple(weights[source] for source in constant), (), signature)
     return Piece(piece, tuple(values[source] for source in inputs), tuple(results))

@@ -10,13 +10,13 @@ from typing import Literal
 from pydantic import Field, PrivateAttr
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._report import Record, Verdict
+from torchkiln._report import FrozenModel, Verdict
 
 Blame = Literal["import", "optimisation", "rounding", "capture"]
 Side = Literal["compiled", "eager", "equal"]
 
 
-class Place(Record):
+class Place(FrozenModel):
     """An operation of the model."""
 
     node: str
@@ -28,7 +28,7 @@ class Place(Record):
     text: str = ""
 
 
-class Error(Record):
+class Error(FrozenModel):
     """Against eager, over the elements that are finite on both sides."""
 
     max_abs_error: float
@@ -37,7 +37,7 @@ class Error(Record):
     diverges: bool = Field(description="The verdict that parity would give this value.")
 
 
-class Distance(Record):
+class Distance(FrozenModel):
     """From the same value computed in float64."""
 
     rms: float
@@ -73,7 +73,7 @@ class Divergence(Place):
     subgraph: list[str] = Field([], description="The fewest nodes that still fail; empty if none was found.")
 
 
-class Diagnosis(Record):
+class Diagnosis(FrozenModel):
     summary: str
     verdict: Verdict = Field(description="Parity of the outputs, on the input that was diagnosed.")
     first_divergence: Divergence | None

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchkiln.frontend import control
-from torchkiln.frontend.evaluation import run_node
-from torchkiln.frontend.program import Program
+from torchkiln.frontend.program import control
+from torchkiln.frontend.program.evaluation import run_node
+from torchkiln.frontend.program.program import Program
 
 # Past this many nodes, what is left of a loop stays one node.
 MOST_UNROLLED_NODES = 400

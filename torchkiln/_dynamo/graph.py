@@ -11,12 +11,12 @@ from torch._dynamo.convert_frame import compile_lock
 from torchkiln._dynamo.modes import Gradients, gradients_refused
 from torchkiln._dynamo.operands import Operand, read_operands
 from torchkiln._dynamo.outputs import Outputs
-from torchkiln._dynamo.replay import Plan, Replay
+from torchkiln._dynamo.replay import Replay, ReplayPlan
 from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import BackendOptions, parse_into
-from torchkiln.frontend.binding import check_plain_tensor
-from torchkiln.frontend.tracing import EXPORT_LOCK
+from torchkiln.frontend.calling.binding import check_plain_tensor
+from torchkiln.frontend.tracing.export import EXPORT_LOCK
 
 _KEPT_VARIANTS = 32
 _CHANGES_IN_A_ROW = 3
@@ -81,7 +81,7 @@ class CompiledGraph:
                 return variant, variant.tensors(arguments)
             self._unpacked.update(variant.written_weights)
 
-    def _plan(self, arguments: Sequence[Any], pack_weights: bool) -> Plan:
+    def _plan(self, arguments: Sequence[Any], pack_weights: bool) -> ReplayPlan:
         constants = {
             each.index: _number(arguments[each.index])
             for each in self._numbers
@@ -90,7 +90,7 @@ class CompiledGraph:
         packed = [each for each in self._operands if each.is_weight and each not in self._unpacked]
         apart = {each.index for each in packed if pack_weights} | constants.keys()
         passed = [each for each in self._operands if each.kind != "size" and each.index not in apart]
-        return Plan(tuple(packed if pack_weights else ()), tuple(passed), constants)
+        return ReplayPlan(tuple(packed if pack_weights else ()), tuple(passed), constants)
 
     def _varies(self, operand: Operand, argument: Any) -> bool:
         """A setting is built into the code until it is seen to change."""
@@ -122,7 +122,7 @@ def _can_be_passed(operand: Operand, argument: Any) -> bool:
     return operand.kind == "float" or 2 <= argument < 2**62
 
 
-def _fits(operand: Operand, argument: Any, plan: Plan) -> bool:
+def _fits(operand: Operand, argument: Any, plan: ReplayPlan) -> bool:
     if operand.index not in plan.constants:
         return _can_be_passed(operand, argument)
     # By text, so that NaN equals itself and -0.0 differs from 0.0.

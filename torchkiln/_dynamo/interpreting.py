@@ -12,9 +12,9 @@ from torch._prims_common import is_contiguous_or_false
 from torchkiln._dynamo.modes import SWITCHES
 from torchkiln._dynamo.values import base_of, is_written, value_of
 from torchkiln._errors import TorchKilnError
-from torchkiln.frontend.evaluation import reason
-from torchkiln.frontend.origins import attributed_to, recorded_origin
-from torchkiln.frontend.program import Origin
+from torchkiln.frontend.program.evaluation import reason
+from torchkiln.frontend.program.origins import attributed_to, recorded_origin
+from torchkiln.frontend.program.program import Origin
 from torchkiln.frontend.torchscript import fused_layers
 
 _LAYOUT_READERS = ("stride", "storage_offset")

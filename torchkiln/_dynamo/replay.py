@@ -12,11 +12,11 @@ from torch import fx
 from torchkiln._dynamo.interpreting import interpret, origin_of
 from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.outputs import Computed
-from torchkiln.frontend.origins import attributed_to
+from torchkiln.frontend.program.origins import attributed_to
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ReplayPlan:
     """How each operand reaches the code: packed, passed in each call, or as a constant by its index."""
 
     packed: tuple[Operand, ...]
@@ -34,7 +34,11 @@ class Replay(torch.nn.Module):
     """Takes the tensors of `plan.passed`, and gives the values of `computed`."""
 
     def __init__(
-        self, module: fx.GraphModule, operands: Sequence[Operand], plan: Plan, computed: Sequence[Computed]
+        self,
+        module: fx.GraphModule,
+        operands: Sequence[Operand],
+        plan: ReplayPlan,
+        computed: Sequence[Computed],
     ) -> None:
         super().__init__()
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

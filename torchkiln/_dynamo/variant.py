@@ -14,14 +14,14 @@ from torchkiln._build import build
 from torchkiln._cache_dir import default_cache_dir
 from torchkiln._compiled import CompiledModel
 from torchkiln._dynamo.operands import Operand
-from torchkiln._dynamo.replay import Plan, Replay, passed_tensor
+from torchkiln._dynamo.replay import Replay, ReplayPlan, passed_tensor
 from torchkiln._dynamo.watching import Watch
 from torchkiln._errors import TorchKilnError
 from torchkiln._memory import release_compiler
 from torchkiln._reading import address_of
-from torchkiln.backend.options import Options
-from torchkiln.frontend.loading import adopt
-from torchkiln.frontend.model import Call
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.loading.load import adopt
+from torchkiln.frontend.loading.model import Call
 
 Addresses = tuple[int, ...]
 _REMEMBERED_SHAPES = 4096
@@ -37,7 +37,7 @@ class _Packed:
 
 
 class Variant:
-    def __init__(self, replay: Replay, plan: Plan, arguments: Sequence[Any], threads: int) -> None:
+    def __init__(self, replay: Replay, plan: ReplayPlan, arguments: Sequence[Any], threads: int) -> None:
         self.plan = plan
         self._replay, self._threads = replay, threads
         self._places = [each.index for each in plan.packed]
@@ -50,7 +50,7 @@ class Variant:
             each.node.name: [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]
             for each, tensor in zip(plan.passed, tensors, strict=True)
         }
-        options = Options(cache_dir=default_cache_dir())
+        options = CompileOptions(cache_dir=default_cache_dir())
         # The replay enters the caller's autocast itself, where the frontend can see it.
         with replay.holding(plan.packed, arguments), torch.autocast("cpu", enabled=False):
             self._build = build(adopt(replay), Call(tuple(tensors)), options, axes)

@@ -16,7 +16,7 @@ from torchkiln._inputs.matching import describe, describe_all, match
 from torchkiln._options import Limits, RunOptions
 from torchkiln._snapshots import eager_results
 from torchkiln._values import dtype_name
-from torchkiln.frontend.model import Argument, Call, Model
+from torchkiln.frontend.loading.model import Argument, Call, Model
 
 MAX_GUESSES = 32
 _SCALARS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}

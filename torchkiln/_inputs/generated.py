@@ -19,7 +19,7 @@ from torchkiln._inputs.entries import (
 from torchkiln._inputs.matching import arguments_for
 from torchkiln._options import InputSpec, Limits, RunOptions
 from torchkiln._values import dtype_name
-from torchkiln.frontend.model import Call, Model
+from torchkiln.frontend.loading.model import Call, Model
 
 SCALES = (0.01, 100.0)
 

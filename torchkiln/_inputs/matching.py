@@ -7,7 +7,7 @@ from typing import Any
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.entries import Entry, Supplied, bad_inputs
 from torchkiln._values import dtype_name
-from torchkiln.frontend.model import Argument, Model
+from torchkiln.frontend.loading.model import Argument, Model
 
 _POSITION = re.compile(r"(?:arr_|input_|args_)?(\d{1,9})")
 

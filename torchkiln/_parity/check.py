@@ -12,8 +12,8 @@ from torchkiln._parity.evidence import Evidence
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln._report import OutputParity, Parity, Trial
 from torchkiln._snapshots import copy_call, restoring
-from torchkiln.frontend.evaluation import call_eager, follows_data, leaves, random_operations
-from torchkiln.frontend.model import Call, Model
+from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.program.evaluation import call_eager, follows_data, leaves, random_operations
 
 SUMMARISED_OUTPUTS = 32
 SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}

@@ -29,7 +29,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Block:
+class ErrorBlock:
     """A rectangle of the output seen as a matrix, with its corner at (`row`, `column`)."""
 
     row: int
@@ -47,7 +47,7 @@ def matrix_shape(tensor: torch.Tensor) -> tuple[int, int]:
     return (math.prod(tensor.shape[:-1]), tensor.shape[-1]) if tensor.ndim else (1, 1)
 
 
-def blocks(got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Iterator[Block]:
+def blocks(got: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Iterator[ErrorBlock]:
     rows, columns = matrix_shape(expected)
     if not rows * columns:
         return
@@ -68,7 +68,9 @@ def _widen(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def _compare(row: int, column: int, got: NDArray[Any], expected: NDArray[Any], tolerance: Tolerance) -> Block:
+def _compare(
+    row: int, column: int, got: NDArray[Any], expected: NDArray[Any], tolerance: Tolerance
+) -> ErrorBlock:
     finite = np.isfinite(got) & np.isfinite(expected)
     magnitude = np.abs(expected, dtype=np.float64)
     if got.dtype == np.int64:
@@ -83,7 +85,7 @@ def _compare(row: int, column: int, got: NDArray[Any], expected: NDArray[Any], t
     mismatched = error > allowed
     if not everywhere_finite:
         mismatched |= ~finite & (got != expected) & ~(np.isnan(got) & np.isnan(expected))
-    return Block(row, column, got, expected, finite, magnitude, error, allowed, mismatched)
+    return ErrorBlock(row, column, got, expected, finite, magnitude, error, allowed, mismatched)
 
 
 def typical_magnitude(tensor: torch.Tensor) -> float:
@@ -100,7 +102,7 @@ def typical_magnitude(tensor: torch.Tensor) -> float:
 
 
 @np.errstate(all="ignore")
-def relative_error(block: Block, typical: float) -> Floats:
+def relative_error(block: ErrorBlock, typical: float) -> Floats:
     """Errors over `|expected| + typical`, so that neither zeros nor outliers distort them."""
     scale = block.magnitude + typical if typical else np.where(block.magnitude > 0, block.magnitude, 1.0)
     relative: Floats = np.minimum(block.error / scale, sys.float_info.max)

@@ -7,8 +7,8 @@ import torch
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.judge import judge_output
 from torchkiln._parity.ties import shaken_results
-from torchkiln.frontend.evaluation import evaluate, follows_data, leaves, random_operations
-from torchkiln.frontend.program import Program
+from torchkiln.frontend.program.evaluation import evaluate, follows_data, leaves, random_operations
+from torchkiln.frontend.program.program import Program
 
 
 class Evidence:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchkiln._parity.errors import Block, matrix_shape
+from torchkiln._parity.errors import ErrorBlock, matrix_shape
 from torchkiln._report import Element, ErrorSummary, HeatMap, Histogram, Scatter
 from torchkiln._values import json_value
 
@@ -37,7 +37,7 @@ class Summariser:
         self._sampled = np.random.default_rng(0).choice(eager.numel(), count, replace=False)
         self._points: dict[int, tuple[float, float, bool]] = {}
 
-    def add(self, block: Block) -> None:
+    def add(self, block: ErrorBlock) -> None:
         start = block.row * self._columns + block.column
         self._non_finite += block.finite.size - int(np.count_nonzero(block.finite))
         self._count_errors(block)
@@ -49,12 +49,12 @@ class Summariser:
                 pair = float(block.expected.flat[offset]), float(block.got.flat[offset])
                 self._points[start + offset] = *pair, bool(block.mismatched.flat[offset])
 
-    def _count_errors(self, block: Block) -> None:
+    def _count_errors(self, block: ErrorBlock) -> None:
         bins = np.floor(np.log10(block.error[block.error > 0]) * BINS_PER_DECADE).astype(np.int64)
         counts = np.bincount(bins.clip(_LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
         self._bins.update({int(i) + _LOWEST_BIN: int(counts[i]) for i in np.flatnonzero(counts)})
 
-    def _pool(self, block: Block) -> None:
+    def _pool(self, block: ErrorBlock) -> None:
         down, row_starts = _cells(block.row, block.error.shape[0], self._cell_height)
         across, column_starts = _cells(block.column, block.error.shape[1], self._cell_width)
         largest = np.maximum.reduceat(np.maximum.reduceat(block.error, column_starts, 1), row_starts, 0)
@@ -64,7 +64,7 @@ class Summariser:
             self._heat_mismatched[down, across] += np.add.reduceat(counts, row_starts, 0)
 
     @np.errstate(all="ignore")
-    def _keep_worst(self, block: Block, start: int) -> None:
+    def _keep_worst(self, block: ErrorBlock, start: int) -> None:
         rank = np.where(block.allowed > 0, block.error / block.allowed, block.error + block.mismatched)
         rank[block.mismatched & ~block.finite] = math.inf
         bar = self._worst[-1][0] if len(self._worst) == WORST_ELEMENTS else 0.0
@@ -74,7 +74,7 @@ class Summariser:
         self._worst += [(rank.flat[i], start + i, self._element(block, start, i)) for i in offsets.tolist()]
         self._worst = sorted(self._worst, key=lambda entry: (-entry[0], entry[1]))[:WORST_ELEMENTS]
 
-    def _element(self, block: Block, start: int, offset: int) -> Element:
+    def _element(self, block: ErrorBlock, start: int, offset: int) -> Element:
         index = tuple(int(i) for i in np.unravel_index(start + offset, self._eager.shape))
         eager, compiled = self._eager[index].item(), self._compiled[index].item()
         error = float(block.error.flat[offset]) if block.finite.flat[offset] else abs(compiled - eager)

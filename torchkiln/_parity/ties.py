@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 
 from torchkiln._parity.errors import typical_magnitude
 from torchkiln._parity.judge import RELATIVE_TOLERANCE
-from torchkiln.frontend.control import bodies_of
-from torchkiln.frontend.evaluation import decisions, run_control, run_node, walk_graph
-from torchkiln.frontend.program import Program
+from torchkiln.frontend.program.control import bodies_of
+from torchkiln.frontend.program.evaluation import decisions, run_control, run_node, walk_graph
+from torchkiln.frontend.program.program import Program
 
 NOISE_SEEDS = 4
 _STEP_FUNCTIONS = {"ceil", "floor", "floor_divide", "item", "round", "sign", "trunc"}

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import Field
 
 from torchkiln._examples import EXAMPLES
-from torchkiln._report import Record
+from torchkiln._report import FrozenModel
 
 FOLDER = Path(__file__).with_name("examples")
 
 
-class Recipe(Record):
+class Recipe(FrozenModel):
     name: str
     description: str
     source: str | None = Field(description="None for a bundled model, which its options name.")

@@ -13,7 +13,7 @@ from torchkiln._parity.judge import judge_output
 from torchkiln._timing import latencies, time_in_turns
 from torchkiln._workbench.report import Comparison, Times
 from torchkiln._workbench.subjects import Values
-from torchkiln.backend.executable import Executable
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array
 
 

@@ -71,7 +71,7 @@ def after_crash(report: LoweringReport, doing: bytes, cause: str) -> LoweringRep
     return report.model_copy(update={"failure": failure, "notes": notes})
 
 
-class Trace:
+class JournalReader:
     """Reads one document at a time."""
 
     def __init__(self, path: Path, report: LoweringReport) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from torchkiln._report import Latency, Output, OutputParity, Record, Verdict
+from torchkiln._report import FrozenModel, Latency, Output, OutputParity, Verdict
 
 Extra = Literal["llvm-ir", "assembly", "resumable"]
 
@@ -16,7 +16,7 @@ def _absent(description: str) -> Any:
     return Field(default=None, description=description, exclude_if=lambda value: value is None)
 
 
-class StepInfo(Record):
+class StepInfo(FrozenModel):
     index: int = Field(description="Step 0 is the source.")
     name: str
     changed: bool
@@ -26,7 +26,7 @@ class StepInfo(Record):
     )
 
 
-class LeftoverInfo(Record):
+class LeftoverInfo(FrozenModel):
     """Operations of one name that did not reach LLVM."""
 
     op: str
@@ -35,19 +35,19 @@ class LeftoverInfo(Record):
     lowered_by: str | None
 
 
-class KernelSummary(Record):
+class KernelSummary(FrozenModel):
     name: str
     kind: str
     nodes: list[str]
 
 
-class SourceLine(Record):
+class SourceLine(FrozenModel):
     location: str = Field(description="`12` in MLIR, `model.py:12` in a model.")
     text: str
     nodes: list[str]
 
 
-class Counts(Record):
+class Counts(FrozenModel):
     kernels: int = Field(description="Kernel calls made, or loop nests where there are no kernels.")
     plain_loops: int
     once_per_weights: int = Field(
@@ -55,21 +55,21 @@ class Counts(Record):
     )
 
 
-class Comparison(Record):
+class Comparison(FrozenModel):
     """With the `reference` pipeline, which stands where a run has eager."""
 
     verdict: Verdict
     outputs: list[OutputParity]
 
 
-class Times(Record):
+class Times(FrozenModel):
     threads: int
     samples: int
     compiled_ms: Latency
     reference_ms: Latency | None = None
 
 
-class LoweringReport(Record):
+class LoweringReport(FrozenModel):
     source_format: Literal["mlir", "model"] = "mlir"
     source_ops: dict[str, int] = Field(default={})
     notes: list[str] = Field(default=[], description="Each repair, and each reason for stopping.")

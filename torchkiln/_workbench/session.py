@@ -17,12 +17,12 @@ from torchkiln._workbench.execution import Bound, compare, measure
 from torchkiln._workbench.journal import OUTPUTS, Journal
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import Counts, KernelSummary, LeftoverInfo
-from torchkiln._workbench.subjects import Files, Subject, Values, open_subject, trial_values
-from torchkiln.backend.executable import Executable
+from torchkiln._workbench.subjects import SourceFiles, Subject, Values, open_subject, trial_values
 from torchkiln.backend.options import PIPELINES
+from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.workbench import custom, native_text
 from torchkiln.backend.workbench.documents import Document
-from torchkiln.backend.workbench.lowering import Lowering, Outcome
+from torchkiln.backend.workbench.lowering import Outcome, PipelineRun
 from torchkiln.backend.workbench.stages import resumable_text
 from torchkiln.backend.workbench.views import Viewer
 
@@ -31,7 +31,7 @@ _SLOWEST_TIMED_REFERENCE_S = 0.2
 
 
 def lower_files(
-    files: Files,
+    files: SourceFiles,
     options: LoweringOptions,
     folder: Path,
     *,
@@ -85,7 +85,7 @@ class _Session:
             agrees = self._execute(outcome.executable, against_reference=plan is not None)
         if outcome.failure or outcome.leftovers or not agrees:
             self._on_stage("repair")
-            self._suggest(plan or custom.Plan(()))
+            self._suggest(plan or custom.CustomPipeline(()))
 
     def _record_source(self) -> None:
         subject = self._subject
@@ -99,7 +99,7 @@ class _Session:
                 "unsigned integers, NaN and half precision. Post the model itself to have it checked."
             )
 
-    def _plan(self) -> custom.Plan | None:
+    def _plan(self) -> custom.CustomPipeline | None:
         pipeline = self._options.pipeline.strip() or PIPELINES[0]
         schedule = (self._options.schedule or "").strip() or self._subject.source.schedule
         if pipeline not in PIPELINES:
@@ -110,9 +110,11 @@ class _Session:
             )
         return custom.plan(None, schedule, self._notes) if schedule else None
 
-    def _lower(self, plan: custom.Plan | None) -> Outcome:
+    def _lower(self, plan: custom.CustomPipeline | None) -> Outcome:
         subject, to = self._subject, self._options.to
-        lowering = Lowering(subject.source, subject.interface, self._notes, self._observe, to, self._announce)
+        lowering = PipelineRun(
+            subject.source, subject.interface, self._notes, self._observe, to, self._announce
+        )
         if plan is None:
             pipeline = self._options.pipeline.strip() or PIPELINES[0]
             return lowering.built_in(pipeline, check_sizes=subject.torch_dialect is None)
@@ -165,7 +167,7 @@ class _Session:
         """It checks sizes, so code without checks is only ever called on inputs that it has accepted."""
         subject = self._subject
         self._journal.doing("running the reference pipeline")
-        lowering = Lowering(subject.source, subject.interface, [])
+        lowering = PipelineRun(subject.source, subject.interface, [])
         outcome = lowering.built_in("reference", check_sizes=subject.torch_dialect is None)
         if outcome.executable is None:
             self._notes.append("The reference pipeline cannot lower this source, so it checked nothing.")
@@ -193,7 +195,7 @@ class _Session:
                 self._journal.update(timing=measure(sides, self._options.timing_budget_s, self._threads))
         return parity is None or parity.verdict == "pass"
 
-    def _suggest(self, plan: custom.Plan) -> None:
+    def _suggest(self, plan: custom.CustomPipeline) -> None:
         subject = self._subject
         values = subject.values or trial_values(subject)
         try:

@@ -21,10 +21,10 @@ from torchkiln.backend.workbench.context import new_context
 from torchkiln.backend.workbench.interface import Interface, mark_weights, read_interface
 from torchkiln.backend.workbench.source import Source, line_node, read_source
 from torchkiln.backend.workbench.stages import carried_interface
-from torchkiln.frontend.capture import capture
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.model import Argument, Call, Model
 from torchkiln.frontend.lowering import lower
-from torchkiln.frontend.model import Argument, Call, Model
-from torchkiln.frontend.program import Program, origin_of
+from torchkiln.frontend.program.program import Program, origin_of
 
 _LINE_CHARS = 120
 _TRIAL_SIZE = 4
@@ -53,7 +53,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceFiles:
     """`model` holds the weights for a `source` that is that model's IR, perhaps edited."""
 
     source: Path
@@ -66,7 +66,7 @@ def is_model(path: Path) -> bool:
         return file.read(2) in (b"PK", b"\x80\x02")
 
 
-def open_subject(files: Files, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
+def open_subject(files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
     if is_model(files.source):
         return _from_model(files, options, limits, notes)
     source = read_source(files.source.read_bytes(), notes, options.entry)
@@ -97,7 +97,7 @@ def open_subject(files: Files, options: LoweringOptions, limits: Limits, notes: 
     return Subject(source, interface, values, _mlir_lines(source))
 
 
-def _from_model(files: Files, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
+def _from_model(files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
     program, values = _captured(files.source, files.inputs, options, limits, notes)
     started = time.perf_counter()
     lowered = lower(program)

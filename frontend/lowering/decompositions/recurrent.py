@@ -4,6 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.recurrence import NETWORKS
+from torchkiln.frontend.program.recurrence import NETWORKS
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {op: in_float32(network) for op, network in NETWORKS.items()}

@@ -12,7 +12,7 @@ from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.scalars import Scalar, check, where
 from torchkiln.frontend.lowering.sizes import floor_divide, number_type, same_size
 from torchkiln.frontend.lowering.steps import Size, Unsupported, Value, free_symbols, plain
-from torchkiln.frontend.symbols import defined_by
+from torchkiln.frontend.program.symbols import defined_by
 
 aten = torch.ops.aten
 

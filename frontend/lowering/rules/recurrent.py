@@ -11,7 +11,7 @@ from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
 from torchkiln.frontend.lowering.scalars import Scalar, emit
 from torchkiln.frontend.lowering.sizes import require
 from torchkiln.frontend.lowering.steps import Value
-from torchkiln.frontend.recurrence import RECUR
+from torchkiln.frontend.program.recurrence import RECUR
 
 Gate = Callable[[Index, int], Scalar]  # one gate's element at an index of the state
 

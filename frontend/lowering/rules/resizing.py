@@ -60,7 +60,7 @@ def _nearest(offset: float) -> Callable[..., Tensor]:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Filter:
     """`weight(distance)` is zero from `radius` on."""
 
     radius: int
@@ -72,14 +72,14 @@ class Kernel:
         return range(1 - self.radius, 1 + self.radius)
 
 
-def _cubic(a: float) -> Kernel:
+def _cubic(a: float) -> Filter:
     """Keys' kernel."""
 
     def weight(t: Scalar) -> Scalar:
         near, far = (t * (a + 2) - (a + 3)) * t * t + 1, ((t * a - 5 * a) * t + 8 * a) * t - 4 * a
         return where(t < 1, near, where(t < 2, far, 0))
 
-    return Kernel(2, weight)
+    return Filter(2, weight)
 
 
 def _lanczos(t: Scalar) -> Scalar:
@@ -88,7 +88,7 @@ def _lanczos(t: Scalar) -> Scalar:
     return where(t < 1e-9, 1, where(t < 3, windowed, 0))
 
 
-LINEAR = Kernel(1, lambda distance: (1 - distance).maximum(0))
+LINEAR = Filter(1, lambda distance: (1 - distance).maximum(0))
 CUBIC = _cubic(-0.75)
 
 
@@ -101,7 +101,7 @@ def _step(b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | Non
 
 
 def _interpolate(
-    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Kernel
+    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Filter
 ) -> Tensor:
     length, real = x.shape[axis], widened(x.dtype)
     if new_length == length and kernel is LINEAR:
@@ -126,7 +126,7 @@ def _interpolate(
 
 
 def _antialias(
-    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Kernel
+    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Filter
 ) -> Tensor:
     """When shrinking, the kernel stretches to cover every source pixel, and its weights are normalised."""
     length, real = x.shape[axis], widened(x.dtype)
@@ -158,7 +158,7 @@ def _antialias(
     return b.reduce(replaced(x.shape, axis, new_length), real, [taps], term)
 
 
-def _blend(resize_axis: Callable[..., Tensor], kernel: Kernel) -> Callable[..., Tensor]:
+def _blend(resize_axis: Callable[..., Tensor], kernel: Filter) -> Callable[..., Tensor]:
     def rule(b: Builder, out: Value, x: Tensor, _: Any, corners: bool, *scales: float | None) -> Tensor:
         if not x.dtype.is_floating_point:
             raise Unsupported("only floats are interpolated")
@@ -182,7 +182,7 @@ _BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
     aten.upsample_bicubic2d: _blend(_interpolate, CUBIC),
     aten._upsample_bilinear2d_aa: _blend(_antialias, LINEAR),
     aten._upsample_bicubic2d_aa: _blend(_antialias, _cubic(-0.5)),
-    aten._upsample_lanczos2d_aa: _blend(_antialias, Kernel(3, _lanczos)),
+    aten._upsample_lanczos2d_aa: _blend(_antialias, Filter(3, _lanczos)),
 }
 RULES: dict[Any, Callable[..., Any]] = {
     **{op.default: rule for op, rule in _BY_OPERATOR.items()},

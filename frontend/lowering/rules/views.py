@@ -164,7 +164,7 @@ def _unfold(b: Builder, out: Value, x: Tensor, axis: int, _: int, step: int) -> 
 
 
 def _strided(b: Builder, out: Value, memory: Tensor, _: Any, strides: list[Size], start: Size) -> Tensor:
-    """`frontend/strides.py` has made `memory` flat."""
+    """`frontend/capture/strides.py` has made `memory` flat."""
     if out.empty:
         return b.empty(out.shape, out.dtype)
     last = start + sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))

@@ -16,7 +16,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._memory import keep_heap, release_compiler
 from torchkiln._run import open_job
 from torchkiln._served import TensorSpec
-from torchkiln.frontend.evaluation import reason
+from torchkiln.frontend.program.evaluation import reason
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import DTYPE_NAMES

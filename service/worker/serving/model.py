@@ -12,20 +12,20 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._parity.check import Checker, Side, output_name
 from torchkiln._parity.judge import Tolerance
 from torchkiln._report import Parity
-from torchkiln._run import Job
+from torchkiln._run import RunRequest
 from torchkiln._served import ANY_SIZE, TensorSpec
 from torchkiln._snapshots import copy_call
 from torchkiln._values import dtype_name
-from torchkiln.backend.options import Options
-from torchkiln.frontend import structure
-from torchkiln.frontend.evaluation import leaves
+from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.calling import structure
+from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.lowering.independence.proof import Entangled, batch_axes
 from torchkiln.frontend.lowering.steps import plain
-from torchkiln.frontend.model import Call
-from torchkiln.frontend.program import Program
+from torchkiln.frontend.program.evaluation import leaves
+from torchkiln.frontend.program.program import Program
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving.frames import Interface, sendable
 from torchkiln.service.serving.tensors import DTYPE_NAMES
-from torchkiln.service.worker.serving.independence import Entangled, batch_axes
 
 Tensors = Sequence[torch.Tensor]
 
@@ -35,9 +35,9 @@ _DATATYPES = {name: datatype for datatype, name in DTYPE_NAMES.items()}
 class FlatModel:
     """`axes` gives each output's batch axis. It is None unless rows are proven to be independent."""
 
-    def __init__(self, job: Job, task: Task, on_stage: OnStage) -> None:
+    def __init__(self, job: RunRequest, task: Task, on_stage: OnStage) -> None:
         options = task.options
-        backend = Options(pipeline=options.pipeline, cache_dir=task.folder.cache)
+        backend = CompileOptions(pipeline=options.pipeline, cache_dir=task.folder.cache)
         built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
         self._program = program = built.program
         self._compiled = CompiledModel(built, task.threads)

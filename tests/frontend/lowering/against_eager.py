@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 import torchkiln
 from tests.models import Fn
 from torchkiln.backend.options import PIPELINES
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.lowering import lower
 
 NAN, INF = math.nan, math.inf

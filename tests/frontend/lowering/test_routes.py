@@ -10,8 +10,8 @@ from torch_mlir.dialects import torch as torch_dialect
 import torchkiln
 from tests.frontend.lowering.against_eager import assert_same, lowered, randn
 from tests.models import Fn, convnet, mlp, transformer
-from torchkiln.frontend.capture import capture
-from torchkiln.frontend.loading import adopt
+from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.lowering import lower, tosa, tracing
 
 X = randn(2, 4, 6, 6)

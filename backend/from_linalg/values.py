@@ -1,0 +1,40 @@
+"""What an MLIR value stands for while a function is read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer
+from torchkiln.backend.loop_ir.expr import Expr, load
+from torchkiln.backend.loop_ir.index import Index
+
+
+class NotANest(Exception):
+    """This operation needs plain loops."""
+
+
+class Unplannable(Exception):
+    """Memory cannot be planned before the call, so the whole program needs plain loops."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor, as the way to get each of its elements."""
+
+    dtype: str
+    shape: tuple[Index, ...]
+    at: Callable[[Sequence[Index]], Expr]
+
+    @classmethod
+    def of(cls, buffer: Buffer) -> "View":
+        return cls(buffer.dtype, buffer.shape, lambda indices: load(buffer, *indices))
+
+
+def dtype_of(kind: ir.Type) -> str:
+    name = str(kind.element_type if isinstance(kind, ir.RankedTensorType) else kind)
+    if name == "index":
+        return "i64"
+    if name not in ITEM_BYTES:
+        raise Unplannable(f"the type {kind}")
+    return name

@@ -1,0 +1,78 @@
+"""Memory that loop nests read and write."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torchkiln.backend.loop_ir.index import ZERO, Index, product
+
+ITEM_BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+
+
+class Role(Enum):
+    INPUT = auto()
+    WEIGHT = auto()
+    LITERAL = auto()
+    RESULT = auto()
+    TEMPORARY = auto()  # in the workspace
+    CONSTANT = auto()  # made from the weights, once
+    SCRATCH = auto()  # private to a thread, within one kernel
+
+
+@dataclass(frozen=True)
+class Border:
+    """Padding stored around a buffer, so that a window reads past the edge without a test."""
+
+    low: tuple[Index, ...]
+    high: tuple[Index, ...]
+    fill: float
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`shape` is the tensor's own. `order` lists its axes as they lie in memory, outermost first.
+
+    `number` is the position among the weights, inputs, literals or results. A `fixed` buffer depends on
+    no input. A `pinned` one is handed to a function that expects it whole and row-major.
+    """
+
+    dtype: str
+    shape: tuple[Index, ...]
+    role: Role = Role.TEMPORARY
+    number: int = 0
+    fixed: bool = False
+    pinned: bool = False
+    border: Border | None = None
+    order: tuple[int, ...] | None = None
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether rewrites may lay this out as they like, or do away with it."""
+        return self.role is Role.TEMPORARY and not self.pinned
+
+    @property
+    def stored_shape(self) -> tuple[Index, ...]:
+        if self.border is None:
+            return self.shape
+        sides = zip(self.border.low, self.shape, self.border.high, strict=True)
+        return tuple(low + size + high for low, size, high in sides)
+
+    @property
+    def elements(self) -> Index:
+        return product(self.stored_shape)
+
+    @property
+    def bytes(self) -> Index:
+        return self.elements * ITEM_BYTES[self.dtype]
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        return tuple(range(len(self.shape))) if self.order is None else self.order
+
+    def address(self, indices: tuple[Index, ...]) -> Index:
+        """In elements from the start of the memory, border included."""
+        stored, address = self.stored_shape, ZERO
+        for axis in self.memory_order:
+            address = (
+                address * stored[axis] + indices[axis] + (self.border.low[axis] if self.border else ZERO)
+            )
+        return address

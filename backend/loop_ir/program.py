@@ -1,0 +1,241 @@
+"""A program as an ordered list of loop nests."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, embedded, loads
+from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, product
+from torchkiln.backend.loop_ir.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.target import Target
+
+
+@dataclass(frozen=True)
+class Store:
+    """`place` is written as the load that would read the value back.
+
+    A store with a `guard` raises a flag: it is made if the guard holds at any point.
+    """
+
+    place: Load
+    value: Expr
+    guard: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Reduction:
+    initial: Expr
+    update: Expr
+
+
+@dataclass(frozen=True)
+class RunTimeCheck:
+    """`message` may name the two values as {0} and {1}."""
+
+    condition: Expr
+    values: tuple[Expr, Expr]
+    message: str
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    """A function in plain loops, for what loop nests cannot express."""
+
+    function: str
+    scalars: tuple[Expr, ...]
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs nests in turn, `count` times, while `step` counts. `carried` passes from one step to the next."""
+
+    step: Symbol
+    count: Index
+    carried: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """For each point of `loops`: run the reductions over `reduced`, then make the stores.
+
+    A nest may instead hold one check, made at every point, or one call, or be one of the two `mark`s
+    that enclose what is repeated. `nodes` names the graph nodes that it computes. With a `condition`, it
+    runs only if that holds. With a `length`, its one reduction loop takes that many steps, which may differ
+    from point to point. Layout may reorder its loops unless `keeps_order` is set. Without a `schedule` it
+    is plain loops.
+    """
+
+    loops: tuple[Var, ...]
+    stores: tuple[Store, ...] = ()
+    reduced: tuple[Var, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    check: RunTimeCheck | None = None
+    call: PlainCall | None = None
+    nodes: tuple[str, ...] = ()
+    keeps_order: bool = False
+    panel: Panel | None = None
+    schedule: Tiling | Sweep | None = None
+    kind: str | None = None
+    condition: Expr | None = None
+    length: Expr | None = None
+    mark: Repeat | None = None
+
+    @cached_property
+    def roots(self) -> list[Expr]:
+        """Every expression that is evaluated."""
+        roots = [part for reduction in self.reductions for part in (reduction.initial, reduction.update)]
+        for store in self.stores:
+            roots += [store.value, *embedded(store.place.indices), *([store.guard] if store.guard else [])]
+        if self.check:
+            roots += [self.check.condition, *self.check.values]
+        scalars = self.call.scalars if self.call else ()
+        return [*roots, *scalars, *filter(None, (self.condition, self.length))]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(self.roots)
+
+    @cached_property
+    def accesses(self) -> list[Load]:
+        return self.loads + [store.place for store in self.stores]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        whole = self.call.reads if self.call else self.mark.carried if self.mark else ()
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *whole]))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        stored = (store.place.buffer for store in self.stores)
+        return list(dict.fromkeys([*stored, *(self.call.writes if self.call else ())]))
+
+    @property
+    def is_fixed(self) -> bool:
+        return any(buffer.fixed for buffer in self.writes)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return len(self.stores) == 1 and not self.reductions and self.stores[0].guard is None
+
+    @property
+    def points(self) -> Index:
+        return product(var.extent for var in self.loops)
+
+    @property
+    def depth(self) -> Index:
+        """The steps of reduction at each point, or one where the data decides."""
+        return ONE if self.length else product(var.extent for var in self.reduced)
+
+    def rewritten(self, rewriter: Rewriter, **changes: Any) -> Nest:
+        def optional(expr: Expr | None) -> Expr | None:
+            return None if expr is None else rewriter(expr)
+
+        def store(old: Store) -> Store:
+            place = old.place.rebuild((), tuple(map(rewriter.index, old.place.indices)))
+            assert isinstance(place, Load)
+            return Store(place, rewriter(old.value), optional(old.guard))
+
+        check, call = self.check, self.call
+        parts: dict[str, Any] = {
+            "stores": tuple(map(store, self.stores)),
+            "reductions": tuple(
+                Reduction(rewriter(old.initial), rewriter(old.update)) for old in self.reductions
+            ),
+            "check": check
+            and RunTimeCheck(
+                rewriter(check.condition),
+                (rewriter(check.values[0]), rewriter(check.values[1])),
+                check.message,
+            ),
+            "call": call and replace(call, scalars=tuple(map(rewriter, call.scalars))),
+            "condition": optional(self.condition),
+            "length": optional(self.length),
+        }
+        return replace(self, **(parts | changes))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One call. With a `chunk`, its nests run one after another on each chunk of their rows.
+
+    With `repeat` they run again and again, and threads meet after each.
+    `borders` fill the padding of the buffers that it is the first to write.
+    """
+
+    nests: tuple[Nest, ...]
+    chunk: Var | None = None
+    borders: tuple[Nest, ...] = ()
+    repeat: Repeat | None = None
+
+    @property
+    def rounds(self) -> Index:
+        """How often each nest runs."""
+        return self.chunk.extent if self.chunk else self.repeat.count if self.repeat else ONE
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for nest in self.nests for buffer in nest.reads))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for nest in self.nests + self.borders for buffer in nest.writes))
+
+
+@dataclass(frozen=True)
+class NodeValue:
+    """How to read a graph node's value: `place` at each of `indices`."""
+
+    shape: tuple[Index, ...]
+    indices: tuple[Index, ...]
+    place: Expr
+
+
+@dataclass
+class LoopProgram:
+    """`prepare` runs once for a set of weights and `nests` on each call; both end up as kernels."""
+
+    target: Target
+    input_shapes: list[tuple[Index, ...]] = field(default_factory=list)
+    symbols: list[Symbol] = field(default_factory=list)
+    results: list[Buffer] = field(default_factory=list)
+    size_checks: list[RunTimeCheck] = field(default_factory=list)
+    nests: list[Nest] = field(default_factory=list)
+    prepare: list[Nest] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    prepare_kernels: list[Kernel] = field(default_factory=list)
+    node_values: dict[str, NodeValue] = field(default_factory=dict)
+
+
+def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ...]]:
+    """Loops for the axes longer than one, and the index along every axis."""
+    variables = [None if size == 1 else Var(size) for size in shape]
+    return tuple(filter(None, variables)), tuple(var.index if var else ZERO for var in variables)
+
+
+def sections_of(nests: Iterable[Nest]) -> list[int]:
+    """For each nest, the marks up to it. Work must not move from one section to another."""
+    return list(itertools.accumulate(int(nest.mark is not None) for nest in nests))
+
+
+def readers_of(nests: Iterable[Nest]) -> defaultdict[Buffer, list[Nest]]:
+    readers = defaultdict(list)
+    for nest in nests:
+        for buffer in nest.reads:
+            readers[buffer].append(nest)
+    return readers
+
+
+def writers_of(nests: Iterable[Nest]) -> defaultdict[Buffer, list[Nest]]:
+    writers = defaultdict(list)
+    for nest in nests:
+        for buffer in nest.writes:
+            writers[buffer].append(nest)
+    return writers

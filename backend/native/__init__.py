@@ -1,0 +1,1 @@
+"""Turns the LLVM dialect into machine code, and caches it."""

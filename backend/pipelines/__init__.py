@@ -1,0 +1,1 @@
+"""The tuned and reference pipelines."""

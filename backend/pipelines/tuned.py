@@ -1,0 +1,44 @@
+"""The tuned pipeline, from Linalg on tensors to the LLVM dialect."""
+
+import time
+
+from torch_mlir import ir
+
+from torchkiln.backend import mlir, steps
+from torchkiln.backend.codegen.module import write_module
+from torchkiln.backend.from_linalg.function import read_function
+from torchkiln.backend.from_linalg.state import Reading
+from torchkiln.backend.from_linalg.values import Unplannable
+from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.pipelines import plain
+from torchkiln.backend.pipelines.definitions import OPTIMISE, VECTORS_TO_LLVM
+from torchkiln.backend.runtime.manifest import EntrySignature, Manifest
+from torchkiln.backend.steps import Observer
+from torchkiln.backend.target import Target
+
+
+def lower_program(
+    module: ir.Module, signature: EntrySignature, target: Target, options: CompileOptions, observer: Observer
+) -> tuple[ir.Module, Manifest] | None:
+    """In one stage. None if only plain loops will do. `module` is left as it is."""
+    start = time.perf_counter()
+    try:
+        reading = read_function(mlir.entry_function(module), signature, target)
+    except Unplannable:
+        return None
+    observer("read-loop-nests", time.perf_counter() - start, reading.program)
+    return lower_reading(reading, signature, options, observer)
+
+
+def lower_reading(
+    reading: Reading, signature: EntrySignature, options: CompileOptions, observer: Observer
+) -> tuple[ir.Module, Manifest]:
+    steps.run(OPTIMISE, reading.program, observer, options.disabled)
+    messages: list[str] = []
+    outlined = [name for name in mlir.functions(reading.outlined) if name != mlir.CHECK]
+    plain.lower_functions(reading.outlined, outlined, messages, observer if outlined else steps.unobserved)
+    start = time.perf_counter()
+    lowered, manifest = write_module(reading.program, signature, reading.literals, reading.outlined, messages)
+    observer("write-kernels", time.perf_counter() - start, lowered)
+    steps.run(VECTORS_TO_LLVM, lowered, observer)
+    return lowered, manifest

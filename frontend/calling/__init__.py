@@ -1,0 +1,1 @@
+"""The contract of a call: its names, nesting, dtypes and sizes."""

@@ -1,0 +1,1 @@
+"""Captures a Model, for one kind of call, as a Program."""

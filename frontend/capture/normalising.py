@@ -1,0 +1,203 @@
+"""Turns an ExportedProgram into a Program's graph: flat, functional, with only tensors at its edge."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import sympy
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.calling.binding import Leaf
+from torchkiln.frontend.calling.signature import InputType
+from torchkiln.frontend.calling.sizes import Axis, SizeRules
+from torchkiln.frontend.capture.copying import Copier, inner_constants, varies
+from torchkiln.frontend.capture.outlining import is_marked, outlined
+from torchkiln.frontend.loading import exported
+from torchkiln.frontend.mutation.functional import Unsure, functionalised_by_pytorch, remove_mutations
+from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
+from torchkiln.frontend.program.program import Weight, origin_of
+
+aten = torch.ops.aten
+
+_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+@dataclass(frozen=True)
+class Normalised:
+    graph: fx.Graph
+    weights: tuple[Weight, ...]
+    inputs: tuple[InputType, ...]
+    state: tuple[Weight, ...]
+    mutated: tuple[int, ...]
+    leaves: tuple[Leaf, ...]
+    sizes: SizeRules
+
+
+def normalise(
+    program: ExportedProgram, weights: Mapping[int, Weight], names: Sequence[str], prefix: str = ""
+) -> Normalised:
+    """`weights` gives the weights by placeholder index, and `names` names the remaining tensor inputs."""
+    scope = exported.guard_scope(program, weights)
+    copy = _Copy(program, prefix)
+    changed = copy.without_mutations()
+    if changed is None:
+        functional = functionalised_by_pytorch(program)
+        copy, changed = _Copy(functional, prefix), {}
+        weights = _realigned(weights, program, functional)
+    graph, operands, weights = copy.graph, copy.placeholders, {**weights, **copy.constants}
+    changed = {**changed, **{operands[index]: value for index, value in copy.changed.items()}}
+
+    inputs = [
+        n for i, n in enumerate(operands) if i not in weights and isinstance(n.meta["val"], torch.Tensor)
+    ]
+    state = {operands[i]: weight for i, weight in weights.items() if operands[i] in changed}
+    tensors = [*inputs, *state]
+    mutated = tuple(index for index, node in enumerate(tensors) if node in changed)
+    leaves = _set_results(
+        graph, {changed[node]: index for index, node in enumerate(inputs) if node in changed}
+    )
+    output = graph.output_node()
+    output.args = ((*output.args[0], *(changed[tensors[index]] for index in mutated)),)  # type: ignore[misc]
+
+    axes = _axes(inputs, names)
+    ranges = {
+        size: (float(span.lower), float(span.upper)) for size, span in program.range_constraints.items()
+    }
+    sizes = SizeRules(axes, ranges, _take_conditions(graph, axes), tuple(program._guards_code), scope)
+    remove_dead_nodes(graph, keep=tensors)
+    constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
+    for node in reversed([*constant, *tensors]):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
+    for node, name in zip(inputs, names, strict=True):
+        if node.name != name:
+            node._rename(name)
+        node.target = node.name
+    specs = tuple(_spec(name, node.meta["val"]) for name, node in zip(names, inputs, strict=True))
+    return Normalised(graph, tuple(constant.values()), specs, tuple(state.values()), mutated, leaves, sizes)
+
+
+class _Copy:
+    """The program's graph, with the model's results alone."""
+
+    def __init__(self, program: ExportedProgram, prefix: str) -> None:
+        copier = Copier(fx.Graph(), prefix)
+        self.graph = copier.graph
+        self.placeholders = [copier.add(node, {}) for node in program.graph.find_nodes(op="placeholder")]
+        operands = [new if varies(new.meta["val"]) else new.meta["val"] for new in self.placeholders]
+        self.constants: dict[int, Weight] = {}
+        for tensor, fake in inner_constants(program.graph_module):
+            index = len(self.placeholders)
+            self.constants[index] = Weight(f"constant_{index}", partial(torch.detach, tensor))
+            self.placeholders.append(copier.placeholder(fake))
+            copier.constants[id(tensor)] = self.placeholders[-1]
+        results = copier.inline(program.graph_module, operands)
+        returned, changed = exported.result_roles(program)
+        self.changed = {operand: results[result] for result, operand in changed.items()}
+        self.graph.output(tuple(results[index] for index in returned))
+        self._needs_retracing, self._is_marked = bool(copier.unresolved), is_marked(self.graph)
+        if self._is_marked:
+            self.graph = outlined(self.graph)
+            self.placeholders = [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    def without_mutations(self) -> Mapping[fx.Node, fx.Node] | None:
+        """The last value of each changed placeholder, or None if PyTorch has to do this."""
+        try:
+            return None if self._needs_retracing else remove_mutations(self.graph)
+        except Unsure as error:
+            if not self._is_marked:
+                return None
+            raise TorchKilnError(
+                f"{origin_of(error.node)} changes a tensor in place, and what else shares its memory "
+                "depends on a branch or loop.",
+                code="unsupported_operation",
+                stage="import",
+                hint="Use the operation that makes a new tensor, as in `x = x + 1` for `x += 1`.",
+            ) from None
+
+
+def _realigned(
+    weights: Mapping[int, Weight], old: ExportedProgram, new: ExportedProgram
+) -> dict[int, Weight]:
+    """Tracing again may add constants, and so move the placeholders."""
+
+    def keys(program: ExportedProgram) -> list[str | int]:
+        specs = program.graph_signature.input_specs
+        return [spec.target or index - len(specs) for index, spec in enumerate(specs)]
+
+    known = {key: weights[index] for index, key in enumerate(keys(old)) if index in weights}
+    return exported.weights_of(new) | {
+        index: known[key] for index, key in enumerate(keys(new)) if key in known
+    }
+
+
+def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tuple[Leaf, ...]:
+    output = graph.output_node()
+    results: dict[fx.Node, int] = {}
+    leaves = []
+    for value in output.args[0]:  # type: ignore[union-attr]
+        if isinstance(value, fx.Node) and not varies(value.meta["val"]):
+            value = value.meta["val"]
+        if not isinstance(value, fx.Node):
+            leaves.append(Leaf(constant=value))
+            continue
+        dtype = _NUMBER_TYPES.get(type(value.meta["val"]))
+        if dtype is not None:
+            with graph.inserting_before(output):
+                number, value = (
+                    value,
+                    graph.call_function(aten.scalar_tensor.default, (value,), {"dtype": dtype}),
+                )
+            with torch._guards.detect_fake_mode([node.meta.get("val") for node in graph.nodes]):  # type: ignore[union-attr]
+                value.meta = {"val": torch.empty((), dtype=dtype), "origin": number.meta["origin"]}
+        leaves.append(
+            Leaf(results.setdefault(value, len(results)), dtype is not None, changed_inputs.get(value))
+        )
+    output.args = (tuple(results),)
+    return tuple(leaves)
+
+
+def _size(size: int | torch.SymInt) -> int | sympy.Expr:
+    expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return int(expression) if expression.is_number else expression
+
+
+def _spec(name: str, value: torch.Tensor) -> InputType:
+    sizes = (_size(size) for size in value.shape)
+    return InputType(name, value.dtype, tuple(s if isinstance(s, int) else str(s) for s in sizes))
+
+
+def _axes(inputs: Sequence[fx.Node], names: Sequence[str]) -> tuple[Axis, ...]:
+    return tuple(
+        Axis(name, position, index, size)
+        for position, (name, node) in enumerate(zip(names, inputs, strict=True))
+        for index, size in enumerate(map(_size, node.meta["val"].shape))
+        if not isinstance(size, int)
+    )
+
+
+def _take_conditions(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[sympy.Basic, ...]:
+    """What the graph asserts or assumes about the inputs' sizes alone, to be checked before it runs."""
+    symbols = set().union(*(axis.size.free_symbols for axis in axes))
+    conditions = []
+    for node in list(graph.nodes):
+        if node.target is aten._assert_scalar.default:
+            asserted = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else node.args[0]
+            condition = (
+                asserted.node.expr if isinstance(asserted, torch.SymBool) else sympy.sympify(bool(asserted))
+            )
+            if condition.free_symbols <= symbols:
+                conditions.append(condition)
+                graph.erase_node(node)
+        elif getattr(node.target, "overloadpacket", None) is aten.squeeze:
+            # The graph kept this axis, and eager would drop it at size 1.
+            shape = node.args[0].meta["val"].shape
+            chosen = node.args[1] if len(node.args) > 1 else range(len(shape))
+            sizes = [_size(shape[dim]) for dim in ([chosen] if isinstance(chosen, int) else chosen) if shape]
+            conditions += [
+                sympy.Ne(s, 1) for s in sizes if not isinstance(s, int) and s.free_symbols <= symbols
+            ]
+    return tuple(conditions)

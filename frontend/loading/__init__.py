@@ -1,0 +1,1 @@
+"""Reads a file, or an object in memory, as a Model."""

@@ -1,0 +1,162 @@
+"""Reads a `torch.export` archive on a machine unlike the one that wrote it: no GPU, and none of its classes.
+
+`torch.export.load` refuses both, so this puts the same parts together around a repaired description.
+"""
+
+import dataclasses
+import functools
+import io
+import json
+import operator
+import pickle
+import types
+import typing
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._export.serde import schema, serialize
+from torch._export.serde.union import _Union
+from torch.export import ExportedProgram
+from torch.export.pt2_archive import _package, constants
+from torch.utils import _pytree as pytree
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.calling.structure import RECORD_TYPE, field_names, register_record
+from torchkiln.frontend.loading.file_kinds import bad_model
+from torchkiln.frontend.program.origins import parse_origin
+from torchkiln.frontend.tracing.export import EXPORT_LOCK
+
+
+def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
+    """The program, and whether it was moved from a GPU."""
+    with zipfile.ZipFile(path) as archive:
+        is_legacy = "serialized_exported_program.json" in archive.namelist()
+    with EXPORT_LOCK, path.open("rb") as file:
+        if is_legacy:
+            return torch.export.load(file), False
+        reader = _Reader(file)
+        graphs = [name for name in reader.get_file_names() if name.startswith(constants.MODELS_DIR)]
+        if len(graphs) != 1:
+            raise bad_model(f"a package of {len(graphs)} exported programs (an AOTInductor package has none)")
+        name = Path(graphs[0]).stem
+        description = _reader_of(schema.ExportedProgram)(reader.read_json(graphs[0]))
+        _check_operators(description.graph_module.graph)
+        program = serialize.ExportedProgramDeserializer().deserialize(
+            description, _package._load_state_dict(reader, name), _package._load_constants(reader, name)
+        )
+        program._example_inputs = _examples(
+            reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name))
+        )
+        return program, reader.moved
+
+
+def _check_operators(graph: schema.Graph) -> None:
+    """A custom operator's code is not in the archive, so the model cannot even be loaded."""
+    unknown = [
+        node for node in graph.nodes if node.target.startswith("torch.ops.") and not _exists(node.target)
+    ]
+    if not unknown:
+        return
+    lines = []
+    for node in unknown:
+        # Each entry of the module stack is "key,path,class", innermost last.
+        _, path, *_ = [*node.metadata.get("nn_module_stack", "").split(";")[-1].split(","), ""]
+        name = node.target.removeprefix("torch.ops.")
+        lines.append(f"- {parse_origin(name, path, node.metadata.get('stack_trace', ''))}")
+    raise TorchKilnError(
+        "\n".join(["The model uses custom operators, which cannot be compiled:", *dict.fromkeys(lines)]),
+        code="unsupported_operation",
+        stage="import",
+        hint="Write them with PyTorch's own operations, or move them out of the model.",
+    )
+
+
+def _exists(target: str) -> bool:
+    try:
+        operator.attrgetter(target.removeprefix("torch.ops."))(torch.ops)
+    except AttributeError:
+        return False
+    return True
+
+
+class _Reader(_package.PT2ArchiveReader):
+    moved = False
+
+    def read_string(self, name: str) -> str:
+        return json.dumps(self.read_json(name)) if name.endswith(".json") else super().read_string(name)
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read_bytes(name), object_hook=self._repaired)
+
+    def _repaired(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if "index" in entry and entry.get("type") not in (None, "cpu", "meta"):
+            self.moved = True
+            return {"type": "cpu", "index": None}
+        if "in_spec" in entry and "out_spec" in entry:
+            for key in ("in_spec", "out_spec"):
+                entry[key] = json.dumps(json.loads(entry[key], object_hook=_with_known_container))
+        return entry
+
+
+def _with_known_container(node: dict[str, Any]) -> dict[str, Any]:
+    known = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    if node.get("type") == "collections.namedtuple" and node["context"] not in known:
+        return node | {"type": "builtins.tuple", "context": "null"}
+    if "children_spec" not in node or node["type"] is None or node["type"] in known:
+        return node
+    try:
+        context = json.loads(node["context"])
+    except (TypeError, ValueError):
+        context = node["context"]
+    register_record()
+    return node | {
+        "type": RECORD_TYPE,
+        "context": json.dumps(field_names(context, len(node["children_spec"]))),
+    }
+
+
+class _TolerantUnpickler(pickle.Unpickler):
+    """An object whose class is missing keeps its attributes, among which are its tensors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            return type(name, (), {})
+
+
+def _examples(saved: bytes) -> Any:
+    pickles = types.SimpleNamespace(__name__="pickle", Unpickler=_TolerantUnpickler, load=pickle.load)
+    try:
+        return torch.load(io.BytesIO(saved), map_location="cpu", pickle_module=pickles, weights_only=False)
+    except Exception:  # None were saved, or they cannot be rebuilt. The model works without them.
+        return None
+
+
+@functools.cache
+def _reader_of(kind: Any) -> Callable[[Any], Any]:
+    """Converts JSON to one of the schema's types.
+
+    PyTorch's own converter resolves a class's annotations again for every object, which is most of the time
+    that it takes to load a model.
+    """
+    kind = serialize._resolve_schema_cls(kind)
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        return _reader_of(parts[0])
+    if origin in (typing.Union, types.UnionType):
+        return lambda data: None if data is None else _reader_of(parts[0])(data)
+    if origin is list:
+        return lambda data: list(map(_reader_of(parts[0]), data))
+    if origin is dict:
+        return lambda data: {key: _reader_of(parts[1])(value) for key, value in data.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = typing.get_type_hints(kind, globalns=vars(schema))
+        make = kind.create if issubclass(kind, _Union) else kind
+        return lambda data: make(
+            **{key: _reader_of(fields[key])(v) for key, v in data.items() if key in fields}
+        )
+    return float if kind is float else lambda data: data

@@ -1,0 +1,1 @@
+"""Turns writes in place into pure operations."""

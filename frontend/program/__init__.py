@@ -1,0 +1,1 @@
+"""The captured program, and the analyses of its graph."""

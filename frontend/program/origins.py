@@ -1,0 +1,86 @@
+"""Finds the module path and source line of an operation."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from traceback import FrameSummary
+
+from torch import fx
+from torch.fx import traceback as fx_traceback
+
+from torchkiln.frontend.program.program import Origin
+
+_KEY = "torchkiln_origin"
+_FRAME = re.compile(
+    r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*(?:\n(?!\s*File ")(?P<text>[^\n]*))?'
+)
+# The file may come from another machine, so torch is known by the shape of its paths.
+_TORCH = re.compile(
+    r"(?:-packages[\\/]torch[\\/])|(?:^|[\\/])torch[\\/](?:nn|fx|jit|export|autograd|amp|utils|_\w+|functional\.py)"
+)
+_TORCH_LAYER = re.compile(r"torch[\\/]nn[\\/](?!modules[\\/]module\.py)")
+_GENERATED = ("<eval_with_key>", "fx_generated_")
+
+
+def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
+    """The innermost frame outside torch; for a model made of torch's layers alone, the layer's own line."""
+    ours = str(Path(__file__).parent)
+    frames = [f for f in reversed(frames) if not f.filename.startswith((ours, "<frozen ", "<string>"))]
+    outside = [
+        f for f in frames if not _TORCH.search(f.filename) and not f.filename.endswith("contextlib.py")
+    ]
+    written = [f for f in outside if not f.filename.startswith(_GENERATED)]
+    return next(iter(written or outside or [f for f in frames if _TORCH_LAYER.search(f.filename)]), None)
+
+
+def is_users(frame: FrameSummary) -> bool:
+    return innermost([frame]) is frame and not _TORCH.search(frame.filename)
+
+
+def at_frame(op: str, module: str, frame: FrameSummary | None) -> Origin:
+    if frame is None:
+        return Origin(op, module)
+    text = (frame.line or "").strip()
+    if frame.filename.startswith(_GENERATED):
+        # FX numbers its files by process, and ends each line by releasing dead values.
+        return Origin(op, module, "<fx>", frame.lineno or 0, text.split(";  ")[0], generated=True)
+    return Origin(op, module, frame.filename, frame.lineno or 0, text)
+
+
+def recorded_origin(node: fx.Node, prefix: str = "") -> Origin:
+    """What export recorded for `node`. `prefix` is the path of the model within the exported module."""
+    op = (
+        str(node.target) if hasattr(node.target, "namespace") else getattr(node.target, "__name__", node.name)
+    )
+    if given := node.meta.get("custom", {}).get(_KEY):
+        return Origin(op, *given)
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return parse_origin(
+        op, (stack[-1][0] if stack else "").removeprefix(prefix), node.meta.get("stack_trace") or ""
+    )
+
+
+def parse_origin(op: str, path: str, stack_trace: str) -> Origin:
+    path = re.sub(r"@\d+", "", path).lstrip(".")
+    if path.startswith("_empty_nn_module_stack"):
+        path = ""
+    frames = [
+        FrameSummary(match["file"], int(match["line"]), "", line=match["text"] or "")
+        for match in _FRAME.finditer(stack_trace)
+    ]
+    return at_frame(op, path, innermost(frames))
+
+
+def annotation(origin: Origin) -> dict[str, list[object]]:
+    """A value for `meta["custom"]`, which survives tracing and `torch.export.save`."""
+    return {_KEY: list(astuple(origin)[1:])}
+
+
+@contextmanager
+def attributed_to(origin: Origin) -> Iterator[None]:
+    """Gives `origin`'s place to each operation traced inside."""
+    with fx_traceback.preserve_node_meta(), fx_traceback.annotate(annotation(origin)):
+        fx_traceback.set_stack_trace([origin.source or origin.op])  # Spares the tracer a walk of the stack.
+        yield

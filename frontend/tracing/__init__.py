@@ -1,0 +1,1 @@
+"""Traces a callable with `torch.export`."""

@@ -1,0 +1,213 @@
+"""Traces any callable with `torch.export`, as a function of flat tensors."""
+
+import contextlib
+import io
+import logging
+import operator
+import re
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.calling import structure
+from torchkiln.frontend.loading import exported
+from torchkiln.frontend.program import origins
+from torchkiln.frontend.program.composites import composed_as, counting_classes
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import Origin, Weight
+from torchkiln.frontend.program.recurrence import NETWORKS
+from torchkiln.frontend.tracing.assignments import Assignments
+
+PREFIX = "model"
+CONSTANT_TYPES = (type(None), bool, int, float, str)
+_STATEMENT = re.compile(r"\b(if|elif|while|for)\b")
+# Export keeps its state in globals.
+EXPORT_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Traceable:
+    """`call(tensors of weights, leaves of a call)` runs the model. Export finds `module`'s weights itself.
+
+    `call_apart` does the same with a larger graph, in which writes in place are easier to follow.
+    """
+
+    call: Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
+    weights: tuple[Weight, ...] = ()
+    module: torch.nn.Module | None = None
+    call_apart: Callable[[Sequence[torch.Tensor], Sequence[Any]], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    weights: dict[int, Weight]
+    result: pytree.TreeSpec
+    notes: tuple[str, ...]
+    branches_on_sizes: bool
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, traceable: Traceable, leaves: Sequence[Any], report: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.add_module(PREFIX, traceable.module)
+        count = len(traceable.weights)
+
+        def run(tensors: Sequence[torch.Tensor]) -> list[Any]:
+            rest = iter(tensors[count:])
+            given = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            assignments = Assignments(traceable.module or torch.nn.Module())
+            results, spec = structure.flatten(traceable.call(tensors[:count], given))
+            report((spec, assignments.attributes))
+            return list(map(_checked_result, assignments.settle(results)))
+
+        self._run = run
+
+    def forward(self, *tensors: torch.Tensor) -> list[Any]:
+        # Export records only frames named `forward`, and would miss the line in a helper function.
+        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        tracer._filter_traceback_frames = self._source_frame
+        return self._run(tensors)
+
+    def _source_frame(self, stack: traceback.StackSummary) -> traceback.StackSummary:
+        frame = origins.innermost(_model_frames(stack))
+        return traceback.StackSummary.from_list([frame] if frame else [])
+
+
+def _model_frames(stack: Sequence[traceback.FrameSummary]) -> Sequence[traceback.FrameSummary]:
+    start = max((index for index, frame in enumerate(stack) if frame.filename == __file__), default=0)
+    return stack[start:]
+
+
+def _checked_result(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, *CONSTANT_TYPES)):
+        return value
+    raise TorchKilnError(
+        f"Expected the model to return tensors and numbers, got {structure.describe(value)}.",
+        code="unsupported_model",
+        stage="capture",
+        hint="Return tensors, alone or in tuples, lists, dicts or dataclasses.",
+    )
+
+
+def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, Any]]) -> Trace:
+    """`dims` holds the dynamic axes of each tensor among `leaves`, as export's `Dim`s."""
+    reports: list[tuple[pytree.TreeSpec, list[str]]] = []
+    with EXPORT_LOCK, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # Copies, or export would take two arguments that are one tensor to be one for ever.
+        tensors = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        weights = [weight.read().detach() for weight in traceable.weights]
+        shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
+        flat = _Flat(traceable, leaves, reports.append)
+        try:
+            with _silenced(), composed_as(NETWORKS | counting_classes()):
+                program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
+        except GuardOnDataDependentSymNode as error:
+            raise depends_on_data(failing_line(error, "A branch, loop or size")) from error
+    found = {
+        index: read_by_path(weight, flat, f"{PREFIX}.")
+        for index, weight in exported.weights_of(program).items()
+    }
+    result, assigned = reports[-1]
+    notes = _assignment_notes(assigned, {weight.name for weight in found.values()})
+    return Trace(
+        program,
+        found | dict(enumerate(traceable.weights, len(found))),
+        result,
+        notes,
+        _branches_on_sizes(program),
+    )
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """A failed export prints its whole graph and logs a warning, although the next attempt may succeed."""
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _branches_on_sizes(program: ExportedProgram) -> bool:
+    """Whether a Python `if` or loop in the model's own code took the side that the example's sizes chose."""
+    mode = torch._guards.detect_fake_mode(
+        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    )
+    places = [guard.sloc.framework_loc for guard in mode.shape_env.guards] if mode and mode.shape_env else []
+    frames = [place for place in places if isinstance(place, traceback.FrameSummary)]
+    return any(origins.is_users(frame) and _STATEMENT.search(frame.line or "") for frame in frames)
+
+
+def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[str, ...]:
+    for name in assigned:
+        if name in read:
+            raise TorchKilnError(
+                f"The model reads the tensor '{name}' and then replaces it, but it is not a buffer.",
+                code="unsupported_model",
+                stage="capture",
+                hint="Keep state in a buffer (register_buffer), which carries over from call to call.",
+            )
+    if not assigned:
+        return ()
+    names = ", ".join(map(repr, assigned[:3])) + ", ..." * (len(assigned) > 3)
+    return (f"forward assigns to {names}. Compiled code does not, and always acts as the first call did.",)
+
+
+def failing_line(error: Exception, op: str) -> Origin:
+    frames = _model_frames(traceback.extract_tb(error.__traceback__))
+    return origins.at_frame(op, "", origins.innermost(frames))
+
+
+def depends_on_data(origin: Origin) -> TorchKilnError:
+    return TorchKilnError(
+        f"{origin} depends on the values in a tensor, and cannot be compiled.",
+        code="unsupported_operation",
+        stage="import",
+        hint="Write a branch with torch.cond and a loop with torch.while_loop, or script the model.",
+    )
+
+
+def read_by_path(weight: Weight, root: torch.nn.Module, prefix: str = "") -> Weight:
+    """Reads by path, so that a parameter that is replaced, and not just written to, is seen too."""
+    name = weight.name.removeprefix(prefix)
+    read = operator.attrgetter(weight.name)
+    try:
+        is_attribute = isinstance(read(root), torch.Tensor)
+    except AttributeError:
+        is_attribute = False
+    return Weight(name, (lambda: read(root)) if is_attribute else weight.read)
+
+
+def restore_fx_lines(graph: fx.Graph, module: fx.GraphModule) -> None:
+    """Replaces lines of `module`'s generated code by the source lines that its nodes recorded, if any."""
+    nodes = list(module.graph.nodes)
+    lines = module._lineno_map or {}
+    for node in every_node(graph):
+        origin: Origin | None = node.meta.get("origin")
+        index = (
+            lines.get(origin.line - module.forward.__code__.co_firstlineno)
+            if origin and origin.generated
+            else None
+        )
+        if origin and index is not None:
+            recorded = origins.recorded_origin(nodes[index])
+            place = recorded if recorded.file else origin
+            module_path = origin.module or recorded.module
+            node.meta["origin"] = Origin(
+                origin.op, module_path, place.file, place.line, place.text, place.generated
+            )
