@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import time
-from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torchkiln.backend import mlir, steps
 from torchkiln.backend.from_linalg.signature import read_signature
 from torchkiln.backend.native.cache import DiskCache
 from torchkiln.backend.native.jit import build_native
-from torchkiln.backend.options import PIPELINES, CompileOptions
+from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.pipelines import plain
 from torchkiln.backend.pipelines.definitions import OPTIMISE, TO_LINALG
 from torchkiln.backend.runtime.executable import Executable
@@ -26,18 +25,9 @@ OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
 
 def compile_module(
-    source: str | bytes, options: CompileOptions, on_step: Callable[[str, float], None] | None = None
+    source: str | bytes, options: CompileOptions, observer: Observer = lambda name, seconds, subject: None
 ) -> Executable:
     target = find_target(options.target)
-
-    def observer(name: str, seconds: float, subject: object) -> None:
-        if on_step:
-            on_step(name, seconds)
-
-    if options.pipeline not in PIPELINES:
-        from torchkiln.backend.workbench.custom import compile_with_pipeline  # it builds on this module
-
-        return compile_with_pipeline(source, options.pipeline, observer)
     if options.cache_dir is None:
         return build(mlir.parse(source), options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 ENTRY = "main"
 CHECK = "torchkiln_check"
@@ -19,7 +19,7 @@ def parse(source: str | bytes, context: ir.Context | None = None) -> ir.Module:
         return ir.Module.parse(source, context)
     except ir.MLIRError as error:
         raise TorchKilnError(
-            f"The MLIR does not parse: {error}", code="invalid_mlir", stage="lower"
+            f"The MLIR does not parse: {error}", code=Code.INVALID_MLIR, stage="lower"
         ) from None
 
 
@@ -38,7 +38,7 @@ def functions(module: ir.Module) -> dict[str, ir.OpView]:
 def entry_function(module: ir.Module) -> ir.OpView:
     found = functions(module)
     if ENTRY not in found:
-        raise TorchKilnError(f"The module has no function @{ENTRY}.", code="invalid_mlir", stage="lower")
+        raise TorchKilnError(f"The module has no function @{ENTRY}.", code=Code.INVALID_MLIR, stage="lower")
     return found[ENTRY]
 
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 Subject = TypeVar("Subject")
 # Told each step's name, its seconds and what it left: a module, a Program, or None after the last.
@@ -34,7 +34,8 @@ def passes(pipeline: str, *, on_functions: bool = False) -> PipelineStep[ir.Modu
             PassManager.parse(f"builtin.module({nested})", module.context).run(module.operation)
         except ir.MLIRError as error:
             raise TorchKilnError(
-                f"The step {name} failed: {str(error)[:2000]}", code="lowering_failed", stage="lower"
+                f"The step {name} failed: {str(error)[:2000]}",
+                code=Code.LOWERING_FAILED,
             ) from None
 
     return PipelineStep(name, apply)

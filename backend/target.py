@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.cpu import LEVELS, missing_features
 
 _KIB = 1024
@@ -43,7 +43,9 @@ def find_target(name: str | None = None) -> Target:
         name = next(key for key, (level, _, _) in _INSTRUCTION_SETS.items() if not missing_features(level))
     if name not in _INSTRUCTION_SETS:
         raise TorchKilnError(
-            f"Unknown target {name!r}: expected one of {', '.join(TARGETS)}.", code="bad_option"
+            f"Unknown target {name!r}: expected one of {', '.join(TARGETS)}.",
+            code=Code.BAD_OPTION,
+            stage="request",
         )
     return Target(
         name,

@@ -2,7 +2,7 @@
 
 import structlog
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.store.database import disk_full, is_database_away, is_disk_full
 
 
@@ -16,24 +16,22 @@ def explain(fault: Exception, stage: str) -> TorchKilnError:
         structlog.get_logger().warning("the database is away", cause=str(fault))
         return TorchKilnError(
             "The database cannot be reached.",
-            code="database_unavailable",
+            code=Code.DATABASE_UNAVAILABLE,
             stage=stage,
             hint="Try again once it is back. Nothing that was acknowledged is lost.",
-            status=503,
         )
     structlog.get_logger().error("internal error", exc_info=fault)
     return TorchKilnError(
         f"The service failed with {type(fault).__name__}, through no fault of the request.",
-        code="internal_error",
+        code=Code.INTERNAL_ERROR,
         stage=stage,
         hint="The server's log has the cause, under the id in the X-Request-ID header.",
-        status=500,
     )
 
 
 def bad_request(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="invalid_request", hint=hint)
+    return TorchKilnError(message, code=Code.INVALID_REQUEST, hint=hint)
 
 
 def not_found(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="not_found", hint=hint, status=404)
+    return TorchKilnError(message, code=Code.NOT_FOUND, hint=hint)

@@ -11,7 +11,7 @@ import threading
 import uvicorn
 from pydantic import SecretStr
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api.app import create_app
 from torchkiln.service.api.connection import Connection
 from torchkiln.service.logs import configure_logs
@@ -96,8 +96,7 @@ def _listen(settings: Settings) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise TorchKilnError(
             f"Cannot listen on {settings.host}, port {settings.port}: {error}.",
-            code="cannot_listen",
-            stage="start",
+            code=Code.CANNOT_LISTEN,
             hint="Choose another with --host and --port.",
         ) from None
     return listener

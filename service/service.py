@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.checks import Checks
 from torchkiln.service.cluster.executor import ClusterExecutor
 from torchkiln.service.cluster.link import BrokerLink
@@ -83,8 +83,7 @@ def _check_exposure(settings: Settings, protections: Protections) -> None:
         raise TorchKilnError(
             f"Refusing to listen on {settings.host}: workers cannot be confined here "
             f"({'; '.join(protections.missing)}).",
-            code="unconfined",
-            stage="start",
+            code=Code.UNCONFINED,
             hint="Use Linux 5.13 or later with Landlock and libseccomp, or listen on 127.0.0.1. If you trust "
             "everyone who has the key, pass --allow-unconfined (TORCHKILN_ALLOW_UNCONFINED=1).",
         )

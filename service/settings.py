@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import Limits
 from torchkiln.service.resources import available_resources
 
@@ -109,12 +109,12 @@ class Settings(BaseSettings):
     def limits(self) -> Limits:
         return Limits(self.max_unpacked_mb, self.max_tensor_mb, self.max_graph_nodes, self.max_json_depth)
 
-    def exceeded(self, setting: str, finding: str, *, code: str, stage: str, status: int) -> TorchKilnError:
-        return exceeded(setting, getattr(self, setting), finding, code=code, stage=stage, status=status)
+    def exceeded(self, setting: str, finding: str, *, code: Code, stage: str | None = None) -> TorchKilnError:
+        return exceeded(setting, getattr(self, setting), finding, code=code, stage=stage)
 
 
 def exceeded(
-    setting: str, limit: float, finding: str, *, code: str, stage: str, status: int
+    setting: str, limit: float, finding: str, *, code: Code, stage: str | None = None
 ) -> TorchKilnError:
     """The refusal past a limit. It names the limit and its setting."""
     variable = f"TORCHKILN_{setting.upper()}"
@@ -124,7 +124,6 @@ def exceeded(
         code=code,
         stage=stage,
         hint=f"{_REMEDIES.get(setting, 'Send something smaller')}, or raise {variable} on the server.",
-        status=status,
     )
 
 
@@ -146,7 +145,7 @@ def load_settings(**flags: Any) -> Settings:
             for problem in error.errors()
             if problem["type"] != "default_factory_not_called"
         ]
-        raise TorchKilnError(f"{'; '.join(problems)}.", code="invalid_setting", stage="start") from None
+        raise TorchKilnError(f"{'; '.join(problems)}.", code=Code.INVALID_SETTING) from None
 
 
 def split_address(address: str) -> tuple[str, int]:

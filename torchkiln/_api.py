@@ -14,7 +14,7 @@ from torchkiln._cache_dir import default_cache_dir
 from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.matching import describe_all
 from torchkiln._memory import release_compiler
 from torchkiln._options import Limits, RunOptions, TrialKind, parse_options
@@ -153,7 +153,6 @@ def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) 
 def _bad_examples(message: str) -> TorchKilnError:
     return TorchKilnError(
         message,
-        code="invalid_inputs",
-        stage="inputs",
+        code=Code.INVALID_INPUTS,
         hint='Pass tensors as example_inputs=(x,), and named ones as example_kwargs={"mask": mask}.',
     )

@@ -6,7 +6,7 @@ from typing import Any
 from torchkiln._api import Inputs, ModelSource, job_of
 from torchkiln._cache_dir import default_cache_dir
 from torchkiln._diagnosis.engine import diagnose_job
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import RunOptions, TrialKind, parse_options
 from torchkiln._report import Parity, Report
 from torchkiln._run import RunRequest, run_job
@@ -18,7 +18,7 @@ __unittest = True  # and so does unittest.
 class ParityError(AssertionError, TorchKilnError):
     """A test's failure, and like every error here a TorchKilnError."""
 
-    def __init__(self, message: str, *, code: str = "parity_failed") -> None:
+    def __init__(self, message: str, *, code: str = Code.PARITY_FAILED) -> None:
         TorchKilnError.__init__(self, message, code=code, stage="parity")
 
 
@@ -49,7 +49,7 @@ def assert_parity(
     report = run_job(job, options, cache_dir=default_cache_dir()).report
     if report.parity.verdict == "inconclusive":
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
-        raise ParityError(message, code="parity_inconclusive")
+        raise ParityError(message, code=Code.PARITY_INCONCLUSIVE)
     if report.parity.verdict == "fail":
         raise ParityError(_explained(report.parity, job, options))
     return report

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._memory import without_collection
 from torchkiln._options import Limits
 from torchkiln._report import IR_STAGES, Lowering, Stage, StageTime
 from torchkiln.backend.compiler import compile_module
-from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.runtime.executable import Executable
+from torchkiln.backend.steps import Observer
+from torchkiln.backend.workbench.custom import compile_with_pipeline
 from torchkiln.frontend.calling.signature import Convention
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Call, Model
@@ -36,7 +38,7 @@ class Build:
         if stage not in IR_STAGES:
             raise TorchKilnError(
                 f"There is no IR stage {stage!r}: expected one of {', '.join(IR_STAGES)}.",
-                code="unknown_stage",
+                code=Code.UNKNOWN_STAGE,
             )
         return self.lowered.ir(stage) if stage in ("torch", "tosa") else self.executable.ir(stage)
 
@@ -80,7 +82,7 @@ def build(
         lowered = lower(program)
         clock.lap("import")
         on_stage("compile")
-        executable = compile_module(lowered.mlir, options, clock.step)
+        executable = compile_lowered(lowered, options, clock.step)
         clock.lap("load from cache" if executable.cached else "other")
         return Build(
             program, lowered, executable, clock.stages(), (*program.notes, *executable.notes, *notes)
@@ -98,6 +100,15 @@ def build(
     return compiled(captured(static=True), f"The dynamic sizes were fixed at those of these inputs. {cause}")
 
 
+def compile_lowered(
+    lowered: Lowered, options: CompileOptions, observer: Observer = lambda name, seconds, subject: None
+) -> Executable:
+    """By one of our pipelines, or by the user's own passes, which the workbench runs."""
+    if options.pipeline in PIPELINES:
+        return compile_module(lowered.mlir, options, observer)
+    return compile_with_pipeline(lowered.mlir, options.pipeline, observer)
+
+
 def _check_size(program: Program, limits: Limits) -> None:
     limits.check_graph(sum(node.op == "call_function" for node in every_node(program.graph)))
     for index, node in enumerate(program.results):
@@ -113,7 +124,7 @@ class _Clock:
         self._seconds: dict[str, float] = {}
         self._accounted_until = time.perf_counter()
 
-    def step(self, name: str, seconds: float) -> None:
+    def step(self, name: str, seconds: float, subject: object = None) -> None:
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         self._accounted_until += seconds
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torchkiln._artifact.saving import save_artifact
 from torchkiln._build import Build
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import FilePath
 from torchkiln._reading import address_of, memory_of
 
@@ -99,7 +99,7 @@ def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
         if tensor.numel() and not address_of(tensor):
             raise TorchKilnError(
                 f"Input {index} has the shape {list(tensor.shape)}, but no memory behind it.",
-                code="invalid_inputs",
+                code=Code.INVALID_INPUTS,
                 stage="run",
                 hint="Pass an ordinary tensor, not a fake one or one whose storage was freed.",
             )
@@ -109,15 +109,13 @@ def _check_unchanged(name: str, tensor: torch.Tensor, compiled_for: torch.Tensor
     if tensor.numel() and not (tensor.is_cpu and tensor.layout == torch.strided and address_of(tensor)):
         raise TorchKilnError(
             f"{name} is no longer a dense tensor with memory on the CPU.",
-            code="weights_changed",
-            stage="run",
+            code=Code.WEIGHTS_CHANGED,
             hint="Move the model back with .cpu().",
         )
     if tensor.dtype != compiled_for.dtype or tensor.shape != compiled_for.shape:
         raise TorchKilnError(
             f"{name} was compiled as {compiled_for.dtype} {list(compiled_for.shape)}, "
             f"but is now {tensor.dtype} {list(tensor.shape)}.",
-            code="weights_changed",
-            stage="run",
+            code=Code.WEIGHTS_CHANGED,
             hint="refresh() takes new values only. Call torchkiln.compile again.",
         )

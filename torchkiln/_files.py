@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 FilePath = str | os.PathLike[str]
 
@@ -17,7 +17,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TorchKilnError(f"{path} cannot be written: {error.strerror}.", code="unwritable_file") from None
+        raise TorchKilnError(
+            f"{path} cannot be written: {error.strerror}.", code=Code.UNWRITABLE_FILE
+        ) from None
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 from safetensors import safe_open
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 
 def safetensors_to_npz(source: Path, target: IO[bytes]) -> None:
@@ -19,7 +19,7 @@ def safetensors_to_npz(source: Path, target: IO[bytes]) -> None:
             if dtype.startswith(("BF", "F8")):
                 raise TorchKilnError(
                     f"{name} is of type {dtype}, which NumPy lacks, so it cannot go in an .npz file.",
-                    code="unsupported_format",
+                    code=Code.UNSUPPORTED_FORMAT,
                     hint="Ask for format=safetensors.",
                 )
         with zipfile.ZipFile(target, "w") as archive:

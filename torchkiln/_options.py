@@ -15,11 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import DTypeName
+from torchkiln._errors import Code, TorchKilnError
 
-DType = Literal[
-    "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
-]
 TrialKind = Literal["seeds", "scaled", "zeros", "extreme"]
 TRIAL_KINDS: tuple[TrialKind, ...] = get_args(TrialKind)
 
@@ -52,7 +50,9 @@ class InputSpec(_Closed):
     """A random input: uniform from `low` to `high` inclusive; floats without them are standard normal."""
 
     shape: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=32)
-    dtype: DType | None = Field(default=None, description="Default: what the model expects, else float32.")
+    dtype: DTypeName | None = Field(
+        default=None, description="Default: what the model expects, else float32."
+    )
     low: _Bound | None = None
     high: _Bound | None = None
 
@@ -144,7 +144,9 @@ def parse_into(kind: type[_Options], given: str | bytes | dict[str, Any] | None)
 
 def _bad_options(message: str) -> TorchKilnError:
     return TorchKilnError(
-        message, code="invalid_options", hint='Send an object such as {"threads": 1, "timing_budget_s": 2}.'
+        message,
+        code=Code.INVALID_OPTIONS,
+        hint='Send an object such as {"threads": 1, "timing_budget_s": 2}.',
     )
 
 
@@ -175,8 +177,7 @@ class Limits:
             setting = f"TORCHKILN_{field.upper()}"
             raise TorchKilnError(
                 f"{finding}, over the limit of {limit:g} set by {setting}.",
-                code="limit_exceeded",
+                code=Code.LIMIT_EXCEEDED,
                 stage="load",
                 hint=f"Send something smaller, or raise {setting} on the server.",
-                status=413,
             )

@@ -15,7 +15,7 @@ import torch
 from torchkiln._artifact.format import is_artifact
 from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.binding import choose_call
 from torchkiln._inputs.files import unpacked_size
 from torchkiln._inputs.generated import variations
@@ -75,8 +75,7 @@ class RunResult:
         if self.report.parity.verdict == "fail":
             raise TorchKilnError(
                 f"No artifact is made of code that fails parity. {self.report.parity.reason}",
-                code="parity_failed",
-                stage="parity",
+                code=Code.PARITY_FAILED,
                 hint="A diagnosis finds the cause. If the tolerance is too tight, run again with another.",
             )
         CompiledModel(self.build, self.report.timing.threads).save(path)
@@ -122,14 +121,14 @@ def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, Model
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise TorchKilnError(
-            f"The model file {path} cannot be read: {error.strerror}.", code="unreadable_model", stage="load"
+            f"The model file {path} cannot be read: {error.strerror}.",
+            code=Code.UNREADABLE_MODEL,
         ) from None
     limits.check_unpacked("The model file", unpacked_size(path))
     if is_artifact(path):
         raise TorchKilnError(
             f"{path.name} is a TorchKiln artifact, which is compiled already and holds no model.",
-            code="bad_model",
-            stage="load",
+            code=Code.BAD_MODEL,
             hint="Call it with torchkiln.load(path), or give the model that it was made from.",
         )
     model = load(path)

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat
 
+from torchkiln._dtypes import Datatype
 from torchkiln._options import RunOptions
 from torchkiln._report import FrozenModel, Parity, Timing, Verdict
 
-Datatype = Literal["BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "BF16", "FP32", "FP64"]
 State = Literal["ready", "loading", "asleep", "unloaded", "failed"]
 
 ANY_SIZE = -1

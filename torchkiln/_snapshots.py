@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch import pytree
 from torchkiln.frontend.loading.model import Call, Model
 from torchkiln.frontend.program.evaluation import call_eager, leaves
 from torchkiln.frontend.program.program import Weight

@@ -4,11 +4,8 @@ import math
 
 import torch
 
+from torchkiln._dtypes import dtype_name
 from torchkiln._report import INLINE_ELEMENTS, Output, TensorInfo, Value
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def json_value(number: bool | int | float) -> Value:

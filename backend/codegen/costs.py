@@ -1,6 +1,7 @@
 """What a kernel costs: to decide on threads, and for the profile."""
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Apply, Expr, is_float, walk
 from torchkiln.backend.loop_ir.index import Index, minimum, product, total
 from torchkiln.backend.loop_ir.program import Kernel
@@ -31,7 +32,7 @@ def traffic(kernel: Kernel) -> Index:
                 elements = product(
                     var.extent for var in access.free if not (nest.length and var in nest.reduced)
                 )
-                touched.setdefault(access.buffer, []).append(elements * ITEM_BYTES[access.dtype])
+                touched.setdefault(access.buffer, []).append(elements * BY_MLIR[access.dtype].size)
     return total(minimum(total(parts), buffer.bytes) for buffer, parts in touched.items())
 
 

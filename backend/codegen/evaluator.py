@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, type_name
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter, loads
 from torchkiln.backend.loop_ir.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
 from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS
@@ -166,7 +167,7 @@ class Evaluator:
         mask = self.mask(lane)
         writer.line(
             f"llvm.intr.masked.store {vector}, {pointer}, {mask}"
-            f" {{alignment = {ITEM_BYTES[vector.dtype]} : i32}} : {vector.type}, {mask.type} into {POINTER}"
+            f" {{alignment = {BY_MLIR[vector.dtype].size} : i32}} : {vector.type}, {mask.type} into {POINTER}"
         )
 
     def _at_lane(self, lane: Lane, position: Index) -> Rewriter:
@@ -242,7 +243,7 @@ class Evaluator:
             type_name(dtype, lane.width),
         )
         return writer.effect(
-            f"llvm.intr.masked.load {pointer}, {mask}, {zero} {{alignment = {ITEM_BYTES[dtype]} : i32}}"
+            f"llvm.intr.masked.load {pointer}, {mask}, {zero} {{alignment = {BY_MLIR[dtype].size} : i32}}"
             f" : ({POINTER}, {mask.type}, {kind}) -> {kind}",
             dtype,
             lane.width,

@@ -1,7 +1,8 @@
 """Finds the graph nodes whose values lie in memory after each kernel."""
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.memory import WorkspacePlan
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Role
+from torchkiln.backend.loop_ir.buffer import Role
 from torchkiln.backend.loop_ir.expr import Load
 from torchkiln.backend.loop_ir.index import ZERO, Index, Var
 from torchkiln.backend.loop_ir.program import LoopProgram
@@ -17,7 +18,7 @@ def probes(program: LoopProgram, workspace: WorkspacePlan) -> tuple[Probe, ...]:
         place = value.place
         if not isinstance(place, Load) or place.buffer not in last_writer:
             continue
-        buffer, item = place.buffer, ITEM_BYTES[place.dtype]
+        buffer, item = place.buffer, BY_MLIR[place.dtype].size
         address = buffer.address(place.indices) * item + workspace.offsets.get(buffer, ZERO)
         strides = [
             address.stride(index.atom) if isinstance(index.atom, Var) else ZERO for index in value.indices

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
 from torchkiln.backend.codegen.transposes import load_turned
 from torchkiln.backend.codegen.writer import POINTER, SSAValue
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
 from torchkiln.backend.loop_ir.contraction import combiner_of, factors_of
 from torchkiln.backend.loop_ir.expr import (
     Accumulator,
@@ -220,7 +220,7 @@ class _Reducer:
         following = evaluator.pointer(
             packed.buffer, Rewriter({lane: ZERO}).index(corner) + nest.depth * width
         )
-        row_bytes, peers = width * ITEM_BYTES[packed.dtype], self._tile.peers
+        row_bytes, peers = width * BY_MLIR[packed.dtype].size, self._tile.peers
         # A lone tile reads straight on, which the processor follows by itself.
         share = Index.of(row_bytes).ceil_div(peers if peers.static else maximum(peers, Index.of(2)))
         step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])

@@ -2,16 +2,16 @@
 
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
-from torchkiln.backend.runtime.manifest import NUMPY_TYPES, EntrySignature, TensorType
+from torchkiln._dtypes import BY_MLIR
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln.backend.runtime.manifest import EntrySignature, TensorType
 
 
 def tensor_spec(tensor: ir.Type, names: tuple[str, ...] = (), typical: tuple[int, ...] = ()) -> TensorType:
-    if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in NUMPY_TYPES:
+    if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in BY_MLIR:
         raise TorchKilnError(
-            f"Expected a ranked tensor of {', '.join(NUMPY_TYPES)}, but got {tensor}.",
-            code="unsupported_type",
-            stage="lower",
+            f"Expected a ranked tensor of {', '.join(BY_MLIR)}, but got {tensor}.",
+            code=Code.UNSUPPORTED_TYPE,
         )
     shape = tuple(None if tensor.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.shape))
     return TensorType(str(tensor.element_type), shape, names, typical)
@@ -28,7 +28,7 @@ def read_signature(function: ir.OpView) -> EntrySignature:
             inputs.append(spec)
         elif inputs or None in spec.shape:
             raise TorchKilnError(
-                "Weights must come first and have static shapes.", code="invalid_mlir", stage="lower"
+                "Weights must come first and have static shapes.", code=Code.INVALID_MLIR, stage="lower"
             )
         else:
             weights.append(spec)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import Expr, load
 from torchkiln.backend.loop_ir.index import Index
 
@@ -35,6 +36,6 @@ def dtype_of(kind: ir.Type) -> str:
     name = str(kind.element_type if isinstance(kind, ir.RankedTensorType) else kind)
     if name == "index":
         return "i64"
-    if name not in ITEM_BYTES:
+    if name not in BY_MLIR:
         raise Unplannable(f"the type {kind}")
     return name

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.index import ZERO, Index, product
-
-ITEM_BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 
 
 class Role(Enum):
@@ -62,7 +61,7 @@ class Buffer:
 
     @property
     def bytes(self) -> Index:
-        return self.elements * ITEM_BYTES[self.dtype]
+        return self.elements * BY_MLIR[self.dtype].size
 
     @property
     def memory_order(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.native.half_support import add_bfloat16_conversions
 from torchkiln.backend.runtime.cpu import LEVELS
@@ -51,5 +51,6 @@ def _not_native(module: ir.Module) -> TorchKilnError:
     names = ", ".join(sorted(name for name in left if not name.startswith("llvm.")))
     cause = f"these operations did not reach LLVM: {names}" if names else "it calls a function that is absent"
     return TorchKilnError(
-        f"The program cannot be made native: {cause}.", code="lowering_failed", stage="lower"
+        f"The program cannot be made native: {cause}.",
+        code=Code.LOWERING_FAILED,
     )

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, loads, main_load
 from torchkiln.backend.loop_ir.guesses import in_case
 from torchkiln.backend.loop_ir.index import ONE, Index, Var, product, total, unflatten
@@ -167,7 +168,7 @@ def _wasted_bytes(nest: Nest, cut: dict[Var, Index]) -> float:
         return 0
     if source.indices[0].stride(last) != 1 or all(var in cut for var in loops):
         return 0
-    strip = max(1, (last.extent // cut[last]).estimate()) * ITEM_BYTES[source.dtype]
+    strip = max(1, (last.extent // cut[last]).estimate()) * BY_MLIR[source.dtype].size
     return source.buffer.bytes.estimate() * max(0, 2 * CACHE_LINE / strip - 1)
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.contraction import factors_of
 from torchkiln.backend.loop_ir.expr import Accumulator, Rewriter, accumulator, apply, constant, load
 from torchkiln.backend.loop_ir.fixed import is_fixed
@@ -30,7 +31,7 @@ def _part_count(nest: Nest, target: Target) -> int:
     data, weight = sorted(factors, key=is_fixed)
     if not is_fixed(weight) or weight.free <= data.free:
         return 1
-    item = ITEM_BYTES[data.dtype]
+    item = BY_MLIR[data.dtype].size
     rows = min(_BLOCK_ROWS, product(var.extent for var in nest.loops if var not in weight.free).estimate())
     for count in range(1, min(_MOST_PARTS, depth // _SHORTEST_PART) + 1):
         if depth % count == 0 and rows * depth // count * item <= target.l2_bytes // 2:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.frame import LAYOUT_VERSION, entry_points
 from torchkiln.backend.runtime.frame_instance import FrameInstance
 from torchkiln.backend.runtime.instance import Array, Instance, contiguous
@@ -34,8 +34,7 @@ class Executable:
         if stage not in self.texts:
             raise TorchKilnError(
                 f"There is no IR for the stage {stage!r}: expected one of {', '.join(self.texts)}.",
-                code="not_found",
-                status=404,
+                code=Code.NOT_FOUND,
             )
         return self.texts[stage]
 
@@ -50,7 +49,9 @@ class Executable:
         instance = self._new_instance(threads)
         blocks = instance.packed()
         if [block.nbytes for block in blocks] != [block.nbytes for block in packed]:
-            raise TorchKilnError("These packed weights belong to other code.", code="bad_input", stage="load")
+            raise TorchKilnError(
+                "These packed weights belong to other code.", code=Code.BAD_INPUT, stage="load"
+            )
         for block, stored in zip(blocks, packed, strict=True):
             block[:] = stored
         return instance
@@ -78,8 +79,7 @@ class Executable:
         if (version := int(files.pop("layout"))) > LAYOUT_VERSION:
             raise TorchKilnError(
                 f"This code has layout {version}, and this version of TorchKiln runs up to {LAYOUT_VERSION}.",
-                code="newer_version",
-                stage="load",
+                code=Code.NEWER_VERSION,
                 hint="Upgrade TorchKiln, or compile the model again.",
             )
         manifest = TypeAdapter(Manifest).validate_json(files.pop("manifest.json"))

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import BY_MLIR
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime import arena
 from torchkiln.backend.runtime.frame import PLAN, PREPARE, RUN, FrameLayout, Word
 from torchkiln.backend.runtime.instance import Array
 from torchkiln.backend.runtime.library import Library
-from torchkiln.backend.runtime.manifest import NUMPY_TYPES, KernelInfo, Manifest, Probe, Shape
+from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Probe, Shape
 from torchkiln.backend.runtime.openmp import find_pool
 
 _LINE_WORDS = 8
@@ -22,8 +23,7 @@ _WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, a
 def out_of_memory(size: int) -> TorchKilnError:
     return TorchKilnError(
         f"These sizes need {size} bytes, and there is not that much memory.",
-        code="out_of_memory",
-        stage="run",
+        code=Code.OUT_OF_MEMORY,
     )
 
 
@@ -144,7 +144,7 @@ class Frame:
             )
 
     def _read(self, probe: Probe) -> Array:
-        dtype = np.dtype(NUMPY_TYPES[probe.dtype])
+        dtype = np.dtype(BY_MLIR[probe.dtype].numpy)
         if not math.prod(probe.shape):
             return np.empty(probe.shape, dtype)
         word = Word.WORKSPACE if probe.result is None else self.code.layout.results + probe.result

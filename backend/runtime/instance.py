@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.library import Library, require_level
 from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape, TensorType
 
@@ -95,4 +95,4 @@ def check_shapes(specs: Sequence[TensorType], shapes: Sequence[Shape], role: str
 
 
 def _mismatch(message: str) -> TorchKilnError:
-    return TorchKilnError(message, code="bad_input", stage="run")
+    return TorchKilnError(message, code=Code.BAD_INPUT, stage="run")

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.cpu import missing_features
 
 
@@ -27,8 +27,7 @@ def require_level(level: str) -> None:
     if missing := missing_features(level):
         raise TorchKilnError(
             f"This code was built for {level}, and this processor lacks {', '.join(missing)}.",
-            code="unsupported_cpu",
-            stage="run",
+            code=Code.UNSUPPORTED_CPU,
             hint="Compile it again on this machine.",
         )
 

@@ -5,23 +5,11 @@ from typing import Literal
 
 import numpy as np
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import BY_MLIR
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.control import Control
 
 Shape = tuple[int, ...]
-
-# MLIR's integers have no sign, and NumPy has no bfloat16.
-NUMPY_TYPES = {
-    "i1": "bool",
-    "i8": "int8",
-    "i16": "int16",
-    "i32": "int32",
-    "i64": "int64",
-    "f16": "float16",
-    "bf16": "uint16",
-    "f32": "float32",
-    "f64": "float64",
-}
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,7 @@ class TensorType:
 
     @property
     def numpy_type(self) -> np.dtype[np.generic]:
-        return np.dtype(NUMPY_TYPES[self.dtype])
+        return np.dtype(BY_MLIR[self.dtype].numpy)
 
 
 @dataclass(frozen=True)
@@ -111,7 +99,6 @@ def bad_size(size: int) -> TorchKilnError:
 def _failed_check(message: str) -> TorchKilnError:
     return TorchKilnError(
         f"A run-time check failed: {message}.",
-        code="check_failed",
-        stage="run",
+        code=Code.CHECK_FAILED,
         hint="Check the sizes and values of the inputs.",
     )

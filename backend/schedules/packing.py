@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Buffer, Role
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.contraction import sum_of_products
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, constant, load, loads
 from torchkiln.backend.loop_ir.fixed import is_fixed, varying_indices
@@ -80,5 +81,5 @@ def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:
     if not isinstance(vector, Load) or vector.indices[0].stride(column) != 1:
         return True
     rows = product(var.extent for var in row_loops(nest)).estimate()
-    matrix_bytes = (nest.depth * column.extent).estimate() * ITEM_BYTES[vector.dtype]
+    matrix_bytes = (nest.depth * column.extent).estimate() * BY_MLIR[vector.dtype].size
     return rows >= _ROWS_TO_REPAY and matrix_bytes > target.l1_bytes // 2

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.contraction import factors_of
 from torchkiln.backend.loop_ir.expr import Expr
 from torchkiln.backend.loop_ir.index import Index, Var, product
@@ -23,7 +23,7 @@ _MANY_ROWS = 840
 
 def lanes_for(extent: Index, dtype: str, target: Target) -> int:
     """A whole register, or the power of two that covers a shorter loop."""
-    lanes = target.vector_bytes // max(ITEM_BYTES[dtype], 4)
+    lanes = target.vector_bytes // max(BY_MLIR[dtype].size, 4)
     return lanes if extent.static is None else min(lanes, 1 << max(extent.static - 1, 0).bit_length())
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES, Role
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Role
 from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.expr import Load, loads, main_load
 from torchkiln.backend.loop_ir.guesses import in_case
@@ -76,7 +77,7 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     ):
         tiling = _unrolled(tiling, nest, _CONTRACTION_UNROLL)
 
-    item, depth = ITEM_BYTES[vector.dtype], nest.depth.estimate()
+    item, depth = BY_MLIR[vector.dtype].size, nest.depth.estimate()
     panels = _panel_count(nest, nest.panel)
     others = product(var.extent for var in nest.loops[:-1] if var not in loops)
     outer = max(1, in_case("small", others.estimate))

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend import mlir
 from torchkiln.backend.from_linalg.function import read_operation, start_reading
 from torchkiln.backend.from_linalg.tensors import write_slice
 from torchkiln.backend.from_linalg.values import View
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
 from torchkiln.backend.loop_ir.expr import (
     Constant,
     Expr,
@@ -165,7 +165,7 @@ class Cutter:
     def _insert_in_place(self, op: ir.OpView) -> None:
         """A new stage starts with it, so that whatever reads the old tensor has finished."""
         whole, target = self.values[op.dest], next(self.registers)
-        self.add(Own(self.register_of(whole), target, ITEM_BYTES[whole.dtype]))
+        self.add(Own(self.register_of(whole), target, BY_MLIR[whole.dtype].size))
         stage = self._stage
         self._supply(stage, {value: self.values[value] for value in mlir.captured(op, skipped=[1])})
         stage.reading.nodes = mlir.node_names(op.location)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from torchkiln.backend.loop_ir.buffer import ITEM_BYTES
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.expr import Expr, as_index, index_value
 from torchkiln.backend.loop_ir.index import ONE, Index, Symbol, maximum
 from torchkiln.backend.runtime.control import For, If, Measure, Move, Step, Steps, While
@@ -154,7 +154,7 @@ def _in_registers(values: Sequence[Held], registers: Sequence[int], sizes: Seque
 
 
 def _move(cutter: Cutter, values: Sequence[Held], targets: Sequence[int]) -> Move:
-    item_bytes = tuple(ITEM_BYTES[held.dtype] for held in values)
+    item_bytes = tuple(BY_MLIR[held.dtype].size for held in values)
     return Move(tuple(map(cutter.register_of, values)), tuple(targets), item_bytes)
 
 

@@ -7,7 +7,7 @@ from torch_mlir.dialects import bufferization
 from torch_mlir.dialects.transform import interpreter
 from torch_mlir.passmanager import PassManager
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
 from torchkiln.backend.workbench.context import first_diagnostic
@@ -81,4 +81,4 @@ def _interpret(schedule: str, entry: str, module: ir.Module) -> None:
 
 
 def lowering_failed(message: str) -> TorchKilnError:
-    return TorchKilnError(f"{message.rstrip('.')}.", code="lowering_failed", stage="lower")
+    return TorchKilnError(f"{message.rstrip('.')}.", code=Code.LOWERING_FAILED)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.steps import Observer
@@ -147,7 +147,6 @@ def compile_with_pipeline(text: str | bytes, pipeline: str, observer: Observer) 
     suggestion = suggest(source, interface, given, lambda executable: True, notes)
     raise TorchKilnError(
         "\n".join(["The pipeline does not compile this model.", *notes, *explanation(outcome)]),
-        code="pipeline_failed",
-        stage="compile",
+        code=Code.PIPELINE_FAILED,
         hint=f"This one compiles it: {suggestion}" if suggestion else "`torchkiln lower` shows each step.",
     )

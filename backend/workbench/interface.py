@@ -6,8 +6,9 @@ from typing import Literal
 
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
-from torchkiln.backend.runtime.manifest import NUMPY_TYPES, EntrySignature, TensorType
+from torchkiln._dtypes import BY_MLIR
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln.backend.runtime.manifest import EntrySignature, TensorType
 
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 _READERS = ("load", "dim", "rank", "transfer_read", "return", "dealloc", "clone", "vector_load")
@@ -34,7 +35,7 @@ class ValueType:
     def dtype(self) -> str:
         """PyTorch's name for the type."""
         sign = "u" if self.element.startswith("u") and self.element != "ui1" else ""
-        return "bfloat16" if self.element == "bf16" else sign + NUMPY_TYPES[self.spec.dtype]
+        return sign + BY_MLIR[self.spec.dtype].name
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,7 @@ def mark_weights(function: ir.OpView, weights: int, inputs: int) -> None:
         raise TorchKilnError(
             f"The function takes {len(function.arguments)} arguments, but the model has {weights} weights "
             f"and {inputs} inputs.",
-            code="wrong_input_count",
-            stage="inputs",
+            code=Code.WRONG_INPUT_COUNT,
             hint="Leave the arguments as they were when the lowering stopped.",
         )
     mark = {"torchkiln.weight": ir.UnitAttr.get(function.context)}
@@ -120,8 +120,8 @@ def _slot(kind: ir.Type) -> ValueType:
         slot = ValueType(element, shape, "tensor")
     else:
         slot = ValueType(_TORCH_SCALARS.get(text, text), (), "scalar")
-    if slot.spec.dtype not in NUMPY_TYPES:
-        raise _uncallable(f"{text} is no ranked tensor, memref or scalar of {', '.join(NUMPY_TYPES)}")
+    if slot.spec.dtype not in BY_MLIR:
+        raise _uncallable(f"{text} is no ranked tensor, memref or scalar of {', '.join(BY_MLIR)}")
     return slot
 
 
@@ -171,7 +171,7 @@ def _module_of(op: ir.OpView) -> ir.Operation:
 def _uncallable(reason: str) -> TorchKilnError:
     return TorchKilnError(
         f"The program cannot be called: {reason}.",
-        code="unsupported_type",
+        code=Code.UNSUPPORTED_TYPE,
         stage="inputs",
         hint="Give its arguments and results ranks and plain types, or send no inputs, to only lower it.",
     )

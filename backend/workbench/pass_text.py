@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.workbench.catalogue import MODULE
 
 _TOOL_FLAGS = re.compile(
@@ -108,7 +108,6 @@ def _command_line(text: str, notes: list[str]) -> Iterator[Pass]:
 def unreadable(reason: str) -> TorchKilnError:
     return TorchKilnError(
         f"The pipeline cannot be read: {reason}.",
-        code="invalid_pipeline",
-        stage="lower",
+        code=Code.INVALID_PIPELINE,
         hint="Give tuned, reference, text such as builtin.module(canonicalize), or an mlir-opt command line.",
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench import old_syntax, old_tosa
 from torchkiln.backend.workbench.context import error_line, first_diagnostic, new_context
@@ -185,4 +185,4 @@ def line_node(line: int) -> str:
 
 def _unusable(message: str, hint: str = "") -> TorchKilnError:
     hint = hint or "Send MLIR in the Torch, TOSA, StableHLO, Linalg or arith dialects, or a saved model."
-    return TorchKilnError(message, code="invalid_mlir", stage="load", hint=hint)
+    return TorchKilnError(message, code=Code.INVALID_MLIR, hint=hint)

@@ -5,7 +5,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.manifest import Manifest
 from torchkiln.backend.workbench.completion import LoweringPhase, next_passes
 from torchkiln.backend.workbench.interface import Interface
@@ -54,7 +54,6 @@ def _carried(module: ir.Module, name: str, kind: type[_Carried]) -> _Carried | N
     except (ValidationError, AttributeError):
         raise TorchKilnError(
             f"The module's attribute {name} is damaged.",
-            code="invalid_mlir",
-            stage="load",
+            code=Code.INVALID_MLIR,
             hint="Leave it as it was written: it says how the code is called.",
         ) from None

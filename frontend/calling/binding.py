@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._dtypes import dtype_name
 from torchkiln._errors import bad_input
+from torchkiln._torch import pytree
 from torchkiln.frontend.calling.signature import InputType
 from torchkiln.frontend.calling.sizes import SizeRules
-from torchkiln.frontend.calling.structure import Layout, describe, dtype_name
+from torchkiln.frontend.calling.structure import Layout, describe
 
 Tensors = Sequence[torch.Tensor]
 _REMEMBERED_SHAPES = 4096

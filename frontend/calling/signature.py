@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from torchkiln._torch import pytree
 
 if TYPE_CHECKING:
     from torchkiln.frontend.calling.binding import Binder, Leaf

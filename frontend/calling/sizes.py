@@ -8,9 +8,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from torchkiln._errors import bad_input
+from torchkiln._torch.shapes import SYMPY_INTERP
 
 _HINT = "Give inputs of a size that the model was captured for, or capture it again for this one."
 

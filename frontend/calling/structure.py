@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._dtypes import dtype_name
 from torchkiln._errors import bad_input, in_words
+from torchkiln._torch import flatten_dict_with_keys, pytree
 from torchkiln.frontend.calling.record import Record
 from torchkiln.frontend.loading.model import Call
 
@@ -23,7 +24,7 @@ def register_record() -> None:
             lambda record: (list(record.values()), list(record)),
             lambda values, keys: Record(zip(keys, values, strict=True)),
             serialized_type_name=RECORD_TYPE,
-            flatten_with_keys_fn=pytree._dict_flatten_with_keys,
+            flatten_with_keys_fn=flatten_dict_with_keys,
         )
 
 
@@ -76,10 +77,6 @@ def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of {dtype_name(value.dtype)} with shape {list(value.shape)}"
     return in_words(value)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _children(value: Any, keys: list[Any], spec: pytree.TreeSpec) -> Sequence[Any] | None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError, bad_input
+from torchkiln._errors import Code, TorchKilnError, bad_input
+from torchkiln._torch import pytree
+from torchkiln._torch.dynamo import UserError
+from torchkiln._torch.shapes import GuardOnDataDependentSymNode
 from torchkiln.frontend.calling.binding import Binder, check_plain_tensor, rebuilder
 from torchkiln.frontend.calling.signature import Convention, Signature
 from torchkiln.frontend.calling.structure import Layout, describe
@@ -249,14 +249,12 @@ def _explained(
         violation = str(error).split("The error above")[0].strip()
         return TorchKilnError(
             f"The model does not admit these dynamic_shapes. {violation}",
-            code="bad_option",
-            stage="capture",
+            code=Code.BAD_OPTION,
             hint='List the axes, as in {"x": [0]}, to have their ranges inferred.',
         )
     place = export.failing_line(error, "The model")
     return TorchKilnError(
         f"{place} runs in eager PyTorch but could not be captured: {reason(error)}",
-        code="unsupported_model",
-        stage="capture",
+        code=Code.UNSUPPORTED_MODEL,
         hint="The model must be one that torch.export can trace: no NumPy, and no use of a tensor's storage.",
     )

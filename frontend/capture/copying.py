@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchkiln._torch.ops import HigherOrderOperator, set_grad_enabled
 from torchkiln.frontend.program import control
 from torchkiln.frontend.program.control import Body
 from torchkiln.frontend.program.origins import recorded_origin
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 higher_order = torch.ops.higher_order
 
 _IDENTITIES = (aten.detach_.default, aten.requires_grad_.default)
-_NO_EFFECT = (aten._assert_tensor_metadata.default, torch._C._set_grad_enabled)
+_NO_EFFECT = (aten._assert_tensor_metadata.default, set_grad_enabled)
 
 
 def varies(value: Any) -> bool:
@@ -90,7 +91,7 @@ class Copier:
             return args[0][args[1]]
         if node.target in _IDENTITIES:
             return args[0]
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
             return _CONTROL_FLOW[node.target.name()](self, node, *args)
         if getattr(node.target, "__name__", "") == "_add_batch_dim":
             self.unresolved.append(node)

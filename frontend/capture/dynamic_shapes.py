@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
 from torchkiln.frontend.calling.structure import Layout, field_names
 
 Axes = dict[int, Any]
@@ -28,7 +28,7 @@ def dynamic_axes(
 
 def _refuse(message: str) -> TorchKilnError:
     hint = 'Give the dynamic axes of each input by name, as in {"x": [0]}.'
-    return TorchKilnError(message, code="bad_option", stage="capture", hint=hint)
+    return TorchKilnError(message, code=Code.BAD_OPTION, hint=hint)
 
 
 def _by_leaf(shapes: Any, layout: Layout, variadic: str | None) -> list[Any]:

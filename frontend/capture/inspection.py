@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.ops import OpOverload, op_name
 from torchkiln.frontend.capture.dynamic_shapes import Axes
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.mutation.functional import arguments_by_name
@@ -40,8 +41,7 @@ def check_not_quantised(module: torch.nn.Module) -> None:
         ):
             raise TorchKilnError(
                 f"The layer '{path}' ({kind.__module__}.{kind.__name__}) is quantised, which is refused.",
-                code="unsupported_operation",
-                stage="import",
+                code=Code.UNSUPPORTED_OPERATION,
                 hint="Compile the model as it was before it was quantised.",
             )
 
@@ -59,8 +59,7 @@ def check_weights(program: Program) -> None:
             )
             raise TorchKilnError(
                 f"Expected the weight '{weight.name}' to be a dense tensor on the CPU, but it is {kind}.",
-                code="unsupported_model",
-                stage="capture",
+                code=Code.UNSUPPORTED_MODEL,
                 hint="Call .cpu() on the model, with its float weights loaded.",
             )
     for changed, tensor in tensors[len(program.weights) :]:
@@ -68,16 +67,15 @@ def check_weights(program: Program) -> None:
             if other is not changed and tensor.numel() and share_memory(tensor, shared):
                 raise TorchKilnError(
                     f"The model changes '{changed.name}' in place, and '{other.name}' shares its memory.",
-                    code="unsupported_model",
-                    stage="capture",
+                    code=Code.UNSUPPORTED_MODEL,
                     hint="Give each buffer that changes a tensor of its own.",
                 )
 
 
 def training_notes(program: Program) -> tuple[str, ...]:
     for node in every_node(program.graph):
-        if isinstance(node.target, torch._ops.OpOverload):
-            name, given = node.target._opname, arguments_by_name(node)
+        if isinstance(node.target, OpOverload):
+            name, given = op_name(node.target), arguments_by_name(node)
             updates = "norm" in name and given.get("training") and given.get("running_mean") is not None
             if (
                 updates

@@ -9,7 +9,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.graphs import guards_of, rename_node
+from torchkiln._torch.shapes import detect_fake_mode
 from torchkiln.frontend.calling.binding import Leaf
 from torchkiln.frontend.calling.signature import InputType
 from torchkiln.frontend.calling.sizes import Axis, SizeRules
@@ -66,7 +68,7 @@ def normalise(
     ranges = {
         size: (float(span.lower), float(span.upper)) for size, span in program.range_constraints.items()
     }
-    sizes = SizeRules(axes, ranges, _take_conditions(graph, axes), tuple(program._guards_code), scope)
+    sizes = SizeRules(axes, ranges, _take_conditions(graph, axes), guards_of(program), scope)
     remove_dead_nodes(graph, keep=tensors)
     constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
     for node in reversed([*constant, *tensors]):
@@ -74,7 +76,7 @@ def normalise(
             first.prepend(node)
     for node, name in zip(inputs, names, strict=True):
         if node.name != name:
-            node._rename(name)
+            rename_node(node, name)
         node.target = node.name
     specs = tuple(_spec(name, node.meta["val"]) for name, node in zip(names, inputs, strict=True))
     return Normalised(graph, tuple(constant.values()), specs, tuple(state.values()), mutated, leaves, sizes)
@@ -113,8 +115,7 @@ class _Copy:
             raise TorchKilnError(
                 f"{origin_of(error.node)} changes a tensor in place, and what else shares its memory "
                 "depends on a branch or loop.",
-                code="unsupported_operation",
-                stage="import",
+                code=Code.UNSUPPORTED_OPERATION,
                 hint="Use the operation that makes a new tensor, as in `x = x + 1` for `x += 1`.",
             ) from None
 
@@ -151,7 +152,7 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
                     value,
                     graph.call_function(aten.scalar_tensor.default, (value,), {"dtype": dtype}),
                 )
-            with torch._guards.detect_fake_mode([node.meta.get("val") for node in graph.nodes]):  # type: ignore[union-attr]
+            with detect_fake_mode([node.meta.get("val") for node in graph.nodes]):  # type: ignore[union-attr]
                 value.meta = {"val": torch.empty((), dtype=dtype), "origin": number.meta["origin"]}
         leaves.append(
             Leaf(results.setdefault(value, len(results)), dtype is not None, changed_inputs.get(value))

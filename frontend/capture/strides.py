@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.mutation.functional import arguments_by_name
 from torchkiln.frontend.program import views
 from torchkiln.frontend.program.program import Origin, Program, origin_of
@@ -42,7 +42,7 @@ class Expectation:
             raise TorchKilnError(
                 f"{self.reader} depends on how '{self.name}' lies in memory, and was not compiled for "
                 f"strides {list(tensor.stride())} at offset {tensor.storage_offset()}.",
-                code="unsupported_operation",
+                code=Code.UNSUPPORTED_OPERATION,
                 stage="inputs",
                 hint="Pass a contiguous copy of it, both as the example and in each call.",
             )

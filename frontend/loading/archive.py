@@ -3,27 +3,21 @@
 `torch.export.load` refuses both, so this puts the same parts together around a repaired description.
 """
 
-import dataclasses
-import functools
 import io
 import json
 import operator
 import pickle
 import types
-import typing
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._export.serde import schema, serialize
-from torch._export.serde.union import _Union
 from torch.export import ExportedProgram
-from torch.export.pt2_archive import _package, constants
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
+from torchkiln._torch.serde import PT2ArchiveReader, constants, deserialize, reader_of, schema
 from torchkiln.frontend.calling.structure import RECORD_TYPE, field_names, register_record
 from torchkiln.frontend.loading.file_kinds import bad_model
 from torchkiln.frontend.program.origins import parse_origin
@@ -42,15 +36,10 @@ def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
         if len(graphs) != 1:
             raise bad_model(f"a package of {len(graphs)} exported programs (an AOTInductor package has none)")
         name = Path(graphs[0]).stem
-        description = _reader_of(schema.ExportedProgram)(reader.read_json(graphs[0]))
+        description = reader_of(schema.ExportedProgram)(reader.read_json(graphs[0]))
         _check_operators(description.graph_module.graph)
-        program = serialize.ExportedProgramDeserializer().deserialize(
-            description, _package._load_state_dict(reader, name), _package._load_constants(reader, name)
-        )
-        program._example_inputs = _examples(
-            reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name))
-        )
-        return program, reader.moved
+        examples = _examples(reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name)))
+        return deserialize(description, reader, name, examples), reader.moved
 
 
 def _check_operators(graph: schema.Graph) -> None:
@@ -68,8 +57,7 @@ def _check_operators(graph: schema.Graph) -> None:
         lines.append(f"- {parse_origin(name, path, node.metadata.get('stack_trace', ''))}")
     raise TorchKilnError(
         "\n".join(["The model uses custom operators, which cannot be compiled:", *dict.fromkeys(lines)]),
-        code="unsupported_operation",
-        stage="import",
+        code=Code.UNSUPPORTED_OPERATION,
         hint="Write them with PyTorch's own operations, or move them out of the model.",
     )
 
@@ -82,7 +70,7 @@ def _exists(target: str) -> bool:
     return True
 
 
-class _Reader(_package.PT2ArchiveReader):
+class _Reader(PT2ArchiveReader):
     moved = False
 
     def read_string(self, name: str) -> str:
@@ -134,29 +122,3 @@ def _examples(saved: bytes) -> Any:
         return torch.load(io.BytesIO(saved), map_location="cpu", pickle_module=pickles, weights_only=False)
     except Exception:  # None were saved, or they cannot be rebuilt. The model works without them.
         return None
-
-
-@functools.cache
-def _reader_of(kind: Any) -> Callable[[Any], Any]:
-    """Converts JSON to one of the schema's types.
-
-    PyTorch's own converter resolves a class's annotations again for every object, which is most of the time
-    that it takes to load a model.
-    """
-    kind = serialize._resolve_schema_cls(kind)
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is typing.Annotated:
-        return _reader_of(parts[0])
-    if origin in (typing.Union, types.UnionType):
-        return lambda data: None if data is None else _reader_of(parts[0])(data)
-    if origin is list:
-        return lambda data: list(map(_reader_of(parts[0]), data))
-    if origin is dict:
-        return lambda data: {key: _reader_of(parts[1])(value) for key, value in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = typing.get_type_hints(kind, globalns=vars(schema))
-        make = kind.create if issubclass(kind, _Union) else kind
-        return lambda data: make(
-            **{key: _reader_of(fields[key])(v) for key, v in data.items() if key in fields}
-        )
-    return float if kind is float else lambda data: data

@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torchkiln._errors import TorchKilnError, bad_input
+from torchkiln._errors import Code, TorchKilnError, bad_input
 from torchkiln.frontend.calling.record import Record
 from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.loading.model import Argument, Call, Model
@@ -49,8 +49,7 @@ def weights_of(program: ExportedProgram) -> dict[int, Weight]:
         elif spec.kind != InputKind.USER_INPUT:
             raise TorchKilnError(
                 f"The model uses a custom object or an operation with side effects ('{spec.arg.name}').",
-                code="unsupported_operation",
-                stage="import",
+                code=Code.UNSUPPORTED_OPERATION,
                 hint="Only operations on tensors compile. Quantised models and custom classes do not.",
             )
     return weights

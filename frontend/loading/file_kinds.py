@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 EXPORT_HINT = (
     'Save the model with torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2").'
@@ -28,8 +28,7 @@ _FOREIGN = {
 def bad_model(came: str, hint: str = EXPORT_HINT) -> TorchKilnError:
     return TorchKilnError(
         f"Expected a torch.export archive, a TorchScript file or a saved FX GraphModule, got {came}.",
-        code="bad_model",
-        stage="load",
+        code=Code.BAD_MODEL,
         hint=hint,
     )
 

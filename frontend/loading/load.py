@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.frontend.calling.structure import describe
 from torchkiln.frontend.loading import exported, modules
 from torchkiln.frontend.loading.archive import read_archive
@@ -44,8 +44,7 @@ def load(path: str | os.PathLike[str]) -> Model:
         )
         raise TorchKilnError(
             f"The file is {name}, but PyTorch {torch.__version__} could not read it: {reason(error)}",
-            code="bad_model",
-            stage="load",
+            code=Code.BAD_MODEL,
             hint="It may be damaged, use a custom operator, or come from another version of PyTorch.",
         ) from error
 
@@ -60,8 +59,7 @@ def adopt(model: Any) -> Model:
         return modules.model_of(getattr(model, "_orig_mod", model))  # Inside torch.compile's wrapper.
     raise TorchKilnError(
         f"Expected an nn.Module, an ExportedProgram or the path of a saved model, got {describe(model)}.",
-        code="bad_model",
-        stage="load",
+        code=Code.BAD_MODEL,
         hint="Wrap a function in an nn.Module.",
     )
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchkiln._errors import TorchKilnError, bad_input
+from torchkiln._errors import Code, TorchKilnError, bad_input
+from torchkiln._torch.modules import has_hooks, script_methods, traced_inputs
 from torchkiln.frontend.calling import structure
 from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.loading import expected_types
@@ -84,16 +85,16 @@ def parameters_of(module: torch.nn.Module) -> Parameters:
 
 
 def _script_parameters(module: Any) -> Parameters:
-    if not module._c._has_method("forward"):
+    methods = script_methods(module)
+    if "forward" not in methods:
         raise TorchKilnError(
-            f"Expected a TorchScript module with a forward method, got one with {module._c._method_names()}.",
-            code="bad_model",
-            stage="load",
+            f"Expected a TorchScript module with a forward method, got one with {list(methods)}.",
+            code=Code.BAD_MODEL,
             hint="Script or trace the module's forward.",
         )
     positional: list[Argument] = []
     keyword_only: list[Argument] = []
-    for declared in module._c._get_method("forward").schema.arguments[1:]:
+    for declared in methods["forward"].schema.arguments[1:]:
         kind = _KINDS.get(str(declared.type).removeprefix("Optional[").removesuffix("]"), "any")
         argument = Argument(declared.name, kind, required=not declared.has_default_value())
         (keyword_only if declared.kwarg_only else positional).append(argument)
@@ -107,14 +108,14 @@ def model_of(module: torch.nn.Module, traced_types: Sequence[torch.dtype | None]
     examples, dtypes = None, {}
     if isinstance(module, torch.jit.ScriptModule):
         form, dtypes = "torchscript", expected_types.of_script(module)
-        if traced := dict(module._c._retrieve_traced_inputs().items()).get("forward"):
+        if traced := traced_inputs(module):
             examples = Call(tuple(traced))
             traced_types = [getattr(value, "dtype", None) for value in traced]
         given = zip(parameters.positional, traced_types, strict=False)
         dtypes |= {argument.name: dtype for argument, dtype in given if dtype}
     elif isinstance(module, fx.GraphModule):
         form, dtypes = "fx", expected_types.of_fx(module)
-        if not module._forward_hooks and not module._forward_pre_hooks:
+        if not has_hooks(module):
             eager = module.forward  # Without FX's wrapper, which the original module did not have.
     declared = (*parameters.positional, *parameters.keyword_only)
     arguments = tuple(

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchkiln._torch.modules import ScriptFileReader, script_methods
+
 _TRACED_INPUTS = "traced_inputs.pkl"
 
 
@@ -14,8 +16,8 @@ def read_script(path: Path) -> torch.nn.Module:
     module: Any = torch.jit.load(path, map_location="cpu")
     # map_location moves tensors, but not the devices that a trace wrote into the code.
     for part in module.modules():
-        for method in part._c._method_names():
-            for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
+        for method in script_methods(part).values():
+            for node in method.graph.findAllNodes("prim::Constant"):
                 if node.output().type().kind() == "DeviceObjType" and node.hasAttribute("value"):
                     node.s_("value", "cpu")
     return module  # type: ignore[no-any-return]
@@ -33,7 +35,7 @@ def read_traced_types(path: Path) -> list[torch.dtype | None]:
                 return lambda dtype, *_: dtype
             return super().find_class(module, name)
 
-    archive = torch._C.PyTorchFileReader(str(path))
+    archive = ScriptFileReader(str(path))
     if _TRACED_INPUTS not in archive.get_all_records():
         return []
     inputs = Unpickler(io.BytesIO(archive.get_record(_TRACED_INPUTS))).load().get("forward", ())

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import fx
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.frontend.lowering.decompose import decompose
 from torchkiln.frontend.lowering.emit import emit_module, torch_text
 from torchkiln.frontend.lowering.steps import Decomposed
@@ -67,7 +67,6 @@ def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:
     hint = "Replace these operations, or move them out of the model. docs/operators.md lists what compiles."
     return TorchKilnError(
         "\n".join([f"The model has {count} that cannot be compiled:", *lines]),
-        code="unsupported_operation",
-        stage="import",
+        code=Code.UNSUPPORTED_OPERATION,
         hint=hint,
     )

@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from torchkiln._torch.ops import HigherOrderOperator, OpOverload, schema_of
 from torchkiln.frontend.lowering import run_time
 from torchkiln.frontend.lowering.expand import Expander
 from torchkiln.frontend.lowering.rules import find, randomness
@@ -130,7 +130,7 @@ def _step_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], declared: Any
         return run_time.required(args[0], args[1].replace("{", "(").replace("}", ")"))
     if op is control.renamed or op in ITEMS:
         return run_time.equated(declared, args[0])
-    if isinstance(op, torch._ops.HigherOrderOperator):
+    if isinstance(op, HigherOrderOperator):
         raise Unsupported("it is a higher-order operation other than a branch, loop, map or scan")
     if not isinstance(op, OpOverload):
         if results:
@@ -141,7 +141,7 @@ def _step_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], declared: Any
         return check_step(*named.values())
     if torch.Tag.data_dependent_output in op.tags and not results:
         raise Unsupported("it gives a Python number that depends on the data")
-    if op.overloadpacket in _ANNOTATIONS or (not results and op._schema.returns):
+    if op.overloadpacket in _ANNOTATIONS or (not results and schema_of(op).returns):
         return None
     return Step(op, named, results)
 

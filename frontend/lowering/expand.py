@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
+from torchkiln._torch.ops import OpOverload, decomposition_table, is_composite
 from torchkiln.frontend.lowering import run_time
 from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, data_sizes
 from torchkiln.frontend.lowering.rules import find, rule_for
@@ -106,7 +105,7 @@ def _our_decompositions(step: Step) -> list[Callable[..., Any]]:
 
 def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
     """PyTorch's own definition of a composite operation, then its Python decomposition."""
-    if op._can_decompose():
+    if is_composite(op):
         yield op.decompose
     if op in decomposition_table:
         yield decomposition_table[op]

@@ -10,8 +10,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
 
+from torchkiln._torch.ops import OpOverload, op_name
 from torchkiln.frontend.lowering.rules.data_sizes import EQUATE, REQUIRE, WRITE_ROW
 from torchkiln.frontend.lowering.rules.reductions import reduced_axes
 from torchkiln.frontend.lowering.rules.views import from_end, slice_start
@@ -89,7 +89,7 @@ def _squeeze(step: Step) -> list[Step]:
 
 def _extreme(step: Step) -> list[Step]:
     x, *rest = step.args.values()
-    message = f"{step.op._opname} needs at least one element, but an axis has size {{0}}"
+    message = f"{op_name(step.op)} needs at least one element, but an axis has size {{0}}"
     sizes = [x.shape[axis] for axis in reduced_axes(x, rest[0] if rest else None)]
     return [required(sympy.Gt(size, 0), message, size) for size in sizes if not isinstance(size, int)]
 

@@ -10,18 +10,9 @@ from typing import Any, TypeAlias
 import torch
 from torch_mlir import ir
 
-DTYPES = {
-    torch.bool: "i1",
-    torch.uint8: "i8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-}
+from torchkiln._dtypes import BY_NAME
+
+DTYPES = {getattr(torch, name): dtype.mlir for name, dtype in BY_NAME.items()}
 INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNSIGNED = (torch.bool, torch.uint8)
 

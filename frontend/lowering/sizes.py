@@ -7,9 +7,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy import functions
 from torch_mlir import ir
 
+from torchkiln._torch.shapes import functions
 from torchkiln.frontend.lowering.scalars import Scalar, check, constant, element_type, emit, where
 from torchkiln.frontend.lowering.steps import Size, Unsupported, plain
 from torchkiln.frontend.program.symbols import from_data

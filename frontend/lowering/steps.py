@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload
+
+from torchkiln._torch.ops import OpOverload, schema_of
 
 Size: TypeAlias = Any  # an int, or a sympy expression over dynamic sizes and numbers read from data
 Shape: TypeAlias = tuple[Size, ...]
@@ -118,9 +119,13 @@ def plain(number: Any) -> Any:
 
 def bind(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     """All of the operation's arguments by name."""
-    given = {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
+    given = {
+        **dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)),
+        **kwargs,
+    }
     return {
-        each.name: given[each.name] if each.name in given else _default(each) for each in op._schema.arguments
+        each.name: given[each.name] if each.name in given else _default(each)
+        for each in schema_of(op).arguments
     }
 
 
@@ -134,7 +139,7 @@ def _default(argument: torch.Argument) -> Any:
 
 def unbind(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Positional and keyword-only arguments."""
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     return (
         [named[argument.name] for argument in arguments if not argument.kwarg_only],
         {argument.name: named[argument.name] for argument in arguments if argument.kwarg_only},

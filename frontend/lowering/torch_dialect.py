@@ -9,6 +9,7 @@ from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras import fx_importer
 
+from torchkiln._torch.ops import schema_of
 from torchkiln.frontend.lowering.scalars import DTYPES, emit, integer_attribute, literal
 from torchkiln.frontend.lowering.sizes import number_type
 from torchkiln.frontend.lowering.steps import Flow, SourceOperation, Step, Value, leaves
@@ -66,7 +67,7 @@ def _emit_flow(
 
 def emit_step(step: Step, values: Mapping[Value, ir.Value]) -> list[ir.Value]:
     """Emit the step on the Torch-typed `values` of its operands, and give its results."""
-    schema = step.op._schema
+    schema = schema_of(step.op)
     name = ".".join(filter(None, ["torch", *schema.name.split("::"), schema.overload_name]))
     operands = [_operand(step.args[each.name], str(each.type), step, values) for each in schema.arguments]
     types = [value_type(result) for result in step.results]

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from torchkiln._torch.ops import OpOverload
 from torchkiln.frontend.lowering.rules import find
 from torchkiln.frontend.lowering.rules.reductions import reduced_axes
 from torchkiln.frontend.lowering.rules.views import RESHAPES, slice_start

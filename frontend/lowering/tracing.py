@@ -7,15 +7,25 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, ValueRangesSLoc
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
-from torch.utils._traceback import CapturedTraceback
 
+from torchkiln._torch.ops import (
+    OpOverload,
+    TorchDispatchMode,
+    below_autograd,
+    disable_autocast,
+    disable_dispatch_modes,
+    enable_python_dispatcher,
+    schema_of,
+)
+from torchkiln._torch.shapes import (
+    FakeTensor,
+    FakeTensorMode,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    ValueRanges,
+    declare_symbol,
+    int_oo,
+)
 from torchkiln.frontend.lowering.decompositions import data_sizes
 from torchkiln.frontend.lowering.run_time import equated, has_data_symbols
 from torchkiln.frontend.lowering.sizes import number_type
@@ -137,8 +147,8 @@ class Tracer:
 
         with (
             FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True),
-            torch._C._AutoDispatchBelowAutograd(),  # so that composite operations reach the recorder whole
-            torch._C._DisableAutocast(),  # the caller's may be on, but the graph has its casts already
+            below_autograd(),  # so that composite operations reach the recorder whole
+            disable_autocast(),  # the caller's may be on, but the graph has its casts already
         ):
             positional, keywords = unbind(op, map_leaves(fake, args))
             with recorder:
@@ -165,9 +175,7 @@ class Tracer:
                 is_size = any(symbol in tensor.shape for tensor in tensors)
                 whole = ValueRanges(0 if is_size else -int_oo, int_oo)
                 known = SymbolicArgument(_GUESSED_SIZE, whole if symbol.is_integer else ValueRanges.unknown())
-            sizes.var_to_range[symbol], sizes.var_to_sources[symbol] = known.bounds, []
-            sizes.var_to_stack[symbol] = CapturedTraceback.extract()
-            sizes.var_to_range_sloc[symbol] = ValueRangesSLoc(sizes._get_sloc(), sizes._get_sloc())
+            declare_symbol(sizes, symbol, known.bounds)
             if not from_data(symbol) or (guess and symbol.is_integer):
                 sizes.add_backed_var_to_val(symbol, known.example)
         return sizes
@@ -233,7 +241,7 @@ class _Recorder(TorchDispatchMode):
         data = tensor.constant if isinstance(tensor, FakeTensor) else tensor
         if data is None or data.numel() != 1:
             raise Unsupported("its decomposition holds a table of constants")
-        with torch.utils._python_dispatch._disable_current_modes():
+        with disable_dispatch_modes():
             args = bind(aten.full.default, (list(data.shape), data.item()), {})
         self.steps.append(Step(aten.full.default, args, (self.define(tensor),)))
 
@@ -249,7 +257,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             raise _Mutation
         if op.namespace == "prim":  # a question about a tensor, such as its device
             return op(*args, **kwargs)

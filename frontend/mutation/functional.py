@@ -8,17 +8,16 @@ done, the caller turns to PyTorch's own functionalisation.
 import copy
 import warnings
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
+from torchkiln._torch.graphs import with_module
+from torchkiln._torch.ops import OpOverload, composed_as, native_composite, op_name, schema_of
 from torchkiln.frontend.mutation.aliasing import Aliases, Effects, result_sources, with_written_operands
 from torchkiln.frontend.program import control, views
-from torchkiln.frontend.program.composites import composed_as
 from torchkiln.frontend.program.recurrence import NETWORKS
 
 aten = torch.ops.aten
@@ -34,7 +33,7 @@ class Unsure(Exception):
 
 def arguments_by_name(node: fx.Node) -> dict[str, Any]:
     assert isinstance(node.target, OpOverload)
-    declared = node.target._schema.arguments
+    declared = schema_of(node.target).arguments
     defaults = {
         argument.name: argument.default_value for argument in declared if argument.has_default_value()
     }
@@ -47,7 +46,7 @@ def arguments_by_name(node: fx.Node) -> dict[str, Any]:
 
 def updates_running_statistics(node: fx.Node) -> bool:
     """Batch and instance norm change their buffers in training mode, and their schemas do not say so."""
-    if not isinstance(node.target, OpOverload) or "_norm" not in node.target._opname:
+    if not isinstance(node.target, OpOverload) or "_norm" not in op_name(node.target):
         return False
     given = arguments_by_name(node)
     return given.get("running_mean") is not None and bool(
@@ -82,9 +81,9 @@ def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(), composed_as(NETWORKS):
         warnings.simplefilter("ignore")
         module = fx.GraphModule(program.graph_module, graph)
-        updated = program._update(module, program.graph_signature)
+        updated = with_module(program, module)
         # Whole, instance norm would hide that it changes its running statistics.
-        parts = partial(aten.instance_norm.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+        parts = native_composite(aten.instance_norm.default)
         functional: ExportedProgram = updated.run_decompositions({aten.instance_norm.default: parts})
     return functional
 
@@ -208,20 +207,20 @@ class _Memory:
 def _twin(op: OpOverload) -> OpOverload | None:
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
-    name = op._opname
+    name = op_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(aten, name, None)
     for overload in packet.overloads() if packet else ():
         twin: OpOverload = getattr(packet, overload)
-        if not twin._schema.is_mutable and _takes_tensor(twin) and _parameters(twin) == _parameters(op):
+        if not schema_of(twin).is_mutable and _takes_tensor(twin) and _parameters(twin) == _parameters(op):
             return twin
     return None
 
 
 def _parameters(op: OpOverload) -> list[tuple[Any, ...]]:
     """All but the first, which twins may name differently."""
-    return [(a.name, str(a.type), a.kwarg_only, a.default_value) for a in op._schema.arguments[1:]]
+    return [(a.name, str(a.type), a.kwarg_only, a.default_value) for a in schema_of(op).arguments[1:]]
 
 
 def _takes_tensor(op: OpOverload) -> bool:
-    return [str(argument.type) for argument in op._schema.arguments[:1]] == ["Tensor"]
+    return [str(argument.type) for argument in schema_of(op).arguments[:1]] == ["Tensor"]

@@ -11,6 +11,8 @@ from typing import Any
 import sympy
 from torch import fx
 
+from torchkiln._torch.graphs import share_names
+
 Function = Callable[..., Sequence[Any]]
 
 
@@ -23,7 +25,7 @@ class Body:
     @classmethod
     def within(cls, parent: fx.Graph) -> "Body":
         graph = fx.Graph()
-        graph._graph_namespace = parent._graph_namespace
+        share_names(graph, parent)
         return cls(graph)
 
     @property

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
+from torchkiln._torch.ops import OpOverload, op_name, schema_of
 from torchkiln.frontend.calling import structure
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.mutation.functional import arguments_by_name
@@ -39,8 +39,7 @@ def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | No
         raise TorchKilnError(
             f"Expected the model to run in eager PyTorch, but it raised {reason(error)} "
             f"(it was given {came}).",
-            code="model_raised",
-            stage="eager",
+            code=Code.MODEL_RAISED,
             hint="Check the count, order, shapes, dtypes and value ranges of the inputs.",
         ) from error
 
@@ -84,7 +83,7 @@ def is_random(node: fx.Node) -> bool:
     given = arguments_by_name(node)
     if given.get("train") is False or given.get("training") is False:
         return False
-    rate = "p" if "dropout" in node.target._opname else "dropout_p" if "dropout_p" in given else "dropout"
+    rate = "p" if "dropout" in op_name(node.target) else "dropout_p" if "dropout_p" in given else "dropout"
     return bool(given.get(rate, 1) != 0)
 
 
@@ -189,7 +188,7 @@ def _run_wide(node: fx.Node, op: Any, args: Sequence[Any], kwargs: dict[str, Any
         and not has_floats
     ):
         # Left alone, a factory or a function of integers would compute in the default type.
-        if any(a.name == "dtype" and a.kwarg_only for a in op._schema.arguments):
+        if any(a.name == "dtype" and a.kwarg_only for a in schema_of(op).arguments):
             kwargs["dtype"] = torch.float64
         elif op.overloadpacket is aten.where:
             args = [a if torch.is_tensor(a) else torch.tensor(a, dtype=torch.float64) for a in args]
@@ -217,4 +216,4 @@ def _needing_float64(node: fx.Node) -> Iterator[None]:
         yield
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         message = f"{origin_of(node)} cannot run in float64: {reason(error)}"
-        raise TorchKilnError(message, code="no_float64", stage="parity") from error
+        raise TorchKilnError(message, code=Code.NO_FLOAT64) from error

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.nn.functional import linear
+
+from torchkiln._torch.ops import OpOverload
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from torchkiln._torch.shapes import SymT, symbol_is_type
 from torchkiln.frontend.program import control
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
+
+from torchkiln._torch import pytree
+from torchkiln._torch.ops import OpOverload, is_composite, op_name, schema_of
+from torchkiln._torch.shapes import GuardOnDataDependentSymNode, detect_fake_mode
+from torchkiln._torch.tensors import is_alias_of
 
 aten = torch.ops.aten
 
@@ -36,18 +38,18 @@ class UnknownAliasing(Exception):
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+    return bool(is_alias_of(first, second))
 
 
 def fake_result(node: fx.Node) -> Any:
     """Runs the node on fake tensors with the strides that the model had when it was traced."""
     op: Any = node.target
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-    mode: Any = torch._guards.detect_fake_mode([args, node.meta["val"]])
+    mode: Any = detect_fake_mode([args, node.meta["val"]])
     with mode:
         return op(*args, **kwargs)
 
@@ -57,9 +59,14 @@ def base_of(node: fx.Node) -> fx.Node | None:
     op, operands = node.target, [n for n in node.all_input_nodes if torch.is_tensor(n.meta.get("val"))]
     if op is operator.getitem:
         return node.all_input_nodes[0] if base_of(node.all_input_nodes[0]) else None
-    if not isinstance(op, OpOverload) or op._schema.is_mutable or op._opname in _NEVER_VIEWS or not operands:
+    if (
+        not isinstance(op, OpOverload)
+        or schema_of(op).is_mutable
+        or op_name(op) in _NEVER_VIEWS
+        or not operands
+    ):
         return None
-    if not op._can_decompose() and "unsafe" not in op._opname:
+    if not is_composite(op) and "unsafe" not in op_name(op):
         return operands[0] if op.is_view else None
     # `reshape`, `to` and the like give a view or a copy, as the strides and types allow.
     try:

@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch import pytree
+from torchkiln._torch.modules import NativeModule, NativeObject, native_attribute_names, native_children
 from torchkiln.frontend.program.program import Weight
 from torchkiln.frontend.torchscript.numbers import as_tensor
 from torchkiln.frontend.torchscript.values import ScriptInstance, UnsupportedScript
 
 
 def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
-    children = dict(torch._C.ModuleDict(module).items())
-    iterators = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
-    for name, _ in iterators["named_attributes"]:
+    children = native_children(module)
+    for name in native_attribute_names(module):
         if name not in children:
             yield from tensors_in(prefix + name, partial(module.getattr, name))
     for name, child in children.items():
@@ -60,9 +60,9 @@ class Attributes:
             return self.tensors[path]
         if name not in owner.read:
             value = owner.script.getattr(name)
-            if isinstance(value, torch._C.ScriptModule):
+            if isinstance(value, NativeModule):
                 owner.read[name] = _Module(value, f"{path}.")
-            elif isinstance(value, torch._C.ScriptObject):
+            elif isinstance(value, NativeObject):
                 raise UnsupportedScript(f"reads '{name}', a quantised layer or custom class")
             else:
                 value = owner.read[name] = self.with_weights(path, value)

@@ -6,8 +6,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from torchkiln._torch.shapes import GuardOnDataDependentSymNode, assume
 from torchkiln.frontend.program.symbols import expression_of, from_data
 from torchkiln.frontend.torchscript.forms import Form, Forms, Items, Mismatch, Same, Shaped, unpacked
 from torchkiln.frontend.torchscript.scopes import Scope, Surroundings
@@ -47,7 +47,7 @@ class ControlFlowTracer:
                 scope = Scope(self._marker, self._around, rename_inputs=on_inputs)
                 assumed = scope.inward_size(holds)
                 if assumed.free_symbols and assumed.free_symbols.isdisjoint(holds.free_symbols):
-                    torch._check(self._marker.number(assumed))
+                    assume(self._marker.number(assumed))
                 errors = (Raised,) if on_inputs else (RuntimeError, IndexError, ZeroDivisionError)
                 return self._run(region, scope, unpacked(before, iter(()), scope.inward), block, errors)
 
@@ -116,9 +116,9 @@ class ControlFlowTracer:
             fakes = self._forms.fakes(_with_head(form), scope.inward_size)
             _, index, *leaves = marker.mark("carried", gives=fakes)
             limit = scope.inward(count)
-            torch._check(index >= 0)
+            assume(index >= 0)
             if limit is not None:
-                torch._check(index < marker.number(_above_zero(expression_of(limit))))
+                assume(index < marker.number(_above_zero(expression_of(limit))))
             path = self._run(region, scope, unpacked(form, iter(leaves), scope.inward), step, (Raised,))
             return path, [goes_on(proceed, index + 1, limit), index + 1]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from torchkiln._torch.modules import has_hooks
 from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing.export import Traceable, read_by_path
@@ -12,7 +13,7 @@ from torchkiln.frontend.tracing.export import Traceable, read_by_path
 
 def scripted(module: torch.nn.Module, layout: Layout) -> Traceable:
     """Raises if TorchScript cannot take the module. The weights stay the module's own."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_hooks(module):
         raise RuntimeError("it has hooks")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -6,10 +6,10 @@ TorchScript records each as one native operation, which PyTorch has no decomposi
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchkiln._torch.ops import assert_async
 from torchkiln.frontend.tracing.padded_encoders import padded_only_at_the_end
 
 _KEY_PADDING_MASK = 1
@@ -25,7 +25,7 @@ class Packed:
 
 def pack(rows: Tensor, kept: Tensor, mask_check: bool) -> Packed:
     message = "a scripted or traced TransformerEncoder needs each row's padding at its end"
-    torch._assert_async(padded_only_at_the_end(~kept), message)
+    assert_async(padded_only_at_the_end(~kept), message)
     return Packed(rows, ~kept)
 
 

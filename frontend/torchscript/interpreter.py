@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.shapes import GuardOnDataDependentSymNode, statically_known_true
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.frontend.program.origins import attributed_to
 from torchkiln.frontend.program.program import Origin
@@ -242,7 +242,6 @@ def _returned(value: Any, origin: Origin) -> Any:
 def _refusal(origin: Origin, what: str) -> TorchKilnError:
     return TorchKilnError(
         f"{origin} {what}.",
-        code="unsupported_operation",
-        stage="import",
+        code=Code.UNSUPPORTED_OPERATION,
         hint="Rewrite that line with tensor operations, or save the model with torch.export.",
     )

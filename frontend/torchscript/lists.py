@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torchkiln._torch.ops import assert_async
+from torchkiln._torch.shapes import assume
 from torchkiln.frontend.program.symbols import from_data, symbols_in
 from torchkiln.frontend.torchscript.numbers import as_tensor
 from torchkiln.frontend.torchscript.values import NUMBER_TYPES, Rows, UnsupportedScript, kind_of
@@ -54,7 +56,7 @@ def _along(rows: Rows, axis: int | None) -> Rows:
     joined = rows.joined
     if rows.axis is not None and rows.lengths is not None:
         each = joined.shape[rows.axis] // torch.sym_max(rows.count, 1)
-        torch._assert_async((rows.lengths == each).all(), "the tensors in a list differ in size")
+        assert_async((rows.lengths == each).all(), "the tensors in a list differ in size")
         joined = joined.unflatten(rows.axis, (rows.count, each)).movedim(rows.axis, 0)
     if axis is None:
         return Rows(joined)
@@ -88,7 +90,7 @@ def spelled_out(value: Any) -> Any:
 def unpacked(items: Sequence[Any], count: int) -> Sequence[Any]:
     if not has_rows(items):
         return items
-    torch._check(length(items) == count)
+    assume(length(items) == count)
     return [item_at(items, index) for index in range(count)]
 
 

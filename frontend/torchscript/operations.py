@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._torch import pytree
+from torchkiln._torch.modules import infer_script_type
+from torchkiln._torch.ops import parse_schema
 from torchkiln.frontend.program.symbols import symbols_in
 from torchkiln.frontend.torchscript import fused_layers, lists, numbers, scalars
 from torchkiln.frontend.torchscript.numbers import Number
@@ -34,7 +36,7 @@ def _is_instance(node: Any, inputs: list[Any]) -> list[bool]:
     value = torch.empty(()) if isinstance(inputs[0], Number | torch.Tensor) else inputs[0]
     if isinstance(value, torch.SymInt):
         value = 0
-    kind = torch._C._jit_try_infer_type(pytree.tree_map_only(torch.SymInt, lambda _: 0, value)).type()
+    kind = infer_script_type(pytree.tree_map_only(torch.SymInt, lambda _: 0, value)).type()
     return [any(kind.isSubtypeOf(candidate) for candidate in node.tys("types"))]
 
 
@@ -263,7 +265,7 @@ def _dispatch(node: Any, name: str, inputs: list[Any]) -> Any:
         raise UnsupportedScript
     if any(isinstance(item, Maybe) for item in inputs):
         raise UnsupportedScript("takes a value that is None or not, depending on the data")
-    schema = torch._C.parse_schema(node.schema())
+    schema = parse_schema(node.schema())
     packet = getattr(getattr(torch.ops, schema.name.partition("::")[0]), name)
     pairs = list(zip(schema.arguments, inputs, strict=False))
     args = [value for declared, value in pairs if not declared.kwarg_only]

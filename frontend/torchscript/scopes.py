@@ -10,8 +10,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.value_ranges import ValueRanges
 
+from torchkiln._torch.shapes import ValueRanges
 from torchkiln.frontend.program.symbols import Symbolic, expression_of, from_data, symbols_in
 from torchkiln.frontend.torchscript.forms import Form, Forms, Same, is_constant
 from torchkiln.frontend.torchscript.numbers import Number

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchkiln._torch.modules import native_module
 from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.torchscript import numbers
 from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
@@ -19,7 +20,7 @@ def traceable_script(module: Any, layout: Layout) -> Traceable:
     constants = {
         node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
     }
-    weights = [*attribute_weights(module._c, "")]
+    weights = [*attribute_weights(native_module(module), "")]
     for key, value in constants.items():
         if numbers.is_number(value):
             constants[key] = numbers.Number.of(value)
@@ -32,7 +33,7 @@ def traceable_script(module: Any, layout: Layout) -> Traceable:
         by_name = dict(zip(layout.positional, given.args, strict=False), **given.kwargs)
         arguments = [_argument(declared, by_name) for declared in module.forward.schema.arguments[1:]]
         traced = {weight.name: tensor for weight, tensor in zip(weights, tensors, strict=True)}
-        attributes = Attributes(module._c, traced)
+        attributes = Attributes(native_module(module), traced)
         return Interpreter(attributes, constants, sources, apart).run(graph, [attributes.root, *arguments])
 
     return Traceable(call, tuple(weights), call_apart=partial(call, apart=True))

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
+from torchkiln._torch.modules import buffers_of
 from torchkiln.frontend.calling.structure import describe
 
 _MISSING = object()
@@ -18,7 +19,7 @@ _MISSING = object()
 def _tables(root: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], bool]]:
     for path, module in root.named_modules():
         prefix = f"{path}." if path else ""
-        yield prefix, module._buffers, True
+        yield prefix, buffers_of(module), True
         yield prefix, vars(module), False
 
 
@@ -58,7 +59,6 @@ def _check_alike(name: str, old: torch.Tensor, new: Any) -> None:
     if not torch.is_tensor(new) or (new.dtype, new.shape) != (old.dtype, old.shape):
         raise TorchKilnError(
             f"The model replaces its buffer '{name}', {describe(old)}, by {describe(new)}.",
-            code="unsupported_model",
-            stage="capture",
+            code=Code.UNSUPPORTED_MODEL,
             hint="State must keep its shape and dtype. Pass state that grows as an argument, and return it.",
         )

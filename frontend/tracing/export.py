@@ -15,15 +15,16 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
+from torchkiln._torch.graphs import filter_recorded_frames, node_numbers_by_line
+from torchkiln._torch.ops import composed_as
+from torchkiln._torch.shapes import LOGGER_NAME, GuardOnDataDependentSymNode, detect_fake_mode
 from torchkiln.frontend.calling import structure
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.program import origins
-from torchkiln.frontend.program.composites import composed_as, counting_classes
+from torchkiln.frontend.program.composites import counting_classes
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Origin, Weight
 from torchkiln.frontend.program.recurrence import NETWORKS
@@ -76,8 +77,7 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         # Export records only frames named `forward`, and would miss the line in a helper function.
-        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-        tracer._filter_traceback_frames = self._source_frame
+        filter_recorded_frames(self._source_frame)
         return self._run(tensors)
 
     def _source_frame(self, stack: traceback.StackSummary) -> traceback.StackSummary:
@@ -95,8 +95,7 @@ def _checked_result(value: Any) -> Any:
         return value
     raise TorchKilnError(
         f"Expected the model to return tensors and numbers, got {structure.describe(value)}.",
-        code="unsupported_model",
-        stage="capture",
+        code=Code.UNSUPPORTED_MODEL,
         hint="Return tensors, alone or in tuples, lists, dicts or dataclasses.",
     )
 
@@ -134,7 +133,7 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """A failed export prints its whole graph and logs a warning, although the next attempt may succeed."""
-    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    logger = logging.getLogger(LOGGER_NAME)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -145,9 +144,7 @@ def _silenced() -> Iterator[None]:
 
 def _branches_on_sizes(program: ExportedProgram) -> bool:
     """Whether a Python `if` or loop in the model's own code took the side that the example's sizes chose."""
-    mode = torch._guards.detect_fake_mode(
-        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    )
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
     places = [guard.sloc.framework_loc for guard in mode.shape_env.guards] if mode and mode.shape_env else []
     frames = [place for place in places if isinstance(place, traceback.FrameSummary)]
     return any(origins.is_users(frame) and _STATEMENT.search(frame.line or "") for frame in frames)
@@ -158,8 +155,7 @@ def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[s
         if name in read:
             raise TorchKilnError(
                 f"The model reads the tensor '{name}' and then replaces it, but it is not a buffer.",
-                code="unsupported_model",
-                stage="capture",
+                code=Code.UNSUPPORTED_MODEL,
                 hint="Keep state in a buffer (register_buffer), which carries over from call to call.",
             )
     if not assigned:
@@ -176,8 +172,7 @@ def failing_line(error: Exception, op: str) -> Origin:
 def depends_on_data(origin: Origin) -> TorchKilnError:
     return TorchKilnError(
         f"{origin} depends on the values in a tensor, and cannot be compiled.",
-        code="unsupported_operation",
-        stage="import",
+        code=Code.UNSUPPORTED_OPERATION,
         hint="Write a branch with torch.cond and a loop with torch.while_loop, or script the model.",
     )
 
@@ -196,7 +191,7 @@ def read_by_path(weight: Weight, root: torch.nn.Module, prefix: str = "") -> Wei
 def restore_fx_lines(graph: fx.Graph, module: fx.GraphModule) -> None:
     """Replaces lines of `module`'s generated code by the source lines that its nodes recorded, if any."""
     nodes = list(module.graph.nodes)
-    lines = module._lineno_map or {}
+    lines = node_numbers_by_line(module)
     for node in every_node(graph):
         origin: Origin | None = node.meta.get("origin")
         index = (

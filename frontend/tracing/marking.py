@@ -13,8 +13,9 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torchkiln._torch.graphs import proxy_tensor
+from torchkiln._torch.shapes import ShapeEnv, detect_fake_mode, mark_as_size
 
 _library = torch.library.Library("torchkiln", "FRAGMENT")
 _library.define("mark(str kind, Any[] arguments) -> Any")
@@ -28,7 +29,7 @@ class Marker:
 
     def __init__(self) -> None:
         self._tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-        mode = torch._guards.detect_fake_mode()
+        mode = detect_fake_mode()
         assert mode and mode.shape_env
         self._mode = mode
         self.sizes: ShapeEnv = mode.shape_env
@@ -73,7 +74,7 @@ class Marker:
 
     def new_size(self) -> torch.SymInt:
         size = self.sizes.create_unbacked_symint()
-        self.sizes._constrain_range_for_size(size.node.expr)
+        mark_as_size(self.sizes, size.node.expr)
         return size
 
     def new_number(self, kind: type) -> Any:

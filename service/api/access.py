@@ -8,7 +8,7 @@ from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api.dependencies import TheService
 from torchkiln.service.settings import Settings, is_loopback
 
@@ -24,9 +24,8 @@ def check_source(headers: Headers, *, keyed: bool) -> None:
     if not keyed and not is_loopback(name):
         raise TorchKilnError(
             f"The Host {host[:100]!r} is not a loopback name, and no API key is set.",
-            code="foreign_host",
+            code=Code.FOREIGN_HOST,
             hint="Use localhost or 127.0.0.1, or set TORCHKILN_API_KEY on the server.",
-            status=403,
         )
     for origin in headers.getlist("origin"):
         scheme, _, authority = origin.lower().partition("://")
@@ -35,9 +34,8 @@ def check_source(headers: Headers, *, keyed: bool) -> None:
         if not (default and name) or (its_name, its_port or default) != (name, port or default):
             raise TorchKilnError(
                 f"The Origin {origin[:100]!r} does not match the Host {host[:100]!r}.",
-                code="foreign_origin",
+                code=Code.FOREIGN_ORIGIN,
                 hint="Call from the service's own pages or from a program. A proxy must leave Host as it is.",
-                status=403,
             )
 
 
@@ -52,9 +50,8 @@ def check_key(settings: Settings, given: bytes | None) -> None:
     if key is not None and not hmac.compare_digest(given or b"", key.get_secret_value().encode()):
         raise TorchKilnError(
             "The API key is wrong." if given else "This server needs an API key, and none came.",
-            code="unauthorized",
+            code=Code.UNAUTHORIZED,
             hint="Send the header `Authorization: Bearer KEY`, with the server's TORCHKILN_API_KEY.",
-            status=401,
         )
 
 

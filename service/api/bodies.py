@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Receive
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.settings import MB, Settings
 
 _SILENCE_S = 60
@@ -69,17 +69,17 @@ def compress(body: bytes, encoding: str) -> bytes:
 def _check_size(size: int, verb: str, settings: Settings) -> None:
     if size > settings.max_request_mb * MB:
         finding = f"The request {verb} too large"
-        raise settings.exceeded("max_request_mb", finding, code="limit_exceeded", stage="upload", status=413)
+        raise settings.exceeded("max_request_mb", finding, code=Code.LIMIT_EXCEEDED)
 
 
 def _cut_short() -> TorchKilnError:
     return TorchKilnError(
         "The request's body stopped before its end.",
-        code="invalid_request",
+        code=Code.INVALID_REQUEST,
         hint="Send it again.",
         status=400,
     )
 
 
 def _unreadable(message: str) -> TorchKilnError:
-    return TorchKilnError(message, code="invalid_request", hint="Send the body uncompressed.", status=400)
+    return TorchKilnError(message, code=Code.INVALID_REQUEST, hint="Send the body uncompressed.", status=400)

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._npz import safetensors_to_npz
 from torchkiln._report import IR_STAGES
 from torchkiln.service.api import openapi
@@ -56,7 +56,9 @@ def get_ir(id: str, stage: str, service: TheService) -> Response:
     if stage not in IR_STAGES:
         hint = f"The stages are {', '.join(IR_STAGES)}."
         raise TorchKilnError(
-            f"There is no stage named {stage[:60]!r}.", code="not_found", hint=hint, status=404
+            f"There is no stage named {stage[:60]!r}.",
+            code=Code.NOT_FOUND,
+            hint=hint,
         )
     return stored_file(service.runs.file(id, f"ir.{stage}", f"{stage} IR")[1], None)
 

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api.dependencies import service_of
 from torchkiln.service.schemas import Problem
 
@@ -37,11 +37,13 @@ def handle_errors(app: FastAPI) -> None:
             f"{problem['loc'][-1]}: {problem['msg']}, but got {problem.get('input')!r:.60}"
             for problem in error.errors()[:5]
         ]
-        return error_response(TorchKilnError(f"{'; '.join(problems)}.", code="invalid_request"))
+        return error_response(TorchKilnError(f"{'; '.join(problems)}.", code=Code.INVALID_REQUEST))
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> Response:
-        code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "invalid_request")
+        code = {404: Code.NOT_FOUND, 405: Code.METHOD_NOT_ALLOWED}.get(
+            error.status_code, Code.INVALID_REQUEST
+        )
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}."
         return error_response(
             TorchKilnError(message, code=code, status=error.status_code), headers=error.headers

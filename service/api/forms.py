@@ -19,7 +19,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 
 from torchkiln._artifact.format import refuse_as_upload
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api.bodies import chunks
 from torchkiln.service.runs import Upload
 from torchkiln.service.service import Service
@@ -177,23 +177,23 @@ def _fields_only(body: bytes) -> Form:
 def _extend_options(options: bytes, more: bytes) -> bytes:
     if len(options) + len(more) > _OPTIONS_BYTES:
         message = f"The options are over their fixed limit of {_OPTIONS_BYTES // 1024} KB."
-        raise TorchKilnError(message, code="limit_exceeded", hint=_HINT, status=413)
+        raise TorchKilnError(message, code=Code.LIMIT_EXCEEDED, stage="request", hint=_HINT)
     return options + more
 
 
 def _check_size(size: int, settings: Settings) -> None:
     if size > settings.max_upload_mb * MB:
         finding = "The upload is too large"
-        raise settings.exceeded("max_upload_mb", finding, code="limit_exceeded", stage="upload", status=413)
+        raise settings.exceeded("max_upload_mb", finding, code=Code.LIMIT_EXCEEDED)
 
 
 def _unknown_part(name: str, known: Collection[str]) -> TorchKilnError:
     return TorchKilnError(
         f"Expected parts named {', '.join(known)}, but one named {name[:60]!r} came.",
-        code="invalid_request",
+        code=Code.INVALID_REQUEST,
         hint="""Options go in one part, as JSON: -F 'options={"threads": 1}'.""",
     )
 
 
 def _malformed(message: str) -> TorchKilnError:
-    return TorchKilnError(message, code="invalid_request", hint=_HINT, status=400)
+    return TorchKilnError(message, code=Code.INVALID_REQUEST, hint=_HINT, status=400)

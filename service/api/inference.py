@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api import bodies
 from torchkiln.service.api.access import check_key
 from torchkiln.service.api.errors import refusal_response
@@ -50,7 +50,7 @@ class Inference:
         scope["route"] = ROUTE
         if scope["method"] != "POST":
             message = f"Method Not Allowed: {scope['method']} {scope['path'][:200]!r}."
-            error = TorchKilnError(message, code="method_not_allowed", status=405)
+            error = TorchKilnError(message, code=Code.METHOD_NOT_ALLOWED)
             return await refusal_response(error, 1, {"Allow": "POST"})(scope, receive, send)
         try:
             return await self._answer(path[1], path[2], scope, receive, send)
@@ -128,7 +128,7 @@ def _json_bytes(headers: _Headers) -> int | None:
     came = text[:40].decode("latin-1")
     raise TorchKilnError(
         f"Expected Inference-Header-Content-Length to be a count of bytes, but it is {came!r}.",
-        code="invalid_request",
+        code=Code.INVALID_REQUEST,
         hint="Give the length of the JSON that starts the body.",
         status=400,
     )

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import RunOptions, parse_into
 from torchkiln._served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
 from torchkiln.service.api import openapi
@@ -79,12 +79,12 @@ def _run_options(name: str, options: ServeOptions) -> RunOptions:
 def _passed(run: Run) -> FinishedRun:
     if not isinstance(run, FinishedRun):
         raise TorchKilnError(
-            "The model is not served: its run was cancelled.", code="cancelled", hint="Put it again."
+            "The model is not served: its run was cancelled.", code=Code.CANCELLED, hint="Put it again."
         )
     if run.parity.verdict != "pass":
         raise TorchKilnError(
             f"The model is not served, since its parity verdict is {run.parity.verdict}. {run.parity.reason}",
-            code="parity_failed" if run.parity.verdict == "fail" else "parity_inconclusive",
+            code=Code.PARITY_FAILED if run.parity.verdict == "fail" else Code.PARITY_INCONCLUSIVE,
             stage="parity",
             hint=f"GET /v1/runs/{run.id} has the report, and a POST to its /diagnosis finds the cause.",
         )

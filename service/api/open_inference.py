@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.api.dependencies import TheRegistry
 from torchkiln.service.api.forms import small_body
 from torchkiln.service.faults import not_found
@@ -49,7 +49,7 @@ async def _repository_request(request: Request) -> _RepositoryRequest:
     except ValidationError as error:
         message = f"The request's body cannot be used: {error.errors()[0]['msg']}."
         raise TorchKilnError(
-            message, code="invalid_request", hint="Send {} or nothing.", status=400
+            message, code=Code.INVALID_REQUEST, hint="Send {} or nothing.", status=400
         ) from None
 
 
@@ -121,7 +121,7 @@ async def load_model(name: str, wanted: _TheRequest, registry: TheRegistry) -> R
     if wanted.parameters:
         raise TorchKilnError(
             f"A model is loaded as it was put, but the parameter {min(wanted.parameters)[:60]!r} came.",
-            code="invalid_request",
+            code=Code.INVALID_REQUEST,
             hint="To change a model or its options, PUT /v1/models/{name}, which checks its parity.",
             status=400,
         )

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.host_folders import remove_dead_folders
 from torchkiln.service.cluster.network import QUIET, Route, reach, require_ray, unreachable
 from torchkiln.service.resources import available_resources
@@ -81,8 +81,7 @@ def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
             time.sleep(0.5)
         raise TorchKilnError(
             f"Ray's {dead[0][0]} has ended, as it does when the head is gone.",
-            code="node_ended",
-            stage="start",
+            code=Code.NODE_ENDED,
             hint=f"Its log is in {node.get_logs_dir_path()}. Start this node again.",
         )
     finally:
@@ -99,8 +98,7 @@ def _as_head(address: str) -> Route:
     except (OSError, UnicodeError) as error:
         raise TorchKilnError(
             f"Cannot listen on {address}: {error}.",
-            code="cannot_listen",
-            stage="start",
+            code=Code.CANNOT_LISTEN,
             hint="Give one of this machine's own addresses, and a free port.",
         ) from None
     return Route.to(str(place[0]), int(place[1]), str(place[0]))

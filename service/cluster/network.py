@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Self
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.settings import split_address
 
 _PATIENCE_S = 5
@@ -22,7 +22,7 @@ QUIET = {
 def require_ray() -> None:
     if find_spec("ray") is None:
         hint = 'Run pip install "torchkiln[ray]", or pip install ".[ray]" in the source.'
-        raise TorchKilnError("A cluster needs Ray.", code="missing_extra", stage="start", hint=hint)
+        raise TorchKilnError("A cluster needs Ray.", code=Code.MISSING_EXTRA, hint=hint)
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ def reach(address: str) -> Route:
 def unreachable(address: str, reason: str) -> TorchKilnError:
     return TorchKilnError(
         f"The Ray cluster at {address} cannot be reached: {reason.rstrip('.')}.",
-        code="cluster_unreachable",
-        stage="start",
+        code=Code.CLUSTER_UNREACHABLE,
         hint="Check that its head is up (torchkiln node --head), and that the address, RAY_AUTH_TOKEN and "
         "the versions of Ray and Python are the same there as here.",
-        status=503,
     )

@@ -13,7 +13,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.host import Host
 from torchkiln.service.cluster.messages import Door, Wish
 from torchkiln.service.jobs.executor import Interrupted
@@ -123,10 +123,8 @@ class Placer:
         reasons = "".join(f" {node.ip}: {self._unfit.get(node.id)}." for node in nodes[:5])
         return TorchKilnError(
             f"The cluster has had no node that can take a job for {_NO_NODES_S} s.{reasons}",
-            code="no_nodes",
-            stage="start",
+            code=Code.NO_NODES,
             hint="Start one with torchkiln node, and post the job again.",
-            status=503,
         )
 
 

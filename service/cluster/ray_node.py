@@ -17,7 +17,7 @@ from ray._private.parameter import RayParams
 from ray._private.services import find_gcs_addresses
 from ray.exceptions import AuthenticationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.network import Route
 from torchkiln.service.settings import MB, split_address
 
@@ -45,10 +45,8 @@ def require_token() -> None:
     except AuthenticationError:
         raise TorchKilnError(
             "The cluster needs a token, since whoever reaches Ray can run programs on it.",
-            code="no_token",
-            stage="start",
+            code=Code.NO_TOKEN,
             hint="Set RAY_AUTH_TOKEN to the same secret on every node and server.",
-            status=503,
         ) from None
 
 

@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.line import Line, Lost
 from torchkiln.service.cluster.messages import Ended, Pulse
 
@@ -42,4 +42,4 @@ class RemoteResident:
 
 def node_lost(finding: str, stage: str) -> TorchKilnError:
     hint = "Try again. If nodes keep dying under this model, lower TORCHKILN_JOB_MEMORY_MB."
-    return TorchKilnError(finding, code="node_lost", stage=stage, hint=hint, status=503)
+    return TorchKilnError(finding, code=Code.NODE_LOST, stage=stage, hint=hint)

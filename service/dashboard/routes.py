@@ -8,7 +8,7 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 STATIC = Path(__file__).with_name("static")
 
@@ -72,7 +72,9 @@ def site() -> Site:
 async def asset(name: str) -> Response:
     if name not in site().assets:
         raise TorchKilnError(
-            "The dashboard has no such file.", code="not_found", hint="Reload the page.", status=404
+            "The dashboard has no such file.",
+            code=Code.NOT_FOUND,
+            hint="Reload the page.",
         )
     headers = HEADERS | {"Cache-Control": "max-age=31536000, immutable"}
     return Response(site().assets[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=headers)

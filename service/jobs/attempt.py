@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import RunOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln.backend.options import PIPELINES
@@ -60,10 +60,8 @@ class Attempts:
         if missing := [role for role, path in given.items() if not path.exists()]:
             raise TorchKilnError(
                 f"The file store no longer has this job's {missing[0]}.",
-                code="file_missing",
-                stage="start",
+                code=Code.FILE_MISSING,
                 hint="Post it again. If files were moved, check TORCHKILN_FILES_URL.",
-                status=404,
             )
         with job_folder(self.work, given) as folder:
             if job.model_id and _uses_cache(job):

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.schemas import Progress, Protections
 
@@ -65,7 +65,7 @@ class Executor(Protocol):
 def invalid_reply(finding: str, stage: str) -> TorchKilnError:
     return TorchKilnError(
         f"The worker's reply was refused: {finding}.",
-        code="invalid_worker_reply",
+        code=Code.INVALID_WORKER_REPLY,
         stage=stage,
         hint="A model can run code of its own while it loads. Check where this one came from.",
     )

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._workbench.journal import DOING, RESULT, after_crash
 from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.jobs.folders import plain_files
 from torchkiln.service.settings import MB
 
-_ENDINGS = ("worker_crashed", "timeout", "memory_limit", "job_failed")
+_ENDINGS = (Code.WORKER_CRASHED, Code.TIMEOUT, Code.MEMORY_LIMIT, Code.JOB_FAILED)
 _READ_BYTES = 32 * MB
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import sqlalchemy as sa
 import structlog
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.executor import Execution
 from torchkiln.service.jobs.runner import Runner
@@ -121,7 +121,7 @@ class Scheduler:
     def _check_depth(self, state: QueueState) -> None:
         if len(state.entries) >= self._workers(state) + self._settings.max_queue:
             finding = "The queue is full"
-            raise self._settings.exceeded("max_queue", finding, code="queue_full", stage="queue", status=429)
+            raise self._settings.exceeded("max_queue", finding, code=Code.QUEUE_FULL)
 
     def _follow(self, job: Job) -> Ticket:
         with self._lock:
@@ -207,7 +207,9 @@ class Scheduler:
 
 def _stopped(message: str) -> TorchKilnError:
     return TorchKilnError(
-        message, code="stopping", stage="queue", hint="Ask again once it is back.", status=503
+        message,
+        code=Code.STOPPING,
+        hint="Ask again once it is back.",
     )
 
 
@@ -218,7 +220,6 @@ def _resumes() -> TorchKilnError:
 def _abandoned(attempts: int) -> TorchKilnError:
     return TorchKilnError(
         f"The server was killed each of the {attempts} times that it ran this job.",
-        code="interrupted",
-        stage="queue",
+        code=Code.INTERRUPTED,
         hint="Post it again. If the server dies again, lower TORCHKILN_JOB_MEMORY_MB or --workers.",
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.jobs import protocol
 from torchkiln.service.jobs.cores import Cores, Tenant
 from torchkiln.service.jobs.executor import Execution, Interrupted, invalid_reply
@@ -151,7 +151,7 @@ class Supervisor:
         if self._tenant.holding and self._leased_s > _MAX_LEASE_S:
             self._cores.release(self._tenant)
         if self._ran_s > self._task.timeout_s:
-            raise self._over("job_timeout_s", self._task.timeout_s, "timeout", "The job timed out")
+            raise self._over("job_timeout_s", self._task.timeout_s, Code.TIMEOUT, "The job timed out")
         self._enforce_use(("wchar", "write_bytes"))
 
     def _enforce_use(self, writes: tuple[str, ...]) -> None:
@@ -162,7 +162,7 @@ class Supervisor:
         if status.get("Threads", 0) > self._max_threads:
             raise TorchKilnError(
                 f"The job started more than {self._max_threads} threads.",
-                code="thread_limit",
+                code=Code.THREAD_LIMIT,
                 stage=self._execution.stage,
                 hint="The model's own code starts them. Export it with torch.export, which leaves that out.",
             )
@@ -187,13 +187,13 @@ class Supervisor:
     def _exhausted(self, resource: str) -> TorchKilnError:
         if resource == "memory":
             limit = self._task.memory_bytes / MB
-            return self._over("job_memory_mb", limit, "memory_limit", "The job needed too much memory")
+            return self._over("job_memory_mb", limit, Code.MEMORY_LIMIT, "The job needed too much memory")
         if resource == "scratch":
             return over_scratch(self._task, self._execution.stage)
         return disk_full(self._execution.stage)
 
-    def _over(self, setting: str, limit: float, code: str, finding: str) -> TorchKilnError:
-        return exceeded(setting, limit, finding, code=code, stage=self._execution.stage, status=422)
+    def _over(self, setting: str, limit: float, code: Code, finding: str) -> TorchKilnError:
+        return exceeded(setting, limit, finding, code=code, stage=self._execution.stage)
 
     def _death(self, exit_code: int | None) -> TorchKilnError:
         last_words = ""
@@ -209,7 +209,7 @@ class Supervisor:
 
 def over_scratch(task: protocol.Task, stage: str) -> TorchKilnError:
     limit, finding = task.scratch_bytes / MB, "The job wrote too much to disk"
-    return exceeded("max_scratch_mb", limit, finding, code="scratch_limit", stage=stage, status=422)
+    return exceeded("max_scratch_mb", limit, finding, code=Code.SCRATCH_LIMIT, stage=stage)
 
 
 def _resident_bytes(status: dict[str, int]) -> int:
@@ -225,7 +225,7 @@ def _worker_died(exit_code: int, stage: str, last_words: str) -> TorchKilnError:
         hint = "The machine may have run out of memory. Try again, or serve with fewer --workers."
     return TorchKilnError(
         f"The worker {how} in the stage {stage}." + (f" It last printed: {last_words}" if last_words else ""),
-        code="worker_crashed",
+        code=Code.WORKER_CRASHED,
         stage=stage,
         hint=hint,
     )

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.faults import explain
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.answers import AnswerReader
@@ -17,7 +17,7 @@ from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost
 from torchkiln.service.settings import MB
 
 _WAITING_BYTES = 8  # in requests of the largest size
-_BAD_INPUT = ("bad_input", "check_failed", "model_raised")
+_BAD_INPUT = (Code.BAD_INPUT, Code.CHECK_FAILED, Code.MODEL_RAISED)
 _SHARE_OF_TIMEOUT = 0.1  # that a batch is meant to take at most
 
 
@@ -124,7 +124,7 @@ class Batcher:
     def _retry(self, batch: list[_Request], error: TorchKilnError) -> None:
         """Each is tried once more, alone, on a new worker: only one that brings that down too is to blame."""
         for request in reversed(batch):
-            if request.suspect or (error.code == "timeout" and len(batch) == 1):
+            if request.suspect or (error.code == Code.TIMEOUT and len(batch) == 1):
                 self._settle(request, error)
             else:
                 request.suspect = True
@@ -136,12 +136,12 @@ class Batcher:
             code=refusal.code,
             stage="run",
             hint="Check the sizes and values of the inputs.",
-            status=400 if refusal.code in _BAD_INPUT else 413 if refusal.code == "limit_exceeded" else 422,
+            status=400 if refusal.code in _BAD_INPUT else 413 if refusal.code == Code.LIMIT_EXCEEDED else 422,
         )
 
     def _full(self, setting: str, detail: str) -> TorchKilnError:
         finding = f"The model's queue is full{detail}"
-        return self._pool.settings.exceeded(setting, finding, code="queue_full", stage="queue", status=429)
+        return self._pool.settings.exceeded(setting, finding, code=Code.QUEUE_FULL)
 
     def _settle(self, request: _Request, outcome: list[Tensor] | TorchKilnError) -> None:
         self._held_bytes -= request.size

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import RunOptions
 from torchkiln._served import Batching, ServedModel, State
 from torchkiln.backend.options import PIPELINES
@@ -120,4 +120,4 @@ class Deployment:
 
     def _not_ready(self, finding: str, hint: str) -> TorchKilnError:
         message = f"The model {self.record.name!r} {finding}."
-        return TorchKilnError(message, code="model_not_ready", stage="serve", hint=hint, status=400)
+        return TorchKilnError(message, code=Code.MODEL_NOT_READY, hint=hint)

@@ -4,30 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from torchkiln._served import ANY_SIZE, Datatype, TensorSpec
+from torchkiln._dtypes import BY_DATATYPE
+from torchkiln._served import ANY_SIZE, TensorSpec
 
 Shape = tuple[int, ...]
 Bytes = bytes | bytearray | memoryview
-
-# PyTorch's name for each.
-DTYPE_NAMES: dict[Datatype, str] = {
-    "BOOL": "bool",
-    "UINT8": "uint8",
-    "INT8": "int8",
-    "INT16": "int16",
-    "INT32": "int32",
-    "INT64": "int64",
-    "FP16": "float16",
-    "BF16": "bfloat16",
-    "FP32": "float32",
-    "FP64": "float64",
-}
-# NumPy has no bfloat16, so it holds the bits.
-NUMPY_TYPES = {
-    datatype: np.dtype("uint16" if datatype == "BF16" else name) for datatype, name in DTYPE_NAMES.items()
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +31,7 @@ def admits(spec: TensorSpec, shape: Shape) -> bool:
 
 
 def byte_size(spec: TensorSpec, shape: Shape) -> int:
-    return math.prod(shape) * NUMPY_TYPES[spec.datatype].itemsize
+    return math.prod(shape) * BY_DATATYPE[spec.datatype].size
 
 
 def listed(specs: Sequence[TensorSpec]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import structlog
 from pydantic import ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.faults import explain
 from torchkiln.service.jobs.attempt import Attempts
 from torchkiln.service.jobs.executor import Execution, Interrupted, Resident, invalid_reply
@@ -182,7 +182,9 @@ class WarmWorker:
         if (needed := resident.memory_bytes + _COPIED_BYTES) > pool.bound_bytes:
             finding = f"The model needs {needed / MB:,.0f} MB to stay loaded"
             raise settings.exceeded(
-                "serving_memory_mb", finding, code="memory_limit", stage="serve", status=422
+                "serving_memory_mb",
+                finding,
+                code=Code.MEMORY_LIMIT,
             )
         self._link = await Link.over(resident.channel, int(settings.job_memory_mb * MB))
         try:
@@ -205,7 +207,7 @@ class WarmWorker:
             return read(await link.reply)
         except TimeoutError:
             finding = "The model did not answer in time"
-            error = settings.exceeded("infer_timeout_s", finding, code="timeout", stage="serve", status=422)
+            error = settings.exceeded("infer_timeout_s", finding, code=Code.TIMEOUT)
         except ValidationError:
             error = invalid_reply("it is no message of ours", "serve")
         except ValueError as broken:
@@ -233,8 +235,7 @@ class WarmWorker:
 def _stopping() -> TorchKilnError:
     return TorchKilnError(
         "The server is stopping.",
-        code="stopping",
+        code=Code.STOPPING,
         stage="serve",
         hint="Ask again once it is back.",
-        status=503,
     )

@@ -13,7 +13,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 _SQLITE_CONNECTIONS = 15
 _SQLITE_PATIENCE_S = 30
@@ -99,10 +99,9 @@ def is_database_away(error: BaseException) -> bool:
 def disk_full(stage: str) -> TorchKilnError:
     return TorchKilnError(
         "The server's disk is full, so this could not be stored.",
-        code="disk_full",
+        code=Code.DISK_FULL,
         stage=stage,
         hint="Delete runs that are no longer needed, or give the data folder more space.",
-        status=413,
     )
 
 
@@ -161,5 +160,7 @@ def _migrate(engine: sa.Engine) -> None:
 
 def _unusable(reason: str, hint: str) -> TorchKilnError:
     return TorchKilnError(
-        f"The database cannot be opened: {reason}.", code="database", stage="start", hint=hint, status=500
+        f"The database cannot be opened: {reason}.",
+        code=Code.DATABASE,
+        hint=hint,
     )

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.store.database import Writer
 from torchkiln.service.store.files import Files, StagedFile
 from torchkiln.service.store.membership import Membership, struck_off
@@ -177,13 +177,12 @@ def _add_to_total(connection: sa.Connection, growth: int) -> int:
 
 
 def _held_up(message: str) -> TorchKilnError:
-    return TorchKilnError(message, code="store_busy", stage="store", hint="Try again.", status=503)
+    return TorchKilnError(message, code=Code.STORE_BUSY, hint="Try again.")
 
 
 def deleted(what: str) -> TorchKilnError:
     return TorchKilnError(
         f"The {what} that this request needs was deleted meanwhile.",
-        code="not_found",
+        code=Code.NOT_FOUND,
         hint="Post the model again.",
-        status=404,
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 from pydantic import AfterValidator, AwareDatetime, Field, FiniteFloat, TypeAdapter
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.schemas import RunFilter, SortKey
 from torchkiln.service.store.records import Job
 from torchkiln.service.store.tables import jobs
@@ -80,6 +80,6 @@ def _decode(cursor: str, codec: TypeAdapter[Any]) -> tuple[Any, ...]:
     except (ValueError, OverflowError):
         raise TorchKilnError(
             "The cursor is not one that this list gave.",
-            code="invalid_cursor",
+            code=Code.INVALID_CURSOR,
             hint="Pass `next` from the page before unchanged, with the same `sort`.",
         ) from None

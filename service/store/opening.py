@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.jobs.folders import remove_tree
 from torchkiln.service.settings import MB, Settings
 from torchkiln.service.store.database import open_database
@@ -55,8 +55,7 @@ def _claim_folder(settings: Settings, cleanup: ExitStack) -> str:
         reason = "another server is using it" if isinstance(error, BlockingIOError) else error.strerror
         raise TorchKilnError(
             f"The data folder {settings.data} cannot be used: {reason}.",
-            code="data_folder",
-            stage="start",
+            code=Code.DATA_FOLDER,
             hint="Choose another with --data.",
         ) from None
     lock.seek(0)
@@ -91,4 +90,4 @@ def _hand_over(folder: Path, store: Store) -> None:
 def _check_stored(total: int, settings: Settings) -> None:
     if total > settings.max_stored_mb * MB:
         finding = f"The store is full, as this would bring it to {total / MB:,.2f} MB"
-        raise settings.exceeded("max_stored_mb", finding, code="store_full", stage="store", status=413)
+        raise settings.exceeded("max_stored_mb", finding, code=Code.STORE_FULL)

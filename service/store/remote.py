@@ -12,7 +12,7 @@ from pathlib import Path
 import fsspec
 from fsspec import AbstractFileSystem
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.store.database import is_disk_full
 from torchkiln.service.store.files import Files, FileStore, StagedFile
 
@@ -199,18 +199,15 @@ def _explained(url: str, stage: str) -> Iterator[None]:
         hint = "Check that TORCHKILN_FILES_URL is right, that its server is up, and the credentials."
         raise TorchKilnError(
             f"The file store cannot be used ({cause.rstrip('.')}).",
-            code="files_unavailable",
+            code=Code.FILES_UNAVAILABLE,
             stage=stage,
             hint="Install the package for its protocol." if isinstance(error, ImportError) else hint,
-            status=503,
         ) from None
 
 
 def _damaged(sha256: str) -> TorchKilnError:
     return TorchKilnError(
         f"The file store's copy of {sha256} does not have that hash.",
-        code="file_damaged",
-        stage="store",
+        code=Code.FILE_DAMAGED,
         hint="Restore the file from a backup, or delete the runs that use it.",
-        status=503,
     )

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import sqlalchemy as sa
 import structlog
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.periodic import Periodic
 from torchkiln.service.store.database import is_disk_full
 from torchkiln.service.store.store import Store
@@ -80,8 +80,7 @@ def _check_same_files(store: Store) -> None:
             return
     raise TorchKilnError(
         "Another server uses this database, and keeps its files elsewhere.",
-        code="files_not_shared",
-        stage="start",
+        code=Code.FILES_NOT_SHARED,
         hint="Give both the same TORCHKILN_FILES_URL, or each a database of its own. If the other was "
         "killed just now, start again once its lease (TORCHKILN_LEASE_S) has run out.",
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.jobs import protocol
 from torchkiln.service.schemas import Protections
 from torchkiln.service.worker.confine import confine
@@ -117,7 +117,7 @@ def _failure(error: BaseException, stage: str) -> protocol.Failed:
         error = TorchKilnError(
             f"The stage {stage} raised {type(error).__name__}: {error} "
             f"(at {Path(place.filename).name}:{place.lineno}).",
-            code="job_failed",
+            code=Code.JOB_FAILED,
             stage=stage,
             hint="If the model runs in eager PyTorch, this is a fault in TorchKiln: please report it.",
         )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from torchkiln._artifact.description import Layout, Tensor
-from torchkiln._errors import TorchKilnError, bad_input, in_words
+from torchkiln._errors import Code, TorchKilnError, bad_input, in_words
 from torchkiln.backend.runtime.instance import Array
 
 _SEEDS = 2**62
@@ -136,7 +136,7 @@ def _numpy_type(name: str) -> np.dtype[Any]:
     except ImportError:
         raise TorchKilnError(
             "The model gives bfloat16, which NumPy lacks.",
-            code="unsupported_format",
+            code=Code.UNSUPPORTED_FORMAT,
             stage="run",
             hint="Install ml_dtypes, or call the model on tensors.",
         ) from None

@@ -6,12 +6,12 @@ from importlib import metadata
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln._artifact.description import Description, Layout, Tensor, Tree
 from torchkiln._artifact.rules import agreeing_small_sizes, rules_of
 from torchkiln._build import Build
-from torchkiln._values import dtype_name
+from torchkiln._dtypes import dtype_name
+from torchkiln._torch import pytree
 from torchkiln.frontend.calling.binding import Leaf
 from torchkiln.frontend.calling.structure import field_names
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import FilePath, replacing
 
 MAGIC = b"\x89KILN\r\n\x1a"
@@ -43,7 +43,7 @@ def read_blocks(path: FilePath) -> list[memoryview]:
             rest = memoryview(file.readall())
     except OSError as error:
         raise TorchKilnError(
-            f"The artifact {path} cannot be read: {error.strerror}.", code="missing_file", stage="load"
+            f"The artifact {path} cannot be read: {error.strerror}.", code=Code.MISSING_FILE, stage="load"
         ) from None
     if (size := len(header) + len(rest)) != total:
         state = "truncated" if size < total else "damaged"
@@ -69,8 +69,7 @@ def refuse_as_upload(path: Path) -> None:
         raise TorchKilnError(
             "The upload is a TorchKiln artifact, which is never accepted: it holds native code that the "
             "service did not compile, and no model to check that code against.",
-            code="artifact_refused",
-            stage="upload",
+            code=Code.ARTIFACT_REFUSED,
             hint="Post the model that it was made from. To call the artifact, use torchkiln.load(path).",
         )
 
@@ -92,12 +91,11 @@ def _read_header(path: FilePath, header: bytes) -> tuple[int, int]:
     if version > VERSION:
         raise TorchKilnError(
             f"The artifact {path} has format version {version}, and this TorchKiln reads up to {VERSION}.",
-            code="newer_version",
-            stage="load",
+            code=Code.NEWER_VERSION,
             hint="Upgrade TorchKiln, or compile the model again with this version.",
         )
     return count, total
 
 
 def _bad(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="bad_artifact", stage="load", hint=hint)
+    return TorchKilnError(message, code=Code.BAD_ARTIFACT, hint=hint)

@@ -9,12 +9,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.printers import PythonPrinter
 
 from torchkiln._artifact.description import SmallSizes, Tensor
 from torchkiln._artifact.sizes import Shape, holds, size_name, small_sizes
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.shapes import FloorDiv, PythonPrinter
 from torchkiln.frontend.calling.binding import Binder
 from torchkiln.frontend.calling.sizes import SizeRules
 
@@ -34,7 +33,7 @@ def rules_of(sizes: SizeRules, inputs: Sequence[Tensor], examples: Sequence[Shap
     except Exception as error:
         raise TorchKilnError(
             f"The model's conditions on its sizes cannot be checked without PyTorch: {error!r}.",
-            code="unsupported_model",
+            code=Code.UNSUPPORTED_MODEL,
             stage="save",
             hint="Compile it with fewer dynamic axes.",
         ) from error

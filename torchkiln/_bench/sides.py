@@ -30,10 +30,9 @@ def _eager() -> Prepare:
 
 
 def _inductor() -> Prepare:
-    from torch._inductor import config
+    from torchkiln._torch.dynamo import load_inductor_with_freezing
 
-    importlib.import_module("torch._inductor.compile_fx")
-    config.freezing = True  # not as an option of the call, since Dynamo reads it first
+    load_inductor_with_freezing()
     return lambda model, args, threads: functools.partial(torch.compile(model, dynamic=False), *args)
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from torchkiln._build import OnStage
 from torchkiln._check.report import Check, Operation, Route, RouteCounts
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._memory import without_collection
 from torchkiln._options import Limits, RunOptions
 from torchkiln._run import RunRequest, open_job
+from torchkiln._torch import pytree
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.lowering.decompose import decompose
 from torchkiln.frontend.lowering.emit import Emitted, emit_module
@@ -54,7 +54,7 @@ def _survey(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) ->
     try:
         program = capture(job.model, job.call.args, job.call.kwargs, job.dynamic_shapes, static=static)
     except TorchKilnError as error:
-        if error.code not in ("unsupported_operation", "unsupported_model"):
+        if error.code not in (Code.UNSUPPORTED_OPERATION, Code.UNSUPPORTED_MODEL):
             raise
         whole = Operation(
             node="", op="capture", module="", source="", route="unsupported", reason=error.message

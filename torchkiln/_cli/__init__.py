@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from torchkiln._cli.parser import make_parser
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_INTERRUPTED
     except Exception as error:  # Python's own status, 1, would read as "parity fails"
         traceback.print_exc()
-        return _report_error(TorchKilnError(repr(error), code="internal_error"), as_json="--json" in words)
+        return _report_error(TorchKilnError(repr(error), code=Code.INTERNAL_ERROR), as_json="--json" in words)
     return status
 
 

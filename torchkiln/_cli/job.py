@@ -2,7 +2,7 @@
 
 import argparse
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._options import TRIAL_KINDS, RunOptions, parse_options
 
 
@@ -19,4 +19,4 @@ def check_files(arguments: argparse.Namespace) -> None:
     for role, path in (("model", arguments.model), ("inputs", arguments.inputs)):
         if path is not None and not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"
-            raise TorchKilnError(f"The {role} file {path} {problem}.", code="missing_file")
+            raise TorchKilnError(f"The {role} file {path} {problem}.", code=Code.MISSING_FILE)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from torchkiln._cli.terminal import milliseconds, printable, say, show_table
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import writing
 from torchkiln._options import parse_into
 from torchkiln._workbench.journal import DOING, RESULT, TRACE, JournalReader, after_crash
@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _options(arguments: argparse.Namespace) -> LoweringOptions:
     if arguments.source is None:
-        raise TorchKilnError("Expected a FILE to lower.", code="missing_file")
+        raise TorchKilnError("Expected a FILE to lower.", code=Code.MISSING_FILE)
     for path in filter(None, (arguments.source, arguments.inputs, arguments.weights)):
         _require_file(path)
     flags = {key: value for key, value in vars(arguments).items() if key in LoweringOptions.model_fields}
@@ -92,7 +92,7 @@ def _options(arguments: argparse.Namespace) -> LoweringOptions:
 def _require_file(path: Path) -> Path:
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
-        raise TorchKilnError(f"The file {path} {problem}.", code="missing_file")
+        raise TorchKilnError(f"The file {path} {problem}.", code=Code.MISSING_FILE)
     return path
 
 
@@ -120,7 +120,7 @@ def _lower_apart(arguments: argparse.Namespace, options: LoweringOptions, folder
         f"The process was killed by {signal.strsignal(-status)}." if status < 0 else "See the error above."
     )
     if not (folder / RESULT).exists():
-        raise TorchKilnError(f"The source could not be read. {cause}", code="worker_crashed", stage="load")
+        raise TorchKilnError(f"The source could not be read. {cause}", code=Code.WORKER_CRASHED)
     report = LoweringReport.model_validate_json((folder / RESULT).read_bytes())
     doing = (folder / DOING).read_bytes() if (folder / DOING).exists() else b""
     return after_crash(report, doing, cause) if status else report

@@ -19,7 +19,7 @@ from torchkiln._client.inference import infer
 from torchkiln._client.parts import Inputs, RunKeywords, ServingOptions, opened
 from torchkiln._client.replies import Run, RunPage, RunRow, RunState
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import FilePath
 from torchkiln._options import RunOptions, parse_into
 from torchkiln._report import IrStage
@@ -196,6 +196,6 @@ def _run_path(run_id: str) -> str:
 def _segment(text: str) -> str:
     """A name as one part of a path. Left as they are, `..` and an empty name would lead to another route."""
     if not isinstance(text, str) or not text:
-        raise TorchKilnError(f"Expected a name or an id, got {text!r:.60}.", code="invalid_request")
+        raise TorchKilnError(f"Expected a name or an id, got {text!r:.60}.", code=Code.INVALID_REQUEST)
     escaped = quote(text, safe="", errors="replace")
     return escaped if text.strip(".") else escaped.replace(".", "%2E")

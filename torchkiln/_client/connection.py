@@ -7,7 +7,7 @@ from typing import IO, Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import FilePath, replacing
 
 OnUpload = Callable[[int, int], None]
@@ -22,7 +22,7 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise TorchKilnError(
                 "The API key (TORCHKILN_API_KEY) has characters that a header cannot carry.",
-                code="invalid_key",
+                code=Code.INVALID_KEY,
             )
         try:
             self._http = httpx.Client(
@@ -31,7 +31,9 @@ class Connection:
                 timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             )
         except httpx.InvalidURL as error:
-            raise TorchKilnError(f"The server {url} is not a URL: {error}.", code="invalid_server") from None
+            raise TorchKilnError(
+                f"The server {url} is not a URL: {error}.", code=Code.INVALID_SERVER
+            ) from None
 
     def close(self) -> None:
         self._http.close()
@@ -72,7 +74,7 @@ class Connection:
     def foreign(self, response: httpx.Response) -> TorchKilnError:
         return TorchKilnError(
             f"{self.url} answered {response.status_code} {response.reason_phrase}, unlike TorchKiln.",
-            code="invalid_server",
+            code=Code.INVALID_SERVER,
             hint="Give the service's base address, such as http://127.0.0.1:8000.",
             status=response.status_code,
         )
@@ -88,13 +90,13 @@ class Connection:
         except httpx.ReadTimeout:
             raise TorchKilnError(
                 f"The server at {self.url} sent nothing for {self._http.timeout.read:g} s.",
-                code="server_timeout",
+                code=Code.SERVER_TIMEOUT,
                 hint="It may still be working. Give the client a longer timeout_s.",
             ) from None
         except httpx.HTTPError as error:
             raise TorchKilnError(
                 f"The server at {self.url} cannot be reached: {error}.",
-                code="unreachable_server",
+                code=Code.UNREACHABLE_SERVER,
                 hint="Check the address, or start a server with `torchkiln serve`.",
             ) from None
 

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from torchkiln._client.connection import Connection
 from torchkiln._client.parts import as_array
 from torchkiln._client.replies import Reply
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import BY_DATATYPE, Datatype
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._served import TensorSpec
 
 _JSON_BYTES = "Inference-Header-Content-Length"
@@ -25,8 +26,7 @@ def infer(connection: Connection, path: str, inputs: Mapping[str, ArrayLike]) ->
     if not isinstance(inputs, Mapping):
         raise TorchKilnError(
             f"Expected the inputs by name, got a {type(inputs).__name__}.",
-            code="invalid_inputs",
-            stage="inputs",
+            code=Code.INVALID_INPUTS,
             hint='Pass a dict, as in {"x": array}. list_models() gives the names.',
         )
     described, contents = [], []
@@ -59,8 +59,8 @@ def _encoded(name: str, value: Any) -> tuple[str, NDArray[Any]]:
     return "BOOL" if array.dtype == bool else f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}", array
 
 
-def _stored_type(datatype: str) -> str:
-    return {"BF16": "uint16"}.get(datatype, datatype.lower().replace("fp", "float"))
+def _stored_type(datatype: Datatype) -> str:
+    return BY_DATATYPE[datatype].numpy
 
 
 def _widened(bits: NDArray[Any]) -> NDArray[Any]:

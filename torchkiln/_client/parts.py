@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchkiln._client.connection import Part
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._files import FilePath
 from torchkiln._options import TrialKind
 
@@ -61,8 +61,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
         cause = f"its type is {array.dtype}"
     raise TorchKilnError(
         f"The input '{name}' is not an array of numbers that NumPy can hold: {cause}.",
-        code="invalid_inputs",
-        stage="inputs",
+        code=Code.INVALID_INPUTS,
     )
 
 
@@ -72,12 +71,12 @@ def _open(role: str, path: Any, stack: contextlib.ExitStack) -> Part:
     except TypeError:
         raise TorchKilnError(
             f"Expected the {role} to be the path of a file, got a {type(path).__name__}.",
-            code="missing_file",
+            code=Code.MISSING_FILE,
             hint="Save it first, with torch.export.save.",
         ) from None
     except OSError as error:
         raise TorchKilnError(
-            f"The {role} file {path} cannot be read: {error.strerror}.", code="missing_file"
+            f"The {role} file {path} cannot be read: {error.strerror}.", code=Code.MISSING_FILE
         ) from None
     name = Path(path).name.encode(errors="replace").decode()
     # A form states its length, which a pipe cannot tell.

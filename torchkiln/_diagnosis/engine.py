@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from torchkiln._build import Build, OnStage, build
+from torchkiln._build import Build, OnStage, build, compile_lowered
 from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis import wording
 from torchkiln._diagnosis.locating import Finding, locate, place_of
@@ -14,6 +14,7 @@ from torchkiln._diagnosis.narrowing import Narrower
 from torchkiln._diagnosis.observing import Observed, observe
 from torchkiln._diagnosis.reference import Reference, nearer
 from torchkiln._diagnosis.report import Diagnosis, Divergence, Error, NodeReport
+from torchkiln._dtypes import dtype_name
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.generated import variations
 from torchkiln._options import Limits, RunOptions
@@ -22,8 +23,6 @@ from torchkiln._parity.judge import Tolerance
 from torchkiln._report import Parity
 from torchkiln._run import RunRequest, open_job
 from torchkiln._timing import torch_threads
-from torchkiln._values import dtype_name
-from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.model import Call
 from torchkiln.frontend.program.evaluation import leaves
@@ -71,7 +70,7 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
     seen = observe(reference, compiled, backend, threads, tolerance)
 
     def whole_fails(other: CompileOptions) -> bool:
-        rebuilt = dataclasses.replace(built, executable=compile_module(built.lowered.mlir, other))
+        rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other))
         return _judge(Checker(job.model, CompiledModel(rebuilt, threads), None), call).verdict == "fail"
 
     finding = None

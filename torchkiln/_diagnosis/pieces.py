@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree as pytree
 
-from torchkiln._build import Build
+from torchkiln._build import Build, compile_lowered
 from torchkiln._compiled import CompiledModel
-from torchkiln.backend.compiler import compile_module
+from torchkiln._torch import pytree
+from torchkiln._torch.shapes import FakeTensorMode
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.calling.signature import InputType, Signature
 from torchkiln.frontend.lowering import lower
@@ -38,7 +37,7 @@ class Piece:
 
     def run(self, options: CompileOptions, threads: int) -> dict[fx.Node, torch.Tensor]:
         lowered = lower(self.program)
-        built = Build(self.program, lowered, compile_module(lowered.mlir, options), (), ())
+        built = Build(self.program, lowered, compile_lowered(lowered, options), (), ())
         return dict(zip(self.results, CompiledModel(built, threads)(*self.inputs), strict=True))
 
     @property

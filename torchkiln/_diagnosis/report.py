@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import Field, PrivateAttr
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._report import FrozenModel, Verdict
 
 Blame = Literal["import", "optimisation", "rounding", "capture"]
@@ -89,5 +89,5 @@ class Diagnosis(FrozenModel):
     def save_subgraph(self, path: str | os.PathLike[str]) -> None:
         """Write the smallest failing subgraph, with its inputs, as a `.pt2` that can be run or posted."""
         if self._subgraph is None:
-            raise TorchKilnError("This diagnosis holds no failing subgraph.", code="not_found", status=404)
+            raise TorchKilnError("This diagnosis holds no failing subgraph.", code=Code.NOT_FOUND)
         Path(path).write_bytes(self._subgraph)

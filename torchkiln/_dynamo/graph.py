@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.convert_frame import compile_lock
 
 from torchkiln._dynamo.modes import Gradients, gradients_refused
 from torchkiln._dynamo.operands import Operand, read_operands
@@ -15,6 +14,7 @@ from torchkiln._dynamo.replay import Replay, ReplayPlan
 from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
 from torchkiln._options import BackendOptions, parse_into
+from torchkiln._torch.dynamo import compile_lock
 from torchkiln.frontend.calling.binding import check_plain_tensor
 from torchkiln.frontend.tracing.export import EXPORT_LOCK
 

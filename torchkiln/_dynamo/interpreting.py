@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
 
 from torchkiln._dynamo.modes import SWITCHES
 from torchkiln._dynamo.values import base_of, is_written, value_of
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.shapes import is_contiguous_or_false
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.frontend.program.origins import attributed_to, recorded_origin
 from torchkiln.frontend.program.program import Origin
@@ -82,7 +82,6 @@ def _check_layout_is_not_read(node: fx.Node) -> None:
 def _refusal(node: fx.Node, problem: str, hint: str) -> TorchKilnError:
     return TorchKilnError(
         f"{origin_of(node)} {problem}.",
-        code="unsupported_operation",
-        stage="import",
+        code=Code.UNSUPPORTED_OPERATION,
         hint=hint or "Replace it, or leave it to eager with torch.compiler.disable.",
     )

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch.autograd import grad_mode
 
 from torchkiln._dynamo.values import is_written, value_of
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.ops import INFERENCE_MODE_SWITCHES, set_grad_enabled
 
 # Compiled code is the same in every mode.
-SWITCHES = (torch._C._set_grad_enabled, grad_mode._enter_inference_mode, grad_mode._exit_inference_mode)
+SWITCHES = (set_grad_enabled, *INFERENCE_MODE_SWITCHES)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Gradients:
     def of(cls, graph: fx.Graph) -> "Gradients":
         """Dynamo guards on the present mode, so this holds for every call."""
         before = torch.is_grad_enabled()
-        settings = [bool(node.args[0]) for node in graph.nodes if node.target is torch._C._set_grad_enabled]
+        settings = [bool(node.args[0]) for node in graph.nodes if node.target is set_grad_enabled]
         changed = [node for node in graph.find_nodes(op="placeholder") if is_written(node)]
         values = [
             *(
@@ -43,7 +43,6 @@ def gradients_refused() -> TorchKilnError:
     return TorchKilnError(
         "This call needs gradients, and TorchKiln compiles inference only: an input or a parameter requires "
         "grad, and gradient mode is on.",
-        code="needs_gradients",
-        stage="run",
+        code=Code.NEEDS_GRADIENTS,
         hint="Call it inside torch.no_grad() or torch.inference_mode(). To train, call the model itself.",
     )

@@ -12,6 +12,7 @@ from torch import fx
 from torchkiln._dynamo.interpreting import interpret, origin_of
 from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.outputs import Computed
+from torchkiln._torch.modules import buffers_of
 from torchkiln.frontend.program.origins import attributed_to
 
 
@@ -68,11 +69,11 @@ class Replay(torch.nn.Module):
     @contextlib.contextmanager
     def holding(self, packed: Sequence[Operand], arguments: Sequence[Any]) -> Iterator[None]:
         """One graph serves every instance of a module's class, so it keeps no instance's weights."""
-        self._buffers.update({each.node.name: arguments[each.index].detach() for each in packed})
+        buffers_of(self).update({each.node.name: arguments[each.index].detach() for each in packed})
         try:
             yield
         finally:
-            self._buffers.clear()
+            buffers_of(self).clear()
 
 
 def _result(computed: Computed, values: Mapping[fx.Node, Any]) -> Any:

@@ -5,7 +5,9 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
+
+from torchkiln._torch import pytree
+from torchkiln._torch.tensors import is_functorch_wrapped, storage_id, write_count
 
 
 def value_of(node: Any) -> Any:
@@ -20,11 +22,11 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 def storages(node: fx.Node) -> set[int]:
     """A sparse tensor has none, nor has one inside `vmap`."""
     return {
-        value.untyped_storage()._cdata
+        storage_id(value)
         for value in pytree.tree_leaves(value_of(node))
         if isinstance(value, torch.Tensor)
         and value.layout == torch.strided
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        and not is_functorch_wrapped(value)
     }
 
 
@@ -45,4 +47,4 @@ def base_of(node: fx.Node) -> fx.Node:
 def is_written(node: fx.Node) -> bool:
     """Whether the graph writes to the node's memory. Batch norm does so without leaving this trace."""
     value = value_of(node)
-    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+    return isinstance(value, torch.Tensor) and write_count(value) > 0

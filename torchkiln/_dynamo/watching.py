@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchkiln._reading import memory_of
+from torchkiln._torch.tensors import is_copy_on_write, lazy_clone, write_count
 
 _WHOLE_BYTES = 4096
 _SAMPLES = 24
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _is_current = operator.attrgetter("is_current")
 
 
@@ -58,7 +58,7 @@ class Watch:
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The places of those that may have changed. `weights` must lie at the same addresses as before."""
-        marks, seen = list(map(_is_marked, weights)), self._look(weights)
+        marks, seen = list(map(is_copy_on_write, weights)), self._look(weights)
         if marks == self._marks and seen == self._seen and all(map(_is_current, self._contents)):
             return []
         return [
@@ -70,21 +70,18 @@ class Watch:
         ]
 
     def _look(self, weights: Sequence[torch.Tensor]) -> dict[int, tuple[int, bytes]]:
-        return {
-            index: (0 if weights[index].is_inference() else weights[index]._version, sample.tobytes())
-            for index, sample in self._foreign
-        }
+        return {index: (write_count(weights[index]), sample.tobytes()) for index, sample in self._foreign}
 
 
 def _mark(weight: torch.Tensor) -> _Contents:
     storage = weight.untyped_storage()
     known = _contents.get(storage)
-    if known and known.is_current and known.can_be_marked == _is_marked(weight):
+    if known and known.is_current and known.can_be_marked == is_copy_on_write(weight):
         return known
     if known:
         known.is_current = False
     try:
-        torch._lazy_clone(weight)
+        lazy_clone(weight)
     except RuntimeError:
         contents = _Contents(can_be_marked=False)
     else:

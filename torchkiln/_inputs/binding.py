@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import dtype_name
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.entries import Numbers, Supplied, bad_inputs, round_floats
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
 from torchkiln._inputs.matching import describe, describe_all, match
 from torchkiln._options import Limits, RunOptions
 from torchkiln._snapshots import eager_results
-from torchkiln._values import dtype_name
 from torchkiln.frontend.loading.model import Argument, Call, Model
 
 MAX_GUESSES = 32
@@ -46,7 +46,7 @@ def choose_call(
         raise bad_inputs(
             f"The model takes {describe_all(model)}, but no inputs came and it has no examples saved in it.",
             'Send an inputs file, or options such as {"input_specs": [{"shape": [1, 3, 224, 224]}]}.',
-            "missing_inputs",
+            Code.MISSING_INPUTS,
         )
     return model.assemble({}), []
 
@@ -153,7 +153,7 @@ def _tensor_readings(
         raise bad_inputs(
             f"{what} must be {dtype_name(expected)}, but {dtype_name(tensor.dtype)} came.",
             f"The model takes {describe(argument)}.",
-            "wrong_dtype",
+            Code.WRONG_DTYPE,
         )
     return [cast(expected)]
 
@@ -171,5 +171,5 @@ def _check_shape(argument: Argument, shape: tuple[int, ...]) -> None:
     raise bad_inputs(
         f"The model takes {describe(argument)}, but an input of shape {list(shape)} came.",
         hint,
-        "wrong_shape",
+        Code.WRONG_SHAPE,
     )

@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from torchkiln._errors import TorchKilnError
-from torchkiln._options import DType
-from torchkiln._values import dtype_name
+from torchkiln._dtypes import BY_NAME, dtype_name
+from torchkiln._errors import Code, TorchKilnError
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in get_args(DType)}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in BY_NAME}
 
 
-def bad_inputs(message: str, hint: str = "", code: str = "invalid_inputs") -> TorchKilnError:
-    return TorchKilnError(message, code=code, stage="inputs", hint=hint)
+def bad_inputs(message: str, hint: str = "", code: Code = Code.INVALID_INPUTS) -> TorchKilnError:
+    return TorchKilnError(message, code=code, hint=hint)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Numbers:
                 raise bad_inputs(
                     f"{what} must be {dtype_name(dtype)} (whole numbers from {low} to {high}), "
                     f"but holds {value}.",
-                    code="wrong_dtype",
+                    code=Code.WRONG_DTYPE,
                 )
         return torch.tensor([int(value) for value in self.values], dtype=dtype).reshape(self.shape)
 
@@ -76,7 +75,7 @@ def round_floats(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.T
     if overflowed.any():
         raise bad_inputs(
             f"{what} holds {tensor[overflowed][0].item():g}, which is too large for {dtype_name(dtype)}.",
-            code="wrong_dtype",
+            code=Code.WRONG_DTYPE,
         )
     return rounded
 

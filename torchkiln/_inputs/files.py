@@ -13,13 +13,13 @@ from typing import IO, Any
 import numpy as np
 import safetensors
 import torch
-from torch.utils import _pytree as pytree
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import dtype_name
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.entries import DTYPES, Entry, Supplied, bad_inputs, check_shape
 from torchkiln._inputs.json_text import read_json
 from torchkiln._options import Limits
-from torchkiln._values import dtype_name
+from torchkiln._torch import pytree
 
 _FORMATS = "Send .npz, .npy, safetensors, JSON, or torch.save of a tensor, tuple, list or dict."
 
@@ -169,5 +169,5 @@ def _checked(what: str, tensor: torch.Tensor, limits: Limits) -> torch.Tensor:
 
 def _unknown_dtype(what: str, name: str) -> TorchKilnError:
     return bad_inputs(
-        f"{what} has the dtype {name}; the known ones are {', '.join(DTYPES)}.", code="wrong_dtype"
+        f"{what} has the dtype {name}; the known ones are {', '.join(DTYPES)}.", code=Code.WRONG_DTYPE
     )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln._dtypes import dtype_name
 from torchkiln._inputs.entries import (
     DTYPES,
     Entry,
@@ -18,7 +18,7 @@ from torchkiln._inputs.entries import (
 )
 from torchkiln._inputs.matching import arguments_for
 from torchkiln._options import InputSpec, Limits, RunOptions
-from torchkiln._values import dtype_name
+from torchkiln._torch import pytree
 from torchkiln.frontend.loading.model import Call, Model
 
 SCALES = (0.01, 100.0)

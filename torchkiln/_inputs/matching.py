@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import dtype_name
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.entries import Entry, Supplied, bad_inputs
-from torchkiln._values import dtype_name
 from torchkiln.frontend.loading.model import Argument, Model
 
 _POSITION = re.compile(r"(?:arr_|input_|args_)?(\d{1,9})")
@@ -57,7 +57,7 @@ def match(model: Model, supplied: Supplied, notes: list[str]) -> list[Pair]:
         raise bad_inputs(
             f"The model has no input named {_names(strangers)}. It takes {describe_all(model)}.",
             "Use the model's names, or arr_0, arr_1 and so on for their order.",
-            "wrong_input_name",
+            Code.WRONG_INPUT_NAME,
         )
     in_order = strangers or [entry for _, entry in sorted(numbered, key=lambda pair: pair[0])]
     free = [argument for argument in arguments if argument.name not in by_name]
@@ -84,7 +84,7 @@ def _named(name: str, arguments: Sequence[Argument]) -> Argument | None:
 
 def _bind(by_name: dict[str, Any], argument: Argument, entry: Entry) -> None:
     if argument.name in by_name:
-        raise bad_inputs(f"The input {argument.name!r} is given twice.", code="wrong_input_name")
+        raise bad_inputs(f"The input {argument.name!r} is given twice.", code=Code.WRONG_INPUT_NAME)
     by_name[argument.name] = entry.value
 
 
@@ -102,5 +102,5 @@ def _wrong_count(model: Model, entries: Sequence[Entry], missing: list[str]) -> 
         f"but {len(entries)} came{names}{lacking}.",
         "Give one entry for each input. "
         "In JSON the outer list holds the inputs, so one matrix is [[[1, 2], [3, 4]]].",
-        "wrong_input_count",
+        Code.WRONG_INPUT_COUNT,
     )

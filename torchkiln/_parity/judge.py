@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from torchkiln._dtypes import dtype_name
 from torchkiln._parity.errors import Spread, Tolerance, blocks, relative_error, typical_magnitude
 from torchkiln._parity.summary import Summariser
 from torchkiln._report import Float64Errors, NonFinite, OutputParity, Verdict
-from torchkiln._values import dtype_name
 
 __all__ = ["RELATIVE_TOLERANCE", "Tolerance", "judge_output"]
 

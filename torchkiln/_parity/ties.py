@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from torchkiln._parity.errors import typical_magnitude
 from torchkiln._parity.judge import RELATIVE_TOLERANCE
+from torchkiln._torch import pytree
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.evaluation import decisions, run_control, run_node, walk_graph
 from torchkiln.frontend.program.program import Program

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._workbench.report import Extra, LoweringReport, StepInfo
 from torchkiln.backend.workbench.documents import Document
 
@@ -155,4 +155,4 @@ def _coarse_diff(before: list[str], after: list[str], *names: str) -> str:
 
 
 def _not_found(message: str, hint: str) -> TorchKilnError:
-    return TorchKilnError(message, code="not_found", hint=hint, status=404)
+    return TorchKilnError(message, code=Code.NOT_FOUND, hint=hint)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch_mlir import ir
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.binding import bind, choose_call
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
@@ -90,8 +90,7 @@ def open_subject(files: SourceFiles, options: LoweringOptions, limits: Limits, n
     if values and source.has_elided_constants:
         raise TorchKilnError(
             "The source has elided constants, so it cannot be run.",
-            code="elided_constants",
-            stage="load",
+            code=Code.ELIDED_CONSTANTS,
             hint="Stop with the option `to`, and edit the resumable text, in which constants are whole.",
         )
     return Subject(source, interface, values, _mlir_lines(source))
@@ -158,7 +157,7 @@ def _bound(
     except TorchKilnError as error:
         if any(slot.weight for slot in slots):
             error.hint = "The first arguments are a model's weights: give the option `resume`, or --weights."
-        elif error.code == "wrong_shape":
+        elif error.code == Code.WRONG_SHAPE:
             error.hint = (
                 "A size that may vary is written `?` in MLIR. In JSON the outer list holds the inputs."
             )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torchkiln._torch.shapes import statically_known_true
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 from torchkiln.frontend.lowering.rules.pooling import per_axis
 

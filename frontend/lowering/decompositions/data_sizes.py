@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln._torch.ops import assert_async
+from torchkiln._torch.shapes import assume
+
 aten = torch.ops.aten
 
 Indices = list[Tensor | None]
@@ -17,7 +20,7 @@ Indices = list[Tensor | None]
 
 def _size_from(count: Tensor) -> Any:
     size = count.item()
-    torch._check(size >= 0)
+    assume(size >= 0)
     return size
 
 
@@ -43,7 +46,7 @@ def _without_masks(x: Tensor, indices: Indices) -> Indices:
             plain.append(index)
             continue
         for size, wanted in zip(index.shape, x.shape[len(plain) :], strict=False):
-            torch._check(size == wanted)
+            assume(size == wanted)
         plain += _positions(index)
     return plain
 
@@ -69,7 +72,7 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) ->
     values = values.reshape(values.shape[max(values.dim() - len(selected), 0) :])
     for size, wanted in zip(reversed(values.shape), reversed(selected), strict=False):
         if not (isinstance(size, int) and size == 1):
-            torch._check(size == wanted)
+            assume(size == wanted)
     return aten.index_put(x, plain, values, accumulate)
 
 
@@ -108,10 +111,10 @@ def _unique(x: Tensor, axis: int | None, inverse: bool, counts: bool, *, sort: b
 
 
 def _repeated_positions(repeats: Tensor, output_size: Any) -> Tensor:
-    torch._assert_async((repeats >= 0).all(), "repeats can not be negative")
+    assert_async((repeats >= 0).all(), "repeats can not be negative")
     total = _size_from(repeats.clamp(min=0).sum())
     if output_size is not None:
-        torch._check(total == output_size)
+        assume(total == output_size)
     places = torch.arange(total if output_size is None else output_size)
     return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
 
@@ -136,7 +139,7 @@ def _bincount(x: Tensor, weights: Tensor | None, least: Any) -> Tensor:
 def _one_hot(x: Tensor, classes: Any) -> Any:
     if not isinstance(classes, int) or classes != -1:
         return NotImplemented
-    torch._assert_async((x >= 0).all(), "one_hot needs classes that are not negative")
+    assert_async((x >= 0).all(), "one_hot needs classes that are not negative")
     return (x.unsqueeze(-1) == torch.arange(_classes(x, 0))).long()
 
 

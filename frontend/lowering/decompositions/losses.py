@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
+from torchkiln._torch.ops import decomposition_table
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 
 aten = torch.ops.aten

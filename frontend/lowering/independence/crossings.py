@@ -8,8 +8,8 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from torchkiln._torch.ops import OpOverload, op_name
 from torchkiln.frontend.lowering.rules import find, pointwise, pooling, resizing
 from torchkiln.frontend.lowering.steps import Step, leaves
 
@@ -113,11 +113,11 @@ _BY_NAME: dict[str, _Crossing] = {
 
 
 def _crossing(op: OpOverload) -> _Crossing:
-    if op._opname in _BY_NAME:
-        return _BY_NAME[op._opname]
+    if op_name(op) in _BY_NAME:
+        return _BY_NAME[op_name(op)]
     if find(pooling.RULES, op) or find(resizing.RULES, op):
         return _all_but_first
-    return _none if find(pointwise.RULES, op) and _is_elementwise(op._opname) else _all
+    return _none if find(pointwise.RULES, op) and _is_elementwise(op_name(op)) else _all
 
 
 def _is_elementwise(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from torchkiln._torch.ops import op_name
 from torchkiln.frontend.lowering.independence.crossings import crossed_axes
 from torchkiln.frontend.lowering.steps import Decomposed, Step, Value, leaves
 from torchkiln.frontend.program.program import Program, origin_of
@@ -85,7 +86,7 @@ class _Tracker:
             raise Entangled("Another axis of an input has the size of the batch.")
 
     def follow(self, step: Step) -> None:
-        name = step.op._opname
+        name = op_name(step.op)
         operands = [
             (argument, value)
             for argument, given in step.args.items()
@@ -122,7 +123,7 @@ class _Tracker:
 
     def _carry(self, step: Step, operands: list[tuple[str, Value]]) -> None:
         """A result has one axis that grows with the batch, so that is where each operand's must have gone."""
-        name, layouts = step.op._opname, set()
+        name, layouts = op_name(step.op), set()
         for argument, value in operands:
             rows = self.rows[value]
             if rows.numbers and name not in (*_BROADCASTS, "permute") and not self._is_picker(step, value):
@@ -142,7 +143,7 @@ class _Tracker:
 
     def _counts_rows(self, step: Step) -> bool:
         return (
-            step.op._opname == "arange"
+            op_name(step.op) == "arange"
             and (step.args.get("start", 0), step.args.get("step", 1)) == (0, 1)
             and step.results[0].dtype == torch.int64
             and self._sizes(step.results[0]) == [self._batch]
@@ -157,7 +158,7 @@ class _Tracker:
 
     def _picker(self, step: Step) -> Value | None:
         """The index that takes from each row of a tensor for that same row, if this step has one."""
-        if step.op._opname not in ("index", "_unsafe_index"):
+        if op_name(step.op) not in ("index", "_unsafe_index"):
             return None
         source, indices = step.args["self"], step.args["indices"]
         rows = self.rows.get(source)

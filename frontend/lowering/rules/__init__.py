@@ -8,8 +8,7 @@ arguments are the operation's own, with a `Tensor` for each tensor. It returns a
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch._ops import OpOverload
-
+from torchkiln._torch.ops import OpOverload
 from torchkiln.frontend.lowering.builder import Builder, Tensor
 from torchkiln.frontend.lowering.rules import (
     contractions,

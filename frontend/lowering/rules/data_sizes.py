@@ -5,9 +5,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
 from torch_mlir import ir
 
+from torchkiln._torch.ops import OpOverload
 from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.scalars import Scalar, check, where
 from torchkiln.frontend.lowering.sizes import floor_divide, number_type, same_size

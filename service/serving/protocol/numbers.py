@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchkiln._served import Datatype
-from torchkiln.service.serving.tensors import NUMPY_TYPES, Bytes, Shape
+from torchkiln._dtypes import BY_DATATYPE, Datatype
+from torchkiln.service.serving.tensors import Bytes, Shape
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -27,11 +27,11 @@ def to_bytes(data: Any, datatype: Datatype, shape: Shape) -> bytes:
     for extreme in (min(values, default=0), max(values, default=0)):
         if not low <= extreme <= high:
             raise _cannot_hold(extreme, datatype)
-    return np.array(values, NUMPY_TYPES[datatype]).tobytes()
+    return np.array(values, BY_DATATYPE[datatype].numpy).tobytes()
 
 
 def to_list(data: Bytes, datatype: Datatype) -> list[Any]:
-    array = np.frombuffer(data, NUMPY_TYPES[datatype])
+    array = np.frombuffer(data, BY_DATATYPE[datatype].numpy)
     values: list[Any] = (_from_bfloat16(array) if datatype == "BF16" else array).tolist()
     return values
 
@@ -55,7 +55,7 @@ def _floats(values: list[Any], datatype: Datatype) -> NDArray[Any]:
     except OverflowError:
         raise _cannot_hold(max(values, key=abs), datatype) from None
     with np.errstate(over="ignore"):
-        rounded = _to_bfloat16(exact) if datatype == "BF16" else exact.astype(NUMPY_TYPES[datatype])
+        rounded = _to_bfloat16(exact) if datatype == "BF16" else exact.astype(BY_DATATYPE[datatype].numpy)
     overflowed = np.isinf(_from_bfloat16(rounded) if datatype == "BF16" else rounded) & np.isfinite(exact)
     if overflowed.any():
         raise _cannot_hold(values[overflowed.argmax()], datatype)
@@ -79,7 +79,7 @@ def _whole(value: Any, kinds: tuple[type, ...], datatype: Datatype) -> Any:
 
 
 def _range(datatype: Datatype) -> tuple[int, int]:
-    limits = np.iinfo(NUMPY_TYPES[datatype])
+    limits = np.iinfo(BY_DATATYPE[datatype].numpy)
     return limits.min, limits.max
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._served import TensorSpec
 from torchkiln.service.serving.protocol import numbers
 from torchkiln.service.serving.protocol.requests import Request
@@ -47,8 +47,7 @@ def _check_size(spec: TensorSpec, tensor: Tensor) -> None:
     if math.prod(tensor.shape) > _MAX_JSON_ELEMENTS:
         raise TorchKilnError(
             f"{spec.name} is {list(tensor.shape)}, but JSON may have {_MAX_JSON_ELEMENTS:,} elements.",
-            code="limit_exceeded",
+            code=Code.LIMIT_EXCEEDED,
             stage="run",
             hint='Ask for it as binary, with the request\'s "parameters": {"binary_data_output": true}.',
-            status=413,
         )

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._served import ANY_SIZE, TensorSpec
 from torchkiln.service.serving.frames import Interface
 from torchkiln.service.serving.protocol import numbers
@@ -83,8 +83,7 @@ def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> R
     except ValueError as finding:
         raise TorchKilnError(
             f"{finding}. {expectation(interface.inputs)}",
-            code="bad_input",
-            stage="inputs",
+            code=Code.BAD_INPUT,
             hint="GET /v2/models/{name} gives the model's inputs and outputs.",
             status=400,
         ) from None

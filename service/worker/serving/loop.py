@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from torchkiln._build import OnStage
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import BY_DATATYPE
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._memory import keep_heap, release_compiler
 from torchkiln._run import open_job
 from torchkiln._served import TensorSpec
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.tensors import DTYPE_NAMES
 from torchkiln.service.worker.serving.channel import Channel, bytes_of
 from torchkiln.service.worker.serving.model import FlatModel, Tensors
 from torchkiln.service.worker.serving.team import Team
@@ -117,7 +117,7 @@ class _Responder:
             return frames.Refusal(error=frames.sendable(error.message), code=error.code)
         except Exception as error:
             message = f"The model could not run on these inputs: {reason(error)}"
-            return frames.Refusal(error=frames.sendable(message), code="inference_failed")
+            return frames.Refusal(error=frames.sendable(message), code=Code.INFERENCE_FAILED)
 
     def _run(self, inputs: Tensors) -> Tensors:
         outputs = self._model(inputs)
@@ -141,7 +141,7 @@ class _Responder:
 
 def _empty(specs: Sequence[TensorSpec], shapes: frames.Shapes) -> Tensors:
     return [
-        torch.empty(shape, dtype=getattr(torch, DTYPE_NAMES[spec.datatype]))
+        torch.empty(shape, dtype=getattr(torch, BY_DATATYPE[spec.datatype].name))
         for spec, shape in zip(specs, shapes, strict=True)
     ]
 

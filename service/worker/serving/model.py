@@ -8,14 +8,14 @@ import torch
 
 from torchkiln._build import OnStage, build
 from torchkiln._compiled import CompiledModel
-from torchkiln._errors import TorchKilnError
+from torchkiln._dtypes import BY_NAME, dtype_name
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._parity.check import Checker, Side, output_name
 from torchkiln._parity.judge import Tolerance
 from torchkiln._report import Parity
 from torchkiln._run import RunRequest
 from torchkiln._served import ANY_SIZE, TensorSpec
 from torchkiln._snapshots import copy_call
-from torchkiln._values import dtype_name
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.calling import structure
 from torchkiln.frontend.loading.model import Call
@@ -25,11 +25,8 @@ from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Program
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving.frames import Interface, sendable
-from torchkiln.service.serving.tensors import DTYPE_NAMES
 
 Tensors = Sequence[torch.Tensor]
-
-_DATATYPES = {name: datatype for datatype, name in DTYPE_NAMES.items()}
 
 
 class FlatModel:
@@ -86,8 +83,7 @@ class FlatModel:
         if parity.verdict != "pass":
             raise TorchKilnError(
                 f"The model does not pass parity on this machine: {parity.reason}",
-                code="parity_failed",
-                stage="parity",
+                code=Code.PARITY_FAILED,
                 hint="Post it as a run, and ask for that run's diagnosis.",
             )
 
@@ -132,12 +128,12 @@ def _most_rows(value: torch.Tensor) -> int:
 
 
 def _spec(name: str, value: torch.Tensor) -> TensorSpec:
-    if dtype_name(value.dtype) not in _DATATYPES:
+    if dtype_name(value.dtype) not in BY_NAME:
         raise TorchKilnError(
             f"{name} is {dtype_name(value.dtype)}, which cannot be served.",
-            code="unsupported_model",
+            code=Code.UNSUPPORTED_MODEL,
             stage="serve",
-            hint=f"Have the model take and give only {', '.join(_DATATYPES)}.",
+            hint=f"Have the model take and give only {', '.join(BY_NAME)}.",
         )
     shape = tuple(size if isinstance(size, int) else ANY_SIZE for size in value.shape)
-    return TensorSpec(name=name, datatype=_DATATYPES[dtype_name(value.dtype)], shape=shape)
+    return TensorSpec(name=name, datatype=BY_NAME[dtype_name(value.dtype)].datatype, shape=shape)
