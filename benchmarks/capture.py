@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 from torchkiln._bench.models import build_model
-from torchkiln._memory import keep_heap
-from torchkiln._timing import time_in_turns
+from torchkiln._measure.timing import time_in_turns
+from torchkiln._system.memory import keep_heap
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt, load
 

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from torchkiln._memory import keep_heap
+from torchkiln._system.memory import keep_heap
 
 
 def chosen(description, names):

@@ -26,8 +26,8 @@ from torchkiln._bench.catalogue import EAGER, OURS, STANDARD_MODELS, installed_p
 from torchkiln._bench.contender import restart_peak_mb, status_mb
 from torchkiln._bench.contest import run_contest
 from torchkiln._bench.models import build_model
-from torchkiln._memory import keep_heap
-from torchkiln._timing import time_in_turns
+from torchkiln._measure.timing import time_in_turns
+from torchkiln._system.memory import keep_heap
 from torchkiln.frontend.loading.load import load
 
 Finding = tuple[bool, str]  # whether the target is met, and the figures

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchkiln
 from benchmarks.choices import chosen
-from torchkiln._timing import time_in_turns
+from torchkiln._measure.timing import time_in_turns
 
 
 def _convolutions() -> nn.Module:

@@ -19,8 +19,8 @@ import torch
 from torchkiln._bench.models import build_model
 from torchkiln._build import Build
 from torchkiln._diagnosis.engine import diagnose_files
-from torchkiln._options import RunOptions
 from torchkiln._run import run_files
+from torchkiln._schemas.options import RunOptions
 from torchkiln.frontend.program.program import origin_of
 
 sys.path.insert(0, str(Path(__file__).parent.parent))

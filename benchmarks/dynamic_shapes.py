@@ -16,7 +16,7 @@ import transformers
 import torchkiln
 from benchmarks.choices import chosen
 from torchkiln._bench.models import TextModel, build_model
-from torchkiln._timing import time_in_turns
+from torchkiln._measure.timing import time_in_turns
 
 TARGET = 0.8
 NEW_TOKENS = 20

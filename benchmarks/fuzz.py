@@ -19,7 +19,7 @@ import torch
 
 from tests.backend.layer_families import FAMILIES, check_family
 from tests.backend.random_graphs import check_graphs
-from torchkiln._memory import without_collection
+from torchkiln._system.memory import gc_paused
 from torchkiln.backend.target import TARGETS
 
 _GRAPHS_IN_A_BUILD = 8
@@ -33,7 +33,7 @@ def _start() -> None:
 
 def _attempt(check: Callable[..., object], *arguments: Any) -> str | None:
     try:
-        with without_collection():
+        with gc_paused():
             check(*arguments)
     except Exception as error:
         return f"{type(error).__name__}: {str(error)[:2000]}"

@@ -14,8 +14,8 @@ import torch
 
 import torchkiln
 from torchkiln._bench.models import build_model
-from torchkiln._memory import keep_heap
-from torchkiln._timing import cpu_name, time_in_turns
+from torchkiln._measure.timing import cpu_name, time_in_turns
+from torchkiln._system.memory import keep_heap
 
 TARGET = 0.9
 

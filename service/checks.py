@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from torchkiln._check.report import Check
-from torchkiln._options import RunOptions
+from torchkiln._schemas.options import RunOptions
 from torchkiln.service.faults import not_found
 from torchkiln.service.jobs.kinds import CHECK
 from torchkiln.service.jobs.scheduler import Scheduler, Ticket

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from torchkiln._examples import EXAMPLES
+from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._workbench.journal import RESULT, TRACE, JournalReader
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import LoweringReport

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._examples import EXAMPLES
-from torchkiln._options import RunOptions
+from torchkiln._examples.catalogue import EXAMPLES
+from torchkiln._schemas.options import RunOptions
 from torchkiln.backend.options import PIPELINES
 from torchkiln.service import views
 from torchkiln.service.faults import bad_request, not_found

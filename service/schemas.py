@@ -1,4 +1,4 @@
-"""What the HTTP API takes and gives, beside the report of a run (`torchkiln._report`)."""
+"""What the HTTP API takes and gives, beside the report of a run (`torchkiln._schemas.report`)."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._report import ModelFormat, Report, Verdict
+from torchkiln._schemas.report import ModelFormat, Report, Verdict
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 SortKey = Literal["created", "name", "max_abs_error", "speedup"]

@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat, SecretStr, ValidationError, field_valid
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import Limits
+from torchkiln._schemas.options import Limits
 from torchkiln.service.resources import available_resources
 
 MB = 2**20

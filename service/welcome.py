@@ -1,8 +1,8 @@
 """`--examples`: runs the bundled examples through an empty store, and prints their results."""
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._examples import EXAMPLES
-from torchkiln._options import RunOptions
+from torchkiln._examples.catalogue import EXAMPLES
+from torchkiln._schemas.options import RunOptions
 from torchkiln.service.runs import Runs
 from torchkiln.service.schemas import FinishedRun, PageQuery
 

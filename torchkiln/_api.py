@@ -10,19 +10,20 @@ import torch
 from torch.export import ExportedProgram
 
 from torchkiln._build import build
-from torchkiln._cache_dir import default_cache_dir
 from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.matching import describe_all
-from torchkiln._memory import release_compiler
-from torchkiln._options import Limits, RunOptions, TrialKind, parse_options
-from torchkiln._report import ModelInfo, Report
 from torchkiln._run import RunRequest, open_model, run_job
+from torchkiln._schemas.options import Limits, RunOptions, TrialKind, parse_options
+from torchkiln._schemas.report import ModelInfo, Report
+from torchkiln._system.cache_dir import default_cache_dir
+from torchkiln._system.memory import release_compiler
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.loading.model import Model
+from torchkiln.frontend.program.structure import Call
 
 ModelSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Inputs = Sequence[Any] | torch.Tensor | None

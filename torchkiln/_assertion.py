@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchkiln._api import Inputs, ModelSource, job_of
-from torchkiln._cache_dir import default_cache_dir
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import RunOptions, TrialKind, parse_options
-from torchkiln._report import Parity, Report
 from torchkiln._run import RunRequest, run_job
+from torchkiln._schemas.options import RunOptions, TrialKind, parse_options
+from torchkiln._schemas.report import Parity, Report
+from torchkiln._system.cache_dir import default_cache_dir
 
 __tracebackhide__ = True  # pytest ends the traceback at the caller's own line,
 __unittest = True  # and so does unittest.

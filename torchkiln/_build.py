@@ -8,20 +8,21 @@ from typing import Any
 import torch
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._memory import without_collection
-from torchkiln._options import Limits
-from torchkiln._report import IR_STAGES, Lowering, Stage, StageTime
+from torchkiln._schemas.options import Limits
+from torchkiln._schemas.report import IR_STAGES, Lowering, Stage, StageTime
+from torchkiln._system.memory import gc_paused
 from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.workbench.custom import compile_with_pipeline
-from torchkiln.frontend.calling.signature import Convention
 from torchkiln.frontend.capture.capture import capture
-from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.lowering import Lowered, lower
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.signature import Convention
+from torchkiln.frontend.program.structure import Call
 
 OnStage = Callable[[Stage], None]
 
@@ -59,7 +60,7 @@ class Build:
         )
 
 
-@without_collection()
+@gc_paused()
 def build(
     model: Model,
     call: Call,

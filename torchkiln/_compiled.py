@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torchkiln._artifact.saving import save_artifact
 from torchkiln._build import Build
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import FilePath
-from torchkiln._reading import address_of, memory_of
+from torchkiln._system.files import FilePath
+from torchkiln._torch.memory import address_of, memory_of
 
 
 class CompiledModel:

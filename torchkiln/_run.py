@@ -19,18 +19,19 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.binding import choose_call
 from torchkiln._inputs.files import unpacked_size
 from torchkiln._inputs.generated import variations
-from torchkiln._memory import keep_heap
-from torchkiln._options import Limits, RunOptions
-from torchkiln._parity.check import Checker, output_name, with_trials
+from torchkiln._inputs.snapshots import copy_call, restoring
+from torchkiln._measure.profile import profile_kernels
+from torchkiln._measure.timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
+from torchkiln._parity.check import ParityChecker, output_name, with_trials
 from torchkiln._parity.judge import Tolerance
-from torchkiln._profile import profile_kernels
-from torchkiln._report import ModelInfo, Output, Profile, Report, StageTime, Timing
-from torchkiln._snapshots import copy_call, restoring
-from torchkiln._timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
-from torchkiln._values import inline_output, tensor_info
+from torchkiln._parity.values import inline_output, tensor_info
+from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
+from torchkiln._system.memory import keep_heap
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.load import load
-from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.loading.model import Model
+from torchkiln.frontend.program.structure import Call
 
 Lease = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -153,7 +154,7 @@ def run_job(
         notes = [*job.model.notes, *job.notes, *built.notes]
 
         on_stage("run")
-        checker = Checker(job.model, compiled, Tolerance.given(options.rtol, options.atol))
+        checker = ParityChecker(job.model, compiled, Tolerance.given(options.rtol, options.atol))
         eager = checker.run_eager(job.call)
         ours = checker.run_compiled(job.call)
 

@@ -13,7 +13,7 @@ from torchkiln._build import build
 from torchkiln._compiled import CompiledModel
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.structure import Call
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 SECONDS_PER_ENTRY = 600

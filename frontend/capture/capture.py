@@ -13,10 +13,8 @@ from torch.export import ExportedProgram
 from torchkiln._errors import Code, TorchKilnError, bad_input
 from torchkiln._torch import pytree
 from torchkiln._torch.dynamo import UserError
+from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import GuardOnDataDependentSymNode
-from torchkiln.frontend.calling.binding import Binder, check_plain_tensor, rebuilder
-from torchkiln.frontend.calling.signature import Convention, Signature
-from torchkiln.frontend.calling.structure import Layout, describe
 from torchkiln.frontend.capture.dynamic_shapes import Axes, dynamic_axes, enlarged
 from torchkiln.frontend.capture.inspection import (
     check_not_quantised,
@@ -29,11 +27,14 @@ from torchkiln.frontend.capture.normalising import Normalised, normalise
 from torchkiln.frontend.capture.small_sizes import SmallSizeCheck, restoring
 from torchkiln.frontend.capture.strides import with_strides_resolved
 from torchkiln.frontend.loading import exported
-from torchkiln.frontend.loading.model import Model
+from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.loading.modules import parameters_of
+from torchkiln.frontend.program.binding import Binder, check_plain_tensor, rebuilder
 from torchkiln.frontend.program.control import bodies_of, every_node
-from torchkiln.frontend.program.evaluation import call_eager, reason
+from torchkiln.frontend.program.evaluation import reason
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.signature import Convention, Signature
+from torchkiln.frontend.program.structure import CallStructure, describe
 from torchkiln.frontend.torchscript.from_python import scripted
 from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing import export
@@ -70,7 +71,7 @@ def capture(
 
 
 def _from_export(
-    model: Model, source: ExportedProgram, layout: Layout, leaves: list[Any], static: bool
+    model: Model, source: ExportedProgram, layout: CallStructure, leaves: list[Any], static: bool
 ) -> Program:
     values, weights = exported.user_values(source), exported.weights_of(source)
     notes: tuple[str, ...] = ()
@@ -83,7 +84,7 @@ def _from_export(
                 checked, *pytree.tree_map_only(torch.Tensor, torch.clone, (call.args, dict(call.kwargs)))
             )
     else:
-        with export.EXPORT_LOCK:
+        with EXPORT_LOCK:
             flat = normalise(source, weights, _tensor_names(layout, values))
         program = _program(flat, source.call_spec.out_spec, layout, values)
         _check_call(program, layout, leaves)
@@ -95,7 +96,7 @@ def _from_export(
 
 
 def _from_module(
-    model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+    model: Model, module: torch.nn.Module, layout: CallStructure, leaves: list[Any], dims: Sequence[Axes]
 ) -> Program:
     for name, leaf in zip(layout.leaf_names, leaves, strict=True):
         if isinstance(leaf, torch.Tensor):
@@ -151,7 +152,7 @@ def _breaks_constraint(error: Exception) -> bool:
 
 
 def _through_script(
-    model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+    model: Model, module: torch.nn.Module, layout: CallStructure, leaves: list[Any], dims: Sequence[Axes]
 ) -> Program:
     """TorchScript is not quite Python, so the result must also match the module on the example."""
     program, _ = _traced_at_any_size(model, scripted(module, layout), layout, leaves, dims)
@@ -164,7 +165,7 @@ def _through_script(
 
 
 def _traced_at_any_size(
-    model: Model, traceable: export.Traceable, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+    model: Model, traceable: export.Traceable, layout: CallStructure, leaves: list[Any], dims: Sequence[Axes]
 ) -> tuple[Program, bool]:
     larger = enlarged(leaves, dims)
     try:
@@ -178,10 +179,10 @@ def _traced_at_any_size(
 
 
 def _traced(
-    model: Model, traceable: export.Traceable, layout: Layout, leaves: list[Any], dims: Sequence[Axes]
+    model: Model, traceable: export.Traceable, layout: CallStructure, leaves: list[Any], dims: Sequence[Axes]
 ) -> tuple[Program, bool]:
     """Also tells whether Python code branched on a dynamic size."""
-    with export.EXPORT_LOCK:
+    with EXPORT_LOCK:
         trace = export.trace(traceable, leaves, dims)
         try:
             flat = normalise(trace.program, trace.weights, _tensor_names(layout, leaves), export.PREFIX)
@@ -196,7 +197,7 @@ def _traced(
     ), trace.branches_on_sizes
 
 
-def _tensor_names(layout: Layout, leaves: Sequence[Any]) -> list[str]:
+def _tensor_names(layout: CallStructure, leaves: Sequence[Any]) -> list[str]:
     return [
         name for name, leaf in zip(layout.leaf_names, leaves, strict=True) if isinstance(leaf, torch.Tensor)
     ]
@@ -205,7 +206,7 @@ def _tensor_names(layout: Layout, leaves: Sequence[Any]) -> list[str]:
 def _program(
     flat: Normalised,
     result: pytree.TreeSpec,
-    layout: Layout,
+    layout: CallStructure,
     leaves: Sequence[Any],
     traced: Model | None = None,
 ) -> Program:
@@ -221,7 +222,7 @@ def _program(
     return program
 
 
-def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None:
+def _check_call(program: Program, layout: CallStructure, leaves: Sequence[Any]) -> None:
     if layout.is_plain:
         program.signature.flatten(tuple(leaves), {})
     else:
@@ -229,14 +230,14 @@ def _check_call(program: Program, layout: Layout, leaves: Sequence[Any]) -> None
         program.signature.flatten(call.args, call.kwargs)
 
 
-def _run_in_eager(model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]) -> None:
+def _run_in_eager(model: Model, module: torch.nn.Module, layout: CallStructure, leaves: list[Any]) -> None:
     call = layout.call([leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
     with restoring(module.buffers()):
         call_eager(model, call.args, call.kwargs)
 
 
 def _explained(
-    error: Exception, model: Model, module: torch.nn.Module, layout: Layout, leaves: list[Any]
+    error: Exception, model: Model, module: torch.nn.Module, layout: CallStructure, leaves: list[Any]
 ) -> TorchKilnError:
     """Blames the model or its inputs if it fails in eager too, and the capture if not."""
     if isinstance(error, TorchKilnError):

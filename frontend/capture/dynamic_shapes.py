@@ -8,13 +8,13 @@ from torch.export import Dim
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
-from torchkiln.frontend.calling.structure import Layout, field_names
+from torchkiln.frontend.program.structure import CallStructure, field_names
 
 Axes = dict[int, Any]
 
 
 def dynamic_axes(
-    shapes: Any, layout: Layout, leaves: Sequence[Any], variadic: str | None = None
+    shapes: Any, layout: CallStructure, leaves: Sequence[Any], variadic: str | None = None
 ) -> list[Axes]:
     """One entry for each tensor among `leaves`. `variadic` is the name of the model's `*args`."""
     names = layout.leaf_names
@@ -31,7 +31,7 @@ def _refuse(message: str) -> TorchKilnError:
     return TorchKilnError(message, code=Code.BAD_OPTION, hint=hint)
 
 
-def _by_leaf(shapes: Any, layout: Layout, variadic: str | None) -> list[Any]:
+def _by_leaf(shapes: Any, layout: CallStructure, variadic: str | None) -> list[Any]:
     names = layout.leaf_names
     starred = [name for name in layout.arguments if variadic and name.removeprefix("args_").isdigit()]
     if shapes is None:

@@ -9,10 +9,9 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.ops import OpOverload, op_name
 from torchkiln.frontend.capture.dynamic_shapes import Axes
 from torchkiln.frontend.loading.model import Model
-from torchkiln.frontend.mutation.functional import arguments_by_name
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program, origin_of
-from torchkiln.frontend.program.views import share_memory
+from torchkiln.frontend.program.views import arguments_by_name, share_memory
 
 _QUANTISED_LAYERS = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 _FLOAT_LAYERS = ("FloatFunctional", "FXFloatFunctional")

@@ -12,15 +12,15 @@ from torch.export import ExportedProgram
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.graphs import guards_of, rename_node
 from torchkiln._torch.shapes import detect_fake_mode
-from torchkiln.frontend.calling.binding import Leaf
-from torchkiln.frontend.calling.signature import InputType
 from torchkiln.frontend.calling.sizes import Axis, SizeRules
 from torchkiln.frontend.capture.copying import Copier, inner_constants, varies
 from torchkiln.frontend.capture.outlining import is_marked, outlined
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.mutation.functional import Unsure, functionalised_by_pytorch, remove_mutations
+from torchkiln.frontend.program.binding import Leaf
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.program.program import Weight, origin_of
+from torchkiln.frontend.program.signature import InputType
 
 aten = torch.ops.aten
 

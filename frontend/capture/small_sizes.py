@@ -13,10 +13,10 @@ import torch
 
 from torchkiln._errors import bad_input
 from torchkiln.frontend.calling.sizes import SizeRules
-from torchkiln.frontend.calling.structure import Layout
-from torchkiln.frontend.loading.model import Model
-from torchkiln.frontend.program.evaluation import call_eager, evaluate, leaves, random_operations
+from torchkiln.frontend.loading.model import Model, call_eager
+from torchkiln.frontend.program.evaluation import evaluate, leaves, random_operations
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.structure import CallStructure
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def restoring(buffers: Iterable[torch.Tensor]) -> Iterator[None]:
 class SmallSizeCheck:
     model: Model
     program: Program
-    layout: Layout
+    layout: CallStructure
     constants: Mapping[int, Any]
     sizes: SizeRules
     _passed: set[Any] = field(default_factory=lambda: {()}, init=False)

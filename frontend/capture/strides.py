@@ -14,9 +14,9 @@ from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
-from torchkiln.frontend.mutation.functional import arguments_by_name
 from torchkiln.frontend.program import views
 from torchkiln.frontend.program.program import Origin, Program, origin_of
+from torchkiln.frontend.program.views import arguments_by_name
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

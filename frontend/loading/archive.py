@@ -17,11 +17,11 @@ from torch.export import ExportedProgram
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
+from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.serde import PT2ArchiveReader, constants, deserialize, reader_of, schema
-from torchkiln.frontend.calling.structure import RECORD_TYPE, field_names, register_record
 from torchkiln.frontend.loading.file_kinds import bad_model
 from torchkiln.frontend.program.origins import parse_origin
-from torchkiln.frontend.tracing.export import EXPORT_LOCK
+from torchkiln.frontend.program.structure import RECORD_TYPE, field_names, register_record
 
 
 def read_archive(path: Path) -> tuple[ExportedProgram, bool]:

@@ -12,22 +12,22 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torchkiln._errors import Code, TorchKilnError, bad_input
 from torchkiln.frontend.calling.record import Record
-from torchkiln.frontend.calling.structure import Layout
-from torchkiln.frontend.loading.model import Argument, Call, Model
+from torchkiln.frontend.loading.model import Argument, Model
 from torchkiln.frontend.program.origins import attributed_to, recorded_origin
 from torchkiln.frontend.program.program import Weight
+from torchkiln.frontend.program.structure import Call, CallStructure
 
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-def layout_of(program: ExportedProgram) -> Layout:
+def layout_of(program: ExportedProgram) -> CallStructure:
     signature = program.module_call_graph[0].signature
     assert signature is not None
     positional, keyword = signature.in_spec.children()
     count = positional.num_children
     names = (signature.forward_arg_names or [f"args_{index}" for index in range(count)])[:count]
     specs = dict(zip([*names, *keyword.context], [*positional.children(), *keyword.children()], strict=True))
-    return Layout(specs, tuple(specs), count)
+    return CallStructure(specs, tuple(specs), count)
 
 
 def user_values(program: ExportedProgram) -> list[Any]:

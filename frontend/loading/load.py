@@ -13,13 +13,13 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.frontend.calling.structure import describe
 from torchkiln.frontend.loading import exported, modules
 from torchkiln.frontend.loading.archive import read_archive
 from torchkiln.frontend.loading.file_kinds import EXPORT_HINT, bad_model, kind_of
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.loading.script_file import read_script, read_traced_types
 from torchkiln.frontend.program.evaluation import reason
+from torchkiln.frontend.program.structure import describe
 
 _MOVED = "The model was saved on a GPU, and was moved to the CPU."
 

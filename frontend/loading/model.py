@@ -1,21 +1,19 @@
 """A model as it was given to us, whatever its format. `loading.load` and `loading.adopt` make one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch.export import ExportedProgram
 
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch import pytree
+from torchkiln.frontend.program import structure
+from torchkiln.frontend.program.evaluation import reason
+from torchkiln.frontend.program.structure import Call
+
 Format = Literal["export", "torchscript", "fx", "module"]
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of one call."""
-
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,3 +49,21 @@ class Model:
     variadic: bool = False
     examples: Call | None = None
     notes: tuple[str, ...] = ()
+
+
+def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+    """The model's own result. If it raises, that is the caller's fault, and the error says so."""
+    try:
+        with torch.no_grad():
+            return model.eager(*args, **(kwargs or {}))
+    except TorchKilnError:
+        raise
+    except Exception as error:
+        given = [*pytree.tree_leaves(list(args)), *pytree.tree_leaves(dict(kwargs or {}))]
+        came = "; ".join(map(structure.describe, given[:8])) or "no inputs"
+        raise TorchKilnError(
+            f"Expected the model to run in eager PyTorch, but it raised {reason(error)} "
+            f"(it was given {came}).",
+            code=Code.MODEL_RAISED,
+            hint="Check the count, order, shapes, dtypes and value ranges of the inputs.",
+        ) from error

@@ -10,10 +10,10 @@ from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError, bad_input
 from torchkiln._torch.modules import has_hooks, script_methods, traced_inputs
-from torchkiln.frontend.calling import structure
-from torchkiln.frontend.calling.structure import Layout
 from torchkiln.frontend.loading import expected_types
-from torchkiln.frontend.loading.model import Argument, Call, Format, Model
+from torchkiln.frontend.loading.model import Argument, Format, Model
+from torchkiln.frontend.program import structure
+from torchkiln.frontend.program.structure import Call, CallStructure
 
 _KINDS: dict[Any, Any] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}
 
@@ -27,7 +27,7 @@ class Parameters:
     variadic: str | None = None
     any_keyword: bool = False
 
-    def layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layout:
+    def layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallStructure:
         names = [argument.name for argument in self.positional]
         if self.variadic:
             names += [f"args_{index}" for index in range(len(args) - len(names))]
@@ -45,7 +45,9 @@ class Parameters:
                 f"Expected the inputs ({', '.join(wanted)}), got {len(args)} by position{by_name}."
             )
         given |= {name: kwargs[name] for name in (*names, *kwargs) if name in kwargs}
-        return Layout({name: structure.flatten(v)[1] for name, v in given.items()}, tuple(names), len(args))
+        return CallStructure(
+            {name: structure.flatten(v)[1] for name, v in given.items()}, tuple(names), len(args)
+        )
 
     def assemble(self, values: Mapping[str, Any]) -> Call:
         rest, args = dict(values), []

@@ -19,6 +19,7 @@ from torchkiln._torch.ops import OpOverload, composed_as, native_composite, op_n
 from torchkiln.frontend.mutation.aliasing import Aliases, Effects, result_sources, with_written_operands
 from torchkiln.frontend.program import control, views
 from torchkiln.frontend.program.recurrence import NETWORKS
+from torchkiln.frontend.program.views import arguments_by_name
 
 aten = torch.ops.aten
 
@@ -29,19 +30,6 @@ class Unsure(Exception):
     def __init__(self, node: fx.Node) -> None:
         super().__init__(node.name)
         self.node = node
-
-
-def arguments_by_name(node: fx.Node) -> dict[str, Any]:
-    assert isinstance(node.target, OpOverload)
-    declared = schema_of(node.target).arguments
-    defaults = {
-        argument.name: argument.default_value for argument in declared if argument.has_default_value()
-    }
-    return (
-        defaults
-        | dict(zip((argument.name for argument in declared), node.args, strict=False))
-        | dict(node.kwargs)
-    )
 
 
 def updates_running_statistics(node: fx.Node) -> bool:

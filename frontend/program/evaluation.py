@@ -13,35 +13,15 @@ from torch import fx
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
 from torchkiln._torch.ops import OpOverload, op_name, schema_of
-from torchkiln.frontend.calling import structure
-from torchkiln.frontend.loading.model import Model
-from torchkiln.frontend.mutation.functional import arguments_by_name
-from torchkiln.frontend.program import control
+from torchkiln.frontend.program import control, structure
 from torchkiln.frontend.program.program import Origin, Program, origin_of
 from torchkiln.frontend.program.symbols import from_data, symbols_in
+from torchkiln.frontend.program.views import arguments_by_name
 
 aten = torch.ops.aten
 RunNode = Callable[[fx.Node, Mapping[fx.Node, Any]], Any]
 Decide = Callable[[Any], bool]
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-
-def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
-    """The model's own result. If it raises, that is the caller's fault, and the error says so."""
-    try:
-        with torch.no_grad():
-            return model.eager(*args, **(kwargs or {}))
-    except TorchKilnError:
-        raise
-    except Exception as error:
-        given = [*pytree.tree_leaves(list(args)), *pytree.tree_leaves(dict(kwargs or {}))]
-        came = "; ".join(map(structure.describe, given[:8])) or "no inputs"
-        raise TorchKilnError(
-            f"Expected the model to run in eager PyTorch, but it raised {reason(error)} "
-            f"(it was given {came}).",
-            code=Code.MODEL_RAISED,
-            hint="Check the count, order, shapes, dtypes and value ranges of the inputs.",
-        ) from error
 
 
 def reason(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from traceback import FrameSummary
 from torch import fx
 from torch.fx import traceback as fx_traceback
 
+from torchkiln import _torch
 from torchkiln.frontend.program.program import Origin
 
 _KEY = "torchkiln_origin"
@@ -21,13 +22,13 @@ _TORCH = re.compile(
     r"(?:-packages[\\/]torch[\\/])|(?:^|[\\/])torch[\\/](?:nn|fx|jit|export|autograd|amp|utils|_\w+|functional\.py)"
 )
 _TORCH_LAYER = re.compile(r"torch[\\/]nn[\\/](?!modules[\\/]module\.py)")
+_NOT_THE_MODEL = (f"{Path(__file__).parents[1]}/", f"{Path(_torch.__file__).parent}/", "<frozen ", "<string>")
 _GENERATED = ("<eval_with_key>", "fx_generated_")
 
 
 def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
     """The innermost frame outside torch; for a model made of torch's layers alone, the layer's own line."""
-    ours = str(Path(__file__).parent)
-    frames = [f for f in reversed(frames) if not f.filename.startswith((ours, "<frozen ", "<string>"))]
+    frames = [f for f in reversed(frames) if not f.filename.startswith(_NOT_THE_MODEL)]
     outside = [
         f for f in frames if not _TORCH.search(f.filename) and not f.filename.endswith("contextlib.py")
     ]

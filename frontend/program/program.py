@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from torchkiln.frontend.calling.signature import Signature
+from torchkiln.frontend.program.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,19 @@ class UnknownAliasing(Exception):
     pass
 
 
+def arguments_by_name(node: fx.Node) -> dict[str, Any]:
+    assert isinstance(node.target, OpOverload)
+    declared = schema_of(node.target).arguments
+    defaults = {
+        argument.name: argument.default_value for argument in declared if argument.has_default_value()
+    }
+    return (
+        defaults
+        | dict(zip((argument.name for argument in declared), node.args, strict=False))
+        | dict(node.kwargs)
+    )
+
+
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 

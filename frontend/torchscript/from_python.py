@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from torchkiln._torch.modules import has_hooks
-from torchkiln.frontend.calling.structure import Layout
+from torchkiln.frontend.program.structure import CallStructure
 from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing.export import Traceable, read_by_path
 
 
-def scripted(module: torch.nn.Module, layout: Layout) -> Traceable:
+def scripted(module: torch.nn.Module, layout: CallStructure) -> Traceable:
     """Raises if TorchScript cannot take the module. The weights stay the module's own."""
     if has_hooks(module):
         raise RuntimeError("it has hooks")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchkiln._torch.modules import native_module
-from torchkiln.frontend.calling.structure import Layout
+from torchkiln.frontend.program.structure import CallStructure
 from torchkiln.frontend.torchscript import numbers
 from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
 from torchkiln.frontend.torchscript.interpreter import Interpreter
@@ -15,7 +15,7 @@ from torchkiln.frontend.torchscript.sources import Sources
 from torchkiln.frontend.tracing.export import Traceable
 
 
-def traceable_script(module: Any, layout: Layout) -> Traceable:
+def traceable_script(module: Any, layout: CallStructure) -> Traceable:
     graph = module.inlined_graph
     constants = {
         node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")

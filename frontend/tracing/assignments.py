@@ -11,7 +11,7 @@ import torch
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
 from torchkiln._torch.modules import buffers_of
-from torchkiln.frontend.calling.structure import describe
+from torchkiln.frontend.program.structure import describe
 
 _MISSING = object()
 

@@ -5,7 +5,6 @@ import io
 import logging
 import operator
 import re
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,12 +17,11 @@ from torch.export import ExportedProgram
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
-from torchkiln._torch.graphs import filter_recorded_frames, node_numbers_by_line
+from torchkiln._torch.graphs import EXPORT_LOCK, filter_recorded_frames, node_numbers_by_line
 from torchkiln._torch.ops import composed_as
 from torchkiln._torch.shapes import LOGGER_NAME, GuardOnDataDependentSymNode, detect_fake_mode
-from torchkiln.frontend.calling import structure
 from torchkiln.frontend.loading import exported
-from torchkiln.frontend.program import origins
+from torchkiln.frontend.program import origins, structure
 from torchkiln.frontend.program.composites import counting_classes
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Origin, Weight
@@ -33,8 +31,6 @@ from torchkiln.frontend.tracing.assignments import Assignments
 PREFIX = "model"
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 _STATEMENT = re.compile(r"\b(if|elif|while|for)\b")
-# Export keeps its state in globals.
-EXPORT_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from torchkiln._check.report import Check
-from torchkiln._options import parse_options
+from torchkiln._schemas.options import parse_options
 from torchkiln.service.api import openapi
 from torchkiln.service.api.dependencies import TheService, ending_of, json_reply
 from torchkiln.service.api.errors import error_response

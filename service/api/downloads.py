@@ -12,8 +12,8 @@ from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._npz import safetensors_to_npz
-from torchkiln._report import IR_STAGES
+from torchkiln._schemas.report import IR_STAGES
+from torchkiln._system.npz import safetensors_to_npz
 from torchkiln.service.api import openapi
 from torchkiln.service.api.dependencies import TheService, ending_of
 from torchkiln.service.api.errors import error_response

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
-from torchkiln._options import parse_into
+from torchkiln._schemas.options import parse_into
 from torchkiln._workbench.cookbook import Recipe, recipes
 from torchkiln._workbench.journal import OUTPUTS
 from torchkiln._workbench.options import LoweringOptions

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import RunOptions, parse_into
-from torchkiln._served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
+from torchkiln._schemas.options import RunOptions, parse_into
+from torchkiln._schemas.served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
 from torchkiln.service.api import openapi
 from torchkiln.service.api.dependencies import TheRegistry, TheService, ending_of, json_reply
 from torchkiln.service.api.errors import error_response

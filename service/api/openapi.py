@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from torchkiln._options import RunOptions
-from torchkiln._served import ServeOptions
+from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.served import ServeOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln.service.schemas import Problem, UnfinishedRun
 from torchkiln.service.serving.protocol.requests import InferenceRequest

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from torchkiln._examples import EXAMPLES
-from torchkiln._options import parse_options
+from torchkiln._examples.catalogue import EXAMPLES
+from torchkiln._schemas.options import parse_options
 from torchkiln.service import export, views
 from torchkiln.service.api import openapi
 from torchkiln.service.api.dependencies import TheService, ending_of, json_reply

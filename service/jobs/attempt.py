@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import RunOptions
+from torchkiln._schemas.options import RunOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln.backend.options import PIPELINES
 from torchkiln.service.jobs.cache import UploadCaches

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torchkiln._artifact.format import is_artifact
 from torchkiln._check.report import Check
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._report import IR_STAGES, Report
+from torchkiln._schemas.report import IR_STAGES, Report
 from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from torchkiln._options import Limits, RunOptions
+from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._workbench.options import LoweringOptions
 
 MAX_ERROR_CHARS = 60_000

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import Shape, Tensor, admits, byte_size
 

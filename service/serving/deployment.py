@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import RunOptions
-from torchkiln._served import Batching, ServedModel, State
+from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.served import Batching, ServedModel, State
 from torchkiln.backend.options import PIPELINES
 from torchkiln.service.serving.batching import Batcher
 from torchkiln.service.serving.sampling import Sampler

@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, FiniteFloat, TypeAdapter
 
-from torchkiln._report import Verdict
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.report import Verdict
+from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.schemas import Schema
 from torchkiln.service.serving.tensors import Bytes
 

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._report import Verdict
-from torchkiln._served import LiveChecks, LiveFinding
+from torchkiln._schemas.report import Verdict
+from torchkiln._schemas.served import LiveChecks, LiveFinding
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import Bytes, Tensor, shapes_of
 from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost

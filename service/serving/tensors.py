@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchkiln._dtypes import BY_DATATYPE
-from torchkiln._served import ANY_SIZE, TensorSpec
+from torchkiln._schemas.served import ANY_SIZE, TensorSpec
 
 Shape = tuple[int, ...]
 Bytes = bytes | bytearray | memoryview

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import PydanticSerializationError
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._report import ModelFormat, Verdict
+from torchkiln._schemas.report import ModelFormat, Verdict
 from torchkiln.service.faults import bad_request
 from torchkiln.service.schemas import Problem, Progress, Schema, Status
 

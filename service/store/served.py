@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import Field
 
-from torchkiln._served import ServeOptions
+from torchkiln._schemas.served import ServeOptions
 from torchkiln.service.schemas import Schema
 from torchkiln.service.serving.frames import Interface
 from torchkiln.service.store.store import Store

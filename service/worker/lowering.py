@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from torchkiln._examples import EXAMPLES
+from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._run import Lease
 from torchkiln._workbench.session import lower_files
 from torchkiln._workbench.subjects import SourceFiles

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from torchkiln._check.engine import check_files
 from torchkiln._diagnosis.engine import diagnose_files
-from torchkiln._examples import EXAMPLES
-from torchkiln._report import IR_STAGES
+from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._run import run_files
+from torchkiln._schemas.report import IR_STAGES
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.worker.lowering import lower
 from torchkiln.service.worker.serving.loop import serve

@@ -23,7 +23,7 @@ from tests.service.ftp import Ftp
 from tests.service.nodes import Cluster, free_port
 from tests.service.postgres import new_database
 from tests.service.server import Server, all_dead, eventually, refusal
-from torchkiln._timing import cpu_name
+from torchkiln._measure.timing import cpu_name
 from torchkiln._workbench.cookbook import FOLDER
 
 LEASE_S = 6

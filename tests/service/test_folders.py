@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._report import Report
+from torchkiln._schemas.report import Report
 from torchkiln.service.api.openapi import EXAMPLES
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.folders import job_folder, plain_files

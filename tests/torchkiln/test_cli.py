@@ -11,7 +11,7 @@ import torch
 
 from tests import models
 from torchkiln._cli import main
-from torchkiln._examples import EXAMPLES
+from torchkiln._examples.catalogue import EXAMPLES
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ import torchkiln
 from tests import models
 from tests.models import Fn
 from torchkiln._compiled import CompiledModel
-from torchkiln._options import TRIAL_KINDS, parse_options
-from torchkiln._report import ModelInfo, Report
 from torchkiln._run import RunRequest, run_job
+from torchkiln._schemas.options import TRIAL_KINDS, parse_options
+from torchkiln._schemas.report import ModelInfo, Report
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.structure import Call
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 

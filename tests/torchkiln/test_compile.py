@@ -29,7 +29,8 @@ class Counter(nn.Module):
 
 
 def test_importing_the_package_and_its_command_loads_no_torch():
-    modules = "torchkiln, torchkiln._cli.run, torchkiln._cli.bench, torchkiln._examples, torchkiln._npz"
+    parts = ("_cli.run", "_cli.bench", "_examples.catalogue", "_system.npz")
+    modules = ", ".join(f"torchkiln.{part}" for part in parts)
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )

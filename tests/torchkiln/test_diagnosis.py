@@ -9,12 +9,12 @@ from tests import models
 from tests.torchkiln.planted_faults import FUSION, wrong_fusion, wrong_lowering
 from torchkiln._diagnosis.engine import diagnose_files, diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln._options import RunOptions
-from torchkiln._report import ModelInfo
 from torchkiln._run import RunRequest, run_files
+from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.report import ModelInfo
 from torchkiln.backend.runtime.frame_instance import FrameInstance
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.structure import Call
 
 
 class Block(nn.Module):

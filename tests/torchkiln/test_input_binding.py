@@ -10,9 +10,9 @@ from tests import models
 from torchkiln import TorchKilnError
 from torchkiln._inputs.binding import choose_call
 from torchkiln._inputs.generated import variations
-from torchkiln._options import TRIAL_KINDS, Limits, parse_options
+from torchkiln._schemas.options import TRIAL_KINDS, Limits, parse_options
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.structure import Call
 
 X, Y = np.ones((2, 3), np.float32), np.full((2, 3), 2, np.float32)
 

@@ -15,8 +15,8 @@ from hypothesis.extra import numpy as arrays
 from torchkiln import TorchKilnError
 from torchkiln._inputs.entries import DTYPES, Numbers
 from torchkiln._inputs.files import read_inputs
-from torchkiln._options import Limits
-from torchkiln._values import inline_output
+from torchkiln._parity.values import inline_output
+from torchkiln._schemas.options import Limits
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torchkiln._parity.judge import Tolerance, judge_output
-from torchkiln._report import OutputParity
+from torchkiln._schemas.report import OutputParity
 
 NAN, INF = math.nan, math.inf
 

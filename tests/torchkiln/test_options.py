@@ -1,7 +1,7 @@
 import pytest
 
 from torchkiln import TorchKilnError
-from torchkiln._options import RunOptions, parse_options
+from torchkiln._schemas.options import RunOptions, parse_options
 
 
 @pytest.mark.parametrize(

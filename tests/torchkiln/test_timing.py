@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln._timing import latencies, time_in_turns
+from torchkiln._measure.timing import latencies, time_in_turns
 
 
 def test_a_spent_budget_still_gives_five_samples_a_side_taken_in_turns():

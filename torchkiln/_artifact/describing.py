@@ -12,8 +12,8 @@ from torchkiln._artifact.rules import agreeing_small_sizes, rules_of
 from torchkiln._build import Build
 from torchkiln._dtypes import dtype_name
 from torchkiln._torch import pytree
-from torchkiln.frontend.calling.binding import Leaf
-from torchkiln.frontend.calling.structure import field_names
+from torchkiln.frontend.program.binding import Leaf
+from torchkiln.frontend.program.structure import field_names
 
 _SCALARS = (type(None), bool, int, float, str)
 _KINDS: dict[Any, Any] = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import FilePath, replacing
+from torchkiln._system.files import FilePath, replacing
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1

@@ -15,8 +15,8 @@ from torchkiln._artifact import arrays, trees
 from torchkiln._artifact.description import Description, Tensor
 from torchkiln._artifact.format import malformed, read_blocks
 from torchkiln._artifact.sizes import check_sizes, shape_text
-from torchkiln._files import FilePath
-from torchkiln._options import parse_options
+from torchkiln._schemas.options import parse_options
+from torchkiln._system.files import FilePath
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array, Instance
 

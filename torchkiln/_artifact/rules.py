@@ -14,8 +14,8 @@ from torchkiln._artifact.description import SmallSizes, Tensor
 from torchkiln._artifact.sizes import Shape, holds, size_name, small_sizes
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.shapes import FloorDiv, PythonPrinter
-from torchkiln.frontend.calling.binding import Binder
 from torchkiln.frontend.calling.sizes import SizeRules
+from torchkiln.frontend.program.binding import Binder
 
 # Each pattern of small sizes costs two runs in eager. Those with the fewest small sizes come first.
 _MOST_PATTERNS = 32

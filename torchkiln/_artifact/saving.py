@@ -8,7 +8,7 @@ import torch
 from torchkiln._artifact.describing import describe
 from torchkiln._artifact.format import write_blocks
 from torchkiln._build import Build
-from torchkiln._files import FilePath
+from torchkiln._system.files import FilePath
 from torchkiln.backend.runtime.instance import Instance
 
 

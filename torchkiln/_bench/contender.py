@@ -12,12 +12,12 @@ from torchkiln._bench import sides
 from torchkiln._bench.models import build_model
 from torchkiln._bench.results import Memory
 from torchkiln._compiled import CompiledModel
-from torchkiln._memory import keep_heap, trim_heap
+from torchkiln._measure.profile import profile_kernels
+from torchkiln._measure.timing import gc_paused, time_call
 from torchkiln._parity.judge import judge_output
-from torchkiln._profile import profile_kernels
-from torchkiln._report import OutputParity, Profile
-from torchkiln._timing import gc_paused, time_call
-from torchkiln.frontend.loading.model import Call
+from torchkiln._schemas.report import OutputParity, Profile
+from torchkiln._system.memory import keep_heap, trim_heap
+from torchkiln.frontend.program.structure import Call
 
 SETTLE_STEP_S, SETTLE_LIMIT_S = 0.02, 2.0
 

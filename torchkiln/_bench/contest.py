@@ -7,7 +7,7 @@ from typing import Any
 from torchkiln._bench.catalogue import OURS
 from torchkiln._bench.process import ContenderError, ContenderProcess
 from torchkiln._bench.results import ModelResult, SideResult
-from torchkiln._timing import MIN_SAMPLES, latencies
+from torchkiln._measure.timing import MIN_SAMPLES, latencies
 
 TURN_S = 0.2
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._example_models import Built, mlp
+from torchkiln._examples.models import Built, mlp
 
 
 class Classifier(nn.Module):

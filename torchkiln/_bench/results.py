@@ -5,7 +5,7 @@ import statistics
 from pydantic import Field, computed_field
 
 from torchkiln._bench.catalogue import EAGER, OURS
-from torchkiln._report import FrozenModel, Latency, OutputParity, Profile
+from torchkiln._schemas.report import FrozenModel, Latency, OutputParity, Profile
 
 
 class Memory(FrozenModel):

@@ -10,9 +10,9 @@ from torch import fx
 from torchkiln._build import OnStage
 from torchkiln._check.report import Check, Operation, Route, RouteCounts
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._memory import without_collection
-from torchkiln._options import Limits, RunOptions
 from torchkiln._run import RunRequest, open_job
+from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln._system.memory import gc_paused
 from torchkiln._torch import pytree
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.lowering.decompose import decompose
@@ -47,7 +47,7 @@ def check_files(
     return fixed.model_copy(update={"notes": [*fixed.notes, note]})
 
 
-@without_collection()
+@gc_paused()
 def _survey(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) -> tuple[Check, bool]:
     """Also says whether any input has a dynamic size."""
     on_stage("capture")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from torchkiln._report import FrozenModel, ModelInfo
+from torchkiln._schemas.report import FrozenModel, ModelInfo
 
 Route = Literal["tosa", "direct", "none", "unsupported"]
 

@@ -12,7 +12,7 @@ from torchkiln._bench.results import ModelResult, Results, SideResult, geometric
 from torchkiln._cli.report_view import show_profile
 from torchkiln._cli.terminal import milliseconds, say, show_table, stages
 from torchkiln._errors import TorchKilnError
-from torchkiln._files import writing
+from torchkiln._system.files import writing
 
 _PACKAGES = ("torchkiln", "torch", "torch-mlir", "transformers", "onnxruntime", "openvino")
 
@@ -59,7 +59,7 @@ def _measure(models: list[str], sides: list[str], counts: list[int], seconds: fl
     import torch
 
     from torchkiln._bench.contest import run_contest
-    from torchkiln._timing import cpu_name
+    from torchkiln._measure.timing import cpu_name
 
     results = Results(cpu=cpu_name(), versions=_versions(), sides=sides, models=[])
     with stages() as begin:

@@ -8,7 +8,7 @@ import sys
 from torchkiln._check.report import Check
 from torchkiln._cli.job import check_files, options_from
 from torchkiln._cli.terminal import Stages, say, show_table, stages
-from torchkiln._options import RunOptions
+from torchkiln._schemas.options import RunOptions
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import sys
 
-from torchkiln._cache_dir import default_cache_dir
 from torchkiln._cli.job import check_files, options_from
 from torchkiln._cli.terminal import say, show_table, stages
 from torchkiln._diagnosis.report import Diagnosis, Error, NodeReport
-from torchkiln._files import writing
+from torchkiln._system.cache_dir import default_cache_dir
+from torchkiln._system.files import writing
 
 SHOWN_NODES = 10
 

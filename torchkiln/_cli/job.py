@@ -3,7 +3,7 @@
 import argparse
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._options import TRIAL_KINDS, RunOptions, parse_options
+from torchkiln._schemas.options import TRIAL_KINDS, RunOptions, parse_options
 
 
 def options_from(arguments: argparse.Namespace) -> RunOptions:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torchkiln._cli.terminal import milliseconds, printable, say, show_table
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import writing
-from torchkiln._options import parse_into
+from torchkiln._schemas.options import parse_into
+from torchkiln._system.files import writing
 from torchkiln._workbench.journal import DOING, RESULT, TRACE, JournalReader, after_crash
 from torchkiln._workbench.options import STAGES, LoweringOptions
 from torchkiln._workbench.report import Extra, LoweringReport

@@ -1,7 +1,7 @@
 """A run's report, for reading."""
 
 from torchkiln._cli.terminal import milliseconds, say, show_table
-from torchkiln._report import KernelTime, Output, Parity, Profile, Report, Timing
+from torchkiln._schemas.report import KernelTime, Output, Parity, Profile, Report, Timing
 
 SHOWN_VALUES = 4
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}

@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torchkiln._cache_dir import default_cache_dir
 from torchkiln._cli.job import check_files, options_from
 from torchkiln._cli.report_view import show_report
 from torchkiln._cli.terminal import Stages, say, stages
 from torchkiln._errors import TorchKilnError
-from torchkiln._files import writing
-from torchkiln._options import RunOptions
-from torchkiln._report import Report
+from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.report import Report
+from torchkiln._system.cache_dir import default_cache_dir
+from torchkiln._system.files import writing
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -43,8 +43,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> dict[str, Any]:
     begin("start")
-    from torchkiln._npz import safetensors_to_npz
     from torchkiln._run import run_files
+    from torchkiln._system.npz import safetensors_to_npz
 
     result = run_files(
         arguments.model, arguments.inputs, options, cache_dir=default_cache_dir(), on_stage=begin

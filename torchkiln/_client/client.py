@@ -20,10 +20,10 @@ from torchkiln._client.parts import Inputs, RunKeywords, ServingOptions, opened
 from torchkiln._client.replies import Run, RunPage, RunRow, RunState
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import FilePath
-from torchkiln._options import RunOptions, parse_into
-from torchkiln._report import IrStage
-from torchkiln._served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
+from torchkiln._schemas.options import RunOptions, parse_into
+from torchkiln._schemas.report import IrStage
+from torchkiln._schemas.served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
+from torchkiln._system.files import FilePath
 
 OnStage = Callable[[str], None]
 Side = Literal["compiled", "eager"]

@@ -8,7 +8,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import FilePath, replacing
+from torchkiln._system.files import FilePath, replacing
 
 OnUpload = Callable[[int, int], None]
 Part = tuple[str, IO[bytes]]

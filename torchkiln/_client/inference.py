@@ -12,7 +12,7 @@ from torchkiln._client.parts import as_array
 from torchkiln._client.replies import Reply
 from torchkiln._dtypes import BY_DATATYPE, Datatype
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
 
 _JSON_BYTES = "Inference-Header-Content-Length"
 _KINDS = {"f": "FP", "i": "INT", "u": "UINT"}

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchkiln._client.connection import Part
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._files import FilePath
-from torchkiln._options import TrialKind
+from torchkiln._schemas.options import TrialKind
+from torchkiln._system.files import FilePath
 
 Inputs = FilePath | Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict
 
-from torchkiln._report import Report, Verdict
+from torchkiln._schemas.report import Report, Verdict
 
 
 class Reply(BaseModel):

@@ -17,15 +17,15 @@ from torchkiln._diagnosis.report import Diagnosis, Divergence, Error, NodeReport
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.generated import variations
-from torchkiln._options import Limits, RunOptions
-from torchkiln._parity.check import Checker, Side
+from torchkiln._measure.timing import torch_threads
+from torchkiln._parity.check import CallResult, ParityChecker
 from torchkiln._parity.judge import Tolerance
-from torchkiln._report import Parity
 from torchkiln._run import RunRequest, open_job
-from torchkiln._timing import torch_threads
+from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln._schemas.report import Parity
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.loading.model import Call
 from torchkiln.frontend.program.evaluation import leaves
+from torchkiln.frontend.program.structure import Call
 
 
 def diagnose_files(
@@ -64,14 +64,14 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
         Tolerance.given(options.rtol, options.atol),
     )
     compiled = CompiledModel(built, threads)
-    checker = Checker(job.model, compiled, tolerance)
+    checker = ParityChecker(job.model, compiled, tolerance)
     input_name, call, parity = _choose_input(checker, job.call, options)
     reference = Reference(built.program, call)
     seen = observe(reference, compiled, backend, threads, tolerance)
 
     def whole_fails(other: CompileOptions) -> bool:
         rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other))
-        return _judge(Checker(job.model, CompiledModel(rebuilt, threads), None), call).verdict == "fail"
+        return _judge(ParityChecker(job.model, CompiledModel(rebuilt, threads), None), call).verdict == "fail"
 
     finding = None
     if parity.verdict == "fail":
@@ -94,12 +94,12 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
     return diagnosis
 
 
-def _judge(checker: Checker, call: Call) -> Parity:
+def _judge(checker: ParityChecker, call: Call) -> Parity:
     eager = checker.run_eager(call)
     return checker.judge(call, checker.run_compiled(call), eager, summarise=False)
 
 
-def _choose_input(checker: Checker, call: Call, options: RunOptions) -> tuple[str, Call, Parity]:
+def _choose_input(checker: ParityChecker, call: Call, options: RunOptions) -> tuple[str, Call, Parity]:
     """The given input, unless it passes and one of the run's trials fails."""
     given = _judge(checker, call)
     failed = []
@@ -113,12 +113,12 @@ def _choose_input(checker: Checker, call: Call, options: RunOptions) -> tuple[st
     return max(failed, key=lambda found: found[2].max_rel_error, default=("given", call, given))
 
 
-def _capture_fault(reference: Reference, checker: Checker, call: Call) -> Finding | None:
+def _capture_fault(reference: Reference, checker: ParityChecker, call: Call) -> Finding | None:
     """The graph stands for eager at every node, so first it must agree with the model itself."""
     program = reference.program
     results = [reference.eager[node] for node in program.results]
     tensors = [tensor.clone() for tensor in reference.tensors]
-    graph = Side(leaves(program.signature.rebuild(results, tensors)), tensors)
+    graph = CallResult(leaves(program.signature.rebuild(results, tensors)), tensors)
     judged = checker.judge(call, graph, checker.run_eager(call), summarise=False).outputs
     for value, output in zip(graph.outputs, judged, strict=False):
         node = next(

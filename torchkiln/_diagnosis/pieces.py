@@ -14,15 +14,15 @@ from torch import fx
 from torchkiln._build import Build, compile_lowered
 from torchkiln._compiled import CompiledModel
 from torchkiln._torch import pytree
+from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import FakeTensorMode
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.calling.signature import InputType, Signature
 from torchkiln.frontend.lowering import lower
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.origins import annotation
 from torchkiln.frontend.program.program import Program, origin_of
+from torchkiln.frontend.program.signature import InputType, Signature
 from torchkiln.frontend.program.symbols import from_data, symbols_in
-from torchkiln.frontend.tracing.export import EXPORT_LOCK
 
 Values = Mapping[fx.Node, Any]
 

@@ -14,10 +14,10 @@ from torchkiln._diagnosis.unrolling import unrolled
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.errors import Spread, blocks
 from torchkiln._parity.judge import Tolerance, judge_output
-from torchkiln.frontend.loading.model import Call
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.evaluation import run_node, walk
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.structure import Call
 
 Exact = Callable[[], torch.Tensor | None]
 

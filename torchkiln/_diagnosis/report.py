@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import Field, PrivateAttr
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._report import FrozenModel, Verdict
+from torchkiln._schemas.report import FrozenModel, Verdict
 
 Blame = Literal["import", "optimisation", "rounding", "capture"]
 Side = Literal["compiled", "eager", "equal"]

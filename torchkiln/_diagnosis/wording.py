@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchkiln._diagnosis.report import Divergence, NodeReport, Place
-from torchkiln._report import Parity
+from torchkiln._schemas.report import Parity
 
 _CAUSES = {
     "import": "It is wrong on the reference pipeline too, so the import is at fault.",

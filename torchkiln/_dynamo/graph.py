@@ -13,10 +13,10 @@ from torchkiln._dynamo.outputs import Outputs
 from torchkiln._dynamo.replay import Replay, ReplayPlan
 from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
-from torchkiln._options import BackendOptions, parse_into
+from torchkiln._schemas.options import BackendOptions, parse_into
 from torchkiln._torch.dynamo import compile_lock
-from torchkiln.frontend.calling.binding import check_plain_tensor
-from torchkiln.frontend.tracing.export import EXPORT_LOCK
+from torchkiln._torch.graphs import EXPORT_LOCK
+from torchkiln.frontend.program.binding import check_plain_tensor
 
 _KEPT_VARIANTS = 32
 _CHANGES_IN_A_ROW = 3

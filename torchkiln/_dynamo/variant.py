@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from torchkiln._build import build
-from torchkiln._cache_dir import default_cache_dir
 from torchkiln._compiled import CompiledModel
 from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.replay import Replay, ReplayPlan, passed_tensor
 from torchkiln._dynamo.watching import Watch
 from torchkiln._errors import TorchKilnError
-from torchkiln._memory import release_compiler
-from torchkiln._reading import address_of
+from torchkiln._system.cache_dir import default_cache_dir
+from torchkiln._system.memory import release_compiler
+from torchkiln._torch.memory import address_of
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.loading.model import Call
+from torchkiln.frontend.program.structure import Call
 
 Addresses = tuple[int, ...]
 _REMEMBERED_SHAPES = 4096

@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchkiln._reading import memory_of
+from torchkiln._torch.memory import memory_of
 from torchkiln._torch.tensors import is_copy_on_write, lazy_clone, write_count
 
 _WHOLE_BYTES = 4096

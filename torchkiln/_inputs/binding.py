@@ -14,9 +14,10 @@ from torchkiln._inputs.entries import Numbers, Supplied, bad_inputs, round_float
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
 from torchkiln._inputs.matching import describe, describe_all, match
-from torchkiln._options import Limits, RunOptions
-from torchkiln._snapshots import eager_results
-from torchkiln.frontend.loading.model import Argument, Call, Model
+from torchkiln._inputs.snapshots import eager_results
+from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln.frontend.loading.model import Argument, Model
+from torchkiln.frontend.program.structure import Call
 
 MAX_GUESSES = 32
 _SCALARS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}

@@ -18,7 +18,7 @@ from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.entries import DTYPES, Entry, Supplied, bad_inputs, check_shape
 from torchkiln._inputs.json_text import read_json
-from torchkiln._options import Limits
+from torchkiln._schemas.options import Limits
 from torchkiln._torch import pytree
 
 _FORMATS = "Send .npz, .npy, safetensors, JSON, or torch.save of a tensor, tuple, list or dict."

@@ -17,9 +17,10 @@ from torchkiln._inputs.entries import (
     round_floats,
 )
 from torchkiln._inputs.matching import arguments_for
-from torchkiln._options import InputSpec, Limits, RunOptions
+from torchkiln._schemas.options import InputSpec, Limits, RunOptions
 from torchkiln._torch import pytree
-from torchkiln.frontend.loading.model import Call, Model
+from torchkiln.frontend.loading.model import Model
+from torchkiln.frontend.program.structure import Call
 
 SCALES = (0.01, 100.0)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.entries import DTYPES, Entry, Numbers, Supplied, bad_inputs, check_shape
-from torchkiln._options import Limits
+from torchkiln._schemas.options import Limits
 
 _FORM = 'Send a list with one entry for each input, or an object by name: {"x": [[1, 2], [3, 4]]}.'
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

@@ -8,19 +8,20 @@ import torch
 
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import TorchKilnError
+from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._parity.evidence import Evidence
 from torchkiln._parity.judge import Tolerance, judge_output
-from torchkiln._report import OutputParity, Parity, Trial
-from torchkiln._snapshots import copy_call, restoring
-from torchkiln.frontend.loading.model import Call, Model
-from torchkiln.frontend.program.evaluation import call_eager, follows_data, leaves, random_operations
+from torchkiln._schemas.report import OutputParity, Parity, Trial
+from torchkiln.frontend.loading.model import Model, call_eager
+from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
+from torchkiln.frontend.program.structure import Call
 
 SUMMARISED_OUTPUTS = 32
 SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}
 
 
 @dataclass(frozen=True)
-class Side:
+class CallResult:
     """What one side returned, and its inputs and state as it left them."""
 
     outputs: list[torch.Tensor]
@@ -31,33 +32,33 @@ def output_name(index: int) -> str:
     return f"output_{index}"
 
 
-class Checker:
+class ParityChecker:
     """Every call starts from the same state, and leaves both the model and the call as they were."""
 
     def __init__(self, model: Model, compiled: CompiledModel, tolerance: Tolerance | None) -> None:
         self._model, self._compiled, self._tolerance = model, compiled, tolerance
         self._program = compiled._build.program
 
-    def run_eager(self, call: Call) -> Side:
+    def run_eager(self, call: Call) -> CallResult:
         copy = copy_call(call)
         inputs = self._program.signature.flatten(copy.args, copy.kwargs)
         with restoring(self._program.state):
             outputs = leaves(call_eager(self._model, copy.args, copy.kwargs))
             if self._program.state:  # an output may be a buffer, which is about to be put back
                 outputs = [output.clone() for output in outputs]
-            return Side(
+            return CallResult(
                 outputs, [*inputs, *(weight.read().detach().clone() for weight in self._program.state)]
             )
 
-    def run_compiled(self, call: Call) -> Side:
+    def run_compiled(self, call: Call) -> CallResult:
         tensors = self._fresh_tensors(call)
-        return Side(leaves(self._compiled._run(tensors)), tensors)
+        return CallResult(leaves(self._compiled._run(tensors)), tensors)
 
     def _fresh_tensors(self, call: Call) -> list[torch.Tensor]:
         inputs = self._program.signature.flatten(call.args, call.kwargs)
         return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self._program.state))]
 
-    def judge(self, call: Call, compiled: Side, eager: Side, summarise: bool = True) -> Parity:
+    def judge(self, call: Call, compiled: CallResult, eager: CallResult, summarise: bool = True) -> Parity:
         if len(compiled.outputs) != len(eager.outputs):
             counts = (
                 f"Eager gives {len(eager.outputs)} outputs, but the compiled model {len(compiled.outputs)}."

@@ -9,7 +9,7 @@ import torch
 from torchkiln._dtypes import dtype_name
 from torchkiln._parity.errors import Spread, Tolerance, blocks, relative_error, typical_magnitude
 from torchkiln._parity.summary import Summariser
-from torchkiln._report import Float64Errors, NonFinite, OutputParity, Verdict
+from torchkiln._schemas.report import Float64Errors, NonFinite, OutputParity, Verdict
 
 __all__ = ["RELATIVE_TOLERANCE", "Tolerance", "judge_output"]
 

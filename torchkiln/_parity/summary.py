@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from torchkiln._parity.errors import ErrorBlock, matrix_shape
-from torchkiln._report import Element, ErrorSummary, HeatMap, Histogram, Scatter
-from torchkiln._values import json_value
+from torchkiln._parity.values import json_value
+from torchkiln._schemas.report import Element, ErrorSummary, HeatMap, Histogram, Scatter
 
 WORST_ELEMENTS = 10
 SCATTER_SAMPLES = 490

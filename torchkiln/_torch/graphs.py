@@ -1,5 +1,6 @@
 """FX graphs, exported programs and their tracer."""
 
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import proxy_tensor
 
 __all__ = ["proxy_tensor"]
+
+# Export keeps its state in globals.
+EXPORT_LOCK = threading.RLock()
 
 
 def rename_node(node: fx.Node, name: str) -> None:

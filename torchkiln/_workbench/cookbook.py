@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from torchkiln._examples import EXAMPLES
-from torchkiln._report import FrozenModel
+from torchkiln._examples.catalogue import EXAMPLES
+from torchkiln._schemas.report import FrozenModel
 
 FOLDER = Path(__file__).with_name("examples")
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from torchkiln._compiled import as_array
+from torchkiln._measure.timing import latencies, time_in_turns
 from torchkiln._parity.check import output_name
 from torchkiln._parity.judge import judge_output
-from torchkiln._timing import latencies, time_in_turns
 from torchkiln._workbench.report import Comparison, Times
 from torchkiln._workbench.subjects import Values
 from torchkiln.backend.runtime.executable import Executable

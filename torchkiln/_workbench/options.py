@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field, FiniteFloat
 
-from torchkiln._options import InputSpec, _Closed
+from torchkiln._schemas.options import InputSpec, _Closed
 
 Stage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
 STAGES: tuple[Stage, ...] = get_args(Stage)

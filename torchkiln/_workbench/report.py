@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from torchkiln._report import FrozenModel, Latency, Output, OutputParity, Verdict
+from torchkiln._schemas.report import FrozenModel, Latency, Output, OutputParity, Verdict
 
 Extra = Literal["llvm-ir", "assembly", "resumable"]
 

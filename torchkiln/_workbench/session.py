@@ -8,11 +8,11 @@ import safetensors.torch
 from torch_mlir import ir
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._options import Limits
+from torchkiln._measure.timing import torch_threads
 from torchkiln._parity.check import output_name
+from torchkiln._parity.values import inline_output
 from torchkiln._run import Lease
-from torchkiln._timing import torch_threads
-from torchkiln._values import inline_output
+from torchkiln._schemas.options import Limits
 from torchkiln._workbench.execution import Bound, compare, measure
 from torchkiln._workbench.journal import OUTPUTS, Journal
 from torchkiln._workbench.options import LoweringOptions

@@ -12,8 +12,8 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.binding import bind, choose_call
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
-from torchkiln._options import Limits, RunOptions
 from torchkiln._run import open_model
+from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import SourceLine
 from torchkiln.backend import mlir
@@ -22,9 +22,10 @@ from torchkiln.backend.workbench.interface import Interface, mark_weights, read_
 from torchkiln.backend.workbench.source import Source, line_node, read_source
 from torchkiln.backend.workbench.stages import carried_interface
 from torchkiln.frontend.capture.capture import capture
-from torchkiln.frontend.loading.model import Argument, Call, Model
+from torchkiln.frontend.loading.model import Argument, Model
 from torchkiln.frontend.lowering import lower
 from torchkiln.frontend.program.program import Program, origin_of
+from torchkiln.frontend.program.structure import Call
 
 _LINE_CHARS = 120
 _TRIAL_SIZE = 4

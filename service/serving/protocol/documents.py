@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.schemas import Schema
 from torchkiln.service.serving.deployment import Deployment
 from torchkiln.service.serving.statistics import Total

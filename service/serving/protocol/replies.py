@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.serving.protocol import numbers
 from torchkiln.service.serving.protocol.requests import Request
 from torchkiln.service.serving.tensors import Tensor

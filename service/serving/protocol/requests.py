@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._served import ANY_SIZE, TensorSpec
+from torchkiln._schemas.served import ANY_SIZE, TensorSpec
 from torchkiln.service.serving.frames import Interface
 from torchkiln.service.serving.protocol import numbers
 from torchkiln.service.serving.tensors import Tensor, admits, byte_size, expectation, listed

@@ -14,9 +14,9 @@ import torch
 from torchkiln._build import OnStage
 from torchkiln._dtypes import BY_DATATYPE
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._memory import keep_heap, release_compiler
 from torchkiln._run import open_job
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
+from torchkiln._system.memory import keep_heap, release_compiler
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving import frames

@@ -10,19 +10,19 @@ from torchkiln._build import OnStage, build
 from torchkiln._compiled import CompiledModel
 from torchkiln._dtypes import BY_NAME, dtype_name
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._parity.check import Checker, Side, output_name
+from torchkiln._inputs.snapshots import copy_call
+from torchkiln._parity.check import CallResult, ParityChecker, output_name
 from torchkiln._parity.judge import Tolerance
-from torchkiln._report import Parity
 from torchkiln._run import RunRequest
-from torchkiln._served import ANY_SIZE, TensorSpec
-from torchkiln._snapshots import copy_call
+from torchkiln._schemas.report import Parity
+from torchkiln._schemas.served import ANY_SIZE, TensorSpec
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.calling import structure
-from torchkiln.frontend.loading.model import Call
 from torchkiln.frontend.lowering.independence.proof import Entangled, batch_axes
 from torchkiln.frontend.lowering.steps import plain
+from torchkiln.frontend.program import structure
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.structure import Call
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving.frames import Interface, sendable
 
@@ -38,7 +38,7 @@ class FlatModel:
         built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
         self._program = program = built.program
         self._compiled = CompiledModel(built, task.threads)
-        self._checker = Checker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
+        self._checker = ParityChecker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
         self._call = _call_maker(program, job.call)
         on_stage("parity")
         self._require_parity(job.call)
@@ -74,7 +74,7 @@ class FlatModel:
         """Compares outputs that were served with eager's."""
         call = self._call(inputs)
         eager = self._checker.run_eager(call)
-        return self._checker.judge(call, Side(list(outputs), eager.tensors), eager, summarise=False)
+        return self._checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
 
     def _require_parity(self, call: Call) -> None:
         """The code may be newly compiled, for another CPU or by another release than the one that passed."""

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from torchkiln._served import TensorSpec
+from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.serving import frames
 from torchkiln.service.serving.answers import AnswerReader
 from torchkiln.service.serving.link import Link

@@ -17,7 +17,7 @@ class Example:
         """Write an export archive with the model's inputs inside."""
         import torch
 
-        from torchkiln._example_models import BUILDERS
+        from torchkiln._examples.models import BUILDERS
 
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)

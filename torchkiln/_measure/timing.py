@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchkiln._report import Histogram, Latency
+from torchkiln._schemas.report import Histogram, Latency
 
 MIN_SAMPLES = 5
 MAX_SAMPLES = 100_000

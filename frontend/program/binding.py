@@ -9,9 +9,9 @@ import torch
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import bad_input
 from torchkiln._torch import pytree
-from torchkiln.frontend.calling.signature import InputType
 from torchkiln.frontend.calling.sizes import SizeRules
-from torchkiln.frontend.calling.structure import Layout, describe
+from torchkiln.frontend.program.signature import InputType
+from torchkiln.frontend.program.structure import CallStructure, describe
 
 Tensors = Sequence[torch.Tensor]
 _REMEMBERED_SHAPES = 4096
@@ -24,7 +24,7 @@ class Binder:
     `verify` is a last check of each new combination of shapes.
     """
 
-    layout: Layout
+    layout: CallStructure
     constants: Mapping[int, Any]
     inputs: tuple[InputType, ...]
     sizes: SizeRules

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchkiln._torch import pytree
-from torchkiln.frontend.loading.model import Call, Model
-from torchkiln.frontend.program.evaluation import call_eager, leaves
+from torchkiln.frontend.loading.model import Model, call_eager
+from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Weight
+from torchkiln.frontend.program.structure import Call
 
 
 def copy_call(call: Call) -> Call:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from torchkiln._dtypes import dtype_name
-from torchkiln._report import INLINE_ELEMENTS, Output, TensorInfo, Value
+from torchkiln._schemas.report import INLINE_ELEMENTS, Output, TensorInfo, Value
 
 
 def json_value(number: bool | int | float) -> Value:

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,9 +12,16 @@ from torchkiln._dtypes import dtype_name
 from torchkiln._errors import bad_input, in_words
 from torchkiln._torch import flatten_dict_with_keys, pytree
 from torchkiln.frontend.calling.record import Record
-from torchkiln.frontend.loading.model import Call
 
 RECORD_TYPE = "torchkiln.Record"
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 def register_record() -> None:
@@ -130,7 +137,7 @@ def _as_records(spec: pytree.TreeSpec, values: Iterator[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CallStructure:
     """The structure of a call: each argument's, in the order of their leaves.
 
     `positional` holds the names that arguments take when given by position; the example gave the first

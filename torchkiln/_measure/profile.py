@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 from torchkiln._compiled import CompiledModel, as_array
-from torchkiln._report import KernelTime, Layer, Profile
-from torchkiln._timing import cpu_name
+from torchkiln._measure.timing import cpu_name
+from torchkiln._schemas.report import KernelTime, Layer, Profile
 from torchkiln.backend.native.cache import DiskCache
 from torchkiln.backend.peak import Peak, measure_peak
 from torchkiln.backend.runtime.manifest import KernelProfile
-from torchkiln.frontend.loading.model import Call
 from torchkiln.frontend.program.program import origin_of
+from torchkiln.frontend.program.structure import Call
 
 
 def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:

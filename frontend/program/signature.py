@@ -9,8 +9,8 @@ import torch
 from torchkiln._torch import pytree
 
 if TYPE_CHECKING:
-    from torchkiln.frontend.calling.binding import Binder, Leaf
     from torchkiln.frontend.capture.strides import Expectation
+    from torchkiln.frontend.program.binding import Binder, Leaf
 
 
 @dataclass(frozen=True)

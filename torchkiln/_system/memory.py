@@ -24,7 +24,7 @@ def keep_heap() -> None:
 
 
 @contextlib.contextmanager
-def without_collection() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Compiling makes many small objects, and each full collection walks all of PyTorch's as well."""
     was_enabled = gc.isenabled()
     gc.disable()

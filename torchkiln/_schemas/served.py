@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat
 
 from torchkiln._dtypes import Datatype
-from torchkiln._options import RunOptions
-from torchkiln._report import FrozenModel, Parity, Timing, Verdict
+from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.report import FrozenModel, Parity, Timing, Verdict
 
 State = Literal["ready", "loading", "asleep", "unloaded", "failed"]
 

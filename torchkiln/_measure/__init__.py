@@ -1,0 +1,1 @@
+"""Timing of whole calls, and the profile of each kernel."""

@@ -1,0 +1,1 @@
+"""Files, memory and the cache folder. Imports no torch."""
