@@ -1,1 +1,1 @@
-"""Any MLIR and any pipeline: read, explained, repaired, lowered in view and made native."""
+"""Lowers a user's MLIR through a built-in pipeline or their own, and records every step."""

@@ -1,4 +1,4 @@
-"""The passes that a pipeline may name. Imports no MLIR; `discovery` writes the list."""
+"""The passes that a pipeline may name. Imports no MLIR; `passes.discovery` writes the list."""
 
 import difflib
 import functools

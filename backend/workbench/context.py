@@ -1,4 +1,4 @@
-"""A context that knows every dialect a source may use, and MLIR's errors in plain words."""
+"""Creates an MLIR context with every supported dialect, and formats locations and diagnostics."""
 
 import io
 
@@ -36,8 +36,8 @@ def file_position(location: ir.Location) -> ir.Location | None:
     return next((found for part in parts if (found := file_position(part)) is not None), None)
 
 
-def place(location: ir.Location) -> str:
-    """Such as `line 4, column 8` in the source itself, or `model.py:12`; "" if it is not known."""
+def describe_location(location: ir.Location) -> str:
+    """A location as text: `line 4, column 8` in the source, `model.py:12`, or "" if unknown."""
     position = file_position(location)
     if position is None:
         return ", ".join(mlir.node_names(location))
@@ -50,7 +50,7 @@ def first_diagnostic(error: ir.MLIRError) -> str:
     if not error.error_diagnostics:
         return str(error)[:_MESSAGE_CHARS]
     first = error.error_diagnostics[0]
-    where, message = place(_location(first)), first.message.strip()[:_MESSAGE_CHARS]
+    where, message = describe_location(_location(first)), first.message.strip()[:_MESSAGE_CHARS]
     return f"{where}: {message}" if where else message
 
 
@@ -60,5 +60,5 @@ def error_line(error: ir.MLIRError) -> int:
 
 
 def _location(diagnostic: ir.DiagnosticInfo) -> ir.Location:
-    """A diagnostic's own is of the base class, which tells nothing."""
+    """A diagnostic's location as its concrete class. The bindings give only the base class."""
     return ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)

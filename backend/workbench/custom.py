@@ -1,4 +1,4 @@
-"""A user's own pipeline: read it, run it, explain what went wrong, and find one that works."""
+"""Parses and runs a user's own pipeline, explains its failure, and suggests one that works."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,15 +8,15 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.steps import Observer
-from torchkiln.backend.workbench.applying import is_schedule
 from torchkiln.backend.workbench.catalogue import INTERPRETER
-from torchkiln.backend.workbench.completion import explain, left_over, next_passes, phase_of
 from torchkiln.backend.workbench.context import new_context
-from torchkiln.backend.workbench.interface import Interface, read_interface
-from torchkiln.backend.workbench.lowering import Outcome, PipelineRun
-from torchkiln.backend.workbench.pass_text import Pass, pipeline_text, read_passes
-from torchkiln.backend.workbench.repairs import repair
-from torchkiln.backend.workbench.source import Source
+from torchkiln.backend.workbench.lowering import PipelineOutcome, PipelineRun
+from torchkiln.backend.workbench.native.interface import EntryInterface, read_interface
+from torchkiln.backend.workbench.passes.applying import is_schedule
+from torchkiln.backend.workbench.passes.completion import explain, next_passes, phase_of, unlowered
+from torchkiln.backend.workbench.passes.parsing import Pass, pipeline_text, read_passes
+from torchkiln.backend.workbench.passes.repairs import repair
+from torchkiln.backend.workbench.source.reading import MlirSource
 
 _SEARCH_S = 20
 
@@ -26,27 +26,27 @@ class _Attempt:
     applied: list[Pass]
     failure: str | None
     lowered: bool
-    right: bool
+    correct: bool
 
 
 @dataclass(frozen=True)
 class CustomPipeline:
-    """With no `passes` there is only a schedule. With `faults` it cannot run as it was written."""
+    """A user's passes, or only a schedule if `passes` is None. With `faults` it cannot run."""
 
     passes: tuple[Pass, ...] | None
     schedule: str | None = None
     faults: tuple[str, ...] = ()
 
-    def run(self, lowering: PipelineRun) -> Outcome:
+    def run(self, lowering: PipelineRun) -> PipelineOutcome:
         if self.faults:
-            return Outcome(lowering.module, failure=" ".join(self.faults))
+            return PipelineOutcome(lowering.module, failure=" ".join(self.faults))
         if self.passes is None:
             return lowering.scheduled(self.schedule or "")
         return lowering.custom(self.passes, self.schedule)
 
 
-def plan(pipeline: str | None, schedule: str | None, notes: list[str]) -> CustomPipeline:
-    """`pipeline` may itself be a schedule."""
+def parse_pipeline(pipeline: str | None, schedule: str | None, notes: list[str]) -> CustomPipeline:
+    """Parses and repairs pass text. `pipeline` may also be a transform schedule."""
     if pipeline is None or is_schedule(pipeline):
         return CustomPipeline(None, pipeline or schedule)
     try:
@@ -60,8 +60,8 @@ def plan(pipeline: str | None, schedule: str | None, notes: list[str]) -> Custom
     return CustomPipeline(passes, schedule, repaired.faults)
 
 
-def explanation(outcome: Outcome) -> list[str]:
-    """Why there is no executable."""
+def explanation(outcome: PipelineOutcome) -> list[str]:
+    """Sentences that say why there is no executable."""
     lines = [outcome.failure] if outcome.failure else []
     if outcome.leftovers:
         count = sum(each.count for each in outcome.leftovers)
@@ -70,13 +70,13 @@ def explanation(outcome: Outcome) -> list[str]:
 
 
 def suggest(
-    source: Source,
-    interface: Interface | None,
+    source: MlirSource,
+    interface: EntryInterface | None,
     given: CustomPipeline,
     works: Callable[[Executable], bool],
     notes: list[str],
 ) -> str | None:
-    """The user's passes with what they lack, less any that fail or miscompile; else the standard ones."""
+    """A working pipeline: the user's, completed and without faulty passes, or else the standard one."""
     deadline = time.monotonic() + _SEARCH_S
 
     def attempt(passes: list[Pass]) -> _Attempt:
@@ -85,8 +85,8 @@ def suggest(
         applied: list[Pass] = []
         outcome = lowering.custom(_completed(lowering, passes, applied), given.schedule)
         lowered = not (outcome.failure or outcome.leftovers)
-        right = lowered and (outcome.executable is None or works(outcome.executable))
-        return _Attempt(applied, outcome.failure, lowered, right)
+        correct = lowered and (outcome.executable is None or works(outcome.executable))
+        return _Attempt(applied, outcome.failure, lowered, correct)
 
     passes = list(given.passes or ())
     tried = attempt(passes)
@@ -97,17 +97,17 @@ def suggest(
         tried = attempt(passes)
     # The last is blamed first, since an earlier pass may only have opened the way for it.
     suspects = [each for each in dict.fromkeys(reversed(passes)) if phase_of(each.name) is None]
-    for suspect in suspects if tried.lowered and not tried.right else ():
-        if time.monotonic() < deadline and (tried := attempt([p for p in passes if p != suspect])).right:
+    for suspect in suspects if tried.lowered and not tried.correct else ():
+        if time.monotonic() < deadline and (tried := attempt([p for p in passes if p != suspect])).correct:
             remarks.append(
                 f"The suggested pipeline leaves out {suspect.name}: with it the outputs are wrong."
             )
             break
-    if passes and not tried.right:
+    if passes and not tried.correct:
         remarks = ["These passes could not be made to work, so the suggested pipeline is the standard one."]
         tried = attempt([])
-    notes += remarks * tried.right
-    return pipeline_text(tried.applied) if tried.right else None
+    notes += remarks * tried.correct
+    return pipeline_text(tried.applied) if tried.correct else None
 
 
 def _completed(lowering: PipelineRun, passes: list[Pass], applied: list[Pass]) -> Iterator[Pass]:
@@ -124,15 +124,15 @@ def _completed(lowering: PipelineRun, passes: list[Pass], applied: list[Pass]) -
 
 
 def compile_with_pipeline(text: str | bytes, pipeline: str, observer: Observer) -> Executable:
-    """For a run: `text` is the frontend's module, which checks its own sizes."""
-    source = Source(mlir.parse(text, new_context()), mlir.ENTRY)
-    interface = read_interface(mlir.entry_function(source.module))
+    """Compiles the frontend's module, which checks its own sizes, with a user's pipeline."""
+    source = MlirSource(mlir.parse(text, new_context()), mlir.ENTRY)
+    interface = read_interface(source.function)
     notes: list[str] = []
-    given = plan(pipeline, None, notes)
+    given = parse_pipeline(pipeline, None, notes)
     texts = {"linalg": mlir.text(source.module)}
 
     def keep_texts(name: str, seconds: float, subject: object) -> None:
-        names = left_over(lowering.module)
+        names = unlowered(lowering.module)
         if not names:
             texts["llvm"] = mlir.text(lowering.module, locations=False)
         elif any(each.startswith("linalg.") for each in names) and "memref.alloc" not in names:

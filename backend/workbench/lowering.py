@@ -1,4 +1,4 @@
-"""Takes a source down one pipeline, telling an observer of each step."""
+"""Runs one pipeline on a source, and reports each step to an observer."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,22 +16,23 @@ from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.steps import Observer, PipelineStep
 from torchkiln.backend.target import find_target
-from torchkiln.backend.workbench import linking, stages
-from torchkiln.backend.workbench.applying import apply_pass
+from torchkiln.backend.workbench import resuming
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
-from torchkiln.backend.workbench.completion import (
+from torchkiln.backend.workbench.context import clone
+from torchkiln.backend.workbench.native import linking
+from torchkiln.backend.workbench.native.checks import add_size_checks, assertions_to_checks
+from torchkiln.backend.workbench.native.interface import EntryInterface
+from torchkiln.backend.workbench.passes.applying import apply_pass
+from torchkiln.backend.workbench.passes.completion import (
     Leftover,
-    LoweringPhase,
+    Phase,
     has_sign,
-    left_over,
     leftovers,
     next_passes,
+    unlowered,
 )
-from torchkiln.backend.workbench.context import clone
-from torchkiln.backend.workbench.interface import Interface
-from torchkiln.backend.workbench.pass_text import Pass
-from torchkiln.backend.workbench.size_checks import add_size_checks
-from torchkiln.backend.workbench.source import Source
+from torchkiln.backend.workbench.passes.parsing import Pass
+from torchkiln.backend.workbench.source.reading import MlirSource
 
 _BUILT_IN_READS = {"func", "linalg", "tensor", "arith", "math", "scf", "cf"}
 _LOOPS = ("linalg.", "tm_tensor.", "scf.for", "scf.parallel", "scf.while", "affine.for", "affine.parallel")
@@ -42,8 +43,8 @@ _TO_TOSA = (
 
 
 @dataclass
-class Outcome:
-    """`module` is as the last step left it. There is an `executable` if it reached LLVM and can be called."""
+class PipelineOutcome:
+    """How a pipeline ended. There is an `executable` if it reached LLVM and can be called."""
 
     module: ir.Module
     executable: Executable | None = None
@@ -53,19 +54,19 @@ class Outcome:
 
 
 class PipelineRun:
-    """Works on a copy of the source, once. Without an `interface`, it lowers but makes no native code.
+    """One run of a pipeline, on a copy of the source. Without an `interface` it makes no native code.
 
-    `announce` hears of a step before it runs, so that a crash can be laid at its door.
+    `before_step` is called with each step's name before it runs, so that a crash can name the step.
     """
 
     def __init__(
         self,
-        source: Source,
-        interface: Interface | None,
+        source: MlirSource,
+        interface: EntryInterface | None,
         notes: list[str],
         observer: Observer = steps.unobserved,
         to: str | None = None,
-        announce: Callable[[str], None] = lambda name: None,
+        before_step: Callable[[str], None] = lambda name: None,
     ) -> None:
         self.module = clone(source.module)
         self._source = source
@@ -73,40 +74,41 @@ class PipelineRun:
         self._notes = notes
         self._observer = observer
         self._to = to
-        self._announce = announce
+        self._before_step = before_step
         self._kernels: tuple[KernelInfo, ...] = ()
 
-    def built_in(self, pipeline: str, *, check_sizes: bool = True) -> Outcome:
+    def built_in(self, pipeline: str, *, check_sizes: bool = True) -> PipelineOutcome:
         return self._guarded(partial(self._built_in, pipeline, check_sizes))
 
-    def custom(self, passes: Iterable[Pass], schedule: str | None = None) -> Outcome:
-        """`passes` may be made as they are asked for, by looking at `module`."""
+    def custom(self, passes: Iterable[Pass], schedule: str | None = None) -> PipelineOutcome:
+        """Runs `passes`, which may be a generator that looks at `module` between steps."""
         return self._guarded(lambda: self._standard(self._as_steps(passes, schedule)))
 
-    def scheduled(self, schedule: str) -> Outcome:
-        """The schedule meets named Linalg operations on tensors, and standard passes finish."""
+    def scheduled(self, schedule: str) -> PipelineOutcome:
+        """Lowers to named Linalg operations, applies a transform schedule, then runs standard passes."""
 
         def passes() -> Iterator[Pass]:
-            yield from next_passes(self.module, LoweringPhase.TENSORS)
+            yield from next_passes(self.module, Phase.TENSORS)
             yield Pass(INTERPRETER)
             yield from next_passes(self.module)
 
         return self.custom(passes(), schedule)
 
     def prepare(self) -> None:
+        """Readies the module for passes that are not ours."""
         linking.request_c_interface(self.module, self._source.entry)
-        linking.assertions_to_checks(self.module)
+        assertions_to_checks(self.module)
 
-    def _guarded(self, lower: Callable[[], Outcome]) -> Outcome:
+    def _guarded(self, lower: Callable[[], PipelineOutcome]) -> PipelineOutcome:
         try:
             return lower()
         except TorchKilnError as error:
-            return Outcome(self.module, failure=error.message, leftovers=leftovers(self.module))
+            return PipelineOutcome(self.module, failure=error.message, leftovers=leftovers(self.module))
 
-    def _built_in(self, pipeline: str, check_sizes: bool) -> Outcome:
-        if manifest := stages.carried_manifest(self.module):
+    def _built_in(self, pipeline: str, check_sizes: bool) -> PipelineOutcome:
+        if manifest := resuming.embedded_manifest(self.module):
             return self._resume_native(manifest)
-        if self._to == "tosa" and any(name.startswith("torch.") for name in left_over(self.module)):
+        if self._to == "tosa" and any(name.startswith("torch.") for name in unlowered(self.module)):
             self._run(self._as_steps(_TO_TOSA))
         if self._to in ("torch", "tosa"):
             return self._stopped()
@@ -117,7 +119,7 @@ class PipelineRun:
         if self._to != "loops" and self._interface and self._suits_built_in(self._interface):
             self._run(checks)
             return self._build(pipeline, self._interface)
-        if self._to != "loops" and left_over(self.module):
+        if self._to != "loops" and unlowered(self.module):
             self._notes.append(
                 f"The {pipeline} pipeline reads functions on tensors, so standard passes lowered this one."
             )
@@ -126,12 +128,12 @@ class PipelineRun:
 
     def _to_linalg(self) -> Iterator[PipelineStep[ir.Module]]:
         if (
-            "func.call" in left_over(self.module)
+            "func.call" in unlowered(self.module)
             and len(mlir.functions(self.module).keys() - {mlir.CHECK}) > 1
         ):
             yield PipelineStep("inline", self._inline)
-        yield from self._as_steps(next_passes(self.module, LoweringPhase.TOSA_NAMED))
-        if "linalg.softmax" in left_over(self.module):
+        yield from self._as_steps(next_passes(self.module, Phase.TOSA_NAMED))
+        if "linalg.softmax" in unlowered(self.module):
             yield from self._as_steps([Pass(DECOMPOSE)])
         yield from TO_LINALG
         if has_sign(mlir.functions(self.module)[self._source.entry]):
@@ -143,17 +145,17 @@ class PipelineRun:
             function.attributes["sym_visibility"] = ir.StringAttr.get(visibility, module.context)
         apply_pass(Pass("inline"), module)
 
-    def _suits_built_in(self, interface: Interface) -> bool:
-        names = left_over(self.module)
-        slots = (*interface.arguments, *interface.results)
+    def _suits_built_in(self, interface: EntryInterface) -> bool:
+        names = unlowered(self.module)
+        values = (*interface.arguments, *interface.results)
         return (
             bool(interface.results)
-            and all(slot.kind == "tensor" and slot.element != "index" for slot in slots)
+            and all(value.kind == "tensor" and value.element != "index" for value in values)
             and all(name.partition(".")[0] in _BUILT_IN_READS and "forall" not in name for name in names)
             and all(map(mlir.is_check, names.get("func.call", ())))
         )
 
-    def _build(self, pipeline: str, interface: Interface) -> Outcome:
+    def _build(self, pipeline: str, interface: EntryInterface) -> PipelineOutcome:
         functions = mlir.functions(self.module)
         entry = functions.pop(self._source.entry)
         for name in functions.keys() - {mlir.CHECK}:
@@ -169,40 +171,40 @@ class PipelineRun:
                 before_native[:] = [clone(subject)] if self._to else []
             self._observer(name, seconds, subject)
 
-        self._announce("")
+        self._before_step("")
         executable = compiler.build_linalg(self.module, CompileOptions(pipeline), find_target(), observer)
-        outcome = Outcome(self.module, executable)
+        outcome = PipelineOutcome(self.module, executable)
         if before_native:
-            outcome.resumable = stages.resumable_text(before_native[0], interface, executable.manifest)
+            outcome.resumable = resuming.resumable_text(before_native[0], interface, executable.manifest)
         return outcome
 
-    def _resume_native(self, manifest: Manifest) -> Outcome:
-        resumable = stages.resumable_text(self.module) if self._to else None
+    def _resume_native(self, manifest: Manifest) -> PipelineOutcome:
+        resumable = resuming.resumable_text(self.module) if self._to else None
         library, code = build_native(self.module, find_target(), entry_points(manifest))
-        return Outcome(self.module, Executable(manifest, library, code, {}), resumable)
+        return PipelineOutcome(self.module, Executable(manifest, library, code, {}), resumable)
 
-    def _standard(self, planned: Iterable[PipelineStep[ir.Module]]) -> Outcome:
+    def _standard(self, planned: Iterable[PipelineStep[ir.Module]]) -> PipelineOutcome:
         self._find_kernels()
         for step in planned:
-            if stages.has_reached(self.module, self._to):
+            if resuming.has_reached(self.module, self._to):
                 break
             self._run([step])
             self._find_kernels()
-        if left_over(self.module):
+        if unlowered(self.module):
             stopped = self._stopped()
-            stopped.leftovers = [] if stages.has_reached(self.module, self._to) else leftovers(self.module)
+            stopped.leftovers = [] if resuming.has_reached(self.module, self._to) else leftovers(self.module)
             return stopped
-        outcome = Outcome(self.module)
+        outcome = PipelineOutcome(self.module)
         if self._to:
-            outcome.resumable = stages.resumable_text(self.module, self._interface)
+            outcome.resumable = resuming.resumable_text(self.module, self._interface)
         if self._interface:
-            self._announce("")
+            self._before_step("")
             entry, target = self._source.entry, find_target()
             outcome.executable = linking.link(self.module, entry, self._interface, self._kernels, target)
         return outcome
 
     def _find_kernels(self) -> None:
-        """The entry's loop nests, as they last were before they became branches."""
+        """Records the entry's loop nests as its kernels, for as long as they are not yet branches."""
         entry = mlir.functions(self.module).get(self._source.entry)
         blocks = list(entry.regions[0].blocks) if entry else []
         found = tuple(
@@ -212,8 +214,8 @@ class PipelineRun:
         )
         self._kernels = found or self._kernels
 
-    def _stopped(self) -> Outcome:
-        return Outcome(self.module, resumable=stages.resumable_text(self.module))
+    def _stopped(self) -> PipelineOutcome:
+        return PipelineOutcome(self.module, resumable=resuming.resumable_text(self.module))
 
     def _as_steps(
         self, passes: Iterable[Pass], schedule: str | None = None
@@ -222,5 +224,5 @@ class PipelineRun:
 
     def _run(self, planned: Iterable[PipelineStep[ir.Module]]) -> None:
         for step in planned:
-            self._announce(step.name)
+            self._before_step(step.name)
             steps.run([step], self.module, self._observer)

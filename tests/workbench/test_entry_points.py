@@ -6,9 +6,9 @@ import torch
 
 from tests.workbench.programs import PROGRAMS, bundled
 from torchkiln import TorchKilnError
-from torchkiln.backend.workbench.interface import read_interface
 from torchkiln.backend.workbench.lowering import PipelineRun
-from torchkiln.backend.workbench.source import read_source
+from torchkiln.backend.workbench.native.interface import read_interface
+from torchkiln.backend.workbench.source.reading import read_source
 
 SUM = bundled("arith_on_tensors")
 ONES = [np.ones((2, 4), "float32")] * 2
@@ -82,9 +82,12 @@ def test_a_reduction_is_one_generic_with_a_scalar_body(lower, name):
 
 
 def test_a_constant_weight_is_not_transposed_on_each_call(lower):
-    lowered = lower(bundled("tosa_before_1_0_conv"))
-    assert not any(kernel.nodes == ["line_11"] for kernel in lowered.report.kernels)
-    assert "line_12" in [node for kernel in lowered.report.kernels for node in kernel.nodes]
+    def kernels(pipeline):
+        report = lower(bundled("tosa_before_1_0_conv"), pipeline=pipeline).report
+        assert any("line_12" in kernel.nodes for kernel in report.kernels)
+        return len(report.kernels)
+
+    assert kernels("tuned") < kernels("reference")
 
 
 def test_inputs_bind_by_the_names_in_the_source(lower):

@@ -69,8 +69,9 @@ def test_a_model_resumes_from_every_stage(lower, net, stage):
 def test_an_edit_takes_effect(lower, net):
     model, x, path = net
     text = lower(path, to="linalg").trace.text("resumable").replace("arith.maximumf", "arith.minimumf", 1)
-    edited = lower(text, weights=path).report.outputs[0].data
-    assert not np.allclose(edited, model(x).numpy().ravel(), atol=1e-3)
+    lower(text, weights=path).assert_gives(
+        [model.head(model.convolution(x).clamp(max=0).mean((2, 3))).numpy()]
+    )
 
 
 def test_code_from_a_users_pipeline_resumes_at_llvm(lower):

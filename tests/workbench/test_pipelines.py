@@ -4,9 +4,10 @@ import pytest
 
 from tests.workbench.programs import PROGRAMS, bundled
 from torchkiln._workbench.cookbook import FOLDER, recipes
-from torchkiln.backend.workbench import catalogue, completion, discovery, repairs
+from torchkiln.backend.workbench import catalogue
 from torchkiln.backend.workbench.context import new_context
-from torchkiln.backend.workbench.pass_text import pipeline_text, read_passes
+from torchkiln.backend.workbench.passes import completion, repairs
+from torchkiln.backend.workbench.passes.parsing import pipeline_text, read_passes
 
 SUM = PROGRAMS["arith_on_tensors"]
 BUFFERIZE = "one-shot-bufferize{bufferize-function-boundaries}"
@@ -88,6 +89,7 @@ def test_a_faulty_pipeline_gets_a_reason_and_a_repair(lower, pipeline, note):
     failed = lower(SUM.text, SUM.arrays(), pipeline=pipeline)
     assert note in failed.notes
     assert failed.report.outputs is None
+    assert failed.report.suggested_pipeline not in (None, pipeline)
     assert "agrees with the reference pipeline" in failed.notes
 
 
@@ -164,7 +166,7 @@ def test_the_list_of_passes_is_that_of_the_installed_build():
     assert named | {name for names in repairs._SUCCESSORS.values() for name in names} <= listed.keys()
     assert not listed.keys() & repairs._SUCCESSORS.keys()
     assert not [
-        name for name in listed.keys() - {catalogue.DECOMPOSE} if discovery._refusal(f"any({name})", context)
+        name for name in listed.keys() - {catalogue.DECOMPOSE} if repairs.parse_error(f"any({name})", context)
     ]
 
 

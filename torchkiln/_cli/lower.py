@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     options = _options(arguments)
     with tempfile.TemporaryDirectory() as name:
-        report = _lower_apart(arguments, options, Path(name))
+        report = _lower_in_subprocess(arguments, options, Path(name))
         trace = JournalReader(Path(name) / TRACE, report)
         if arguments.dump:
             _dump(report, trace, arguments)
@@ -100,8 +100,10 @@ def _read(path: Path) -> str:
     return _require_file(path).read_text("utf-8-sig", errors="replace")
 
 
-def _lower_apart(arguments: argparse.Namespace, options: LoweringOptions, folder: Path) -> LoweringReport:
-    """In another process, since a pass or the code that it made may crash."""
+def _lower_in_subprocess(
+    arguments: argparse.Namespace, options: LoweringOptions, folder: Path
+) -> LoweringReport:
+    """Lowers in another process, since a pass or the code that it made may crash."""
     context = multiprocessing.get_context("spawn")
     errors, sender = context.Pipe(duplex=False)
     paths = arguments.source, arguments.inputs, arguments.weights

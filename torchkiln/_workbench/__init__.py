@@ -1,1 +1,1 @@
-"""The workbench as a job: files in, a trace of steps and a report out."""
+"""Runs a lowering from files, and writes its steps and its report."""

@@ -12,15 +12,15 @@ from torchkiln._measure.timing import latencies, time_in_turns
 from torchkiln._parity.check import output_name
 from torchkiln._parity.judge import judge_output
 from torchkiln._workbench.report import Comparison, Times
-from torchkiln._workbench.subjects import Values
+from torchkiln._workbench.subjects import CallValues
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array
 
 
-class Bound:
-    """An executable with its weights and inputs. A first call gave `outputs`, in `seconds`."""
+class BoundExecutable:
+    """An executable bound to weights and inputs, with the `outputs` and `seconds` of a first call."""
 
-    def __init__(self, executable: Executable, values: Values, threads: int) -> None:
+    def __init__(self, executable: Executable, values: CallValues, threads: int) -> None:
         instance = executable.bind([as_array(weight) for weight in values.weights], threads)
         inputs = [as_array(tensor).copy() for tensor in values.inputs]
         self.call: Callable[[], list[Array]] = functools.partial(instance, *inputs)
@@ -35,7 +35,7 @@ def _tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(array).view(dtype)
 
 
-def compare(ours: Bound, reference: Bound) -> Comparison:
+def compare(ours: BoundExecutable, reference: BoundExecutable) -> Comparison:
     judged = [
         judge_output(output_name(index), mine, theirs, summarise=False)
         for index, (mine, theirs) in enumerate(zip(ours.outputs, reference.outputs, strict=True))
@@ -45,7 +45,7 @@ def compare(ours: Bound, reference: Bound) -> Comparison:
     return Comparison(verdict="fail" if verdicts else "pass", outputs=judged)
 
 
-def measure(sides: Sequence[Bound], budget_s: float, threads: int) -> Times:
+def measure(sides: Sequence[BoundExecutable], budget_s: float, threads: int) -> Times:
     seconds = time_in_turns([side.call for side in sides], budget_s).seconds
     ours, *others = latencies(seconds)
     return Times(

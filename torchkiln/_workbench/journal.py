@@ -1,4 +1,4 @@
-"""A lowering's files, written as it goes, so that a crash loses only the step that crashed.
+"""Writes and reads a lowering's files. They are written step by step, so a crash loses only one.
 
 `trace` is a row of records: the lengths of a name and a body, the name, and a compressed JSON document.
 Imports no torch and no MLIR: the server reads these files, and trusts nothing in them.
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._workbench.report import Extra, LoweringReport, StepInfo
-from torchkiln.backend.workbench.documents import Document
+from torchkiln.backend.workbench.views.documents import Document
 
 RESULT, TRACE, OUTPUTS, DOING = "result", "trace", "outputs", "doing"
 _HEADER = struct.Struct("<BI")
@@ -24,7 +24,7 @@ _MOST_RECORDS = 10_000
 _MOST_DIFF_LINES = 5_000  # difflib's time grows with the square of what differs
 
 
-class Journal:
+class JournalWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.notes: list[str] = []
@@ -36,7 +36,8 @@ class Journal:
         draft.write_text(self.report.model_dump_json())
         draft.replace(self.folder / RESULT)
 
-    def doing(self, activity: str) -> None:
+    def begin(self, activity: str) -> None:
+        """Records what is about to run, for the message after a crash."""
         (self.folder / DOING).write_text(activity)
         if self.report.source_ops:
             self.update()
@@ -46,7 +47,7 @@ class Journal:
         self.update(source_ops=ops)
 
     def step(self, name: str, seconds: float, document: Document | None, ops: dict[str, int] | None) -> None:
-        """With no document, the step changed nothing."""
+        """Records a step. `document` is None if it changed nothing."""
         steps = self.report.steps
         if document:
             self._append(str(len(steps) + 1), document)
@@ -65,14 +66,14 @@ class Journal:
 
 
 def after_crash(report: LoweringReport, doing: bytes, cause: str) -> LoweringReport:
-    """What a dead process left, with the reason added. `doing` is the content of its file of that name."""
+    """A crashed process's last report, with the cause added. `doing` is the content of DOING."""
     failure = f"The lowering ended early, while {doing[:200].decode(errors='replace') or 'starting'}. {cause}"
     notes = [*report.notes, f"{failure} The steps before that are kept."]
     return report.model_copy(update={"failure": failure, "notes": notes})
 
 
 class JournalReader:
-    """Reads one document at a time."""
+    """Reads the texts of a finished lowering, one at a time."""
 
     def __init__(self, path: Path, report: LoweringReport) -> None:
         self._path = path
@@ -141,7 +142,7 @@ class JournalReader:
 
 
 def _coarse_diff(before: list[str], after: list[str], *names: str) -> str:
-    """One hunk, from the first line that differs to the last."""
+    """A diff of one hunk, from the first line that differs to the last."""
 
     def shared(first: list[str], second: list[str]) -> int:
         differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

@@ -1,4 +1,4 @@
-"""What a caller may ask of a lowering. Imports no torch."""
+"""The options of a lowering. Imports no torch."""
 
 from typing import Literal, get_args
 
@@ -6,8 +6,8 @@ from pydantic import Field, FiniteFloat
 
 from torchkiln._schemas.options import InputSpec, _Closed
 
-Stage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
+StopStage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
+STAGES: tuple[StopStage, ...] = get_args(StopStage)
 
 
 class LoweringOptions(_Closed):
@@ -19,7 +19,9 @@ class LoweringOptions(_Closed):
         description="`tuned`, `reference`, `builtin.module(...)` text, or an `mlir-opt` command line.",
     )
     schedule: str | None = Field(default=None, description="A transform-dialect script.")
-    to: Stage | None = Field(default=None, description="Stop here, and keep the IR in a form that resumes.")
+    to: StopStage | None = Field(
+        default=None, description="Stop here, and keep the IR in a form that resumes."
+    )
     entry: str | None = Field(
         default=None, max_length=200, description="Default: main, forward or the first."
     )

@@ -56,7 +56,7 @@ class Counts(FrozenModel):
 
 
 class Comparison(FrozenModel):
-    """With the `reference` pipeline, which stands where a run has eager."""
+    """Parity with the `reference` pipeline, which takes the place of eager."""
 
     verdict: Verdict
     outputs: list[OutputParity]

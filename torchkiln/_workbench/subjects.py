@@ -1,4 +1,4 @@
-"""What is to be lowered, from MLIR or from a model, with the values to call it on."""
+"""Loads what is to be lowered, from MLIR or a model, with the tensors to call it on."""
 
 import math
 import time
@@ -18,9 +18,9 @@ from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import SourceLine
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench.context import new_context
-from torchkiln.backend.workbench.interface import Interface, mark_weights, read_interface
-from torchkiln.backend.workbench.source import Source, line_node, read_source
-from torchkiln.backend.workbench.stages import carried_interface
+from torchkiln.backend.workbench.native.interface import EntryInterface, mark_weights, read_interface
+from torchkiln.backend.workbench.resuming import embedded_interface
+from torchkiln.backend.workbench.source.reading import MlirSource, line_node, read_source
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Argument, Model
 from torchkiln.frontend.lowering import lower
@@ -33,8 +33,8 @@ _MOST_TRIAL_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
-class Values:
-    """`dtypes` are the outputs'."""
+class CallValues:
+    """The tensors of one call, and the `dtypes` of its outputs."""
 
     weights: list[torch.Tensor]
     inputs: list[torch.Tensor]
@@ -42,12 +42,12 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model also has `torch_dialect`, which its import, taking `import_s`, turned into `source`."""
+class LoadedSource:
+    """A source ready to lower. A model's was imported from `torch_dialect`, in `import_s` seconds."""
 
-    source: Source
-    interface: Interface | None
-    values: Values | None
+    source: MlirSource
+    interface: EntryInterface | None
+    values: CallValues | None
     lines: list[SourceLine]
     torch_dialect: ir.Module | None = None
     import_s: float = 0.0
@@ -55,7 +55,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """`model` holds the weights for a `source` that is that model's IR, perhaps edited."""
+    """The files of a lowering. `model` holds the weights if `source` is that model's IR."""
 
     source: Path
     inputs: Path | None = None
@@ -67,50 +67,54 @@ def is_model(path: Path) -> bool:
         return file.read(2) in (b"PK", b"\x80\x02")
 
 
-def open_subject(files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
+def load_source(
+    files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]
+) -> LoadedSource:
     if is_model(files.source):
         return _from_model(files, options, limits, notes)
     source = read_source(files.source.read_bytes(), notes, options.entry)
-    limits.check_graph(len(mlir.functions(source.module)[source.entry].regions[0].blocks[0].operations))
-    entry = mlir.functions(source.module)[source.entry]
+    entry = source.function
+    limits.check_graph(len(entry.regions[0].blocks[0].operations))
     values = _captured(files.model, files.inputs, options, limits, notes)[1] if files.model else None
     if values:
         mark_weights(entry, len(values.weights), len(values.inputs))
     wanted = bool(values or files.inputs or options.input_specs is not None)
     try:
-        interface = carried_interface(source.module) or read_interface(entry)
+        interface = embedded_interface(source.module) or read_interface(entry)
     except TorchKilnError as error:
         if wanted:
             raise
         notes.append(error.message)
-        return Subject(source, None, None, _mlir_lines(source))
+        return LoadedSource(source, None, None, _mlir_lines(source))
     if values:
         values = replace(values, dtypes=_output_dtypes(interface, values.dtypes))
     elif wanted or not interface.arguments:
-        values = _bound(source, interface, files.inputs, options, limits, notes)
+        values = _bind_inputs(source, interface, files.inputs, options, limits, notes)
     if values and source.has_elided_constants:
         raise TorchKilnError(
             "The source has elided constants, so it cannot be run.",
             code=Code.ELIDED_CONSTANTS,
             hint="Stop with the option `to`, and edit the resumable text, in which constants are whole.",
         )
-    return Subject(source, interface, values, _mlir_lines(source))
+    return LoadedSource(source, interface, values, _mlir_lines(source))
 
 
-def _from_model(files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]) -> Subject:
+def _from_model(
+    files: SourceFiles, options: LoweringOptions, limits: Limits, notes: list[str]
+) -> LoadedSource:
     program, values = _captured(files.source, files.inputs, options, limits, notes)
     started = time.perf_counter()
     lowered = lower(program)
-    source = Source(mlir.parse(lowered.mlir, new_context()), mlir.ENTRY)
+    source = MlirSource(mlir.parse(lowered.mlir, new_context()), mlir.ENTRY)
     seconds = time.perf_counter() - started
-    interface = read_interface(mlir.entry_function(source.module))
+    interface = read_interface(source.function)
     torch_dialect = mlir.parse(lowered.ir("torch"), new_context())
-    return Subject(source, interface, values, _model_lines(program), torch_dialect, seconds)
+    return LoadedSource(source, interface, values, _model_lines(program), torch_dialect, seconds)
 
 
 def _captured(
     path: Path, inputs: Path | None, options: LoweringOptions, limits: Limits, notes: list[str]
-) -> tuple[Program, Values]:
+) -> tuple[Program, CallValues]:
     model, _ = open_model(path, limits)
     call, remarks = choose_call(
         model, inputs, RunOptions(input_specs=options.input_specs, seed=options.seed), limits
@@ -120,32 +124,32 @@ def _captured(
     notes += [*model.notes, *remarks, *program.notes]
     tensors = [*program.signature.flatten(call.args, call.kwargs), *(each.read() for each in program.state)]
     dtypes = [node.meta["val"].dtype for node in program.results]
-    return program, Values([weight.read() for weight in program.weights], tensors, dtypes)
+    return program, CallValues([weight.read() for weight in program.weights], tensors, dtypes)
 
 
-def _output_dtypes(interface: Interface, models: list[torch.dtype]) -> list[torch.dtype]:
-    """MLIR's i8 has no sign, so the model says where it is uint8."""
-    own = [getattr(torch, slot.dtype) for slot in interface.outputs]
+def _output_dtypes(interface: EntryInterface, models: list[torch.dtype]) -> list[torch.dtype]:
+    """The outputs' dtypes. MLIR's i8 has no sign, so the model's dtypes say which are uint8."""
+    own = [getattr(torch, each.dtype) for each in interface.outputs]
     unsigned = {index for index, dtype in enumerate(models) if dtype == torch.uint8}
     return [torch.uint8 if n in unsigned and dtype == torch.int8 else dtype for n, dtype in enumerate(own)]
 
 
-def _bound(
-    source: Source,
-    interface: Interface,
+def _bind_inputs(
+    source: MlirSource,
+    interface: EntryInterface,
     path: Path | None,
     options: LoweringOptions,
     limits: Limits,
     notes: list[str],
-) -> Values:
-    """By the rules of a run. A static memref that is written to may be left out, and starts as zeros."""
-    slots = interface.arguments
-    names = source.names if len(source.names) == len(slots) else [f"arg{n}" for n in range(len(slots))]
+) -> CallValues:
+    """Binds inputs as a run does. A static memref that is written to may be left out, and is zeros."""
+    types = interface.arguments
+    names = source.names if len(source.names) == len(types) else [f"arg{n}" for n in range(len(types))]
     arguments = tuple(
         Argument(
-            name, "tensor", getattr(torch, slot.dtype), slot.shape, not slot.written or None in slot.shape
+            name, "tensor", getattr(torch, each.dtype), each.shape, not each.written or None in each.shape
         )
-        for name, slot in zip(names, slots, strict=True)
+        for name, each in zip(names, types, strict=True)
     )
     function = Model("fx", torch.nn.Module(), torch.nn.Module(), arguments, lambda named: Call(kwargs=named))
     supplied = (
@@ -156,7 +160,7 @@ def _bound(
     try:
         call, remarks = bind(function, supplied)
     except TorchKilnError as error:
-        if any(slot.weight for slot in slots):
+        if any(each.weight for each in types):
             error.hint = "The first arguments are a model's weights: give the option `resume`, or --weights."
         elif error.code == Code.WRONG_SHAPE:
             error.hint = (
@@ -176,28 +180,28 @@ def _bound(
     return _split(interface, tensors)
 
 
-def trial_values(subject: Subject) -> Values | None:
-    """Made-up values, to try a pipeline on where none came. Integers are small, and no divisor is zero."""
-    if subject.interface is None or subject.source.has_elided_constants:
+def random_values(loaded: LoadedSource) -> CallValues | None:
+    """Random inputs to try a pipeline on when none came. Integers are small, and none is zero."""
+    if loaded.interface is None or loaded.source.has_elided_constants:
         return None
-    slots = subject.interface.arguments
-    shapes = [[_TRIAL_SIZE if size is None else size for size in slot.shape] for slot in slots]
+    types = loaded.interface.arguments
+    shapes = [[_TRIAL_SIZE if size is None else size for size in each.shape] for each in types]
     if sum(map(math.prod, shapes)) > _MOST_TRIAL_ELEMENTS:
         return None
     random = torch.Generator().manual_seed(0)
     tensors = [
-        (torch.rand(shape, generator=random) * 2 + 1).to(getattr(torch, slot.dtype))
-        for slot, shape in zip(slots, shapes, strict=True)
+        (torch.rand(shape, generator=random) * 2 + 1).to(getattr(torch, each.dtype))
+        for each, shape in zip(types, shapes, strict=True)
     ]
-    return _split(subject.interface, tensors)
+    return _split(loaded.interface, tensors)
 
 
-def _split(interface: Interface, tensors: list[torch.Tensor]) -> Values:
-    weights = sum(slot.weight for slot in interface.arguments)
-    return Values(tensors[:weights], tensors[weights:], _output_dtypes(interface, []))
+def _split(interface: EntryInterface, tensors: list[torch.Tensor]) -> CallValues:
+    weights = sum(each.weight for each in interface.arguments)
+    return CallValues(tensors[:weights], tensors[weights:], _output_dtypes(interface, []))
 
 
-def _mlir_lines(source: Source) -> list[SourceLine]:
+def _mlir_lines(source: MlirSource) -> list[SourceLine]:
     named = {
         node for op in mlir.descendants(source.module.operation) for node in mlir.node_names(op.location)
     }

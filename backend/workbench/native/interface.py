@@ -1,4 +1,4 @@
-"""What the entry function takes and gives, whatever its dialect."""
+"""Reads the argument and result types of the entry function, in any dialect."""
 
 import math
 from dataclasses import dataclass, replace
@@ -39,47 +39,47 @@ class ValueType:
 
 
 @dataclass(frozen=True)
-class Interface:
+class EntryInterface:
     arguments: tuple[ValueType, ...]
     results: tuple[ValueType, ...]
 
     @property
     def inputs(self) -> tuple[ValueType, ...]:
-        return tuple(slot for slot in self.arguments if not slot.weight)
+        return tuple(value for value in self.arguments if not value.weight)
 
     @property
     def outputs(self) -> tuple[ValueType, ...]:
         """The results, then the memref arguments that are written to."""
-        return (*self.results, *(slot for slot in self.arguments if slot.written))
+        return (*self.results, *(value for value in self.arguments if value.written))
 
     @property
     def signature(self) -> EntrySignature:
-        weights = tuple(slot.spec for slot in self.arguments if slot.weight)
+        weights = tuple(value.spec for value in self.arguments if value.weight)
         return EntrySignature(
-            weights, *(tuple(slot.spec for slot in slots) for slots in (self.inputs, self.outputs))
+            weights, *(tuple(value.spec for value in values) for values in (self.inputs, self.outputs))
         )
 
 
-def read_interface(function: ir.OpView) -> Interface:
+def read_interface(function: ir.OpView) -> EntryInterface:
     if function.operation.name != "func.func":
         raise _uncallable("its function is already in the LLVM dialect, where arguments have no shapes")
     arguments = []
     for argument, attributes in zip(function.arguments, argument_attributes(function), strict=True):
-        slot = _slot(argument.type)
+        value = _value_type(argument.type)
         _check_layout(argument.type)
         arguments.append(
             replace(
-                slot,
-                written=slot.kind == "memref" and _is_written(argument),
+                value,
+                written=value.kind == "memref" and _is_written(argument),
                 weight="torchkiln.weight" in attributes,
                 dims=tuple(name.value for name in attributes.get("torchkiln.dims", ())),
             )
         )
-    return Interface(tuple(arguments), tuple(map(_slot, function.type.results)))
+    return EntryInterface(tuple(arguments), tuple(map(_value_type, function.type.results)))
 
 
 def mark_weights(function: ir.OpView, weights: int, inputs: int) -> None:
-    """For a model's IR, which may have lost the marks on its first arguments."""
+    """Marks the first arguments of a model's IR as weights, since a pass may have dropped the marks."""
     if function.operation.name != "func.func":
         return
     if len(function.arguments) != weights + inputs:
@@ -107,26 +107,26 @@ def add_argument_attributes(function: ir.OpView, added: list[dict[str, ir.Attrib
         )
 
 
-def _slot(kind: ir.Type) -> ValueType:
+def _value_type(kind: ir.Type) -> ValueType:
     text = str(kind)
     if isinstance(kind, ir.RankedTensorType | ir.MemRefType):
         shape = tuple(None if kind.is_dynamic_dim(axis) else size for axis, size in enumerate(kind.shape))
-        slot = ValueType(
+        value = ValueType(
             str(kind.element_type), shape, "memref" if isinstance(kind, ir.MemRefType) else "tensor"
         )
     elif text.startswith("!torch.vtensor<["):  # the bindings have no class for it
         sizes, _, element = text.removeprefix("!torch.vtensor<[").removesuffix(">").partition("],")
         shape = tuple(None if size == "?" else int(size) for size in sizes.split(",") if size)
-        slot = ValueType(element, shape, "tensor")
+        value = ValueType(element, shape, "tensor")
     else:
-        slot = ValueType(_TORCH_SCALARS.get(text, text), (), "scalar")
-    if slot.spec.dtype not in BY_MLIR:
+        value = ValueType(_TORCH_SCALARS.get(text, text), (), "scalar")
+    if value.spec.dtype not in BY_MLIR:
         raise _uncallable(f"{text} is no ranked tensor, memref or scalar of {', '.join(BY_MLIR)}")
-    return slot
+    return value
 
 
 def _check_layout(kind: ir.Type) -> None:
-    """Inputs are passed row-major, and code compiled for other strides would read past them."""
+    """Refuses a memref that is not row-major: its code would read past the inputs that we pass."""
     layout = getattr(kind, "layout", None)
     if isinstance(layout, ir.StridedLayoutAttr):
         dynamic = ir.ShapedType.get_dynamic_stride_or_offset()
@@ -139,7 +139,7 @@ def _check_layout(kind: ir.Type) -> None:
 
 
 def _is_written(value: ir.Value) -> bool:
-    """True unless every use is known only to read."""
+    """Whether a memref may be written to: true unless every use is known only to read."""
     return any(_writes(use.owner, use.operand_number) for use in value.uses)
 
 

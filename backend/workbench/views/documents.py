@@ -1,4 +1,4 @@
-"""Text whose parts know where they came from. Imports no MLIR, so that the server can narrow it."""
+"""IR text with an index by function and graph node. Imports no MLIR, so the server can narrow it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Document:
     fragments: tuple[Fragment, ...] = ()
 
     def narrowed(self, nodes: Collection[str], functions: Collection[str]) -> str:
-        """Equal kernels share one function, which names only the first one's nodes: hence `functions`."""
+        """The fragments of `nodes`, and of `functions`: equal kernels share the first one's function."""
         wanted = set(nodes)
         kept = [part for part in self.fragments if part.function in functions or wanted & set(part.nodes)]
         return "".join(part.text.rstrip("\n") + "\n" for part in kept)

@@ -18,7 +18,7 @@ _MAX_DEPTH = 8
 
 @dataclass(frozen=True)
 class Pass:
-    """`nesting` names the operations, below the module, that it runs inside. None leaves that open."""
+    """A pass and its options. `nesting` names the operations it runs inside; None is not yet decided."""
 
     name: str
     options: str = ""
@@ -46,11 +46,11 @@ def read_passes(text: str, notes: list[str]) -> list[Pass]:
 
 def _nested(text: str, nesting: tuple[str, ...] | None) -> Iterator[Pass]:
     if len(nesting or ()) > _MAX_DEPTH:
-        raise unreadable("it is nested too deeply")
+        raise _unreadable("it is nested too deeply")
     for item in _split(text):
         found = re.fullmatch(r"([\w.-]+)\s*(?:\((.*)\)|\{(.*)\})?", item, re.DOTALL)
         if found is None:
-            raise unreadable(f"{item[:80]!r} is no pass")
+            raise _unreadable(f"{item[:80]!r} is no pass")
         name, inner, options = found.groups()
         if inner is None:
             yield Pass(name, " ".join((options or "").split()), nesting)
@@ -61,7 +61,7 @@ def _nested(text: str, nesting: tuple[str, ...] | None) -> Iterator[Pass]:
 
 
 def _split(text: str) -> list[str]:
-    """At commas and line ends outside brackets."""
+    """Splits at commas and line ends outside brackets."""
     items, depth = [""], 0
     for character in text:
         depth += (character in "({") - (character in ")}")
@@ -72,7 +72,7 @@ def _split(text: str) -> list[str]:
         else:
             items[-1] += character
     if depth:
-        raise unreadable("its brackets do not match")
+        raise _unreadable("its brackets do not match")
     return [item.strip() for item in items if item.strip()]
 
 
@@ -82,7 +82,7 @@ def _command_line(text: str, notes: list[str]) -> Iterator[Pass]:
     try:
         commands = [list(words) for piped, words in itertools.groupby(lexer, "|".__eq__) if not piped]
     except ValueError:
-        raise unreadable("a quotation is not closed") from None
+        raise _unreadable("a quotation is not closed") from None
     ignored = []
     for command in commands:
         if not re.match(r"-|.*opt(?:-\d+|\.exe)?$", command[0]):
@@ -105,7 +105,7 @@ def _command_line(text: str, notes: list[str]) -> Iterator[Pass]:
         )
 
 
-def unreadable(reason: str) -> TorchKilnError:
+def _unreadable(reason: str) -> TorchKilnError:
     return TorchKilnError(
         f"The pipeline cannot be read: {reason}.",
         code=Code.INVALID_PIPELINE,

@@ -11,7 +11,7 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
 from torchkiln.backend.workbench.context import first_diagnostic
-from torchkiln.backend.workbench.pass_text import Pass, pipeline_text
+from torchkiln.backend.workbench.passes.parsing import Pass, pipeline_text
 
 _MAIN = "__transform_main"
 _DECOMPOSITION = """
@@ -48,7 +48,7 @@ def apply_pass(each: Pass, module: ir.Module, schedule: str | None = None) -> No
 
 
 def _softmax_on_tensors(module: ir.Module) -> None:
-    """Upstream's decomposition makes invalid IR of a softmax on memrefs."""
+    """Rewrites a softmax on memrefs as one on tensors: upstream's decomposition takes no other."""
     for op in list(mlir.descendants(module.operation)):
         if op.operation.name == "linalg.softmax" and not len(op.results):
             source, target = op.operands

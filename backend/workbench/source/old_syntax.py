@@ -50,11 +50,7 @@ _UPGRADES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
         r'\b(comparison_direction|compare_type) *= *"(\w+)"',
         lambda found: f"{found[1]} = #stablehlo<{found[1].replace('compare_', 'comparison_')} {found[2]}>",
     ),
-    (
-        "`linalg.init_tensor` is now `tensor.empty`.",
-        r"\blinalg\.init_tensor *\[([^\]\n]*)\]",
-        _empty,
-    ),
+    ("`linalg.init_tensor` is now `tensor.empty`.", r"\blinalg\.init_tensor *\[([^\]\n]*)\]", _empty),
     (
         "`linalg.fill` now takes `ins` and `outs`.",
         r"\blinalg\.fill *\((%[\w.#]+), *(%[\w.#]+)\) *: *(\w+), *(tensor<[^<>]*>|memref<[^<>]*>)",

@@ -1,4 +1,4 @@
-"""Makes sizes that disagree an error. In MLIR they are undefined behaviour."""
+"""Inserts run-time checks that return an error where MLIR would abort or be undefined."""
 
 from collections.abc import Callable
 
@@ -6,20 +6,34 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, func, memref, tensor
 
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench.context import place
+from torchkiln.backend.workbench.context import describe_location
 
 _EQUAL, _AT_MOST = arith.CmpIPredicate.eq, arith.CmpIPredicate.sle
 
 
 def add_size_checks(module: ir.Module) -> None:
+    """Checks that dynamic sizes agree. MLIR leaves a mismatch undefined."""
     for op in list(mlir.descendants(module.operation)):
         check = _CHECKS.get(op.operation.name)
         if check and any(_is_ranked(value) and not value.type.has_static_shape for value in op.operands):
             with module.context, op.location, ir.InsertionPoint(op):
                 check(op)
-    if mlir.CHECK not in mlir.functions(module) and any(
-        map(mlir.is_check, mlir.descendants(module.operation))
-    ):
+    _declare_check(module)
+
+
+def assertions_to_checks(module: ir.Module) -> None:
+    """Replaces each cf.assert, which would abort the process, by a check that returns an error."""
+    for op in [op for op in mlir.descendants(module.operation) if op.operation.name == "cf.assert"]:
+        with module.context, op.location, ir.InsertionPoint(op):
+            zero = arith.constant(ir.IntegerType.get_signless(64), 0)
+            func.CallOp([], mlir.CHECK, [op.operands[0], zero, zero]).attributes["message"] = op.msg
+        op.erase()
+    _declare_check(module)
+
+
+def _declare_check(module: ir.Module) -> None:
+    is_called = any(map(mlir.is_check, mlir.descendants(module.operation)))
+    if is_called and mlir.CHECK not in mlir.functions(module):
         declared = mlir.parse(f"func.func private @{mlir.CHECK}(i1, i64, i64)", module.context)
         module.body.append(declared.body.operations[0])
 
@@ -41,7 +55,7 @@ def _size(value: ir.Value, axis: int) -> ir.Value:
 def _require(predicate: arith.CmpIPredicate, first: ir.Value, second: ir.Value, message: str) -> None:
     sizes = [arith.index_cast(ir.IntegerType.get_signless(64), size) for size in (first, second)]
     call = func.CallOp([], mlir.CHECK, [arith.cmpi(predicate, first, second), *sizes])
-    where = place(ir.Location.current)
+    where = describe_location(ir.Location.current)
     call.attributes["message"] = ir.StringAttr.get(f"{message} ({where})" if where else message)
 
 
@@ -69,7 +83,7 @@ def _check_generic(op: ir.OpView) -> None:
 
 
 def _largest(index: ir.AffineExpr, extents: dict[int, ir.Value]) -> ir.Value | None:
-    """Its value at the last point of every loop, if it is made of sums and products."""
+    """The value of an index in the last iteration, or None unless it is made of sums and products."""
     if isinstance(index, ir.AffineConstantExpr):
         return _index(index.value)
     if isinstance(index, ir.AffineDimExpr):

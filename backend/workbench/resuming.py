@@ -1,4 +1,4 @@
-"""Where a lowering can stop, and the text from which it can resume."""
+"""Stops a lowering at a stage, and writes and reads the text from which it resumes."""
 
 from typing import TypeVar
 
@@ -7,46 +7,46 @@ from torch_mlir import ir
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.manifest import Manifest
-from torchkiln.backend.workbench.completion import LoweringPhase, next_passes
-from torchkiln.backend.workbench.interface import Interface
+from torchkiln.backend.workbench.native.interface import EntryInterface
+from torchkiln.backend.workbench.passes.completion import Phase, next_passes
 
 # A stage is reached once nothing is left for the phases before this one.
 _FIRST_PHASE_AFTER = {
-    "torch": LoweringPhase.IMPORT,
-    "tosa": LoweringPhase.TOSA_NAMED,
-    "linalg": LoweringPhase.TENSORS,
-    "loops": LoweringPhase.BRANCHES,
+    "torch": Phase.IMPORT,
+    "tosa": Phase.TOSA_NAMED,
+    "linalg": Phase.TENSORS,
+    "loops": Phase.BRANCHES,
 }
 # The LLVM dialect no longer says what a function takes, so its text carries that.
 _INTERFACE, _MANIFEST = "torchkiln.interface", "torchkiln.manifest"
-_Carried = TypeVar("_Carried")
+_Embedded = TypeVar("_Embedded")
 
 
 def has_reached(module: ir.Module, stage: str | None) -> bool:
-    """Never for llvm, where a lowering ends anyway."""
+    """Whether the module is lowered as far as `stage`. False for llvm, where a lowering ends anyway."""
     return stage in _FIRST_PHASE_AFTER and next(next_passes(module, _FIRST_PHASE_AFTER[stage]), None) is None
 
 
 def resumable_text(
-    module: ir.Module, interface: Interface | None = None, manifest: Manifest | None = None
+    module: ir.Module, interface: EntryInterface | None = None, manifest: Manifest | None = None
 ) -> str:
-    """Whole, with no constant elided. `manifest` is for the code of the built-in pipelines."""
-    for name, kind, value in ((_INTERFACE, Interface, interface), (_MANIFEST, Manifest, manifest)):
+    """The module with no constant elided. `manifest` is for the code of the built-in pipelines."""
+    for name, kind, value in ((_INTERFACE, EntryInterface, interface), (_MANIFEST, Manifest, manifest)):
         if value is not None:
             text = TypeAdapter(kind).dump_json(value).decode()
             module.operation.attributes[name] = ir.StringAttr.get(text, module.context)
     return str(module.operation.get_asm())
 
 
-def carried_interface(module: ir.Module) -> Interface | None:
-    return _carried(module, _INTERFACE, Interface)
+def embedded_interface(module: ir.Module) -> EntryInterface | None:
+    return _embedded(module, _INTERFACE, EntryInterface)
 
 
-def carried_manifest(module: ir.Module) -> Manifest | None:
-    return _carried(module, _MANIFEST, Manifest)
+def embedded_manifest(module: ir.Module) -> Manifest | None:
+    return _embedded(module, _MANIFEST, Manifest)
 
 
-def _carried(module: ir.Module, name: str, kind: type[_Carried]) -> _Carried | None:
+def _embedded(module: ir.Module, name: str, kind: type[_Embedded]) -> _Embedded | None:
     if name not in module.operation.attributes:
         return None
     try:

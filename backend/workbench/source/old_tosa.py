@@ -21,8 +21,8 @@ _BROADCASTING = re.compile(
 )
 
 
-def disguise(text: str) -> str:
-    """Every TOSA operation in the generic form, under a name that no verifier knows."""
+def as_unregistered(text: str) -> str:
+    """Rewrites each TOSA operation in the generic form, under a name that no verifier knows."""
     text = re.sub(
         rf'(?<![\w"#!.%@])tosa\.{_WITH_REGIONS}(\w+)((?:\s*,?\s*%[\w.#$-]+)*)', r'"tosa.\1"(\2)', text
     )
@@ -34,7 +34,7 @@ def disguise(text: str) -> str:
 
 
 @dataclass
-class _Draft:
+class _OpState:
     name: str
     operands: list[ir.Value]
     attributes: dict[str, ir.Attribute]
@@ -52,32 +52,33 @@ class _Draft:
         ).operation
 
 
-def restore(module: ir.Module) -> None:
+def rebuild(module: ir.Module) -> None:
+    """Replaces each operation that `as_unregistered` renamed by its TOSA 1.0 equivalent."""
     for op in [op for op in mlir.descendants(module.operation) if op.operation.name.startswith(_OLD)]:
         name = op.operation.name.removeprefix(_OLD)
         attributes = {key: op.attributes[key] for key in op.attributes}
-        draft = _Draft(_RENAMED.get(name, name), list(op.operands), attributes, list(op.results.types))
+        state = _OpState(_RENAMED.get(name, name), list(op.operands), attributes, list(op.results.types))
         with module.context, op.location, ir.InsertionPoint(op):
             # What is malformed in any vintage is left for the verifier, which gives its line.
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-                _upgrade(draft)
-            for old, new in zip(op.results, draft.create().results, strict=True):
+                _upgrade(state)
+            for old, new in zip(op.results, state.create().results, strict=True):
                 old.replace_all_uses_with(new)
         op.erase()
 
 
-def _upgrade(draft: _Draft) -> None:
-    _upgrade_attributes(draft)
-    if _BROADCASTING.fullmatch(draft.name):
-        _equalise_ranks(draft)
-    if draft.name in _UPGRADES:
-        _UPGRADES[draft.name](draft)
+def _upgrade(state: _OpState) -> None:
+    _upgrade_attributes(state)
+    if _BROADCASTING.fullmatch(state.name):
+        _equalise_ranks(state)
+    if state.name in _UPGRADES:
+        _UPGRADES[state.name](state)
 
 
-def _upgrade_attributes(draft: _Draft) -> None:
-    attributes = draft.attributes
+def _upgrade_attributes(state: _OpState) -> None:
+    attributes = state.attributes
     for name in attributes.keys() & _SIZE_LISTS:
-        attributes[name] = ir.DenseI64ArrayAttr.get(draft.sizes(name))
+        attributes[name] = ir.DenseI64ArrayAttr.get(state.sizes(name))
     if "axis" in attributes:
         attributes["axis"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), attributes["axis"].value)
     if "value" in attributes:
@@ -97,18 +98,18 @@ def _number(element: ir.Type, value: float) -> ir.Attribute:
 def _constant(element: ir.Type, *values: float) -> ir.Value:
     kind = ir.RankedTensorType.get([len(values)], element)
     elements = ir.DenseElementsAttr.get([_number(element, value) for value in values], kind)
-    return _Draft("const", [], {"values": elements}, [kind]).create().result
+    return _OpState("const", [], {"values": elements}, [kind]).create().result
 
 
 def _shape(sizes: Sequence[int]) -> ir.Value:
     values = ir.Attribute.parse(f"dense<{list(sizes) or ''}> : tensor<{len(sizes)}xindex>")
     kind = ir.Type.parse(f"!tosa.shape<{len(sizes)}>")
-    return _Draft("const_shape", [], {"values": values}, [kind]).create().result
+    return _OpState("const_shape", [], {"values": values}, [kind]).create().result
 
 
 def _reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
     kind = ir.RankedTensorType.get(list(shape), value.type.element_type)
-    return _Draft("reshape", [value, _shape([max(size, -1) for size in shape])], {}, [kind]).create().result
+    return _OpState("reshape", [value, _shape([max(size, -1) for size in shape])], {}, [kind]).create().result
 
 
 def _integers(value: ir.Value) -> list[int]:
@@ -118,82 +119,82 @@ def _integers(value: ir.Value) -> list[int]:
     return [int(number) for number in np.array(elements).ravel()]
 
 
-def _equalise_ranks(draft: _Draft) -> None:
-    rank = draft.results[0].rank
-    for position, value in enumerate(draft.operands[: 3 if draft.name == "select" else 2]):
+def _equalise_ranks(state: _OpState) -> None:
+    rank = state.results[0].rank
+    for position, value in enumerate(state.operands[: 3 if state.name == "select" else 2]):
         if value.type.rank < rank:
-            draft.operands[position] = _reshaped(value, [1] * (rank - value.type.rank) + value.type.shape)
+            state.operands[position] = _reshaped(value, [1] * (rank - value.type.rank) + value.type.shape)
 
 
-def _zero_points(operands: int, *owners: int) -> Callable[[_Draft], None]:
-    """For an operation that had so many operands. `owners` are those whose types the zero points have."""
+def _zero_points(operands: int, *owners: int) -> Callable[[_OpState], None]:
+    """Adds zero points to an operation that has only `operands` operands, typed as those at `owners`."""
 
-    def upgrade(draft: _Draft) -> None:
-        draft.attributes.pop("out_shape", None)
-        if len(draft.operands) == operands:
-            named = re.findall(r"_zp = (-?\d+)", str(draft.attributes.pop("quantization_info", "")))
+    def upgrade(state: _OpState) -> None:
+        state.attributes.pop("out_shape", None)
+        if len(state.operands) == operands:
+            named = re.findall(r"_zp = (-?\d+)", str(state.attributes.pop("quantization_info", "")))
             points = map(int, named or (0, 0))
-            draft.operands += [_constant(draft.element(n), zp) for n, zp in zip(owners, points, strict=True)]
-        if draft.name not in ("matmul", "negate"):
-            integer = isinstance(draft.element(), ir.IntegerType)
+            state.operands += [_constant(state.element(n), zp) for n, zp in zip(owners, points, strict=True)]
+        if state.name not in ("matmul", "negate"):
+            integer = isinstance(state.element(), ir.IntegerType)
             wide = ir.IntegerType.get_signless(32) if integer else ir.F32Type.get()
-            draft.attributes.setdefault("acc_type", ir.TypeAttr.get(wide))
+            state.attributes.setdefault("acc_type", ir.TypeAttr.get(wide))
 
     return upgrade
 
 
-def _shape_operands(*names: str) -> Callable[[_Draft], None]:
-    def upgrade(draft: _Draft) -> None:
-        if draft.name == "slice" and "size" in draft.attributes:  # -1 stood for the rest of the axis
-            sizes = zip(draft.sizes("size"), draft.results[0].shape, strict=True)
-            draft.attributes["size"] = ir.DenseI64ArrayAttr.get([max(pair) for pair in sizes])
-        draft.operands += [_shape(draft.sizes(name)) for name in names if name in draft.attributes]
+def _shape_operands(*names: str) -> Callable[[_OpState], None]:
+    def upgrade(state: _OpState) -> None:
+        if state.name == "slice" and "size" in state.attributes:  # -1 stood for the rest of the axis
+            sizes = zip(state.sizes("size"), state.results[0].shape, strict=True)
+            state.attributes["size"] = ir.DenseI64ArrayAttr.get([max(pair) for pair in sizes])
+        state.operands += [_shape(state.sizes(name)) for name in names if name in state.attributes]
 
     return upgrade
 
 
-def _transpose(draft: _Draft) -> None:
-    if len(draft.operands) == 2:
-        draft.attributes["perms"] = ir.DenseI32ArrayAttr.get(_integers(draft.operands.pop()))
+def _transpose(state: _OpState) -> None:
+    if len(state.operands) == 2:
+        state.attributes["perms"] = ir.DenseI32ArrayAttr.get(_integers(state.operands.pop()))
 
 
-def _mul(draft: _Draft) -> None:
-    if len(draft.operands) == 2:
-        shift = draft.attributes.pop("shift").value if "shift" in draft.attributes else 0
-        draft.operands.append(_constant(ir.IntegerType.get_signless(8), shift))
+def _mul(state: _OpState) -> None:
+    if len(state.operands) == 2:
+        shift = state.attributes.pop("shift").value if "shift" in state.attributes else 0
+        state.operands.append(_constant(ir.IntegerType.get_signless(8), shift))
 
 
-def _pad(draft: _Draft) -> None:
-    source, padding, *fill = draft.operands
+def _pad(state: _OpState) -> None:
+    source, padding, *fill = state.operands
     if isinstance(padding.type, ir.RankedTensorType):
         padding = _shape(_integers(padding))
-    zero = re.findall(r"_zp = (-?\d+)", str(draft.attributes.pop("quantization_info", ""))) or [0]
-    value = _reshaped(fill[0], [1]) if fill else _constant(draft.element(), int(zero[0]))
-    draft.operands = [source, padding, value]
+    zero = re.findall(r"_zp = (-?\d+)", str(state.attributes.pop("quantization_info", ""))) or [0]
+    value = _reshaped(fill[0], [1]) if fill else _constant(state.element(), int(zero[0]))
+    state.operands = [source, padding, value]
 
 
-def _clamp(draft: _Draft) -> None:
-    used = "int" if isinstance(draft.element(), ir.IntegerType) else "fp"
+def _clamp(state: _OpState) -> None:
+    used = "int" if isinstance(state.element(), ir.IntegerType) else "fp"
     for end in ("min", "max"):
-        old = {kind: draft.attributes.pop(f"{end}_{kind}", None) for kind in ("int", "fp")}[used]
-        draft.attributes.setdefault(f"{end}_val", _number(draft.element(), 0 if old is None else old.value))
+        old = {kind: state.attributes.pop(f"{end}_{kind}", None) for kind in ("int", "fp")}[used]
+        state.attributes.setdefault(f"{end}_val", _number(state.element(), 0 if old is None else old.value))
 
 
-def _fully_connected(draft: _Draft) -> None:
-    """It was removed, and is a 1x1 convolution."""
-    source, weight, bias = draft.operands
-    (rows, columns), element = draft.results[0].shape, draft.results[0].element_type
+def _fully_connected(state: _OpState) -> None:
+    """Rewrites the removed fully_connected as a 1x1 convolution."""
+    source, weight, bias = state.operands
+    (rows, columns), element = state.results[0].shape, state.results[0].element_type
     as_image = [_reshaped(each, [each.type.shape[0], 1, 1, each.type.shape[1]]) for each in (source, weight)]
     window = {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
-    attributes = draft.attributes | {name: ir.DenseI64ArrayAttr.get(sizes) for name, sizes in window.items()}
+    attributes = state.attributes | {name: ir.DenseI64ArrayAttr.get(sizes) for name, sizes in window.items()}
     image = ir.RankedTensorType.get([rows, 1, 1, columns], element)
-    convolution = _Draft("conv2d", [*as_image, bias], attributes, [image])
+    convolution = _OpState("conv2d", [*as_image, bias], attributes, [image])
     _UPGRADES["conv2d"](convolution)
-    draft.name, draft.attributes = "reshape", {}
-    draft.operands = [convolution.create().result, _shape([max(rows, -1), columns])]
+    state.name, state.attributes = "reshape", {}
+    state.operands = [convolution.create().result, _shape([max(rows, -1), columns])]
 
 
-_UPGRADES: dict[str, Callable[[_Draft], None]] = {
+_UPGRADES: dict[str, Callable[[_OpState], None]] = {
     **dict.fromkeys(("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d"), _zero_points(3, 0, 1)),
     "matmul": _zero_points(2, 0, 1),
     "avg_pool2d": _zero_points(1, 0, 0),

@@ -1,4 +1,4 @@
-"""What a step left, as text that can be narrowed to a kernel or a source line."""
+"""Prints the IR after a step, as text that can be narrowed to a kernel or a source line."""
 
 import io
 from collections import Counter
@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torchkiln.backend import mlir
 from torchkiln.backend.loop_ir.printer import Printer, count_operations
 from torchkiln.backend.loop_ir.program import LoopProgram
-from torchkiln.backend.workbench.documents import Document, Fragment
+from torchkiln.backend.workbench.views.documents import Document, Fragment
 
 _ELIDED_ABOVE = 64
 
@@ -21,31 +21,31 @@ class StepView:
     operations: dict[str, int]
 
 
-class Viewer:
-    """Looks at one subject after another."""
+class StepPrinter:
+    """Prints the IR after each step of one lowering."""
 
     def __init__(self) -> None:
         self._printer = Printer()
         self._last_text: str | None = None
 
-    def view(self, subject: ir.Module | LoopProgram) -> StepView | None:
-        """None if it reads as the last one did."""
-        if isinstance(subject, LoopProgram):
-            parts = [Fragment("", each.nodes, each.text) for each in self._printer.paragraphs(subject)]
+    def view(self, code: ir.Module | LoopProgram) -> StepView | None:
+        """The IR's text and operation counts, or None if the step changed nothing."""
+        if isinstance(code, LoopProgram):
+            parts = [Fragment("", each.nodes, each.text) for each in self._printer.paragraphs(code)]
             text = "\n\n".join(part.text for part in parts) + "\n"
         else:
-            text = subject.operation.get_asm(large_elements_limit=_ELIDED_ABOVE, large_resource_limit=0)
+            text = code.operation.get_asm(large_elements_limit=_ELIDED_ABOVE, large_resource_limit=0)
         if text == self._last_text:
             return None
         self._last_text = text
-        if isinstance(subject, LoopProgram):
-            return StepView(Document(text, tuple(parts)), count_operations(subject))
+        if isinstance(code, LoopProgram):
+            return StepView(Document(text, tuple(parts)), count_operations(code))
         counts = Counter[str]()
-        return StepView(Document(text, tuple(_fragments(subject, counts))), dict(counts.most_common()))
+        return StepView(Document(text, tuple(_fragments(code, counts))), dict(counts.most_common()))
 
 
 def _fragments(module: ir.Module, counts: Counter[str]) -> Iterator[Fragment]:
-    """A function that is one kernel whole, and any other by its operations. Counts them on the way."""
+    """Splits a module into kernel functions and other functions' operations, and fills `counts`."""
 
     def survey(root: ir.OpView) -> tuple[str, ...]:
         locations = set()

@@ -1,26 +1,26 @@
-"""Readies a module for MLIR's standard C interface, and makes it native once a pipeline has lowered it."""
+"""Requests MLIR's C interface for a function, and compiles the lowered module to native code."""
 
 import ctypes
 from pathlib import Path
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, func, llvm
+from torch_mlir.dialects import llvm
 
 from torchkiln.backend import mlir
 from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.runtime.library import load_support_libraries
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.target import Target
-from torchkiln.backend.workbench.applying import lowering_failed
-from torchkiln.backend.workbench.calling import RELEASE, STATUS, StandardExecutable
-from torchkiln.backend.workbench.interface import Interface, add_argument_attributes
+from torchkiln.backend.workbench.native.calling import RELEASE, STATUS, CInterfaceExecutable
+from torchkiln.backend.workbench.native.interface import EntryInterface, add_argument_attributes
+from torchkiln.backend.workbench.passes.applying import lowering_failed
 
 _SUPPORT = Path(__file__).with_name("support.mlir")
 _ALLOCATORS = ("malloc", "aligned_alloc", "free")
 
 
 def request_c_interface(module: ir.Module, entry: str) -> None:
-    """Tensor arguments are also made read-only, or bufferization would overwrite inputs and weights."""
+    """Asks for a C wrapper, and makes tensor arguments read-only so that bufferization spares them."""
     function = mlir.functions(module)[entry]
     if function.operation.name != "func.func":
         return
@@ -34,23 +34,10 @@ def request_c_interface(module: ir.Module, entry: str) -> None:
     )
 
 
-def assertions_to_checks(module: ir.Module) -> None:
-    """A lowered cf.assert would abort the process."""
-    assertions = [op for op in mlir.descendants(module.operation) if op.operation.name == "cf.assert"]
-    if assertions and mlir.CHECK not in mlir.functions(module):
-        declared = mlir.parse(f"func.func private @{mlir.CHECK}(i1, i64, i64)", module.context)
-        module.body.append(declared.body.operations[0])
-    for op in assertions:
-        with module.context, op.location, ir.InsertionPoint(op):
-            zero = arith.constant(ir.IntegerType.get_signless(64), 0)
-            func.CallOp([], mlir.CHECK, [op.operands[0], zero, zero]).attributes["message"] = op.msg
-        op.erase()
-
-
 def link(
-    module: ir.Module, entry: str, interface: Interface, kernels: tuple[KernelInfo, ...], target: Target
-) -> StandardExecutable:
-    """`module` must hold only the LLVM dialect, and is used up."""
+    module: ir.Module, entry: str, interface: EntryInterface, kernels: tuple[KernelInfo, ...], target: Target
+) -> CInterfaceExecutable:
+    """Compiles a module in the LLVM dialect to an executable. It changes the module."""
     wrapper = f"_mlir_ciface_{entry}"
     for name, function in mlir.functions(module).items():
         if name.removeprefix("_mlir_ciface_") in (*_ALLOCATORS, mlir.CHECK):
@@ -73,12 +60,12 @@ def link(
         module.body.append(op)
     library, code = build_native(module, target, (wrapper, RELEASE, STATUS))
     manifest = Manifest("memref", target.level, interface.signature, kernels, tuple(messages))
-    return StandardExecutable(
+    return CInterfaceExecutable(
         manifest, library, code, {}, wrapper=wrapper, interface=interface, out_parameters=out_parameters
     )
 
 
-def _has_out_parameters(module: ir.Module, wrapper: str, interface: Interface) -> bool:
+def _has_out_parameters(module: ir.Module, wrapper: str, interface: EntryInterface) -> bool:
     """Whether results became arguments. Refuses any other change of signature, which would crash the call."""
     functions = mlir.functions(module)
     if wrapper not in functions:
@@ -87,10 +74,10 @@ def _has_out_parameters(module: ir.Module, wrapper: str, interface: Interface) -
     inner = functions.get(wrapper.removeprefix("_mlir_ciface_"))
     returns = inner is None or str(inner.function_type.value.return_type) != "!llvm.void"
     results = interface.results
-    by_pointer = len(results) > 1 or any(slot.kind != "scalar" for slot in results)
+    by_pointer = len(results) > 1 or any(value.kind != "scalar" for value in results)
     if returns == bool(results) and taken == len(interface.arguments) + by_pointer:
         return False
-    static = all(slot.kind != "scalar" and None not in slot.shape for slot in results)
+    static = all(value.kind != "scalar" and None not in value.shape for value in results)
     if static and not returns and taken == len(interface.arguments) + len(results):
         return True
     raise lowering_failed("The pipeline changed the function's arguments or results, so it cannot be called")

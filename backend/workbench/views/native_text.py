@@ -1,4 +1,4 @@
-"""The LLVM IR that was compiled, and a disassembly of the very code that ran."""
+"""Prints the LLVM IR that was compiled, and disassembles the code that ran."""
 
 import io
 import itertools
@@ -14,7 +14,7 @@ from torch_mlir.dialects import llvm
 from torchkiln.backend import mlir
 from torchkiln.backend.runtime.frame import RUN
 from torchkiln.backend.runtime.manifest import KernelInfo
-from torchkiln.backend.workbench.documents import Document, Fragment
+from torchkiln.backend.workbench.views.documents import Document, Fragment
 
 _CONSTANT_CHARS = 300
 
@@ -40,7 +40,7 @@ def assembly(object_code: bytes, module: ir.Module, kernels: Sequence[KernelInfo
 def _attributed(
     functions: list[Fragment], module: ir.Module, kernels: Sequence[KernelInfo]
 ) -> tuple[Fragment, ...]:
-    """A kernel with no function of its own was inlined, so its caller stands for it."""
+    """Gives each function its graph nodes. Those of an inlined kernel go to its caller."""
     own = {name: mlir.node_names(function.location) for name, function in mlir.functions(module).items()}
     names = {each.function for each in functions}
     placed = {node for name in names for node in own.get(name, ())}

@@ -1,4 +1,4 @@
-"""Makes a list of passes fit today's MLIR, and says what was changed."""
+"""Updates a list of passes for the installed MLIR, with a note for each change."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,14 +8,13 @@ from torch_mlir.passmanager import PassManager
 
 from torchkiln.backend.workbench.catalogue import (
     ANY,
-    DECOMPOSE,
     FUNCTION,
     INTERPRETER,
     MODULE,
     available_passes,
     nearest,
 )
-from torchkiln.backend.workbench.pass_text import Pass
+from torchkiln.backend.workbench.passes.parsing import Pass
 
 BUFFERIZE = Pass(
     "one-shot-bufferize",
@@ -53,21 +52,22 @@ _DROPPED = {
 
 
 @dataclass(frozen=True)
-class Repaired:
-    """With `faults`, `passes` holds guesses at what was meant, which may be offered but not run unasked."""
+class RepairedPasses:
+    """Passes after repair. If there are `faults`, they hold guesses: suggest them, never run them."""
 
     passes: tuple[Pass, ...]
     faults: tuple[str, ...]
 
 
-def repair(passes: list[Pass], context: ir.Context, notes: list[str]) -> Repaired:
+def repair(passes: list[Pass], context: ir.Context, notes: list[str]) -> RepairedPasses:
     faults: list[str] = []
     known = filter(None, (_known(each, faults) for each in _modernised(passes, notes)))
     repaired = tuple(_with_valid_options(nested(each, notes), context, faults) for each in known)
-    return Repaired(repaired, tuple(faults))
+    return RepairedPasses(repaired, tuple(faults))
 
 
 def nested(each: Pass, notes: list[str]) -> Pass:
+    """The pass, nested in the operation that it runs on."""
     anchor = available_passes()[each.name].anchor
     written = tuple(FUNCTION if name in ("func", "builtin.func") else name for name in each.nesting or ())
     if anchor == ANY or (anchor == FUNCTION and written[-1:] == ("llvm.func",)):
@@ -116,13 +116,15 @@ def _known(each: Pass, faults: list[str]) -> Pass | None:
 
 
 def _with_valid_options(each: Pass, context: ir.Context, faults: list[str]) -> Pass:
-    if not each.options or (each.name != DECOMPOSE and not _refusal(each, context)):
+    def accepts(options: str) -> bool:
+        return not parse_error(f"any({replace(each, options=options)})", context)
+
+    if not each.options or accepts(each.options):
         return each
     options, kept = available_passes()[each.name].options, []
     for setting in re.findall(r"(?:[^\s{]|\{[^{}]*\})+", each.options):
         name, equals, value = setting.partition("=")
-        refusal = _refusal(replace(each, options=setting), context)
-        if not refusal:
+        if accepts(setting):
             kept.append(setting)
         elif name in options:
             faults.append(f"{each.name} cannot take {setting}: the default is {options[name] or 'empty'}.")
@@ -130,14 +132,15 @@ def _with_valid_options(each: Pass, context: ir.Context, faults: list[str]) -> P
             guess = nearest(name, options)
             advice = f"Did you mean {guess}?" if guess else f"It takes {', '.join(options) or 'none'}."
             faults.append(f"{each.name} has no option {name}. {advice}")
-            if guess and not _refusal(replace(each, options=guess + equals + value), context):
+            if guess and accepts(guess + equals + value):
                 kept.append(guess + equals + value)
     return replace(each, options=" ".join(kept))
 
 
-def _refusal(each: Pass, context: ir.Context) -> str:
+def parse_error(pipeline: str, context: ir.Context) -> str:
+    """Why MLIR refuses a pipeline's text, or "" if it accepts it."""
     try:
-        PassManager.parse(f"any({each})", context)
+        PassManager.parse(pipeline, context)
     except ValueError as error:
         return str(error)
     return ""

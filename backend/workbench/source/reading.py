@@ -1,4 +1,4 @@
-"""MLIR as people paste it, read into a module with one entry function."""
+"""Reads MLIR text or bytecode into a module, and chooses its entry function."""
 
 import codecs
 import re
@@ -8,8 +8,8 @@ from torch_mlir import ir
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench import old_syntax, old_tosa
 from torchkiln.backend.workbench.context import error_line, first_diagnostic, new_context
+from torchkiln.backend.workbench.source import old_syntax, old_tosa
 
 _BYTECODE = b"ML\xefR"
 _BANNER = re.compile(r"^[/* \t-]*IR Dump (?:Before|After).*$", re.MULTILINE)
@@ -17,8 +17,8 @@ _FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Source:
-    """`schedule` is a transform script that came inside it. `names` are the entry's arguments, if known."""
+class MlirSource:
+    """A parsed source. `schedule` is a transform script found in it; `names` are its arguments'."""
 
     module: ir.Module
     entry: str
@@ -27,13 +27,17 @@ class Source:
     text: str = ""
 
     @property
+    def function(self) -> ir.OpView:
+        return mlir.functions(self.module)[self.entry]
+
+    @property
     def has_elided_constants(self) -> bool:
-        """A resource without its data would be compiled as whatever lies in memory."""
+        """Whether a resource lacks its data. It would be compiled as whatever lies in memory."""
         used = set(re.findall(r"dense_resource<([\w.$-]+)>", self.text))
         return any(not re.search(rf'\b{re.escape(name)}"?: *"0x', self.text) for name in used)
 
 
-def read_source(content: bytes, notes: list[str], entry: str | None = None) -> Source:
+def read_source(content: bytes, notes: list[str], entry: str | None = None) -> MlirSource:
     text = "" if content.startswith(_BYTECODE) else _last_dump(_decode(content), notes)
     if content.startswith(_BYTECODE):
         try:
@@ -49,11 +53,8 @@ def read_source(content: bytes, notes: list[str], entry: str | None = None) -> S
     _name_lines(module)
     header = re.search(rf"func\s+(?:\w+\s+)?@{re.escape(name)}\s*\(((?:[^{{]|\{{[^%{{}}]*\}})*)", text)
     names = re.findall(r"%([\w.$-]+)\s*:", header[1]) if header else []
-    return Source(module, name, schedule, tuple(names[: len(_arguments(module, name))]), text)
-
-
-def _arguments(module: ir.Module, name: str) -> list[ir.Value]:
-    return list(mlir.functions(module)[name].regions[0].blocks[0].arguments)
+    count = len(mlir.functions(module)[name].regions[0].blocks[0].arguments)
+    return MlirSource(module, name, schedule, tuple(names[:count]), text)
 
 
 def _decode(content: bytes) -> str:
@@ -101,8 +102,8 @@ def _as_old_tosa(text: str, notes: list[str]) -> ir.Module:
     context = new_context()
     context.allow_unregistered_dialects = True
     context.dialects["tosa"]
-    module = ir.Module.parse(old_tosa.disguise(old_syntax.upgrade(text, notes)), context)
-    old_tosa.restore(module)
+    module = ir.Module.parse(old_tosa.as_unregistered(old_syntax.upgrade(text, notes)), context)
+    old_tosa.rebuild(module)
     notes.append(
         "Old syntax was upgraded. TOSA from before 1.0 now has `values` on constants, permutations as "
         "attributes, shapes as operands, zero points and accumulator types."
@@ -128,7 +129,7 @@ def _take_schedule(module: ir.Module) -> str | None:
 
 
 def _unwrap(module: ir.Module) -> None:
-    """Text with anything beside its module gets a second one around it from the parser."""
+    """Removes nested modules. The parser adds one around text with anything beside its module."""
     while [op.operation.name for op in module.body.operations] == ["builtin.module"]:
         inner = module.body.operations[0]
         for op in list(inner.regions[0].blocks[0].operations):
@@ -172,7 +173,7 @@ def _restrict_buffers(module: ir.Module, notes: list[str]) -> None:
 
 
 def _name_lines(module: ir.Module) -> None:
-    """Kernels are reported by the names in locations, so each line gets one."""
+    """Names each location after its line, since kernels are reported by the names in locations."""
     for op in mlir.descendants(module.operation):
         location = op.location
         if isinstance(location, ir.FileLineColLoc) and op.operation.name not in ("func.func", "llvm.func"):

@@ -1,4 +1,4 @@
-"""Rewrites passes.json for the installed torch-mlir: `python -m torchkiln.backend.workbench.discovery`.
+"""Rewrites passes.json for the installed torch-mlir. Run it with `python -m`.
 
 The bindings cannot list passes, so every word in the native library is offered to the pipeline parser.
 """
@@ -16,33 +16,28 @@ from torch_mlir.passmanager import PassManager
 
 from torchkiln.backend.workbench.catalogue import ANY, FUNCTION, LIST, MODULE, PassInfo
 from torchkiln.backend.workbench.context import new_context
+from torchkiln.backend.workbench.passes.repairs import parse_error
 
 
 def describe(name: str, context: ir.Context, words: Iterable[str]) -> PassInfo:
-    """`words` are tried as the names of options that MLIR does not print, for want of a default."""
+    """A pass's anchor and options. MLIR prints only options with defaults, so `words` are tried too."""
     printed = str(PassManager.parse(f"any({name})", context))
     is_pipeline = not printed.startswith((f"any({name}{{", f"any({name})"))
     settings = [] if is_pipeline else printed.partition("{")[2].removesuffix("})").split(" ")
     options = dict(setting.split("=", 1) for setting in settings if "=" in setting)
     if is_pipeline or ("{" in printed and "" in settings):
         accepted = (
-            word for word in words if "no such option" not in _refusal(f"any({name}{{{word}}})", context)
+            word for word in words if "no such option" not in parse_error(f"any({name}{{{word}}})", context)
         )
-        if "no such option" in _refusal(f"any({name}{{-}})", context):
+        if "no such option" in parse_error(f"any({name}{{-}})", context):
             options = dict.fromkeys(accepted, "") | options
     return PassInfo(name, MODULE if is_pipeline else _anchor(name, context), dict(sorted(options.items())))
 
 
-def _refusal(pipeline: str, context: ir.Context) -> str:
-    try:
-        PassManager.parse(pipeline, context)
-    except ValueError as error:
-        return str(error)
-    return ""
-
-
 def _anchor(name: str, context: ir.Context) -> str:
-    if restricted := re.search(r"restricted to '([^']+)'", _refusal(f"{MODULE}(scf.for({name}))", context)):
+    if restricted := re.search(
+        r"restricted to '([^']+)'", parse_error(f"{MODULE}(scf.for({name}))", context)
+    ):
         return restricted[1]
     if "unable to schedule" in _failure(f"{MODULE}({name})"):
         return FUNCTION
@@ -50,7 +45,7 @@ def _anchor(name: str, context: ir.Context) -> str:
 
 
 def _failure(pipeline: str) -> str:
-    """In a process of its own, since some passes crash on a module with nothing for them in it."""
+    """The error of running a pipeline on an empty function, in a subprocess since some passes crash."""
     with ProcessPoolExecutor(1) as pool, contextlib.suppress(BrokenProcessPool):
         return pool.submit(_run, pipeline).result()
     return ""
@@ -73,7 +68,7 @@ def main() -> None:
     # The linker stores a string that ends another only once.
     tails = {text[start:] for text in strings for start in range(len(text) - 2)}
     context = new_context()
-    names = sorted(tail for tail in tails if not _refusal(f"any({tail})", context))
+    names = sorted(tail for tail in tails if not parse_error(f"any({tail})", context))
     words = {text.split("-", cut)[-1] for text in strings if "_" not in text for cut in range(3)} - {""}
     rows = [json.dumps(dataclasses.asdict(describe(name, context, words))) for name in names]
     LIST.write_text("[\n" + ",\n".join(rows) + "\n]\n")

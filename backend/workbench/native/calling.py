@@ -13,7 +13,7 @@ from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Allocator, Array, Instance, Result, check_shapes
 from torchkiln.backend.runtime.manifest import Shape
 from torchkiln.backend.runtime.memref_instance import UnpackedInstance
-from torchkiln.backend.workbench.interface import Interface, ValueType
+from torchkiln.backend.workbench.native.interface import EntryInterface, ValueType
 
 RELEASE, STATUS = "torchkiln_release", "torchkiln_status_address"
 # A descriptor is the allocation, the aligned address and an offset, then sizes, then strides.
@@ -21,25 +21,27 @@ _HEADER = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class StandardExecutable(Executable):
-    """With `out_parameters`, the caller allocates the results and passes them last."""
+class CInterfaceExecutable(Executable):
+    """Code called through a C wrapper. With `out_parameters`, the caller allocates the results."""
 
     wrapper: str
-    interface: Interface
+    interface: EntryInterface
     out_parameters: bool
     # The code keeps its status and its allocations in globals.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def _new_instance(self, threads: int) -> Instance:
-        return _StandardInstance(self)
+        return _CInterfaceInstance(self)
 
 
-class _StandardInstance(UnpackedInstance):
-    def __init__(self, executable: StandardExecutable) -> None:
+class _CInterfaceInstance(UnpackedInstance):
+    def __init__(self, executable: CInterfaceExecutable) -> None:
         super().__init__(executable.manifest, executable.library)
         self._executable = executable
-        self._returned_slots = () if executable.out_parameters else executable.interface.results
-        self._returned_type = np.dtype([("", *_layout(slot)) for slot in self._returned_slots], align=True)
+        self._returned_types = () if executable.out_parameters else executable.interface.results
+        self._returned_struct = np.dtype(
+            [("", *_layout(declared)) for declared in self._returned_types], align=True
+        )
         self._entry, self._release = map(self._library.function, (executable.wrapper, RELEASE))
         address = ctypes.c_int64()
         table = _words([ctypes.addressof(address)])
@@ -66,22 +68,22 @@ class _StandardInstance(UnpackedInstance):
             alive.extend((memory, _words([ctypes.addressof(memory)])))
             return ctypes.addressof(alive[-1])
 
-        for slot in interface.arguments:
-            address, shape = next(weights if slot.weight else inputs)
-            if slot.written:  # the caller's own memory is never changed
+        for declared in interface.arguments:
+            address, shape = next(weights if declared.weight else inputs)
+            if declared.written:  # the caller's own memory is never changed
                 result, copy = allocate(len(interface.results) + len(written), shape)
-                address = ctypes.memmove(copy, address, math.prod(shape) * slot.spec.numpy_type.itemsize)
+                address = ctypes.memmove(copy, address, math.prod(shape) * declared.spec.numpy_type.itemsize)
                 written.append(result)
-            table.append(address if slot.kind == "scalar" else by_descriptor(address, shape))
-        for index, slot in enumerate(interface.results if self._executable.out_parameters else ()):
-            shape = tuple(size or 0 for size in slot.shape)
+            table.append(address if declared.kind == "scalar" else by_descriptor(address, shape))
+        for index, declared in enumerate(interface.results if self._executable.out_parameters else ()):
+            shape = tuple(size or 0 for size in declared.shape)
             result, address = allocate(index, shape)
             given.append(result)
             table.append(by_descriptor(address, shape))
-        returned = ctypes.create_string_buffer(self._returned_type.itemsize + 8)
-        if [slot.kind for slot in self._returned_slots] == ["scalar"]:
+        returned = ctypes.create_string_buffer(self._returned_struct.itemsize + 8)
+        if [declared.kind for declared in self._returned_types] == ["scalar"]:
             table.append(ctypes.addressof(returned))
-        elif self._returned_slots:
+        elif self._returned_types:
             table.insert(0, by_pointer(returned))
         packed = _words(table)
         with self._executable.lock:
@@ -96,11 +98,11 @@ class _StandardInstance(UnpackedInstance):
 
     def _copy_results(self, returned: Any, allocate: Allocator[Result]) -> list[Result]:
         results = []
-        for index, slot in enumerate(self._returned_slots):
-            value = np.frombuffer(returned, self._returned_type, 1)[0][index]
-            array = np.asarray(value) if slot.kind == "scalar" else _described(value.tolist(), slot)
+        for index, declared in enumerate(self._returned_types):
+            value = np.frombuffer(returned, self._returned_struct, 1)[0][index]
+            array = np.asarray(value) if declared.kind == "scalar" else _memref_view(value.tolist(), declared)
             array = np.require(
-                array & 1 if slot.kind == "scalar" and slot.element == "i1" else array, None, "C"
+                array & 1 if declared.kind == "scalar" and declared.element == "i1" else array, None, "C"
             )
             result, address = allocate(index, array.shape)
             ctypes.memmove(address, array.ctypes.data, array.nbytes)
@@ -112,15 +114,15 @@ def _words(values: Sequence[int]) -> Any:
     return (ctypes.c_int64 * len(values))(*values)
 
 
-def _layout(slot: ValueType) -> tuple[str, Shape]:
-    if slot.kind == "scalar":
-        return f"u{slot.spec.numpy_type.itemsize}", ()
-    return "i8", (_HEADER + 2 * len(slot.shape),)
+def _layout(declared: ValueType) -> tuple[str, Shape]:
+    if declared.kind == "scalar":
+        return f"u{declared.spec.numpy_type.itemsize}", ()
+    return "i8", (_HEADER + 2 * len(declared.shape),)
 
 
-def _described(words: list[int], slot: ValueType) -> Array:
+def _memref_view(words: list[int], declared: ValueType) -> Array:
     """A view of the memory that a descriptor describes."""
-    rank, dtype = len(slot.shape), slot.spec.numpy_type
+    rank, dtype = len(declared.shape), declared.spec.numpy_type
     _, start, offset = words[:_HEADER]
     shape, strides = words[_HEADER : _HEADER + rank], words[_HEADER + rank :]
     if 0 in shape:

@@ -1,0 +1,1 @@
+"""Compiles a lowered module to native code, and calls it through MLIR's C interface."""

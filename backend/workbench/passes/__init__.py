@@ -1,0 +1,1 @@
+"""Parses, repairs and applies pass pipelines, and finds the passes that a module still needs."""

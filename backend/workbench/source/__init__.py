@@ -1,0 +1,1 @@
+"""Reads pasted MLIR into a module, and upgrades old syntax."""
