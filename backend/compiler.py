@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.from_linalg.signature import read_signature
+from torchkiln.backend.from_linalg.values import Unplannable
 from torchkiln.backend.native.cache import DiskCache
 from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.options import CompileOptions
@@ -25,9 +26,9 @@ OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
 
 def compile_module(
-    source: str | bytes, options: CompileOptions, observer: Observer = lambda name, seconds, subject: None
+    source: str | bytes, options: CompileOptions, observer: Observer = steps.unobserved
 ) -> Executable:
-    target = find_target(options.target)
+    target = find_target(options.target, options.threads)
     if options.cache_dir is None:
         return build(mlir.parse(source), options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)
@@ -48,17 +49,21 @@ def build_linalg(
 ) -> Executable:
     signature = read_signature(mlir.entry_function(module))
     texts = {"linalg": mlir.text(module)}
-    lowered = (
-        staging.lower_program(module, signature, target, options, observer)
-        if options.pipeline == "tuned"
-        else None
-    )
-    module, manifest = lowered or (module, plain.lower_program(module, signature, target, observer))
+    manifest, notes = None, []
+    if options.pipeline == "tuned":
+        try:
+            module, manifest = staging.lower_program(module, signature, target, options, observer)
+        except Unplannable as reason:
+            notes.append(
+                "The whole program runs as scalar loops on one thread, which is slow, "
+                f"because the tuned pipeline cannot plan {reason}."
+            )
+    manifest = manifest or plain.lower_program(module, signature, target, observer)
     texts["llvm"] = mlir.text(module, locations=False)
     start = time.perf_counter()
     library, code = build_native(module, target, entry_points(manifest))
     observer("llvm", time.perf_counter() - start, None)
-    return Executable(manifest, library, code, texts)
+    return Executable(manifest, library, code, texts, notes=tuple(notes))
 
 
 def _cache_key(source: str | bytes, options: CompileOptions, target: Target) -> str:

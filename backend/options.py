@@ -8,8 +8,10 @@ PIPELINES = ("tuned", "reference")
 
 @dataclass(frozen=True)
 class CompileOptions:
-    """`target` names an instruction set (None: the host's best).
+    """The options of one compilation.
 
+    `target` names an instruction set (None: the host's best).
+    `threads` is the thread count to tune for (None: the host's cores). The code runs on any number.
     `disabled` switches off optimisations by the names in `compiler.OPTIMISATIONS`, to find the one at fault.
     `cache_dir` holds compiled code between processes (None: nothing is read or written).
     """
@@ -18,3 +20,4 @@ class CompileOptions:
     target: str | None = None
     disabled: frozenset[str] = frozenset()
     cache_dir: Path | None = None
+    threads: int | None = None

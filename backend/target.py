@@ -13,7 +13,10 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Target:
-    """`level` is an x86-64 microarchitecture level. Cache sizes are one core's, in bytes."""
+    """The processor and thread count that code is tuned for.
+
+    `level` is an x86-64 microarchitecture level. Cache sizes are one core's, in bytes.
+    """
 
     name: str
     level: str
@@ -21,7 +24,12 @@ class Target:
     registers: int
     l1_bytes: int
     l2_bytes: int
-    cores: int
+    threads: int
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """LLVM's names for the instructions in use. Stored code names its level, so they follow from it."""
+        return LEVELS[self.level]
 
     @property
     def has_fma(self) -> bool:
@@ -37,8 +45,11 @@ _INSTRUCTION_SETS = {
 TARGETS = tuple(_INSTRUCTION_SETS)
 
 
-def find_target(name: str | None = None) -> Target:
-    """The named instruction set, or the best that the host runs, with the host's caches."""
+def find_target(name: str | None = None, threads: int | None = None) -> Target:
+    """The named instruction set, or the best that the host runs, with the host's caches.
+
+    `threads` defaults to the cores that this process may use.
+    """
     if name is None:
         name = next(key for key, (level, _, _) in _INSTRUCTION_SETS.items() if not missing_features(level))
     if name not in _INSTRUCTION_SETS:
@@ -52,7 +63,7 @@ def find_target(name: str | None = None) -> Target:
         *_INSTRUCTION_SETS[name],
         l1_bytes=_cache_bytes(0, 32 * _KIB),
         l2_bytes=_cache_bytes(2, 512 * _KIB),
-        cores=len(os.sched_getaffinity(0)),
+        threads=threads or len(os.sched_getaffinity(0)),
     )
 
 

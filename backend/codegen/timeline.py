@@ -51,7 +51,7 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
             epoch, read, written = epoch + 1, {}, {}
         read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
         written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
-        parts = min(_MOST_PARTS, int(size / target.cores / _SMALLEST_PART))
+        parts = min(_MOST_PARTS, int(size / target.threads / _SMALLEST_PART))
         slots.append(KernelSlot(kernel, shared, epoch, max(1, parts) if shared and not kernel.repeat else 1))
     return slots
 

@@ -18,9 +18,7 @@ from torchkiln.backend.target import Target
 
 
 def read_function(function: ir.OpView, signature: EntrySignature, target: Target) -> Reading:
-    """Leaves `function` as it is. Raises Unplannable where sizes depend on data."""
-    if len(function.body.blocks) != 1:
-        raise Unplannable("branches between blocks")
+    """Read a function of one block, and leave it as it is."""
     reading = start_reading(target, function.context)
     buffers = argument_buffers(reading.program, signature)
     reading.views.update(zip(function.arguments, map(View.of, buffers), strict=True))
@@ -40,9 +38,12 @@ def start_reading(target: Target, context: ir.Context) -> Reading:
 def read_operation(reading: Reading, op: ir.OpView) -> None:
     reading.nodes = mlir.node_names(op.location)
     try:
-        _read_as_nests(reading, op)
-    except NotANest:
-        outline(reading, op)
+        try:
+            _read_as_nests(reading, op)
+        except NotANest:
+            outline(reading, op)
+    except Unplannable as reason:
+        raise Unplannable(f"{reason} (at {', '.join(reading.nodes) or op.operation.name})") from None
     if len(reading.nodes) == len(op.results) == 1 and op.result in reading.views:
         reading.last_views[reading.nodes[0]] = reading.views[op.result]
 
@@ -106,4 +107,4 @@ def _read_check(reading: Reading, op: ir.OpView) -> None:
     elif values:
         reading.add(Nest((), check=check, nodes=reading.nodes))
     else:
-        raise Unplannable("an assertion on data, which must stop the call at once")
+        raise Unplannable("an assertion on data that must stop the call at once")

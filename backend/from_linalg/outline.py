@@ -17,14 +17,14 @@ _UPDATES_LAST_OPERANDS = ("scf.for", "linalg.generic")
 
 def outline(reading: Reading, op: ir.OpView) -> None:
     if op.operation.name == "func.call":
-        raise Unplannable("a call")
+        raise Unplannable("a call to another function")
     starts = _starting_operands(op)
     writes = [_result_buffer(reading, op, number, starts.get(number)) for number in range(len(op.results))]
     captured = mlir.captured(op, skipped=starts.values())
     scalars = [value for value in captured if value in reading.scalars]
     tensors = [value for value in captured if value in reading.views]
     if len(scalars) + len(tensors) != len(captured):
-        raise Unplannable(op.operation.name)
+        raise Unplannable("an operand that is neither a ranked tensor nor a scalar")
     views = [reading.views[value] for value in tensors]
     reads = [reading.copy(view, Buffer(view.dtype, view.shape, pinned=True)) for view in views]
 

@@ -23,7 +23,7 @@ def read_recurrence(reading: Reading, op: ir.OpView, read: Callable[[Reading, ir
     start, stop, stride = (reading.scalars[operand] for operand in op.operands[:3])
     initials = [reading.views.get(operand) for operand in op.operands[3:]]
     if (start, stride) != (constant("i64", 0), constant("i64", 1)) or None in initials or reading.is_repeated:
-        raise Unplannable("a recurrence of another form")
+        raise Unplannable("a recurrence that is nested, carries a scalar or does not count up from 0 by 1")
     counter, *arguments = op.region.blocks[0].arguments
     *operations, end = op.region.blocks[0].operations
     step, count = Symbol("step"), reading.sizes([ir.ShapedType.get_dynamic_size()], [op.operands[1]])[0]

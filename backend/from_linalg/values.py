@@ -16,7 +16,7 @@ class NotANest(Exception):
 
 
 class Unplannable(Exception):
-    """Memory cannot be planned before the call, so the whole program needs plain loops."""
+    """The whole program needs plain loops. The message names what could not be planned, for the user."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from torch_mlir.execution_engine import ExecutionEngine
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
 from torchkiln.backend.native.half_support import add_bfloat16_conversions
-from torchkiln.backend.runtime.cpu import LEVELS
 from torchkiln.backend.runtime.library import Library, load_support_libraries
 from torchkiln.backend.target import Target
 
@@ -37,7 +36,7 @@ def build_native(module: ir.Module, target: Target, entry_points: Sequence[str])
 
 
 def _set_target(module: ir.Module, target: Target) -> None:
-    features = ", ".join(f'"+{feature}"' for feature in LEVELS[target.level])
+    features = ", ".join(f'"+{feature}"' for feature in target.features)
     with module.context:
         for function in mlir.functions(module).values():
             function.attributes["target_cpu"] = ir.StringAttr.get(target.level)

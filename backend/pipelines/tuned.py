@@ -8,7 +8,6 @@ from torchkiln.backend import mlir, steps
 from torchkiln.backend.codegen.module import write_module
 from torchkiln.backend.from_linalg.function import read_function
 from torchkiln.backend.from_linalg.state import Reading
-from torchkiln.backend.from_linalg.values import Unplannable
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.pipelines import plain
 from torchkiln.backend.pipelines.definitions import OPTIMISE, VECTORS_TO_LLVM
@@ -19,13 +18,10 @@ from torchkiln.backend.target import Target
 
 def lower_program(
     module: ir.Module, signature: EntrySignature, target: Target, options: CompileOptions, observer: Observer
-) -> tuple[ir.Module, Manifest] | None:
-    """In one stage. None if only plain loops will do. `module` is left as it is."""
+) -> tuple[ir.Module, Manifest]:
+    """Lower the function as one stage, or raise Unplannable. `module` is left as it is."""
     start = time.perf_counter()
-    try:
-        reading = read_function(mlir.entry_function(module), signature, target)
-    except Unplannable:
-        return None
+    reading = read_function(mlir.entry_function(module), signature, target)
     observer("read-loop-nests", time.perf_counter() - start, reading.program)
     return lower_reading(reading, signature, options, observer)
 

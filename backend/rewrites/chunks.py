@@ -20,6 +20,7 @@ from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest, Store, 
 from torchkiln.backend.loop_ir.windows import is_window
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
+from torchkiln.backend.schedules.tilings import rounds_alike
 from torchkiln.backend.target import CACHE_LINE, Target
 
 _Costs = Callable[[Nest, int], float]
@@ -75,20 +76,25 @@ def fuse_chunks(program: LoopProgram) -> None:
     costs = {case: functools.cache(lambda nest, parts: cycles(nest, program.target, parts)) for case in cases}
     pending, program.kernels = deque(program.nests), []
     while pending:
-        options = []
+        options, gains = [], []
         for longer, between in _chains(pending, readers, writers):
-            options.append((_best_cut(longer, costs, program.target), between))
+            cuts = _cuts(longer, costs, program.target)
+            options += [(cut, between) for cut in cuts if cut.gain > 0]
+            gains.append(max(cut.gain for cut in cuts))
             # One link may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
-            if len(options) > 1 and max(cut.gain for cut, _ in options[-2:]) <= 0:
+            if len(gains) > 1 and max(gains[-2:]) <= 0:
                 break
-        chain, passed = max(options, key=lambda option: option[0].gain, default=(None, []))
-        if chain is None or chain.gain <= 0:
+        for chain, passed in sorted(options, key=lambda option: -option[0].gain):
+            kernel = _chunked(chain)
+            # The gain depends on the thread count, and results must not.
+            if all(map(functools.partial(rounds_alike, program.target), chain.nests, kernel.nests)):
+                # What was passed over needs nothing from the chain, so it can run first.
+                program.kernels += [*(Kernel((nest,)) for nest in passed), kernel]
+                for _ in chain.nests + passed:
+                    pending.popleft()
+                break
+        else:
             program.kernels.append(_first_alone(pending))
-            continue
-        # What was passed over needs nothing from the chain, so it can run first.
-        program.kernels += [*(Kernel((nest,)) for nest in passed), _chunked(chain)]
-        for _ in chain.nests + passed:
-            pending.popleft()
 
 
 def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator[tuple[_Chain, list[Nest]]]:
@@ -123,8 +129,8 @@ def _may_join(nest: Nest) -> bool:
     return bool(nest.stores) and nest.kind != "pack" and not nest.condition
 
 
-def _best_cut(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> _Chain:
-    """With dynamic sizes, a cut is worth what it gains in the worse case."""
+def _cuts(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> list[_Chain]:
+    """Each way to cut the chain into chunks, with its gain: for dynamic sizes, that of the worse case."""
 
     def gain(cut: _Chain) -> float:
         return min(in_case(case, functools.partial(_gain, cut, costs[case], target)) for case in costs)
@@ -133,11 +139,11 @@ def _best_cut(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> _Ch
     cuts = [
         replace(chain, count=n) for n in counts if all(_cut(loops, n) is not None for loops in chain.leading)
     ]
-    return max((replace(cut, gain=gain(cut)) for cut in cuts), key=lambda cut: cut.gain)
+    return [replace(cut, gain=gain(cut)) for cut in cuts]
 
 
 def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
-    count, cores = max(1, chain.count.estimate()), target.cores
+    count, cores = max(1, chain.count.estimate()), target.threads
 
     def passing(size: float, held: float) -> float:
         beyond_l1 = _PER_BYTE_IN_L2 if held <= target.l2_bytes * 3 / 4 else _PER_BYTE_IN_L3

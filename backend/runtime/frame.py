@@ -5,7 +5,8 @@ from enum import IntEnum
 
 from torchkiln.backend.runtime.manifest import EntrySignature, Manifest
 
-# Compiled code is stored. Raise this when code built to an older frame or manifest would be misread.
+# Compiled code is stored. Raise this when code built to an older frame or manifest would be misread,
+# and list the new version in executable.py beside the old ones.
 LAYOUT_VERSION = 1
 
 PLAN = "torchkiln_plan"  # checks the sizes, then writes the results' shapes and the workspace's size

@@ -34,7 +34,7 @@ _DEEP = 512
 
 def vectorise(program: LoopProgram) -> None:
     def scheduled(kernel: Kernel) -> Kernel:
-        shared = 1 if kernel.chunk else _TASKS_PER_CORE * program.target.cores
+        shared = 1 if kernel.chunk else _TASKS_PER_CORE * program.target.threads
         return replace(
             kernel,
             nests=tuple(_scheduled(nest, program.target, shared) for nest in kernel.nests),
@@ -52,6 +52,18 @@ def _scheduled(nest: Nest, target: Target, tasks: int) -> Nest:
             if found := schedule(nest, target, tasks):
                 return replace(nest, schedule=found, kind=nest.kind or kind)
     return nest
+
+
+def rounds_alike(target: Target, first: Nest, second: Nest) -> bool:
+    """Whether two nests with the same reduction loops get schedules that add their terms in one order.
+
+    Only a vector reduction and a window reorder terms, and neither by the number of tasks.
+    """
+
+    def order(nest: Nest) -> Sweep | bool:
+        return sweep(nest, target, 1) or is_window(nest)
+
+    return first.panel is not None or order(first) == order(second)
 
 
 def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
@@ -93,7 +105,7 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     width = nest.loops[-1].extent.estimate()
     if tasks > 1 and exact.static and width * depth < count * (width + row_bytes // item):
         # The weights are the smaller part, so threads keep to their own rows, as their neighbours do.
-        blocks = math.ceil(blocks / target.cores) * target.cores
+        blocks = math.ceil(blocks / target.threads) * target.threads
     block = max(math.ceil(tiles / blocks), min(tiles, 4))
     if exact.static is None and blocks == 1:
         block = max(block, target.l2_bytes // 3 // (row_bytes * height))

@@ -29,13 +29,12 @@ from torchkiln.backend.target import Target
 
 def lower_program(
     module: ir.Module, signature: EntrySignature, target: Target, options: CompileOptions, observer: Observer
-) -> tuple[ir.Module, Manifest] | None:
-    """None if only plain loops will do. `module` is left as it is."""
+) -> tuple[ir.Module, Manifest]:
+    """Lower the function in as many stages as it needs, or raise Unplannable. `module` is left as it is."""
     function, start = mlir.entry_function(module), time.perf_counter()
-    try:
-        cut = may_need_stages(function) and _cut(function, signature, target)
-    except Unplannable:
-        return None
+    if len(function.body.blocks) != 1:
+        raise Unplannable("branches between blocks")
+    cut = may_need_stages(function) and _cut(function, signature, target)
     if not cut:
         return tuned.lower_program(module, signature, target, options, observer)
     stages, control = cut
@@ -69,8 +68,6 @@ def _cut(
     function: ir.OpView, signature: EntrySignature, target: Target
 ) -> tuple[list[Stage], Control] | None:
     """None if one stage does it all."""
-    if len(function.body.blocks) != 1:
-        raise Unplannable("branches between blocks")
     cutter = Cutter(target, function.context)
     results = read_block(cutter, function.entry_block, _arguments(cutter, signature, target))
     if not cutter.stages and all(

@@ -15,6 +15,17 @@ func.func @main(%w: tensor<3xf32> {torchkiln.weight}, %x: tensor<3xf32>) -> tens
 }"""
 
 
+CALLS = """
+func.func private @twice(%x: tensor<3xf32>) -> tensor<3xf32> {
+  %y = arith.addf %x, %x : tensor<3xf32>
+  return %y : tensor<3xf32>
+}
+func.func @main(%w: tensor<3xf32> {torchkiln.weight}, %x: tensor<3xf32>) -> tensor<3xf32> {
+  %y = func.call @twice(%x) : (tensor<3xf32>) -> tensor<3xf32> loc("doubled")
+  return %y : tensor<3xf32>
+}"""
+
+
 def scaled(executable, weight):
     return executable.bind([np.full(3, weight, np.float32)], 1)(np.arange(3, dtype=np.float32))[0].tolist()
 
@@ -27,10 +38,26 @@ def test_cached_code_serves_other_weights(tmp_path, pipeline):
     assert second.ir("linalg") == first.ir("linalg")
 
 
-def test_the_key_covers_graph_pipeline_target_and_optimisations(tmp_path):
+def test_a_program_left_to_scalar_loops_says_why_even_from_the_cache(tmp_path):
+    first, second = (compile_module(CALLS, CompileOptions(cache_dir=tmp_path)) for _ in range(2))
+    (note,) = first.notes
+    assert "scalar loops" in note
+    assert "a call to another function (at doubled)" in note
+    assert (second.cached, second.notes, second.texts.keys()) == (True, first.notes, first.texts.keys())
+    assert scaled(second, 1) == [0, 2, 4]
+    assert compile_module(CALLS, CompileOptions("reference")).notes == ()
+    assert compile_module(SCALE, CompileOptions()).notes == ()
+
+
+def test_the_key_covers_graph_pipeline_target_threads_and_optimisations(tmp_path):
     compile_module(SCALE, CompileOptions(cache_dir=tmp_path))
     assert not compile_module(SCALE.replace("mulf", "addf"), CompileOptions(cache_dir=tmp_path)).cached
-    for change in ({"pipeline": "reference"}, {"target": "portable"}, {"disabled": frozenset({"vectorise"})}):
+    for change in (
+        {"pipeline": "reference"},
+        {"target": "portable"},
+        {"disabled": frozenset({"vectorise"})},
+        {"threads": len(os.sched_getaffinity(0)) + 1},
+    ):
         assert not compile_module(SCALE, CompileOptions(cache_dir=tmp_path, **change)).cached
 
 

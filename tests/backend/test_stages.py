@@ -1,6 +1,7 @@
 """Control flow and data-dependent sizes, on tuned kernels and in the reference pipeline."""
 
 import _thread
+import dataclasses
 import functools
 import gc
 import sys
@@ -19,7 +20,7 @@ from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.runtime import walker
 from torchkiln.backend.runtime.blocks import copy_of
-from torchkiln.backend.runtime.executable import Executable
+from torchkiln.backend.runtime.executable import _LAYOUTS, Executable
 
 W = np.random.default_rng(0).standard_normal((24, 24), np.float32) / 5
 CASES = {
@@ -197,13 +198,20 @@ def test_packed_weights_go_with_their_instance():
         gc.enable()
 
 
-def test_code_of_a_later_layout_is_refused(monkeypatch):
-    with monkeypatch.context() as later:
-        later.setattr("torchkiln.backend.runtime.executable.LAYOUT_VERSION", 2)
-        stored = built("EITHER").to_bytes()
-    with pytest.raises(TorchKilnError, match="layout 2") as raised:
+@pytest.mark.parametrize(("layout", "code"), [(0, "bad_artifact"), (2, "newer_version")])
+def test_code_of_an_unknown_layout_is_refused(layout, code):
+    stored = dataclasses.replace(built("EITHER"), layout=layout).to_bytes()
+    with pytest.raises(TorchKilnError, match=f"has layout {layout}") as raised:
         Executable.from_bytes(stored)
-    assert raised.value.code == "newer_version"
+    assert raised.value.code == code
+
+
+def test_stored_code_keeps_the_calling_convention_of_its_layout(monkeypatch):
+    monkeypatch.setitem(_LAYOUTS, 2, lambda *_: pytest.fail("called by the wrong convention"))
+    old = Executable.from_bytes(built("EITHER").to_bytes())
+    check(old.bind([W], 1), "EITHER", 3, True)
+    with pytest.raises(pytest.fail.Exception, match="wrong convention"):
+        Executable.from_bytes(dataclasses.replace(old, layout=2).to_bytes()).bind([W], 1)
 
 
 def test_a_loop_over_single_elements_is_one_kernel():
