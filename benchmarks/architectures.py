@@ -10,7 +10,7 @@ import sys
 import torch
 
 import torchkiln
-from benchmarks.choices import chosen
+from benchmarks.harness import parse_names
 from tests.frontend.lowering.architectures import (
     CachedLlama,
     Recommender,
@@ -94,7 +94,7 @@ REALISTIC = {
 
 
 def main():
-    names = chosen(__doc__, REALISTIC)
+    names = parse_names(__doc__, REALISTIC)
     print("| Architecture | Parity | Compile (s) | TorchKiln (ms) | Speed-up |\n|---|---|--:|--:|--:|")
     missed = False
     for name in names:

@@ -1,12 +1,10 @@
 """The frontend's own costs: eager's time in each saved format, loading and capture, and each call's checks.
 
-    python benchmarks/capture.py [MODEL...]
+    python -m benchmarks.capture [MODEL...]
 
 The exit status is 1 if an uploaded `mlp` runs in eager more than 20% slower than the module it came from.
 """
 
-import functools
-import statistics
 import sys
 import tempfile
 import time
@@ -14,16 +12,12 @@ import timeit
 import warnings
 from pathlib import Path
 
-import torch
-
+from benchmarks.harness import median_seconds
+from tests.models import FORMATS, save
 from torchkiln._bench.models import build_model
-from torchkiln._measure.timing import time_in_turns
 from torchkiln._system.memory import keep_heap
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt, load
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.models import FORMATS, save
 
 
 def eager_keeps_its_speed(folder: str) -> bool:
@@ -31,9 +25,7 @@ def eager_keeps_its_speed(folder: str) -> bool:
     ratios = {}
     for form in FORMATS:
         loaded = load(save(model, args, Path(folder, "model.pt2"), form))
-        sides = [functools.partial(side, *args) for side in (loaded.eager, model)]
-        with torch.inference_mode():
-            uploaded, original = map(statistics.median, time_in_turns(sides, 1.0).seconds)
+        uploaded, original = median_seconds((loaded.eager, model), args, 1.0)
         ratios[form] = uploaded / original
         print(f"mlp in eager, from {form}: {ratios[form]:.2f} times the module's time")
     return max(ratios.values()) <= 1.2

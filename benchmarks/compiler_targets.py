@@ -1,15 +1,13 @@
 """The compiler's targets that `torchkiln bench` does not show.
 
-    python benchmarks/compiler_targets.py [NAME...]
+    python -m benchmarks.compiler_targets [NAME...]
 
 Every measurement is made in a new process. The exit status is 1 if a target is missed.
 """
 
 import argparse
-import functools
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -22,15 +20,15 @@ import torch
 from torch import nn
 
 import torchkiln
+from benchmarks.harness import median_seconds
 from torchkiln._bench.catalogue import EAGER, OURS, STANDARD_MODELS, installed_peers
-from torchkiln._bench.contender import restart_peak_mb, status_mb
-from torchkiln._bench.contest import run_contest
+from torchkiln._bench.measure import measure_model
 from torchkiln._bench.models import build_model
-from torchkiln._measure.timing import time_in_turns
+from torchkiln._bench.runner import reset_peak_mb, status_mb
 from torchkiln._system.memory import keep_heap
 from torchkiln.frontend.loading.load import load
 
-Finding = tuple[bool, str]  # whether the target is met, and the figures
+Measurement = tuple[bool, str]  # whether the target is met, and the figures
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -38,8 +36,8 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def matmul(models: list[str]) -> Iterator[Finding]:
-    result = run_contest("matmul", [OURS, EAGER, *installed_peers()], 1, 2.0, lambda stage: None)
+def matmul(models: list[str]) -> Iterator[Measurement]:
+    result = measure_model("matmul", [OURS, EAGER, *installed_peers()], 1, 2.0, lambda stage: None)
     if result.errors or result.profile is None:
         raise RuntimeError(result.errors)
     rates = {name: 2 * 1024**3 / side.latency_ms.median / 1e6 for name, side in result.sides.items()}
@@ -53,7 +51,7 @@ def _compile_stages(name: str, seed: int) -> tuple[bool, dict[str, float]]:
     return timing.cached, {stage.stage: stage.seconds for stage in timing.compile_stages}
 
 
-def warm(models: list[str]) -> Iterator[Finding]:
+def warm(models: list[str]) -> Iterator[Measurement]:
     for name in models:
         in_new_process(_compile_stages, name, 0)
         cached, stages = in_new_process(_compile_stages, name, 1)
@@ -70,9 +68,9 @@ def _running_mb(name: str, compiled: bool) -> tuple[float, float]:
     """Peak memory beyond the loaded model, and the size of the packed weights."""
     compile_model = torchkiln.compile  # imports the compiler, which is no part of running
     model, args = build_model(name)
-    loaded = restart_peak_mb()
+    loaded = reset_peak_mb()
     call = compile_model(model, args) if compiled else model
-    restart_peak_mb()
+    reset_peak_mb()
     with torch.inference_mode():
         for _ in range(3):
             call(*args)
@@ -80,7 +78,7 @@ def _running_mb(name: str, compiled: bool) -> tuple[float, float]:
     return status_mb("VmHWM") - loaded, packed / 2**20
 
 
-def memory(models: list[str]) -> Iterator[Finding]:
+def memory(models: list[str]) -> Iterator[Measurement]:
     for name in models:
         (ours, weights), (eager, _) = (in_new_process(_running_mb, name, side) for side in (True, False))
         bound = weights + 1.25 * eager + 64
@@ -97,11 +95,11 @@ def _growth_mb(name: str) -> float:
     for calls in (500, 10_000):
         for _ in range(calls):
             compiled(*args)
-        resident.append(restart_peak_mb())
+        resident.append(reset_peak_mb())
     return resident[1] - resident[0]
 
 
-def growth(models: list[str]) -> Iterator[Finding]:
+def growth(models: list[str]) -> Iterator[Measurement]:
     for name in ("mlp", "one_conv"):
         grown = in_new_process(_growth_mb, name)
         yield grown < 1, f"{name}: {grown:+.2f} MB over 10,000 calls"
@@ -122,7 +120,7 @@ def _cold_compile_s(layers: int) -> float:
         return time.perf_counter() - started
 
 
-def scaling(models: list[str]) -> Iterator[Finding]:
+def scaling(models: list[str]) -> Iterator[Measurement]:
     few, many = in_new_process(_cold_compile_s, 10), in_new_process(_cold_compile_s, 100)
     yield (
         many <= 12 * few,
@@ -130,10 +128,9 @@ def scaling(models: list[str]) -> Iterator[Finding]:
     )
 
 
-def _median_us(*calls: Callable[[], object]) -> list[float]:
+def _median_us(sides: tuple[Callable[..., object], ...], *args: torch.Tensor) -> list[float]:
     keep_heap()
-    with torch.inference_mode():
-        return [statistics.median(side) * 1e6 for side in time_in_turns(calls, 2.0).seconds]
+    return [median * 1e6 for median in median_seconds(sides, args, 2.0)]
 
 
 def _uploaded_and_original_us() -> list[float]:
@@ -141,10 +138,10 @@ def _uploaded_and_original_us() -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         torch.export.save(torch.export.export(model, args), Path(folder) / "mlp.pt2")
         uploaded = load(Path(folder) / "mlp.pt2").eager
-    return _median_us(functools.partial(uploaded, *args), functools.partial(model, *args))
+    return _median_us((uploaded, model), *args)
 
 
-def uploaded_eager(models: list[str]) -> Iterator[Finding]:
+def uploaded_eager(models: list[str]) -> Iterator[Measurement]:
     uploaded, original = in_new_process(_uploaded_and_original_us)
     ratio = uploaded / original
     yield (
@@ -155,10 +152,10 @@ def uploaded_eager(models: list[str]) -> Iterator[Finding]:
 
 def _smallest_call_us() -> list[float]:
     model, x = nn.ReLU(), torch.ones(1)
-    return _median_us(functools.partial(torchkiln.compile(model, (x,)), x), functools.partial(model, x))
+    return _median_us((torchkiln.compile(model, (x,)), model), x)
 
 
-def overhead(models: list[str]) -> Iterator[Finding]:
+def overhead(models: list[str]) -> Iterator[Measurement]:
     ours, eager = in_new_process(_smallest_call_us)
     yield ours < 10, f"a ReLU of one element takes {ours:.1f} us, and {eager:.1f} in eager, target 10"
 

@@ -3,15 +3,11 @@
 python -m benchmarks.control_flow [NAME...] [--threads N]
 """
 
-import functools
-import statistics
-
 import torch
 from torch import nn
 
 import torchkiln
-from benchmarks.choices import chosen
-from torchkiln._measure.timing import time_in_turns
+from benchmarks.harness import median_seconds, parse_names
 
 
 def _convolutions() -> nn.Module:
@@ -43,7 +39,7 @@ class SmallSteps(nn.Module):
         return x
 
 
-class Rows(nn.Module):
+class RowLoop(nn.Module):
     """A `for` over 1,000 rows, each a small layer of the row before, written into one tensor."""
 
     def __init__(self):
@@ -70,11 +66,11 @@ class Masked(nn.Module):
         return self.layers(x[x[:, 0] > 0])
 
 
-MODELS = {"branch": Branch, "small_steps": SmallSteps, "rows": Rows, "masked": Masked}
+MODELS = {"branch": Branch, "small_steps": SmallSteps, "rows": RowLoop, "masked": Masked}
 
 
 def main() -> None:
-    names = chosen(__doc__, MODELS)
+    names = parse_names(__doc__, MODELS)
     print("| Model | Compiled (ms) | Eager's time over it |\n|---|--:|--:|")
     with torch.no_grad():
         for name in names:
@@ -83,8 +79,7 @@ def main() -> None:
             x = model.example
             compiled = torchkiln.compile(torch.jit.script(model), (x,))
             torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
-            samples = time_in_turns([functools.partial(side, x) for side in (compiled, model)], 1.5)
-            ours, eager = map(statistics.median, samples.seconds)
+            ours, eager = median_seconds((compiled, model), (x,), 1.5)
             print(f"| {model.__doc__.rstrip('.')} | {ours * 1e3:.3g} | {eager / ours:.2f} |", flush=True)
 
 

@@ -1,9 +1,9 @@
 """Plants faults at the start, middle and end of a model, and times their diagnosis against a cold run.
 
-    python benchmarks/diagnosis.py [--threads N] [MODEL...]
+    python -m benchmarks.diagnosis [--threads N] [MODEL...]
 
-Both start from the saved file with no cache. The exit status is 1 if a fault is missed, a clean model is
-accused, or a diagnosis costs more than five cold runs.
+Both start from the saved file with no cache. The exit status is 1 if a fault is missed, a clean model
+diverges, or a diagnosis costs more than five cold runs.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from tests.torchkiln.planted_faults import FUSION, wrong_fusion, wrong_lowering
 from torchkiln._bench.models import build_model
 from torchkiln._build import Build
 from torchkiln._diagnosis.engine import diagnose_files
@@ -23,10 +24,7 @@ from torchkiln._run import run_files
 from torchkiln._schemas.options import RunOptions
 from torchkiln.frontend.program.program import origin_of
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.torchkiln.planted_faults import FUSION, wrong_fusion, wrong_lowering
-
-MOST_COLD_RUNS = 5
+MAX_COLD_RUNS = 5
 Fault = tuple[str, contextlib.AbstractContextManager[None], tuple[str, str, str | None] | None]
 
 
@@ -65,7 +63,7 @@ def measure(name: str, path: Path, options: RunOptions) -> bool:
         found = first and (first.node, first.blame, first.step)
         outcome = "exact" if found == expected else f"WRONG: expected {expected}"
         print(f"  {label:17} {ratio:4.1f} cold runs  {outcome:6} {found or ''}", flush=True)
-        met &= found == expected and ratio <= MOST_COLD_RUNS
+        met &= found == expected and ratio <= MAX_COLD_RUNS
     return met
 
 

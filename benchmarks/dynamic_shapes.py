@@ -7,16 +7,14 @@ The exit status is 1 if they differ, or if a dynamic build runs at under 0.8 tim
 """
 
 import functools
-import statistics
 import sys
 
 import torch
 import transformers
 
 import torchkiln
-from benchmarks.choices import chosen
+from benchmarks.harness import median_seconds, parse_names
 from torchkiln._bench.models import TextModel, build_model
-from torchkiln._measure.timing import time_in_turns
 
 TARGET = 0.8
 NEW_TOKENS = 20
@@ -50,8 +48,7 @@ def speed(name):
         inputs = inputs_like(examples, shape)
         static = torchkiln.compile(model, inputs)
         torch.testing.assert_close(dynamic(*inputs), static(*inputs), rtol=1e-3, atol=1e-3)
-        samples = time_in_turns([functools.partial(side, *inputs) for side in (static, dynamic)], 1.5)
-        fixed, free = map(statistics.median, samples.seconds)
+        fixed, free = median_seconds((static, dynamic), inputs, 1.5)
         size = " x ".join(str(shape[axis]) for axis in axes)
         yield fixed / free >= TARGET, f"| `{name}` | {size} | {free * 1e3:.3g} | {fixed / free:.2f} |"
 
@@ -76,7 +73,7 @@ def generation():
 
 def main():
     checks = {name: functools.partial(speed, name) for name in CASES} | {"generation": generation}
-    names = chosen(__doc__, checks)
+    names = parse_names(__doc__, checks)
     print(
         "| Model | Dynamic sizes | Dynamic build (ms) | The static build's time over it |\n|---|---|--:|--:|"
     )

@@ -6,15 +6,14 @@ The exit status is 1 if the backend runs at under 0.9 times the speed, or gives 
 """
 
 import argparse
-import functools
-import statistics
 import sys
 
 import torch
 
 import torchkiln
+from benchmarks.harness import median_seconds
 from torchkiln._bench.models import build_model
-from torchkiln._measure.timing import cpu_name, time_in_turns
+from torchkiln._measure.timing import cpu_name
 from torchkiln._system.memory import keep_heap
 
 TARGET = 0.9
@@ -31,8 +30,7 @@ def measure(name, seconds, unpacked):
         expected = model(*args)
         for side in sides:
             torch.testing.assert_close(side(*args), expected, rtol=1e-3, atol=1e-3)
-        samples = time_in_turns([functools.partial(side, *args) for side in sides], seconds)
-    return [statistics.median(times) * 1e3 for times in samples.seconds]
+    return [median * 1e3 for median in median_seconds(sides, args, seconds)]
 
 
 def main():

@@ -15,12 +15,11 @@ from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.matching import describe_all
-from torchkiln._run import RunRequest, open_model, run_job
+from torchkiln._run import RunRequest, backend_options, open_model, run_job
 from torchkiln._schemas.options import Limits, RunOptions, TrialKind, parse_options
 from torchkiln._schemas.report import ModelInfo, Report
 from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
-from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.structure import Call
@@ -46,9 +45,7 @@ def compile(
     """
     options = _options(threads=threads, pipeline=pipeline)
     job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
-    built = build(
-        job.model, job.call, CompileOptions(options.pipeline, cache_dir=default_cache_dir()), dynamic_shapes
-    )
+    built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
     compiled = CompiledModel(built, options.threads or torch.get_num_threads())

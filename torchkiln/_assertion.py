@@ -1,4 +1,4 @@
-"""Parity with eager, as a test's assertion."""
+"""`assert_parity`, for use in tests."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ __unittest = True  # and so does unittest.
 
 
 class ParityError(AssertionError, TorchKilnError):
-    """A test's failure, and like every error here a TorchKilnError."""
+    """Raised by `assert_parity`. Test runners count it as a failure, not as an error."""
 
     def __init__(self, message: str, *, code: str = Code.PARITY_FAILED) -> None:
         TorchKilnError.__init__(self, message, code=code, stage="parity")
@@ -51,11 +51,11 @@ def assert_parity(
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
         raise ParityError(message, code=Code.PARITY_INCONCLUSIVE)
     if report.parity.verdict == "fail":
-        raise ParityError(_explained(report.parity, job, options))
+        raise ParityError(_failure_message(report.parity, job, options))
     return report
 
 
-def _explained(parity: Parity, job: RunRequest, options: RunOptions) -> str:
+def _failure_message(parity: Parity, job: RunRequest, options: RunOptions) -> str:
     try:
         diagnosis = diagnose_job(job, options, cache_dir=default_cache_dir())
     except TorchKilnError as error:

@@ -1,4 +1,4 @@
-"""One whole run: compile, compare with eager, time. The CLI, the service and `compare` all come here."""
+"""Compile a model, compare it with eager and time both: for `compare`, the command line and the service."""
 
 import contextlib
 import functools
@@ -56,7 +56,7 @@ class RunResult:
 
     @property
     def mlir(self) -> str:
-        """What the backend was given. It holds no weights."""
+        """The MLIR that the backend was given. It holds no weights."""
         return self.build.lowered.mlir
 
     def ir(self, stage: str) -> str:
@@ -72,7 +72,7 @@ class RunResult:
         path.write_bytes(safetensors.torch.save(named))
 
     def save_artifact(self, path: Path) -> None:
-        """With the buffers as they were before the run."""
+        """Write an artifact, with the buffers as they were before the run."""
         if self.report.parity.verdict == "fail":
             raise TorchKilnError(
                 f"No artifact is made of code that fails parity. {self.report.parity.reason}",
@@ -93,7 +93,7 @@ def run_files(
     on_stage: OnStage = lambda stage: None,
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
-    """`on_stage` hears of each stage as it begins. `timing_lease` is held while anything is being timed."""
+    """Run a saved model. `on_stage` is called as each stage begins; `timing_lease` is held while timing."""
     with torch_threads(options.threads):
         job = open_job(model, inputs, options, limits or Limits(), model_name, on_stage)
     return run_job(
@@ -136,6 +136,11 @@ def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, Model
     return model, ModelInfo(id=digest, name=name or path.name, format=model.format)
 
 
+def backend_options(options: RunOptions, cache_dir: Path | None = None) -> CompileOptions:
+    threads = options.threads or torch.get_num_threads()
+    return CompileOptions(pipeline=options.pipeline, threads=threads, cache_dir=cache_dir)
+
+
 def run_job(
     job: RunRequest,
     options: RunOptions,
@@ -146,7 +151,7 @@ def run_job(
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
     with torch_threads(options.threads) as threads:
-        backend = CompileOptions(pipeline=options.pipeline, cache_dir=cache_dir)
+        backend = backend_options(options, cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         started = time.perf_counter()
         compiled = CompiledModel(built, threads)

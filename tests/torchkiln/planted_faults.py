@@ -20,7 +20,7 @@ def wrong_lowering(module, factor=1.05):
     """Scales the result of the operation in `module`, on every pipeline."""
     decompose = lowering.decompose
 
-    def spoilt(operation):
+    def corrupted(operation):
         if origin_of(operation.node).module != module or not operation.steps:
             return operation
         *steps, last = operation.steps
@@ -30,7 +30,7 @@ def wrong_lowering(module, factor=1.05):
 
     def wrong(program):
         decomposed = decompose(program)
-        return replace(decomposed, operations=tuple(map(spoilt, decomposed.operations)))
+        return replace(decomposed, operations=tuple(map(corrupted, decomposed.operations)))
 
     with mock.patch.object(lowering, "decompose", wrong):
         yield
@@ -40,7 +40,7 @@ def wrong_lowering(module, factor=1.05):
 def wrong_fusion(root, node, factor=1.05):
     """Scales what a kernel stores, only once the graph's `node` is fused onto the reduction `root`."""
 
-    def spoilt(nest):
+    def corrupted(nest):
         if not nest.reductions or not {root, node} <= set(nest.nodes):
             return nest
         scaled = (apply("arith.mulf", store.value, constant("f32", factor)) for store in nest.stores)
@@ -51,7 +51,7 @@ def wrong_fusion(root, node, factor=1.05):
     def wrong(step):
         def run(program):
             step.apply(program)
-            program.nests = list(map(spoilt, program.nests))
+            program.nests = list(map(corrupted, program.nests))
 
         return replace(step, apply=run)
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from torchkiln._bench.catalogue import MODELS
-from torchkiln._bench.contest import run_contest
+from torchkiln._bench.measure import measure_model
 from torchkiln._bench.models import BUILDERS, build_model
+from torchkiln._bench.runner import reset_peak_mb, status_mb
 from torchkiln._cli import main
 
 
@@ -32,9 +33,16 @@ def test_a_short_run_writes_its_table_and_json(tmp_path, capsys):
 
 
 def test_a_side_that_cannot_run_drops_out_with_its_reason():
-    result = run_contest("mlp", ["absent"], 1, 0.01, lambda stage: None)
+    result = measure_model("mlp", ["absent"], 1, 0.01, lambda stage: None)
     assert (result.sides, result.against_fastest) == ({}, None)
     assert "KeyError" in result.errors["absent"]
+
+
+def test_peak_memory_counts_only_what_was_resident_since_the_reset():
+    torch.ones(2**25)
+    resident = reset_peak_mb()
+    torch.ones(2**24)  # 64 MB, freed at once
+    assert 60 < status_mb("VmHWM") - resident < 100
 
 
 def test_every_listed_model_has_a_builder_and_the_same_weights_each_time():

@@ -60,7 +60,9 @@ def test_the_profile_names_the_layers_of_each_kernel():
     assert len(kernels) == report.lowering.kernels
     assert sum(kernel.share_of_time for kernel in kernels) == pytest.approx(1)
     assert {layer.module for kernel in kernels for layer in kernel.layers} == {"0", "1", "2"}
-    assert max(kernel.gflops for kernel in kernels) > 0
+    flops = sum(kernel.gflops * kernel.ms * 1e6 for kernel in kernels)
+    products = 2 * 2 * (8 * 16 + 16 * 4)
+    assert products <= round(flops) <= products + 2 * 2 * (16 + 4)  # with the biases and the ReLU
 
 
 def test_other_weights_come_from_the_cache():
@@ -69,6 +71,11 @@ def test_other_weights_come_from_the_cache():
     report = compare(second, X)
     assert (report.timing.cached, report.parity.verdict) == (True, "pass")
     assert (report.timing.speedup, report.timing.samples, report.profile) == (None, 0, None)
+
+
+def test_code_is_tuned_for_the_threads_that_were_asked_for():
+    model = nn.Linear(4, 13)
+    assert [compare(model, X, threads=count).timing.cached for count in (1, 3, 1)] == [False, False, True]
 
 
 def test_a_fault_in_the_native_code_fails(miscompile):

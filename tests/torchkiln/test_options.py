@@ -37,4 +37,5 @@ def test_an_unknown_option_is_answered_with_the_known_ones():
 def test_a_bad_option_is_named(text, said):
     with pytest.raises(TorchKilnError, match=said) as caught:
         parse_options(text)
-    caught.value.message.encode()
+    assert caught.value.code == "invalid_options"
+    assert caught.value.message.isprintable()

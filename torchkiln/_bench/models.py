@@ -95,7 +95,7 @@ BUILDERS: dict[str, Callable[[], Built]] = {
 
 
 def build_model(name: str, seed: int = 0) -> Built:
-    """Batch norm gets statistics other than 0 and 1, so that a fault in folding it shows."""
+    """A seeded model and its inputs. Batch norm gets random statistics, so a fault in folding it shows."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model, args = BUILDERS[name]()

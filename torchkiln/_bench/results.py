@@ -42,7 +42,7 @@ class ModelResult(FrozenModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def against_fastest(self) -> float | None:
-        """Eager counts as a peer."""
+        """The speed-up over the fastest other side, which may be eager."""
         return min(self.speedups.values(), default=None)
 
     def speed_over_eager(self, side: str) -> float | None:
@@ -63,6 +63,6 @@ class Results(FrozenModel):
 
 
 def geometric_mean(ratios: list[float | None]) -> float | None:
-    """None if any is missing, since leaving a model out could only flatter."""
+    """The geometric mean, or None if a ratio is missing, since leaving a model out would bias it."""
     known = [ratio for ratio in ratios if ratio is not None]
     return statistics.geometric_mean(known) if len(known) == len(ratios) else None

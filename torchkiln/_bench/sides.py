@@ -1,4 +1,4 @@
-"""Each contender at its best float32 settings. `load` does its imports, which are not part of compiling."""
+"""How each side compiles a model, at its best float32 settings. `load` does the untimed imports."""
 
 import functools
 import importlib

@@ -55,17 +55,17 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _measure(models: list[str], sides: list[str], counts: list[int], seconds: float, path: Path) -> Results:
-    """The JSON is written after each model, so an interrupted run keeps what it had."""
+    """Benchmark each model. The JSON is written after each, so an interrupted run keeps what it had."""
     import torch
 
-    from torchkiln._bench.contest import run_contest
+    from torchkiln._bench.measure import measure_model
     from torchkiln._measure.timing import cpu_name
 
     results = Results(cpu=cpu_name(), versions=_versions(), sides=sides, models=[])
     with stages() as begin:
         for threads in counts or [torch.get_num_threads()]:
             for model in models:
-                results.models.append(run_contest(model, sides, threads, seconds, begin))
+                results.models.append(measure_model(model, sides, threads, seconds, begin))
                 path.write_text(results.model_dump_json(indent=1))
     return results
 

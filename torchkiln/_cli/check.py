@@ -2,21 +2,18 @@
 
 import argparse
 import collections
-import contextlib
-import sys
 
 from torchkiln._check.report import Check
-from torchkiln._cli.job import check_files, options_from
-from torchkiln._cli.terminal import Stages, say, show_table, stages
+from torchkiln._cli.arguments import options_from, require_files
+from torchkiln._cli.terminal import StageProgress, say, show_table, stages
 from torchkiln._schemas.options import RunOptions
 
 
 def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
-    check_files(arguments)
-    # A model may print, and standard output is for the result alone.
-    with stages() as begin, contextlib.redirect_stdout(sys.stderr):
-        check = (_on_server if arguments.server else _here)(arguments, options, begin)
+    require_files(arguments)
+    with stages() as begin:
+        check = (_on_server if arguments.server else _locally)(arguments, options, begin)
     if arguments.json:
         print(check.model_dump_json())
     else:
@@ -24,14 +21,14 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if check.supported else 1
 
 
-def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> Check:
+def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> Check:
     begin("start")
     from torchkiln._check import engine
 
     return engine.check_files(arguments.model, arguments.inputs, options, on_stage=begin)
 
 
-def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> Check:
+def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> Check:
     from torchkiln._client.client import Client
 
     begin("upload")

@@ -1,10 +1,9 @@
 """`torchkiln diagnose`."""
 
 import argparse
-import contextlib
 import sys
 
-from torchkiln._cli.job import check_files, options_from
+from torchkiln._cli.arguments import options_from, require_files
 from torchkiln._cli.terminal import say, show_table, stages
 from torchkiln._diagnosis.report import Diagnosis, Error, NodeReport
 from torchkiln._system.cache_dir import default_cache_dir
@@ -15,8 +14,8 @@ SHOWN_NODES = 10
 
 def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
-    check_files(arguments)
-    with stages() as begin, contextlib.redirect_stdout(sys.stderr):
+    require_files(arguments)
+    with stages() as begin:
         begin("start")
         from torchkiln._diagnosis.engine import diagnose_files
 
@@ -37,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _show(diagnosis: Diagnosis, everything: bool) -> None:
     first = diagnosis.first_divergence
-    shown = diagnosis.nodes if everything else _telling_nodes(diagnosis)
+    shown = diagnosis.nodes if everything else _relevant_nodes(diagnosis)
     rows = [
         [
             ("> " if first and node.node == first.node else "  ") + node.node,
@@ -56,8 +55,8 @@ def _show(diagnosis: Diagnosis, everything: bool) -> None:
     say(f"\n{diagnosis.summary}", "bold red" if first else "bold green")
 
 
-def _telling_nodes(diagnosis: Diagnosis) -> list[NodeReport]:
-    """Those around the first divergence, or else those that add the most error."""
+def _relevant_nodes(diagnosis: Diagnosis) -> list[NodeReport]:
+    """The nodes around the first divergence, or else those that add the most error."""
     nodes, first = diagnosis.nodes, diagnosis.first_divergence
     for index, node in enumerate(nodes):
         if first and node.node == first.node:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def make_parser(command: str) -> argparse.ArgumentParser:
-    """`command` is the one being run: the workbench is imported only for its own."""
+    """The parser of every subcommand. The workbench is imported only if `command` is `lower`."""
     parser = argparse.ArgumentParser(
         prog="torchkiln", description="Compile PyTorch models to fast CPU code, and check them against eager."
     )

@@ -1,4 +1,4 @@
-"""A run's report, for reading."""
+"""Print a run's report in a terminal."""
 
 from torchkiln._cli.terminal import milliseconds, say, show_table
 from torchkiln._schemas.report import KernelTime, Output, Parity, Profile, Report, Timing
@@ -93,6 +93,6 @@ def show_profile(profile: Profile) -> None:
 
 
 def _layers(kernel: KernelTime) -> str:
-    """The first one's path, and how many more modules the kernel covers."""
+    """The path of the kernel's first layer, and how many more modules the kernel covers."""
     names = list(dict.fromkeys(layer.module or layer.node for layer in kernel.layers))
     return "".join(names[:1]) + (f" +{len(names) - 1}" if len(names) > 1 else "")

@@ -1,7 +1,6 @@
 """`torchkiln run`."""
 
 import argparse
-import contextlib
 import json
 import shutil
 import sys
@@ -9,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torchkiln._cli.job import check_files, options_from
+from torchkiln._cli.arguments import options_from, require_files
 from torchkiln._cli.report_view import show_report
-from torchkiln._cli.terminal import Stages, say, stages
+from torchkiln._cli.terminal import StageProgress, say, stages
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.report import Report
@@ -23,12 +22,11 @@ EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
-    check_files(arguments)
+    require_files(arguments)
     if arguments.outputs and arguments.outputs.suffix not in (".npz", ".safetensors"):
         raise TorchKilnError(f"--outputs must end in .npz or .safetensors, but is {arguments.outputs}.")
-    # A model may print, and standard output is for the result alone.
-    with stages() as begin, contextlib.redirect_stdout(sys.stderr):
-        reply = (_on_server if arguments.server else _here)(arguments, options, begin)
+    with stages() as begin:
+        reply = (_on_server if arguments.server else _locally)(arguments, options, begin)
     report = Report.model_validate(reply)
     if arguments.json:
         print(json.dumps(reply))
@@ -41,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
     return EXIT_CODES[report.parity.verdict]
 
 
-def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> dict[str, Any]:
+def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> dict[str, Any]:
     begin("start")
     from torchkiln._run import run_files
     from torchkiln._system.npz import safetensors_to_npz
@@ -63,7 +61,7 @@ def _here(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> 
     return {"status": "done", **result.report.model_dump(mode="json")}
 
 
-def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: Stages) -> dict[str, Any]:
+def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> dict[str, Any]:
     from torchkiln._client.client import Client
 
     begin("upload")

@@ -30,7 +30,7 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def show_table(headers: list[str], rows: list[list[str]]) -> None:
-    """A header that starts with `>` is aligned right."""
+    """Print a table. A header that starts with `>` is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
         table.add_column(
@@ -42,8 +42,8 @@ def show_table(headers: list[str], rows: list[list[str]]) -> None:
     console().print(table)
 
 
-class Stages:
-    """Call it as each stage begins. Standard error gets a line for each, with its time."""
+class StageProgress:
+    """Prints each stage's time on standard error. Call it as each stage begins."""
 
     def __init__(self, spinner: Status) -> None:
         self._spinner = spinner
@@ -64,9 +64,10 @@ class Stages:
 
 
 @contextlib.contextmanager
-def stages() -> Iterator[Stages]:
-    with console(stderr=True).status("") as spinner:
-        begin = Stages(spinner)
+def stages() -> Iterator[StageProgress]:
+    """Show progress. Whatever a model prints meanwhile goes to standard error, away from the result."""
+    with console(stderr=True).status("") as spinner, contextlib.redirect_stdout(sys.stderr):
+        begin = StageProgress(spinner)
         yield begin
         begin("")
 

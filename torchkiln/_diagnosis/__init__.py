@@ -1,1 +1,1 @@
-"""Finds the first operation at which a compiled model parts from eager. docs/diagnosis.md tells how."""
+"""Find the first operation at which a compiled model differs from eager. See docs/diagnosis.md."""

@@ -1,4 +1,4 @@
-"""One whole diagnosis. The API, the CLI and the service all come here."""
+"""Run a diagnosis, for the Python API, the command line and the service."""
 
 import dataclasses
 from pathlib import Path
@@ -8,11 +8,11 @@ from torch import fx
 
 from torchkiln._build import Build, OnStage, build, compile_lowered
 from torchkiln._compiled import CompiledModel
-from torchkiln._diagnosis import wording
-from torchkiln._diagnosis.locating import Finding, locate, place_of
-from torchkiln._diagnosis.narrowing import Narrower
-from torchkiln._diagnosis.observing import Observed, observe
-from torchkiln._diagnosis.reference import Reference, nearer
+from torchkiln._diagnosis import messages
+from torchkiln._diagnosis.locate import Finding, locate, location_of
+from torchkiln._diagnosis.minimise import Minimiser
+from torchkiln._diagnosis.observe import Observations, observe
+from torchkiln._diagnosis.reference import EagerValues, nearer
 from torchkiln._diagnosis.report import Diagnosis, Divergence, Error, NodeReport
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import TorchKilnError
@@ -20,7 +20,7 @@ from torchkiln._inputs.generated import variations
 from torchkiln._measure.timing import torch_threads
 from torchkiln._parity.check import CallResult, ParityChecker
 from torchkiln._parity.judge import Tolerance
-from torchkiln._run import RunRequest, open_job
+from torchkiln._run import RunRequest, backend_options, open_job
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import Parity
 from torchkiln.backend.options import CompileOptions
@@ -50,62 +50,54 @@ def diagnose_job(
     cache_dir: Path | None = None,
     on_stage: OnStage = lambda stage: None,
 ) -> Diagnosis:
-    """Only the real build uses `cache_dir`: the others would fill it with code that nobody runs again."""
+    """Diagnose a loaded model. Only the real build is cached, since the others are never run again."""
     with torch_threads(options.threads) as threads:
-        backend = CompileOptions(pipeline=options.pipeline, cache_dir=cache_dir)
+        backend = backend_options(options, cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         on_stage("parity")
         return _diagnose(job, options, built, threads)
 
 
 def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) -> Diagnosis:
-    backend, tolerance = (
-        CompileOptions(pipeline=options.pipeline),
-        Tolerance.given(options.rtol, options.atol),
-    )
+    backend, tolerance = backend_options(options), Tolerance.given(options.rtol, options.atol)
     compiled = CompiledModel(built, threads)
     checker = ParityChecker(job.model, compiled, tolerance)
     input_name, call, parity = _choose_input(checker, job.call, options)
-    reference = Reference(built.program, call)
-    seen = observe(reference, compiled, backend, threads, tolerance)
+    reference = EagerValues(built.program, call)
+    observed = observe(reference, compiled, backend, threads, tolerance)
 
-    def whole_fails(other: CompileOptions) -> bool:
+    def model_fails(other: CompileOptions) -> bool:
         rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other))
-        return _judge(ParityChecker(job.model, CompiledModel(rebuilt, threads), None), call).verdict == "fail"
+        return ParityChecker(job.model, CompiledModel(rebuilt, threads), None).check(call).verdict == "fail"
 
     finding = None
     if parity.verdict == "fail":
-        narrower = Narrower(reference, backend, threads, tolerance)
-        finding = _capture_fault(reference, checker, call) or locate(seen, narrower, whole_fails)
-    first, hidden = (finding.divergence, finding.hidden) if finding else (None, False)
-    nodes = [_row(node, reference, seen, hidden) for node in reference.nodes]
-    piece = finding.piece if finding and finding.piece and finding.piece.is_exportable else None
+        minimiser = Minimiser(reference, backend, threads, tolerance)
+        finding = _capture_fault(reference, checker, call) or locate(observed, minimiser, model_fails)
+    first, only_when_fused = (finding.divergence, finding.only_when_fused) if finding else (None, False)
+    nodes = [_node_report(node, reference, observed, only_when_fused) for node in reference.nodes]
+    subgraph = finding.subgraph if finding and finding.subgraph and finding.subgraph.is_exportable else None
     diagnosis = Diagnosis(
-        summary=wording.summary(parity, first, len(nodes)),
+        summary=messages.summary(parity, first, len(nodes)),
         verdict=parity.verdict,
         first_divergence=first,
         nodes=nodes,
-        method="kernel_boundaries" if hidden else "nodes",
+        method="kernel_boundaries" if only_when_fused else "nodes",
         input=input_name,
-        has_subgraph=piece is not None,
-        notes=wording.notes(first, nodes, hidden, input_name),
+        has_subgraph=subgraph is not None,
+        notes=messages.notes(first, nodes, only_when_fused, input_name),
     )
-    diagnosis._subgraph = piece.exported() if piece else None
+    diagnosis._subgraph = subgraph.exported() if subgraph else None
     return diagnosis
 
 
-def _judge(checker: ParityChecker, call: Call) -> Parity:
-    eager = checker.run_eager(call)
-    return checker.judge(call, checker.run_compiled(call), eager, summarise=False)
-
-
 def _choose_input(checker: ParityChecker, call: Call, options: RunOptions) -> tuple[str, Call, Parity]:
-    """The given input, unless it passes and one of the run's trials fails."""
-    given = _judge(checker, call)
+    """The input to diagnose: the given one, unless it passes and one of the run's trials fails."""
+    given = checker.check(call)
     failed = []
     for name, trial in variations(call, options) if given.verdict != "fail" else ():
         try:
-            parity = _judge(checker, trial)
+            parity = checker.check(trial)
         except TorchKilnError:  # A side that raises gives no values to compare.
             continue
         if parity.verdict == "fail":
@@ -113,8 +105,8 @@ def _choose_input(checker: ParityChecker, call: Call, options: RunOptions) -> tu
     return max(failed, key=lambda found: found[2].max_rel_error, default=("given", call, given))
 
 
-def _capture_fault(reference: Reference, checker: ParityChecker, call: Call) -> Finding | None:
-    """The graph stands for eager at every node, so first it must agree with the model itself."""
+def _capture_fault(reference: EagerValues, checker: ParityChecker, call: Call) -> Finding | None:
+    """Check the captured graph against the model, since each node is then compared with that graph."""
     program = reference.program
     results = [reference.eager[node] for node in program.results]
     tensors = [tensor.clone() for tensor in reference.tensors]
@@ -129,25 +121,27 @@ def _capture_fault(reference: Reference, checker: ParityChecker, call: Call) -> 
             sizes = output.model_dump(include={"max_abs_error", "max_rel_error", "mismatched"})
             error = Error(**sizes, diverges=True)
             return Finding(
-                Divergence(**dict(place_of(node)), error=error, nearer_float64=None, blame="capture")
+                Divergence(**dict(location_of(node)), error=error, nearer_float64=None, blame="capture")
             )
     return None
 
 
-def _row(node: fx.Node, reference: Reference, seen: Observed, hidden: bool) -> NodeReport:
+def _node_report(
+    node: fx.Node, reference: EagerValues, observed: Observations, only_when_fused: bool
+) -> NodeReport:
     eager: torch.Tensor = reference.eager[node]
-    compiled = seen.stored if hidden else seen.exposed
+    compiled = observed.fused if only_when_fused else observed.unfused
     ours = theirs = side = None
     if node in compiled.values:
         ours, theirs, side = nearer(compiled.values[node], eager, reference.float64.get(node))
     return NodeReport(
-        **dict(place_of(node)),
+        **dict(location_of(node)),
         dtype=dtype_name(eager.dtype),
         shape=list(eager.shape),
         accumulated=compiled.errors.get(node),
-        local=seen.alone.errors.get(node),
+        local=observed.isolated.errors.get(node),
         compiled_vs_float64=ours,
         eager_vs_float64=theirs,
         nearer_float64=side,
-        kernel=seen.kernels.get(node),
+        kernel=observed.kernels.get(node),
     )

@@ -1,4 +1,4 @@
-"""What PyTorch gives for each node, and whether a compiled value departs from it."""
+"""Each node's value in PyTorch, and the error of a compiled value against it."""
 
 import functools
 from collections import ChainMap
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchkiln._diagnosis.pieces import operands, producer
 from torchkiln._diagnosis.report import Distance, Error, Side
-from torchkiln._diagnosis.unrolling import unrolled
+from torchkiln._diagnosis.subgraph import operands, producer
+from torchkiln._diagnosis.unroll import unrolled
 from torchkiln._errors import TorchKilnError
-from torchkiln._parity.errors import Spread, blocks
+from torchkiln._parity.errors import ErrorStats, blocks
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.evaluation import run_node, walk
@@ -22,8 +22,8 @@ from torchkiln.frontend.program.structure import Call
 Exact = Callable[[], torch.Tensor | None]
 
 
-class Reference:
-    """`nodes` are the operations that give a tensor, in order, and `eager` holds every node's value."""
+class EagerValues:
+    """The captured graph, run by PyTorch. `nodes` are the operations that give a tensor, in order."""
 
     def __init__(self, program: Program, call: Call) -> None:
         inputs = program.signature.flatten(call.args, call.kwargs)
@@ -46,8 +46,8 @@ class Reference:
             pass
         return exact
 
-    def cone(self, ends: Collection[fx.Node], within: Collection[fx.Node]) -> list[fx.Node]:
-        """`ends`, and what they depend on without leaving `within`, in order."""
+    def ancestors(self, ends: Collection[fx.Node], within: Collection[fx.Node]) -> list[fx.Node]:
+        """`ends` and the nodes of `within` that they depend on, in graph order."""
         inside, needed = set(within), set(ends)
         for node in reversed(self.nodes):
             if node in needed:
@@ -82,20 +82,22 @@ class Reference:
     def accumulated(self, node: fx.Node, value: torch.Tensor, tolerance: Tolerance | None) -> Error:
         return error_of(value, self.eager[node], tolerance, lambda: self.float64.get(node))
 
-    def added(self, nodes: Sequence[fx.Node], value: torch.Tensor, tolerance: Tolerance | None) -> Error:
+    def local_error(
+        self, nodes: Sequence[fx.Node], value: torch.Tensor, tolerance: Tolerance | None
+    ) -> Error:
         """The error of the last of `nodes`, which were fed eager's own values."""
         return error_of(value, self.eager[nodes[-1]], tolerance, lambda: self.exact(nodes))
 
-    def wrong_at_boundaries(
+    def wrong_kernels(
         self, stored: Mapping[fx.Node, torch.Tensor], tolerance: Tolerance | None
     ) -> Iterator[tuple[list[fx.Node], Error]]:
-        """Each stored value that does not follow from those stored before it, after the nodes in between.
+        """Each kernel whose result is wrong for its inputs: its nodes and its error.
 
         PyTorch is given the compiled code's own inputs, so inherited error is the same on both sides.
         """
-        unstored = [node for node in self.nodes if node not in stored]
+        inside_kernels = [node for node in self.nodes if node not in stored]
         for node in (node for node in self.nodes if node in stored):
-            span = self.cone([node], unstored)
+            span = self.ancestors([node], inside_kernels)
             error = error_of(
                 stored[node],
                 self.replay(span, stored),
@@ -119,16 +121,16 @@ def error_of(compiled: torch.Tensor, eager: torch.Tensor, tolerance: Tolerance |
 def distance(value: torch.Tensor, exact: torch.Tensor | None) -> Distance | None:
     if exact is None or exact.shape != value.shape or not value.is_floating_point():
         return None
-    spread = Spread()
+    stats = ErrorStats()
     for block in blocks(value, exact, Tolerance()):
-        spread.add(block.error)
-    return Distance(rms=spread.rms, max=spread.largest)
+        stats.add(block.error)
+    return Distance(rms=stats.rms, max=stats.largest)
 
 
 def nearer(
     compiled: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None
 ) -> tuple[Distance | None, Distance | None, Side | None]:
-    """Each side's distance from float64, and the nearer. A needless NaN or infinity counts first."""
+    """Each side's distance from float64, and the nearer. A misplaced NaN or infinity decides first."""
     ours, theirs = distance(compiled, exact), distance(eager, exact)
     if exact is None or ours is None or theirs is None:
         return ours, theirs, None

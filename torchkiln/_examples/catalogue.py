@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Example:
+class BundledExample:
     name: str
     description: str
 
@@ -29,8 +29,10 @@ class Example:
 EXAMPLES = {
     example.name: example
     for example in (
-        Example("mlp", "Three linear layers with ReLU, on one row of 256 features."),
-        Example("convnet", "A residual image classifier with batch norm and pooling, on a 64 x 64 image."),
-        Example("transformer", "Two encoder layers with masked attention, on 32 tokens."),
+        BundledExample("mlp", "Three linear layers with ReLU, on one row of 256 features."),
+        BundledExample(
+            "convnet", "A residual image classifier with batch norm and pooling, on a 64 x 64 image."
+        ),
+        BundledExample("transformer", "Two encoder layers with masked attention, on 32 tokens."),
     )
 }

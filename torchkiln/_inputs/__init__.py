@@ -1,1 +1,1 @@
-"""From an inputs file, or a description of one, to a call of the model."""
+"""Read or generate inputs, and bind them to the model's arguments."""

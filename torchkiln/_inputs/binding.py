@@ -1,4 +1,4 @@
-"""Making a call of the model from what was supplied: each value gets the type that its argument expects."""
+"""Build a call from supplied inputs, converting each value to the type that its argument expects."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._inputs.entries import Numbers, Supplied, bad_inputs, round_floats
+from torchkiln._inputs.entries import Numbers, SuppliedInputs, invalid_inputs, round_floats
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
 from torchkiln._inputs.matching import describe, describe_all, match
@@ -24,8 +24,8 @@ _SCALARS = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """One way to take a supplied value, and what to tell the user if it is chosen."""
+class _Conversion:
+    """One possible conversion of a supplied value, and what to tell the user if it is chosen."""
 
     value: Any
     note: str = ""
@@ -34,7 +34,7 @@ class _Reading:
 def choose_call(
     model: Model, path: Path | None, options: RunOptions, limits: Limits
 ) -> tuple[Call, list[str]]:
-    """From the inputs file, else the examples saved in the model, else `input_specs`; with notes."""
+    """The call to run, with notes: from the inputs file, else the model's examples, else `input_specs`."""
     unused = ["input_specs was not used, since {} come first."] if options.input_specs is not None else []
     if path is not None:
         call, notes = bind(model, read_inputs(path, limits))
@@ -44,7 +44,7 @@ def choose_call(
     if options.input_specs is not None:
         return bind(model, from_specs(model, options.input_specs, options.seed, limits))
     if model.variadic or any(argument.required for argument in model.arguments):
-        raise bad_inputs(
+        raise invalid_inputs(
             f"The model takes {describe_all(model)}, but no inputs came and it has no examples saved in it.",
             'Send an inputs file, or options such as {"input_specs": [{"shape": [1, 3, 224, 224]}]}.',
             Code.MISSING_INPUTS,
@@ -52,7 +52,7 @@ def choose_call(
     return model.assemble({}), []
 
 
-def bind(model: Model, supplied: Supplied) -> tuple[Call, list[str]]:
+def bind(model: Model, supplied: SuppliedInputs) -> tuple[Call, list[str]]:
     values = [entry.value for entry in supplied.entries]
     if model.format == "export" and _is_whole_call(supplied):
         if supplied.entries[0].name is None:
@@ -62,11 +62,11 @@ def bind(model: Model, supplied: Supplied) -> tuple[Call, list[str]]:
     notes: list[str] = []
     pairs = match(model, supplied, notes)
     weights = _weights_dtype(model)
-    choices = [_readings(argument, value, weights) for argument, value in pairs]
+    choices = [_conversions(argument, value, weights) for argument, value in pairs]
 
-    def assemble(readings: Sequence[_Reading]) -> Call:
+    def assemble(conversions: Sequence[_Conversion]) -> Call:
         return model.assemble(
-            {pair[0].name: reading.value for pair, reading in zip(pairs, readings, strict=True)}
+            {pair[0].name: each.value for pair, each in zip(pairs, conversions, strict=True)}
         )
 
     # TorchScript and FX declare no dtypes, so only running the model tells ids from whole-numbered floats.
@@ -74,11 +74,11 @@ def bind(model: Model, supplied: Supplied) -> tuple[Call, list[str]]:
     chosen = guesses[0]
     if len(guesses) > 1:
         chosen = next((guess for guess in guesses if _runs(model, assemble(guess))), chosen)
-    return assemble(chosen), notes + [reading.note for reading in chosen if reading.note]
+    return assemble(chosen), notes + [each.note for each in chosen if each.note]
 
 
-def _is_whole_call(supplied: Supplied) -> bool:
-    """Saved arguments with containers or constants among them, which an export lists only as tensors."""
+def _is_whole_call(supplied: SuppliedInputs) -> bool:
+    """Whether the file holds a call with containers or constants, which an export does not list."""
     values = [entry.value for entry in supplied.entries]
     return not any(isinstance(value, Numbers) for value in values) and not all(map(torch.is_tensor, values))
 
@@ -95,63 +95,65 @@ def _runs(model: Model, call: Call) -> bool:
     return True
 
 
-def _readings(argument: Argument, value: Any, weights: torch.dtype | None) -> list[_Reading]:
-    """The likeliest first."""
+def _conversions(argument: Argument, value: Any, weights: torch.dtype | None) -> list[_Conversion]:
+    """The possible conversions of a value, the likeliest first."""
     what = f"Input {argument.name!r}"
     if not isinstance(value, Numbers | torch.Tensor):
         if argument.kind == "tensor" and (argument.required or value is not None):
-            raise bad_inputs(f"{what} must be a tensor ({describe(argument)}), but {value!r:.60} came.")
-        return [_Reading(value)]
+            raise invalid_inputs(f"{what} must be a tensor ({describe(argument)}), but {value!r:.60} came.")
+        return [_Conversion(value)]
     _check_shape(argument, tuple(value.shape))
     if argument.kind in _SCALARS:
         numbers = value if isinstance(value, Numbers) else Numbers((), value.reshape(-1).tolist())
         if len(numbers.values) != 1:
-            raise bad_inputs(f"{what} must be one {argument.kind}, but {list(value.shape)} values came.")
-        return [_Reading(numbers.to(_SCALARS[argument.kind], what).item())]
+            raise invalid_inputs(f"{what} must be one {argument.kind}, but {list(value.shape)} values came.")
+        return [_Conversion(numbers.to(_SCALARS[argument.kind], what).item())]
     if isinstance(value, Numbers):
-        return _number_readings(what, argument, value, weights or torch.float32)
-    return _tensor_readings(what, argument, value, weights)
+        return _convert_numbers(what, argument, value, weights or torch.float32)
+    return _convert_tensor(what, argument, value, weights)
 
 
-def _number_readings(what: str, argument: Argument, numbers: Numbers, floats: torch.dtype) -> list[_Reading]:
+def _convert_numbers(
+    what: str, argument: Argument, numbers: Numbers, floats: torch.dtype
+) -> list[_Conversion]:
     if argument.dtype:
-        return [_Reading(numbers.to(argument.dtype, what))]
+        return [_Conversion(numbers.to(argument.dtype, what))]
     natural = numbers.natural_dtype
     first = floats if natural.is_floating_point else natural
-    readings, refusal = [], None
+    conversions, refusal = [], None
     for dtype in dict.fromkeys([first] if first == torch.bool else [first, floats, torch.int64, torch.bool]):
         try:
-            readings.append(_Reading(numbers.to(dtype, what)))
+            conversions.append(_Conversion(numbers.to(dtype, what)))
         except TorchKilnError as error:
             refusal = refusal or error
-    if refusal and not readings:
+    if refusal and not conversions:
         raise refusal
     if argument.kind == "any" and not numbers.shape:
-        plain = [_Reading(numbers.values[0])]
-        return readings + plain if argument.required else plain + readings
-    return readings
+        plain = [_Conversion(numbers.values[0])]
+        return conversions + plain if argument.required else plain + conversions
+    return conversions
 
 
-def _tensor_readings(
+def _convert_tensor(
     what: str, argument: Argument, tensor: torch.Tensor, weights: torch.dtype | None
-) -> list[_Reading]:
-    def cast(dtype: torch.dtype) -> _Reading:
+) -> list[_Conversion]:
+    def cast(dtype: torch.dtype) -> _Conversion:
         if dtype == tensor.dtype:
-            return _Reading(tensor)
+            return _Conversion(tensor)
         value = round_floats(tensor, dtype, what) if dtype.is_floating_point else tensor.to(dtype)
-        return _Reading(value, f"{what} was cast from {dtype_name(tensor.dtype)} to {dtype_name(dtype)}.")
+        return _Conversion(value, f"{what} was cast from {dtype_name(tensor.dtype)} to {dtype_name(dtype)}.")
 
     expected = argument.dtype
     if expected is None:
         if tensor.dtype != torch.float64 or weights == torch.float64:
-            return [_Reading(tensor)]
-        return [cast(weights), _Reading(tensor)] if weights else [_Reading(tensor)]
+            return [_Conversion(tensor)]
+        return [cast(weights), _Conversion(tensor)] if weights else [_Conversion(tensor)]
     # NumPy makes float64 unless told otherwise, and on Windows made int32.
     numpy_default = (tensor.dtype == torch.float64 and expected.is_floating_point) or (
         tensor.dtype == torch.int32 and expected == torch.int64
     )
     if tensor.dtype != expected and not numpy_default:
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} must be {dtype_name(expected)}, but {dtype_name(tensor.dtype)} came.",
             f"The model takes {describe(argument)}.",
             Code.WRONG_DTYPE,
@@ -169,7 +171,7 @@ def _check_shape(argument: Argument, shape: tuple[int, ...]) -> None:
     hint = "Export the model with dynamic_shapes for the sizes that should vary."
     if len(shape) < len(expected):
         hint = "Is the batch axis missing? In JSON the outer list holds the inputs, and is no axis."
-    raise bad_inputs(
+    raise invalid_inputs(
         f"The model takes {describe(argument)}, but an input of shape {list(shape)} came.",
         hint,
         Code.WRONG_SHAPE,

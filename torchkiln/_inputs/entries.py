@@ -1,4 +1,4 @@
-"""What every reader of inputs produces, before it is matched with a model."""
+"""The entries of an inputs file, before they are matched with a model's arguments."""
 
 import math
 from dataclasses import dataclass
@@ -12,23 +12,23 @@ from torchkiln._errors import Code, TorchKilnError
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in BY_NAME}
 
 
-def bad_inputs(message: str, hint: str = "", code: Code = Code.INVALID_INPUTS) -> TorchKilnError:
+def invalid_inputs(message: str, hint: str = "", code: Code = Code.INVALID_INPUTS) -> TorchKilnError:
     return TorchKilnError(message, code=code, hint=hint)
 
 
 @dataclass(frozen=True)
-class Entry:
-    """`value` is a tensor, `Numbers`, or another Python value that the file held."""
+class InputEntry:
+    """One input: a tensor, `Numbers`, or another Python value that the file held."""
 
     name: str | None
     value: Any
 
 
 @dataclass(frozen=True)
-class Supplied:
-    """`ordered` is false for a format that does not keep the order in which entries were saved."""
+class SuppliedInputs:
+    """The entries of one call. `ordered` is false for a format that does not keep their order."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[InputEntry, ...]
     ordered: bool = True
 
 
@@ -47,17 +47,17 @@ class Numbers:
         return torch.int64 if kinds and float not in kinds else torch.float32
 
     def to(self, dtype: torch.dtype, what: str) -> torch.Tensor:
-        """Rounds to a float type, but refuses any other change of value."""
+        """As a tensor. Rounding to a float type is allowed, and any other change of value is an error."""
         if dtype.is_floating_point:
             try:
                 wide = torch.tensor(self.values, dtype=torch.float64)
             except OverflowError:
-                raise bad_inputs(f"{what} holds an integer too large for {dtype_name(dtype)}.") from None
+                raise invalid_inputs(f"{what} holds an integer too large for {dtype_name(dtype)}.") from None
             return round_floats(wide, dtype, what).reshape(self.shape)
         low, high = integer_range(dtype)
         for value in self.values:
             if not low <= value <= high or value != math.floor(value):
-                raise bad_inputs(
+                raise invalid_inputs(
                     f"{what} must be {dtype_name(dtype)} (whole numbers from {low} to {high}), "
                     f"but holds {value}.",
                     code=Code.WRONG_DTYPE,
@@ -73,7 +73,7 @@ def round_floats(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.T
     rounded = tensor.to(dtype)
     overflowed = rounded.isinf() & tensor.isfinite()
     if overflowed.any():
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} holds {tensor[overflowed][0].item():g}, which is too large for {dtype_name(dtype)}.",
             code=Code.WRONG_DTYPE,
         )
@@ -81,6 +81,6 @@ def round_floats(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.T
 
 
 def check_shape(what: str, shape: tuple[int, ...]) -> None:
-    """Even an empty tensor needs sizes whose product PyTorch can hold."""
+    """Refuse a shape that PyTorch cannot hold, even that of an empty tensor."""
     if len(shape) > 64 or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**60:
-        raise bad_inputs(f"{what} has the shape {list(shape)!s:.200}, which no tensor can have.")
+        raise invalid_inputs(f"{what} has the shape {list(shape)!s:.200}, which no tensor can have.")

@@ -1,4 +1,4 @@
-"""Reading an inputs file. Its content decides the format, never its name."""
+"""Read an inputs file. Its content decides the format, never its name."""
 
 import json
 import math
@@ -16,7 +16,7 @@ import torch
 
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._inputs.entries import DTYPES, Entry, Supplied, bad_inputs, check_shape
+from torchkiln._inputs.entries import DTYPES, InputEntry, SuppliedInputs, check_shape, invalid_inputs
 from torchkiln._inputs.json_text import read_json
 from torchkiln._schemas.options import Limits
 from torchkiln._torch import pytree
@@ -24,14 +24,14 @@ from torchkiln._torch import pytree
 _FORMATS = "Send .npz, .npy, safetensors, JSON, or torch.save of a tensor, tuple, list or dict."
 
 
-def read_inputs(path: Path, limits: Limits) -> Supplied:
+def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
     try:
         with path.open("rb") as file:
             head = file.read(9)
     except OSError as error:
-        raise bad_inputs(f"The inputs file {path} cannot be read: {error.strerror}.") from None
+        raise invalid_inputs(f"The inputs file {path} cannot be read: {error.strerror}.") from None
     if not head:
-        raise bad_inputs("The inputs file is empty.", _FORMATS)
+        raise invalid_inputs("The inputs file is empty.", _FORMATS)
     if head[4:9] == b"\0\0\0\0{":
         kind, read = "a safetensors file", _read_safetensors
     elif head.startswith(b"\x93NUMPY"):
@@ -48,7 +48,7 @@ def read_inputs(path: Path, limits: Limits) -> Supplied:
         raise
     except Exception as error:  # each library has its own ways to fail on a damaged file
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise bad_inputs(
+        raise invalid_inputs(
             f"The inputs file starts like {kind}, but is truncated or damaged: {cause}", _FORMATS
         ) from error
 
@@ -62,56 +62,63 @@ def unpacked_size(path: Path) -> int:
         return path.stat().st_size
 
 
-def _read_text(path: Path, limits: Limits) -> Supplied:
+def _read_text(path: Path, limits: Limits) -> SuppliedInputs:
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content), errors="replace")
     if not text.lstrip().startswith(("[", "{")):
-        raise bad_inputs(f"The inputs file is in no known format: it starts with {content[:24]!r}.", _FORMATS)
+        raise invalid_inputs(
+            f"The inputs file is in no known format: it starts with {content[:24]!r}.", _FORMATS
+        )
     try:
         return read_json(content.decode(json.detect_encoding(content)), limits)
     except UnicodeError as error:
-        raise bad_inputs(
+        raise invalid_inputs(
             f"The inputs' JSON must be UTF-8, or UTF-16 with a byte-order mark: {error}."
         ) from None
 
 
-def _read_safetensors(path: Path, limits: Limits) -> Supplied:
+def _read_safetensors(path: Path, limits: Limits) -> SuppliedInputs:
     with safetensors.safe_open(path, framework="pt") as file:
         names = file.keys()
         entries = [
-            Entry(name, _checked(f"Input {name!r}", file.get_tensor(name), limits).clone()) for name in names
+            InputEntry(name, _checked(f"Input {name!r}", file.get_tensor(name), limits).clone())
+            for name in names
         ]
-    return Supplied(tuple(entries), ordered=False)
+    return SuppliedInputs(tuple(entries), ordered=False)
 
 
-def _read_npy(path: Path, limits: Limits) -> Supplied:
+def _read_npy(path: Path, limits: Limits) -> SuppliedInputs:
     with path.open("rb") as file:
-        return Supplied((Entry(None, _read_array("The input", file, path.stat().st_size, limits)),))
+        return SuppliedInputs(
+            (InputEntry(None, _read_array("The input", file, path.stat().st_size, limits)),)
+        )
 
 
-def _read_archive(path: Path, limits: Limits) -> Supplied:
+def _read_archive(path: Path, limits: Limits) -> SuppliedInputs:
     limits.check_unpacked("The inputs file", unpacked_size(path))
     with zipfile.ZipFile(path) as archive:
         members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX/")]
         names = [member.filename for member in members]
         if any(name.endswith(("/constants.pkl", "/archive_format")) for name in names):
-            raise bad_inputs("The inputs file holds a model, not inputs.", "Were the two files swapped?")
+            raise invalid_inputs("The inputs file holds a model, not inputs.", "Were the two files swapped?")
         if any(name.endswith("/data.pkl") for name in names):
             return _read_torch(path, limits)
         entries = []
         for member in members:
             if not member.filename.endswith(".npy"):
-                raise bad_inputs(
+                raise invalid_inputs(
                     f"The inputs file is a zip of other things, such as {member.filename!r}.", _FORMATS
                 )
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as file:
-                entries.append(Entry(name, _read_array(f"Input {name!r}", file, member.file_size, limits)))
-    return Supplied(tuple(entries))
+                entries.append(
+                    InputEntry(name, _read_array(f"Input {name!r}", file, member.file_size, limits))
+                )
+    return SuppliedInputs(tuple(entries))
 
 
 def _read_array(what: str, file: IO[bytes], available: int, limits: Limits) -> torch.Tensor:
-    """The header is checked first, since NumPy allocates whatever it claims."""
+    """Read one .npy array. Its header is checked first, since NumPy allocates whatever that claims."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
@@ -121,7 +128,7 @@ def _read_array(what: str, file: IO[bytes], available: int, limits: Limits) -> t
     size = math.prod(shape) * dtype.itemsize
     limits.check_tensor(what, size)
     if size > available - file.tell():
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} is truncated: {dtype.name}{list(shape)} takes {size:,} bytes, "
             f"but {available - file.tell():,} came."
         )
@@ -132,14 +139,14 @@ def _read_array(what: str, file: IO[bytes], available: int, limits: Limits) -> t
     return torch.from_numpy(array.astype(dtype.newbyteorder("="), order="C", copy=False))
 
 
-def _read_torch(path: Path, limits: Limits) -> Supplied:
+def _read_torch(path: Path, limits: Limits) -> SuppliedInputs:
     try:
         # As an open file, or torch.load would go by a name that ends in .safetensors.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             saved = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         foreign = re.search(r"GLOBAL (\S+)", str(error))
-        raise bad_inputs(
+        raise invalid_inputs(
             "The inputs file must hold tensors and plain containers from torch.save, but "
             + (f"holds a {foreign[1]}." if foreign else "is another kind of pickle, or damaged."),
             "Save tensors alone, as in torch.save(dict(batch), path).",
@@ -149,18 +156,20 @@ def _read_torch(path: Path, limits: Limits) -> Supplied:
         return pytree.tree_map_only(torch.Tensor, lambda tensor: _checked(what, tensor, limits), value)
 
     if isinstance(saved, Mapping):
-        return Supplied(
-            tuple(Entry(str(key), checked(f"Input {key!r}", value)) for key, value in saved.items())
+        return SuppliedInputs(
+            tuple(InputEntry(str(key), checked(f"Input {key!r}", value)) for key, value in saved.items())
         )
     values = saved if isinstance(saved, tuple | list) else [saved]
-    return Supplied(tuple(Entry(None, checked(f"Input {i}", value)) for i, value in enumerate(values)))
+    return SuppliedInputs(
+        tuple(InputEntry(None, checked(f"Input {i}", value)) for i, value in enumerate(values))
+    )
 
 
 def _checked(what: str, tensor: torch.Tensor, limits: Limits) -> torch.Tensor:
     if dtype_name(tensor.dtype) not in DTYPES:
         raise _unknown_dtype(what, dtype_name(tensor.dtype))
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} must be a dense tensor with data, but is sparse, nested or on the meta device."
         )
     limits.check_tensor(what, tensor.numel() * tensor.element_size())
@@ -168,6 +177,6 @@ def _checked(what: str, tensor: torch.Tensor, limits: Limits) -> torch.Tensor:
 
 
 def _unknown_dtype(what: str, name: str) -> TorchKilnError:
-    return bad_inputs(
+    return invalid_inputs(
         f"{what} has the dtype {name}; the known ones are {', '.join(DTYPES)}.", code=Code.WRONG_DTYPE
     )

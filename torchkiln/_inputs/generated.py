@@ -1,4 +1,4 @@
-"""Inputs that are made up: from `input_specs`, and variations of a call for trials."""
+"""Generate inputs: from `input_specs`, and as variations of a call for trials."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +9,11 @@ import torch
 from torchkiln._dtypes import dtype_name
 from torchkiln._inputs.entries import (
     DTYPES,
-    Entry,
-    Supplied,
-    bad_inputs,
+    InputEntry,
+    SuppliedInputs,
     check_shape,
     integer_range,
+    invalid_inputs,
     round_floats,
 )
 from torchkiln._inputs.matching import arguments_for
@@ -24,10 +24,10 @@ from torchkiln.frontend.program.structure import Call
 
 SCALES = (0.01, 100.0)
 
-_Change = Callable[[torch.Tensor], torch.Tensor]
+_Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
-def from_specs(model: Model, specs: Sequence[InputSpec], seed: int, limits: Limits) -> Supplied:
+def from_specs(model: Model, specs: Sequence[InputSpec], seed: int, limits: Limits) -> SuppliedInputs:
     random = np.random.default_rng(seed)
     expected = [argument.dtype for argument in arguments_for(model, len(specs))] + [None] * len(specs)
     entries = []
@@ -37,12 +37,12 @@ def from_specs(model: Model, specs: Sequence[InputSpec], seed: int, limits: Limi
         check_shape(what, tuple(spec.shape))
         limits.check_tensor(what, math.prod(spec.shape) * dtype.itemsize)
         fill = _random_floats if dtype.is_floating_point else _random_integers
-        entries.append(Entry(None, fill(what, spec, dtype, random)))
-    return Supplied(tuple(entries))
+        entries.append(InputEntry(None, fill(what, spec, dtype, random)))
+    return SuppliedInputs(tuple(entries))
 
 
 def _bounds(spec: InputSpec) -> tuple[float, float]:
-    """From 0 to 1, which suits ids and masks alike, unless that contradicts a bound that was given."""
+    """The spec's bounds. They default to 0 and 1, which suit ids and masks, unless the other forbids it."""
     low = spec.low if spec.low is not None else 0 if spec.high is None or spec.high > 0 else spec.high - 1
     return low, spec.high if spec.high is not None else max(1, low + 1)
 
@@ -68,7 +68,7 @@ def _random_integers(
     if spec.high is None:
         high = min(high, most)
     if not least <= low <= high <= most:
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} asks for values from {low} to {high}, but {dtype_name(dtype)} "
             f"holds whole numbers from {least} to {most}."
         )
@@ -88,10 +88,10 @@ def variations(call: Call, options: RunOptions) -> Iterator[tuple[str, Call]]:
         yield name, Call(args, kwargs)
 
 
-def _changes(options: RunOptions, has_floats: bool) -> Iterator[tuple[str, _Change]]:
+def _changes(options: RunOptions, has_floats: bool) -> Iterator[tuple[str, _Transform]]:
     if "seeds" in options.trials:
         for seed in range(options.seed + 1, options.seed + 1 + options.trial_seeds):
-            yield f"seed {seed}", _redrawn(torch.Generator().manual_seed(seed))
+            yield f"seed {seed}", _resampled(torch.Generator().manual_seed(seed))
     if "scaled" in options.trials and has_floats:
         for scale in SCALES:
             yield f"scaled x{scale:g}", _scaled(scale)
@@ -102,8 +102,8 @@ def _changes(options: RunOptions, has_floats: bool) -> Iterator[tuple[str, _Chan
         yield "extreme small", _extreme(large=False)
 
 
-def _redrawn(generator: torch.Generator) -> _Change:
-    """Normal, with the tensor's mean, deviation and sign; other tensors are drawn from their own values."""
+def _resampled(generator: torch.Generator) -> _Transform:
+    """Draw floats with the tensor's mean, deviation and sign, and other tensors from their own values."""
 
     def change(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point() or not tensor.isfinite().all():
@@ -117,12 +117,12 @@ def _redrawn(generator: torch.Generator) -> _Change:
     return change
 
 
-def _scaled(scale: float) -> _Change:
+def _scaled(scale: float) -> _Transform:
     return lambda tensor: tensor * scale if tensor.is_floating_point() else tensor
 
 
-def _extreme(large: bool) -> _Change:
-    """Floats go as far as they can while sums of their squares stay representable."""
+def _extreme(large: bool) -> _Transform:
+    """Scale floats as far as sums of their squares stay representable. Integers take their extreme."""
 
     def change(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():

@@ -1,4 +1,4 @@
-"""Inputs written as JSON."""
+"""Read inputs from JSON."""
 
 import itertools
 import json
@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from torchkiln._errors import TorchKilnError
-from torchkiln._inputs.entries import DTYPES, Entry, Numbers, Supplied, bad_inputs, check_shape
+from torchkiln._inputs.entries import (
+    DTYPES,
+    InputEntry,
+    Numbers,
+    SuppliedInputs,
+    check_shape,
+    invalid_inputs,
+)
 from torchkiln._schemas.options import Limits
 
 _FORM = 'Send a list with one entry for each input, or an object by name: {"x": [[1, 2], [3, 4]]}.'
@@ -19,42 +26,46 @@ _TENSOR_KEYS = {"name", "dtype", "shape", "data"}
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 
 
-def read_json(text: str, limits: Limits) -> Supplied:
+def read_json(text: str, limits: Limits) -> SuppliedInputs:
     limits.check_json_depth("The inputs' JSON", _depth(text))
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=_refuse_duplicate_keys)
     except (ValueError, RecursionError) as error:
-        raise bad_inputs(f"The inputs are not valid JSON: {error}.", _FORM) from None
+        raise invalid_inputs(f"The inputs are not valid JSON: {error}.", _FORM) from None
     if isinstance(document, dict) and "data" in document and isinstance(document.get("dtype"), str):
         document = [document]
     if isinstance(document, dict):
-        return Supplied(
+        return SuppliedInputs(
             tuple(_entry(name, f"Input {name!r}", value, limits) for name, value in document.items())
         )
-    return Supplied(tuple(_entry(None, f"Input {i}", value, limits) for i, value in enumerate(document)))
+    return SuppliedInputs(
+        tuple(_entry(None, f"Input {i}", value, limits) for i, value in enumerate(document))
+    )
 
 
 def _depth(text: str) -> int:
-    """Found without parsing, since the parser recurses."""
+    """The nesting depth, found without parsing, since the parser recurses."""
     characters = np.frombuffer(_STRING.sub("", text).encode(), np.uint8)
     brackets = characters[np.isin(characters, list(b"[]{}"))]
     return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
-            raise bad_inputs(f"The inputs' JSON gives the key {key!r} {count} times.", "Keep one of them.")
+            raise invalid_inputs(
+                f"The inputs' JSON gives the key {key!r} {count} times.", "Keep one of them."
+            )
     return dict(pairs)
 
 
-def _entry(name: str | None, what: str, value: Any, limits: Limits) -> Entry:
+def _entry(name: str | None, what: str, value: Any, limits: Limits) -> InputEntry:
     if value is None:
-        return Entry(name, None)
+        return InputEntry(name, None)
     if not isinstance(value, dict):
-        return Entry(name, _numbers(what, value, limits))
+        return InputEntry(name, _numbers(what, value, limits))
     if "data" not in value or value.keys() - _TENSOR_KEYS:
-        raise bad_inputs(
+        raise invalid_inputs(
             f'{what} must be nested lists or an object with "dtype", "shape" and "data", '
             f"but has the keys {list(value)!s:.200}.",
             _FORM,
@@ -65,28 +76,30 @@ def _entry(name: str | None, what: str, value: Any, limits: Limits) -> Entry:
     if "shape" in value:
         numbers = _reshaped(what, numbers, value["shape"])
     if "dtype" not in value:
-        return Entry(name, numbers)
+        return InputEntry(name, numbers)
     dtype = DTYPES.get(str(value["dtype"]).removeprefix("torch."))
     if dtype is None:
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} has the dtype {value['dtype']!r:.60}; the known ones are {', '.join(DTYPES)}."
         )
-    return Entry(name, numbers.to(dtype, what))
+    return InputEntry(name, numbers.to(dtype, what))
 
 
 def _reshaped(what: str, numbers: Numbers, shape: Any) -> Numbers:
     if isinstance(shape, list):
         shape = [int(size) if isinstance(size, float) and size.is_integer() else size for size in shape]
     if not isinstance(shape, list) or any(type(size) is not int for size in shape):
-        raise bad_inputs(f"{what} must have a list of whole numbers as its shape, but has {shape!r:.60}.")
+        raise invalid_inputs(f"{what} must have a list of whole numbers as its shape, but has {shape!r:.60}.")
     check_shape(what, tuple(shape))
     if math.prod(shape) != len(numbers.values):
-        raise bad_inputs(
+        raise invalid_inputs(
             f"{what} has the shape {shape}, which takes {math.prod(shape):,} values, "
             f"but its data has {len(numbers.values):,}."
         )
     if len(numbers.shape) > 1 and numbers.values and list(numbers.shape) != shape:
-        raise bad_inputs(f"{what} has the shape {shape}, but its data is nested as {list(numbers.shape)}.")
+        raise invalid_inputs(
+            f"{what} has the shape {shape}, but its data is nested as {list(numbers.shape)}."
+        )
     return Numbers(tuple(shape), numbers.values)
 
 
@@ -110,7 +123,7 @@ def _number(what: str, value: Any) -> bool | int | float:
         return value
     if isinstance(value, str) and value in _NON_FINITE:
         return _NON_FINITE[value]
-    raise bad_inputs(
+    raise invalid_inputs(
         f"{what} holds {json.dumps(value):.60}, where a number was expected.",
         'Write numbers without quotes. The only strings are "NaN", "Infinity" and "-Infinity".',
     )
@@ -121,4 +134,4 @@ def _ragged(what: str, level: list[Any], axis: int) -> TorchKilnError:
         f"a list of {len(item)}" if isinstance(item, list) else "a single value" for item in level
     )
     first, second, *_ = found
-    return bad_inputs(f"{what} is ragged: along axis {axis} it has both {first} and {second}.", _FORM)
+    return invalid_inputs(f"{what} is ragged: along axis {axis} it has both {first} and {second}.", _FORM)

@@ -1,4 +1,4 @@
-"""Keeping one call from changing what the next one sees."""
+"""Copy inputs and restore buffers, so that one call cannot affect the next."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def copy_call(call: Call) -> Call:
 
 @contextlib.contextmanager
 def restoring(state: Sequence[Weight]) -> Iterator[None]:
-    """Put the values of this state back afterwards."""
+    """Restore the values of `state` on exit."""
     saved = [weight.read().detach().clone() for weight in state]
     try:
         yield
@@ -33,7 +33,7 @@ def restoring(state: Sequence[Weight]) -> Iterator[None]:
 
 
 def eager_results(model: Model, call: Call) -> list[torch.Tensor]:
-    """Run eager and leave no trace, before it is known which buffers the model changes."""
+    """Run eager and restore every buffer, for use before capture has found which ones change."""
     buffers = dict(model.source.named_buffers())
     copy = copy_call(call)
     with restoring([Weight(name, functools.partial(buffers.__getitem__, name)) for name in buffers]):

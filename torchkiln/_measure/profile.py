@@ -1,4 +1,4 @@
-"""Where a compiled model's time goes, against what the machine can do."""
+"""Profile each kernel against the machine's peak compute and bandwidth."""
 
 import dataclasses
 import datetime
@@ -20,7 +20,7 @@ from torchkiln.frontend.program.structure import Call
 
 
 def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:
-    """None for a pipeline whose kernels cannot be told apart."""
+    """Time each kernel. None for a pipeline whose kernels cannot be told apart."""
     tensors = [*compiled._flatten(call.args, call.kwargs), *compiled._state, *compiled._seeds()]
     measured = compiled._instance.profile(*map(as_array, tensors))
     if not measured:
@@ -42,7 +42,7 @@ def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None)
 
 @functools.cache
 def machine_peak(threads: int, cache_dir: Path | None) -> Peak:
-    """Measured once a day, so that a figure taken on a busy machine does not last."""
+    """The machine's peak, measured once a day so that a figure taken on a busy machine does not last."""
     if cache_dir is None:
         return measure_peak(threads)
     cache, key = DiskCache(cache_dir), f"peak of {threads} threads on {cpu_name()}, {datetime.date.today()}"

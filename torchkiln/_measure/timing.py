@@ -1,7 +1,6 @@
-"""Timing whole Python calls fairly."""
+"""Time whole Python calls, alternating between the sides that are compared."""
 
 import contextlib
-import gc
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from torchkiln._schemas.report import Histogram, Latency
+from torchkiln._system.memory import gc_paused
 
 MIN_SAMPLES = 5
 MAX_SAMPLES = 100_000
@@ -19,7 +19,7 @@ TURN_S = 0.01
 LATENCY_BINS = 40
 OVERLAP_SHARE = 0.1  # of the time, spent waiting for a core
 
-Call = Callable[[], object]
+Thunk = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Samples:
     overlapped: bool
 
 
-def time_in_turns(sides: Sequence[Call], budget_s: float) -> Samples:
+def time_in_turns(sides: Sequence[Thunk], budget_s: float) -> Samples:
     """Warm each side up, then let them take short turns until the budget is spent.
 
     Turns cancel drift in the machine's speed. A turn is several calls of a quick model, so
@@ -49,14 +49,14 @@ def time_in_turns(sides: Sequence[Call], budget_s: float) -> Samples:
     return Samples(seconds, overlapped=waited > OVERLAP_SHARE * (time.perf_counter() - started))
 
 
-def time_call(call: Call) -> float:
+def time_call(call: Thunk) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
 
 
-def _warm_up(call: Call, budget_s: float) -> float:
-    """Returns the quickest call's time."""
+def _warm_up(call: Thunk, budget_s: float) -> float:
+    """Thunk for `budget_s`, and return the quickest call's time."""
     deadline = time.perf_counter() + budget_s
     quickest = time_call(call)
     while time.perf_counter() < deadline:
@@ -94,19 +94,8 @@ def latencies(seconds: Sequence[Sequence[float]]) -> list[Latency]:
 
 
 @contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def torch_threads(threads: int | None) -> Iterator[int]:
-    """Gives the count in force; None keeps PyTorch's own."""
+    """Set PyTorch's thread count for a while, and yield it. None keeps the current count."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:

@@ -1,1 +1,1 @@
-"""Whether compiled results agree with eager's, and how closely."""
+"""Compare compiled results with eager's. docs/parity.md states the rules."""

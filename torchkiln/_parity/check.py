@@ -1,4 +1,4 @@
-"""Running both sides on one call, and the verdict on all that they produced."""
+"""Run one call in eager and in compiled code, and judge all its outputs and state."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ import torch
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.snapshots import copy_call, restoring
-from torchkiln._parity.evidence import Evidence
 from torchkiln._parity.judge import Tolerance, judge_output
+from torchkiln._parity.reruns import Reruns
 from torchkiln._schemas.report import OutputParity, Parity, Trial
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
@@ -22,7 +22,7 @@ SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}
 
 @dataclass(frozen=True)
 class CallResult:
-    """What one side returned, and its inputs and state as it left them."""
+    """The outputs of one call, and its inputs and state (`tensors`) afterwards."""
 
     outputs: list[torch.Tensor]
     tensors: list[torch.Tensor]
@@ -33,7 +33,7 @@ def output_name(index: int) -> str:
 
 
 class ParityChecker:
-    """Every call starts from the same state, and leaves both the model and the call as they were."""
+    """Compares a compiled model with eager. It changes neither the model's state nor a call's inputs."""
 
     def __init__(self, model: Model, compiled: CompiledModel, tolerance: Tolerance | None) -> None:
         self._model, self._compiled, self._tolerance = model, compiled, tolerance
@@ -58,6 +58,11 @@ class ParityChecker:
         inputs = self._program.signature.flatten(call.args, call.kwargs)
         return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self._program.state))]
 
+    def check(self, call: Call) -> Parity:
+        """Run both sides and judge them, without the summaries for plots."""
+        eager = self.run_eager(call)
+        return self.judge(call, self.run_compiled(call), eager, summarise=False)
+
     def judge(self, call: Call, compiled: CallResult, eager: CallResult, summarise: bool = True) -> Parity:
         if len(compiled.outputs) != len(eager.outputs):
             counts = (
@@ -65,7 +70,7 @@ class ParityChecker:
             )
             return Parity(verdict="fail", reason=counts, outputs=[])
         before = self._fresh_tensors(call)
-        evidence = Evidence(self._program, before, eager.outputs + eager.tensors)
+        reruns = Reruns(self._program, before, eager.outputs + eager.tensors)
         ours, theirs = compiled.outputs + compiled.tensors, eager.outputs + eager.tensors
         count = len(eager.outputs)
         names = [*map(output_name, range(count)), *(spec.name for spec in self._program.signature.inputs)]
@@ -82,8 +87,8 @@ class ParityChecker:
                 ours[i],
                 theirs[i],
                 self._tolerance,
-                functools.partial(evidence.exact, i),
-                functools.partial(evidence.near_ties, i),
+                functools.partial(reruns.exact, i),
+                functools.partial(reruns.near_ties, i),
                 summarise=summarise and position < SUMMARISED_OUTPUTS,
             )
             for position, i in enumerate(compared)
@@ -92,7 +97,7 @@ class ParityChecker:
             reason = f"The model draws random numbers ({random[0]}), so the two sides cannot be compared."
             sizes_vary = follows_data(self._program)
             judged = [
-                _excused(one, reason)
+                _as_inconclusive(one, reason)
                 if ours[i].dtype == theirs[i].dtype and (sizes_vary or ours[i].shape == theirs[i].shape)
                 else one
                 for i, one in zip(compared, judged, strict=True)
@@ -100,10 +105,10 @@ class ParityChecker:
         elif (
             self._tolerance is None
             and any(one.verdict == "fail" for one in judged)
-            and evidence.is_other_path(ours)
+            and reruns.took_other_branch(ours)
         ):
             reason = "A branch, loop or mask is decided by a near-tie of floats, which rounding turned."
-            judged = [_excused(one, reason) for one in judged]
+            judged = [_as_inconclusive(one, reason) for one in judged]
         return combine(judged[:count], judged[count:])
 
     def trial(self, name: str, call: Call) -> Trial:
@@ -130,7 +135,7 @@ class ParityChecker:
         )
 
 
-def _excused(output: OutputParity, reason: str) -> OutputParity:
+def _as_inconclusive(output: OutputParity, reason: str) -> OutputParity:
     return (
         output.model_copy(update={"verdict": "inconclusive", "reason": reason})
         if output.verdict == "fail"
@@ -166,7 +171,7 @@ def combine(outputs: Sequence[OutputParity], state: Sequence[OutputParity]) -> P
 
 
 def with_trials(parity: Parity, trials: Iterable[Trial]) -> Parity:
-    """A failed trial fails the run. An inconclusive one takes nothing from what the real input showed."""
+    """Add the trials to a verdict. A failed trial fails it, and an inconclusive one does not change it."""
     tried = list(trials)
     if not tried:
         return parity

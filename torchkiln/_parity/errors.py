@@ -109,7 +109,7 @@ def relative_error(block: ErrorBlock, typical: float) -> Floats:
     return relative
 
 
-class Spread:
+class ErrorStats:
     """The largest and the root mean square of the errors added so far, safe from overflow."""
 
     def __init__(self) -> None:

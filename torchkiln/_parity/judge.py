@@ -1,4 +1,4 @@
-"""The verdict on one output. docs/parity.md states the rules."""
+"""Judge one output against eager's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from torchkiln._dtypes import dtype_name
-from torchkiln._parity.errors import Spread, Tolerance, blocks, relative_error, typical_magnitude
-from torchkiln._parity.summary import Summariser
+from torchkiln._parity.errors import ErrorStats, Tolerance, blocks, relative_error, typical_magnitude
+from torchkiln._parity.summary import SummaryBuilder
 from torchkiln._schemas.report import Float64Errors, NonFinite, OutputParity, Verdict
 
 __all__ = ["RELATIVE_TOLERANCE", "Tolerance", "judge_output"]
@@ -47,23 +47,23 @@ def judge_output(
     typical = typical_magnitude(eager)
     rtol = RELATIVE_TOLERANCE.get(eager.dtype, 0.0)
     applied = tolerance or Tolerance(rtol, rtol * typical)
-    summariser = Summariser(compiled, eager) if summarise else None
-    found = _measure(compiled, eager, applied, typical, summariser)
+    summariser = SummaryBuilder(compiled, eager) if summarise else None
+    totals = _measure(compiled, eager, applied, typical, summariser)
 
     verdict: Verdict = "fail"
     float64 = None
-    differing = f"{found.mismatched:,} of {eager.numel():,} elements"
-    if not found.mismatched:
-        verdict, reason = "pass", _agreement(eager, found, tolerance)
-    elif found.misplaced:
+    differing = f"{totals.mismatched:,} of {eager.numel():,} elements"
+    if not totals.mismatched:
+        verdict, reason = "pass", _agreement(eager, totals, tolerance)
+    elif totals.misplaced:
         reason = (
-            f"NaN or infinity is in different places, at {found.misplaced:,} of {eager.numel():,} elements."
+            f"NaN or infinity is in different places, at {totals.misplaced:,} of {eager.numel():,} elements."
         )
     elif tolerance:
-        reason = f"{differing} are outside {_given(tolerance)}, by up to {found.absolute.largest:.3g}."
+        reason = f"{differing} are outside {_given(tolerance)}, by up to {totals.absolute.largest:.3g}."
     elif eager.is_floating_point():
         verdict, finding, float64 = _against_float64(compiled, eager, exact(), typical, rtol)
-        reason = f"{differing} are outside the tolerance, by up to {found.absolute.largest:.3g}, {finding}."
+        reason = f"{differing} are outside the tolerance, by up to {totals.absolute.largest:.3g}, {finding}."
     elif (ties := near_ties()) is not None and bool(ties[compiled != eager].all()):
         verdict = "inconclusive"
         reason = f"{differing} differ, each at a near-tie of floats that rounding can turn either way."
@@ -75,22 +75,22 @@ def judge_output(
         verdict=verdict,
         reason=reason,
         elements=eager.numel(),
-        mismatched=0 if verdict == "pass" else found.mismatched,
-        max_abs_error=found.absolute.largest,
-        max_rel_error=found.max_relative,
-        rms_error=found.absolute.rms,
+        mismatched=0 if verdict == "pass" else totals.mismatched,
+        max_abs_error=totals.absolute.largest,
+        max_rel_error=totals.max_relative,
+        rms_error=totals.absolute.rms,
         rtol=applied.rtol,
         atol=applied.atol,
-        eager_non_finite=_non_finite(eager) if found.non_finite else NonFinite(),
-        compiled_non_finite=_non_finite(compiled) if found.non_finite else NonFinite(),
+        eager_non_finite=_non_finite(eager) if totals.non_finite else NonFinite(),
+        compiled_non_finite=_non_finite(compiled) if totals.non_finite else NonFinite(),
         float64=float64,
         summary=summariser.summary() if summariser else None,
     )
 
 
 @dataclass
-class _Found:
-    absolute: Spread
+class _Totals:
+    absolute: ErrorStats
     max_relative: float = 0.0
     mismatched: int = 0
     non_finite: int = 0
@@ -102,24 +102,24 @@ def _measure(
     eager: torch.Tensor,
     tolerance: Tolerance,
     typical: float,
-    summariser: Summariser | None,
-) -> _Found:
-    found = _Found(Spread())
+    summariser: SummaryBuilder | None,
+) -> _Totals:
+    totals = _Totals(ErrorStats())
     for block in blocks(compiled, eager, tolerance):
-        found.absolute.add(block.error)
-        found.max_relative = max(found.max_relative, float(relative_error(block, typical).max()))
-        found.mismatched += int(np.count_nonzero(block.mismatched))
-        found.non_finite += int(np.count_nonzero(~block.finite))
-        found.misplaced += int(np.count_nonzero(block.mismatched & ~block.finite))
+        totals.absolute.add(block.error)
+        totals.max_relative = max(totals.max_relative, float(relative_error(block, typical).max()))
+        totals.mismatched += int(np.count_nonzero(block.mismatched))
+        totals.non_finite += int(np.count_nonzero(~block.finite))
+        totals.misplaced += int(np.count_nonzero(block.mismatched & ~block.finite))
         if summariser:
             summariser.add(block)
-    return found
+    return totals
 
 
 def _against_float64(
     compiled: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None, typical: float, rtol: float
 ) -> tuple[Verdict, str, Float64Errors | None]:
-    """Whether the compiled output is about as near to the truth as eager's is."""
+    """Whether the compiled output is about as near to float64 as eager's is."""
     if exact is None or exact.shape != eager.shape:
         return "fail", "and no float64 result can be had to tell rounding from a fault", None
     if not bool((exact.isfinite() | ~eager.isfinite() | (compiled == eager)).all()):
@@ -141,23 +141,23 @@ def _against_float64(
     return "pass", f"but that is rounding: they are about as near to float64 as eager's ({figures})", errors
 
 
-def _distance(side: torch.Tensor, exact: torch.Tensor, typical: float, far: float) -> tuple[Spread, int]:
+def _distance(side: torch.Tensor, exact: torch.Tensor, typical: float, far: float) -> tuple[ErrorStats, int]:
     """Relative errors against float64, and how many of them exceed `far`."""
-    spread, count = Spread(), 0
+    stats, count = ErrorStats(), 0
     for block in blocks(side, exact, Tolerance()):
         errors = relative_error(block, typical)
-        spread.add(errors)
+        stats.add(errors)
         count += int(np.count_nonzero(errors > far))
-    return spread, count
+    return stats, count
 
 
-def _agreement(eager: torch.Tensor, found: _Found, tolerance: Tolerance | None) -> str:
+def _agreement(eager: torch.Tensor, totals: _Totals, tolerance: Tolerance | None) -> str:
     if not eager.numel():
         return "Both sides are empty."
-    if not found.absolute.largest:
+    if not totals.absolute.largest:
         return "Every element equals eager's."
     within = _given(tolerance) if tolerance else f"the tolerance for {dtype_name(eager.dtype)}"
-    return f"Every element is within {within}; the largest error is {found.absolute.largest:.3g}."
+    return f"Every element is within {within}; the largest error is {totals.absolute.largest:.3g}."
 
 
 def _given(tolerance: Tolerance) -> str:

@@ -1,4 +1,4 @@
-"""The small pictures of one output's errors that a report carries."""
+"""Summarise one output's errors for plots: a histogram, a scatter sample, a heat map and the worst."""
 
 import math
 from collections import Counter
@@ -18,8 +18,8 @@ BINS_PER_DECADE = 2
 _LOWEST_BIN, _HIGHEST_BIN = -646, 615  # beyond these, an edge is no float64
 
 
-class Summariser:
-    """Takes each block of one output in turn."""
+class SummaryBuilder:
+    """Builds an `ErrorSummary` from the blocks of one output."""
 
     def __init__(self, compiled: torch.Tensor, eager: torch.Tensor) -> None:
         self._compiled, self._eager = compiled, eager
@@ -127,6 +127,6 @@ class Summariser:
 
 
 def _cells(start: int, length: int, cell: int) -> tuple[slice, NDArray[np.int64]]:
-    """The cells that a stretch of one axis touches, and where in the stretch each begins."""
+    """The cells that a range of one axis touches, and where in the range each begins."""
     first, last = start // cell, (start + length - 1) // cell
     return slice(first, last + 1), np.maximum(np.arange(first, last + 1) * cell - start, 0)

@@ -1,4 +1,4 @@
-"""What a caller may ask of a run, and the limits that it is held to. Imports no torch."""
+"""The options of a run, and the limits on its size. Imports no torch."""
 
 import difflib
 import json
@@ -26,7 +26,7 @@ _Bound = Annotated[int, Field(ge=-(2**63), lt=2**63)] | FiniteFloat
 
 
 class _Closed(BaseModel):
-    """Refuses a field that it does not know, listing those that it does."""
+    """A model that refuses unknown fields, and lists the known ones in its error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
@@ -97,7 +97,7 @@ class RunOptions(_Closed):
 
     @field_validator("pipeline")
     @classmethod
-    def _named_or_written_out(cls, text: str) -> str:
+    def _check_pipeline(cls, text: str) -> str:
         if text not in ("tuned", "reference") and ("\0" in text or not any(mark in text for mark in "(,-")):
             raise ValueError(f"expected 'tuned', 'reference' or MLIR passes, but got {text!r:.60}")
         return text

@@ -1,4 +1,4 @@
-"""Writing a file that a user named."""
+"""Write a user's file, with a clear error if that fails."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole. Until then, what was there stays."""
+    """Write `path` atomically: the old file stays until the new one is complete."""
     with writing(Path(path)):
         target = Path(path).resolve()
         if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.

@@ -1,4 +1,4 @@
-"""What this process asks of the allocator and the kernel."""
+"""Tune the allocator and the garbage collector, and release memory."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ def keep_heap() -> None:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection walks all of PyTorch's as well."""
+    """Turn off garbage collection for a while: each full collection walks all of PyTorch's objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -41,7 +41,7 @@ def trim_heap() -> None:
 
 
 def release_compiler() -> None:
-    """Stop holding what compiling left resident: freed heap, and the code of MLIR and LLVM.
+    """Release what compiling left resident: freed heap, and the code of MLIR and LLVM.
 
     The code stays in the kernel's page cache while there is room, and faults back in for the next model.
     """

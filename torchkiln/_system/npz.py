@@ -1,4 +1,4 @@
-"""Stored outputs as NumPy's archive. Imports no torch."""
+"""Convert safetensors to .npz. Imports no torch."""
 
 import zipfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Cuts pieces out of a program, fed with eager's own values, and compiles them."""
+"""Extract a subgraph of a program, with eager's values as its inputs, and compile it."""
 
 import functools
 import io
@@ -28,8 +28,8 @@ Values = Mapping[fx.Node, Any]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`results` are the nodes of the whole program whose values `program` gives."""
+class Subgraph:
+    """A part of a program with its inputs. `results` are the original nodes whose values it gives."""
 
     program: Program
     inputs: tuple[torch.Tensor, ...]
@@ -73,20 +73,20 @@ def operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _sized_by_data(node: fx.Node) -> bool:
-    """A piece has eager's sizes, so what decides them must be eager's too."""
+    """Whether the node's sizes depend on data. It must then be fed eager's values, to get eager's sizes."""
     given = [source.meta.get("val") for source in node.all_input_nodes]
     return any(map(from_data, symbols_in(node.meta.get("val")) - symbols_in(given)))
 
 
-def cut(
+def extract(
     program: Program,
     values: Values,
     nodes: Iterable[fx.Node],
     results: Sequence[fx.Node],
     *,
     isolated: bool = False,
-) -> Piece:
-    """The tensor-valued `nodes`, in order, at the sizes in `values`. If `isolated`, none feeds another."""
+) -> Subgraph:
+    """The subgraph of `nodes`, at the sizes in `values`. If `isolated`, none feeds another."""
     graph, fake = fx.Graph(), FakeTensorMode()
     weights = dict(zip(program.placeholders, program.weights, strict=False))
     fed: dict[fx.Node, fx.Node] = {}
@@ -135,5 +135,5 @@ def cut(
             first.prepend(fed[source])
     specs = tuple(InputType(fed[s].name, values[s].dtype, tuple(values[s].shape)) for s in inputs)
     signature = Signature(specs, (), lambda args, kwargs: args, lambda results, tensors: results)
-    piece = Program(graph, tuple(weights[source] for source in constant), (), signature)
-    return Piece(piece, tuple(values[source] for source in inputs), tuple(results))
+    subgraph = Program(graph, tuple(weights[source] for source in constant), (), signature)
+    return Subgraph(subgraph, tuple(values[source] for source in inputs), tuple(results))

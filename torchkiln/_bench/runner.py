@@ -1,4 +1,4 @@
-"""One side of the benchmark with one model, as it lives in a process of its own."""
+"""Compile and time one model on one side of the benchmark, inside that side's process."""
 
 import copy
 import functools
@@ -13,23 +13,23 @@ from torchkiln._bench.models import build_model
 from torchkiln._bench.results import Memory
 from torchkiln._compiled import CompiledModel
 from torchkiln._measure.profile import profile_kernels
-from torchkiln._measure.timing import gc_paused, time_call
+from torchkiln._measure.timing import time_call
 from torchkiln._parity.judge import judge_output
 from torchkiln._schemas.report import OutputParity, Profile
-from torchkiln._system.memory import keep_heap, trim_heap
+from torchkiln._system.memory import gc_paused, keep_heap, trim_heap
 from torchkiln.frontend.program.structure import Call
 
-SETTLE_STEP_S, SETTLE_LIMIT_S = 0.02, 2.0
+IDLE_POLL_S, IDLE_TIMEOUT_S = 0.02, 2.0
 
 
-class Contender:
+class Runner:
     def __init__(self, side: str, model: str, threads: int) -> None:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
         self._threads = threads
         self._prepare = sides.load(side)
         self._model, self._args = build_model(model)
-        self._loaded_mb = restart_peak_mb()
+        self._loaded_mb = reset_peak_mb()
 
     def compile(self) -> float:
         """Seconds from the module to its first result."""
@@ -39,20 +39,20 @@ class Contender:
             self._call()
         seconds = time.perf_counter() - started
         self._compiling_mb = status_mb("VmHWM")
-        restart_peak_mb()
+        reset_peak_mb()
         keep_heap()
-        _settle()
+        _wait_until_idle()
         return seconds
 
-    def take_turn(self, seconds: float) -> list[float]:
-        """The first call is not timed: it wakes the threads and refills the caches."""
+    def time_calls(self, seconds: float) -> list[float]:
+        """Time calls for `seconds`, after one that wakes the threads and refills the caches."""
         with torch.inference_mode(), gc_paused():
             self._call()
             deadline = time.perf_counter() + seconds
             samples = [time_call(self._call)]
             while time.perf_counter() < deadline:
                 samples.append(time_call(self._call))
-        _settle()
+        _wait_until_idle()
         return samples
 
     def memory(self) -> Memory:
@@ -76,13 +76,13 @@ class Contender:
         return None
 
 
-def _settle() -> None:
+def _wait_until_idle() -> None:
     """Wait until this process's threads stop spinning, so that the next side has the cores to itself."""
-    deadline = time.perf_counter() + SETTLE_LIMIT_S
+    deadline = time.perf_counter() + IDLE_TIMEOUT_S
     while time.perf_counter() < deadline:
         used = time.process_time()
-        time.sleep(SETTLE_STEP_S)
-        if time.process_time() - used < SETTLE_STEP_S / 10:
+        time.sleep(IDLE_POLL_S)
+        if time.process_time() - used < IDLE_POLL_S / 10:
             return
 
 
@@ -91,8 +91,8 @@ def status_mb(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
 
 
-def restart_peak_mb() -> float:
-    """Hand back freed memory and start the kernel's record of the peak afresh. Gives what is resident."""
+def reset_peak_mb() -> float:
+    """Release freed memory, reset the kernel's peak of resident memory, and return the resident size."""
     gc.collect()
     trim_heap()
     Path("/proc/self/clear_refs").write_text("5")

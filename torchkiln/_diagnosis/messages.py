@@ -1,4 +1,4 @@
-"""A diagnosis in words."""
+"""The summary and notes of a diagnosis."""
 
 from collections.abc import Sequence
 
@@ -33,11 +33,13 @@ def summary(parity: Parity, first: Divergence | None, nodes: int) -> str:
     return f"{finding} {cause} {_SIDES[first.nearer_float64]}".strip()
 
 
-def notes(first: Divergence | None, nodes: Sequence[NodeReport], hidden: bool, input_name: str) -> list[str]:
+def notes(
+    first: Divergence | None, nodes: Sequence[NodeReport], only_when_fused: bool, input_name: str
+) -> list[str]:
     found = []
     if input_name != "given":
         found.append(f"The given input passes, so the failing trial '{input_name}' was diagnosed.")
-    if hidden:
+    if only_when_fused:
         found.append(
             "Exposing every node hid the fault, so values were compared at the real kernel boundaries."
         )

@@ -1,4 +1,4 @@
-"""The compiled value of each node: with every node exposed, with each alone, and in the real build."""
+"""Collect each node's compiled value from three builds: unfused, isolated and the real one."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from torchkiln._compiled import CompiledModel, as_array
-from torchkiln._diagnosis.pieces import cut, operands, producer
-from torchkiln._diagnosis.reference import Reference
+from torchkiln._diagnosis.reference import EagerValues
 from torchkiln._diagnosis.report import Error
+from torchkiln._diagnosis.subgraph import extract, operands, producer
 from torchkiln._parity.judge import Tolerance
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.program.evaluation import is_random
@@ -19,8 +19,8 @@ Tensors = dict[fx.Node, torch.Tensor]
 
 
 @dataclass
-class Compiled:
-    """What one build gave, in the model's order."""
+class NodeValues:
+    """The values that one build gave, in graph order."""
 
     values: Tensors
     judge: Callable[[fx.Node, torch.Tensor], Error]
@@ -35,39 +35,45 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Observed:
-    """`stored` is what the real build wrote between its kernels, and `kernels` names each node's."""
+class Observations:
+    """The three builds' values, and the kernel that computes each node in the real one.
 
-    exposed: Compiled
-    alone: Compiled
-    stored: Compiled
+    `unfused` makes every node a result. `isolated` also feeds each node eager's values. `fused` is what
+    the real build stores between its kernels.
+    """
+
+    unfused: NodeValues
+    isolated: NodeValues
+    fused: NodeValues
     kernels: dict[fx.Node, str]
 
 
 def observe(
-    reference: Reference,
+    reference: EagerValues,
     compiled: CompiledModel,
     options: CompileOptions,
     threads: int,
     tolerance: Tolerance | None,
-) -> Observed:
+) -> Observations:
     def every_node(isolated: bool) -> Tensors:
-        piece = cut(reference.program, reference.eager, reference.nodes, reference.nodes, isolated=isolated)
-        return piece.run(options, threads) if reference.nodes else {}
+        subgraph = extract(
+            reference.program, reference.eager, reference.nodes, reference.nodes, isolated=isolated
+        )
+        return subgraph.run(options, threads) if reference.nodes else {}
 
     accumulated = functools.partial(reference.accumulated, tolerance=tolerance)
     owners = {name: kernel.name for kernel in compiled._build.executable.kernels for name in kernel.nodes}
-    # The two sides draw different random numbers, so what follows from them can only be compared alone.
+    # The sides draw different random numbers, so what follows from them is compared only in isolation.
     random = {node for node in reference.nodes if is_random(producer(node))}
     after_random = set(random)
     for node in reference.nodes:
         if after_random.intersection(operands(node)):
             after_random.add(node)
-    alone = _without(random, every_node(isolated=True))
-    return Observed(
-        Compiled(_without(after_random, every_node(isolated=False)), accumulated),
-        Compiled(alone, lambda node, value: reference.added([node], value, tolerance)),
-        Compiled(_without(after_random, _stored(reference, compiled)), accumulated),
+    isolated = _without(random, every_node(isolated=True))
+    return Observations(
+        NodeValues(_without(after_random, every_node(isolated=False)), accumulated),
+        NodeValues(isolated, lambda node, value: reference.local_error([node], value, tolerance)),
+        NodeValues(_without(after_random, _fused_values(reference, compiled)), accumulated),
         {node: owners[producer(node).name] for node in reference.nodes if producer(node).name in owners},
     )
 
@@ -76,7 +82,7 @@ def _without(nodes: set[fx.Node], values: Tensors) -> Tensors:
     return {node: value for node, value in values.items() if node not in nodes}
 
 
-def _stored(reference: Reference, compiled: CompiledModel) -> Tensors:
+def _fused_values(reference: EagerValues, compiled: CompiledModel) -> Tensors:
     tensors = (*reference.tensors, *compiled._build.lowered.seeds())
     inputs = [as_array(tensor.contiguous()) for tensor in tensors]
     arrays = {
@@ -85,10 +91,10 @@ def _stored(reference: Reference, compiled: CompiledModel) -> Tensors:
     arrays.update(
         zip((node.name for node in reference.program.results), compiled._instance(*inputs), strict=True)
     )
-    stored = {node: torch.from_numpy(arrays[node.name]) for node in reference.nodes if node.name in arrays}
+    fused = {node: torch.from_numpy(arrays[node.name]) for node in reference.nodes if node.name in arrays}
     # A node's last reshape or cast may have merged into its reader, and left only an earlier step's value.
     return {
         node: value.view(eager.dtype)
-        for node, value in stored.items()
+        for node, value in fused.items()
         if (value.shape, value.itemsize) == ((eager := reference.eager[node]).shape, eager.itemsize)
     }

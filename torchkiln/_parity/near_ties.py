@@ -1,4 +1,4 @@
-"""Finding the integers that rounding can change, such as the argmax of two nearly equal scores."""
+"""Find the integers that rounding can change, such as the argmax of two nearly equal scores."""
 
 import contextlib
 import itertools
@@ -19,33 +19,33 @@ NOISE_SEEDS = 4
 _STEP_FUNCTIONS = {"ceil", "floor", "floor_divide", "item", "round", "sign", "trunc"}
 
 
-def shaken_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def perturbed_results(program: Program, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """The graph's results with noise the size of the tolerance on the floats behind each decision.
 
-    Each noise comes with its negation, so one of the two turns a tie that is much closer than the noise.
+    Each noise comes with its negation, so one of the two flips a tie that is much closer than the noise.
     """
     operands = [tensor.detach() for tensor in (*(weight.read() for weight in program.weights), *tensors)]
-    most_decisions = 2 * len(decisions(program.graph, operands)) + 10
+    max_decisions = 2 * len(decisions(program.graph, operands)) + 10
     for seed in range(NOISE_SEEDS):
         for sign in (1, -1):
-            # A turned tie can make an index invalid, and noise can keep a loop from ending.
+            # A flipped tie can make an index invalid, and noise can keep a loop from ending.
             with contextlib.suppress(RuntimeError, IndexError):
-                yield _run_shaken(
-                    program, operands, torch.Generator().manual_seed(seed), sign, most_decisions
+                yield _run_perturbed(
+                    program, operands, torch.Generator().manual_seed(seed), sign, max_decisions
                 )
 
 
-def _run_shaken(
+def _run_perturbed(
     program: Program,
     operands: Sequence[torch.Tensor],
     generator: torch.Generator,
     sign: int,
-    most_decisions: int,
+    max_decisions: int,
 ) -> list[torch.Tensor]:
     made = itertools.count()
 
     def decide(condition: Any) -> bool:
-        if next(made) > most_decisions:
+        if next(made) > max_decisions:
             raise RuntimeError("the loop does not end")
         return bool(condition)
 
@@ -53,8 +53,10 @@ def _run_shaken(
         if bodies_of(node):
             return run_control(node, values, run, decide)
         given = {source: values[source] for source in node.all_input_nodes}
-        if _decides(node):
-            given |= {source: _shake(values[source], generator, sign) for source in filter(_computed, given)}
+        if _is_discontinuous(node):
+            given |= {
+                source: _perturb(values[source], generator, sign) for source in filter(_is_computed, given)
+            }
         return run_node(node, given)
 
     results = {
@@ -63,22 +65,22 @@ def _run_shaken(
     return [results[node] for node in program.results]
 
 
-def _shake(value: Any, generator: torch.Generator, sign: int) -> Any:
+def _perturb(value: Any, generator: torch.Generator, sign: int) -> Any:
     if not isinstance(value, torch.Tensor) or value.dtype not in RELATIVE_TOLERANCE:
         return value
     noise = sign * (2 * torch.rand(value.shape, generator=generator) - 1)
-    shaken = value + noise * RELATIVE_TOLERANCE[value.dtype] * (value.abs() + typical_magnitude(value))
+    perturbed = value + noise * RELATIVE_TOLERANCE[value.dtype] * (value.abs() + typical_magnitude(value))
     # Whole numbers (a ReLU's zeros, a count) and infinities were not rounded, so a tie of them is real.
-    return torch.where(value == value.round(), value, shaken.to(value.dtype))
+    return torch.where(value == value.round(), value, perturbed.to(value.dtype))
 
 
-def _decides(node: fx.Node) -> bool:
+def _is_discontinuous(node: fx.Node) -> bool:
     values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
     name = getattr(node.target, "__name__", "").partition(".")[0]
     return name in _STEP_FUNCTIONS or any(not value.is_floating_point() for value in values)
 
 
-def _computed(node: fx.Node) -> bool:
+def _is_computed(node: fx.Node) -> bool:
     """False for an input or weight, and for a view of one: both sides see the same bits there."""
     while getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""What `run` and `diagnose` do alike with their arguments."""
+"""Turn the flags that several subcommands share into options."""
 
 import argparse
 
@@ -14,8 +14,8 @@ def options_from(arguments: argparse.Namespace) -> RunOptions:
     return parse_options(given | {key: value for key, value in flags.items() if value is not None})
 
 
-def check_files(arguments: argparse.Namespace) -> None:
-    """Before the seconds that importing torch takes."""
+def require_files(arguments: argparse.Namespace) -> None:
+    """Report a missing file before torch is imported, which takes seconds."""
     for role, path in (("model", arguments.model), ("inputs", arguments.inputs)):
         if path is not None and not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"

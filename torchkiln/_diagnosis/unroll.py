@@ -1,4 +1,4 @@
-"""The path that one call takes through branches and loops, as a program without them."""
+"""Unroll branches and loops along the path that one call takes."""
 
 import operator
 from collections.abc import Sequence
@@ -13,22 +13,22 @@ from torchkiln.frontend.program.evaluation import run_node
 from torchkiln.frontend.program.program import Program
 
 # Past this many nodes, what is left of a loop stays one node.
-MOST_UNROLLED_NODES = 400
+MAX_UNROLLED_NODES = 400
 
 
 def unrolled(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
-    """Nodes keep their names, but for those in a loop, which also say their turn: `add_turn_2`."""
+    """The program without control flow. A node in a loop gets its iteration as a suffix: `add_turn_2`."""
     if not any(map(control.bodies_of, program.graph.nodes)):
         return program
-    path = _Path()
+    unroller = _Unroller()
     operands = [*(weight.read().detach() for weight in program.weights), *tensors]
-    placeholders = [path.graph.node_copy(node) for node in program.placeholders]
-    path.values.update(zip(placeholders, operands, strict=True))
-    path.graph.output(tuple(path.inline(program.graph, placeholders, "")))
-    return replace(program, graph=path.graph)
+    placeholders = [unroller.graph.node_copy(node) for node in program.placeholders]
+    unroller.values.update(zip(placeholders, operands, strict=True))
+    unroller.graph.output(tuple(unroller.inline(program.graph, placeholders, "")))
+    return replace(program, graph=unroller.graph)
 
 
-class _Path:
+class _Unroller:
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
@@ -64,7 +64,7 @@ class _Path:
         self, node: fx.Node, suffix: str, bodies: Sequence[control.Body], carried: Any, operands: Any
     ) -> Any:
         (test, step), turn = bodies, 0
-        while self._unrolled < MOST_UNROLLED_NODES:
+        while self._unrolled < MAX_UNROLLED_NODES:
             turn += 1
             self._unrolled += len(step.graph.nodes)
             given, named = [*carried, *operands], f"{suffix}_turn_{turn}"
