@@ -43,8 +43,7 @@ def compile(
     an export brings its own examples. `dynamic_shapes` is as for `torch.export`, or `{"x": [0]}`.
     `threads` defaults to `torch.get_num_threads()`. The weights are copied: `refresh()` takes them again.
     """
-    options = _options(threads=threads, pipeline=pipeline)
-    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
+    job, options = prepare(**locals())
     built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
@@ -73,17 +72,7 @@ def compare(
     `rtol` and `atol`, if given, alone decide the verdict. `trials` adds more inputs: any of "seeds",
     "scaled", "zeros" and "extreme". The model and the inputs are left as they were.
     """
-    options = _options(
-        threads=threads,
-        pipeline=pipeline,
-        rtol=rtol,
-        atol=atol,
-        timing_budget_s=timing_budget_s,
-        trials=trials,
-        trial_seeds=trial_seeds,
-        seed=seed,
-    )
-    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
+    job, options = prepare(**locals())
     return run_job(job, options, cache_dir=default_cache_dir()).report
 
 
@@ -105,32 +94,27 @@ def diagnose(
 
     The arguments are those of `compare`. If only a trial fails, the worst one is diagnosed.
     """
-    options = _options(
-        threads=threads,
-        pipeline=pipeline,
-        rtol=rtol,
-        atol=atol,
-        trials=trials,
-        trial_seeds=trial_seeds,
-        seed=seed,
-    )
-    job = job_of(model, example_inputs, example_kwargs, dynamic_shapes)
+    job, options = prepare(**locals())
     return diagnose_job(job, options, cache_dir=default_cache_dir())
 
 
-def _options(**given: Any) -> RunOptions:
-    return parse_options(given)
-
-
-def job_of(
-    source: ModelSource, args: Inputs, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> RunRequest:
-    if isinstance(source, str | os.PathLike):
-        model, info = open_model(Path(source), Limits())
+def prepare(
+    model: ModelSource,
+    example_inputs: Inputs,
+    example_kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    **options: Any,
+) -> tuple[RunRequest, RunOptions]:
+    """Check the arguments that the public functions share, and load the model."""
+    parsed = parse_options(options)
+    if isinstance(model, str | os.PathLike):
+        loaded, info = open_model(Path(model), Limits())
     else:
-        model = adopt(source)
-        info = ModelInfo(id="", name=type(source).__name__, format=model.format)
-    return RunRequest(model, info, _example_call(model, args, kwargs), dynamic_shapes)
+        loaded = adopt(model)
+        info = ModelInfo(id="", name=type(model).__name__, format=loaded.format)
+    return RunRequest(
+        loaded, info, _example_call(loaded, example_inputs, example_kwargs), dynamic_shapes
+    ), parsed
 
 
 def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) -> Call:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchkiln._api import Inputs, ModelSource, job_of
+from torchkiln._api import Inputs, ModelSource, prepare
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._run import RunRequest, run_job
-from torchkiln._schemas.options import RunOptions, TrialKind, parse_options
+from torchkiln._schemas.options import RunOptions, TrialKind
 from torchkiln._schemas.report import Parity, Report
 from torchkiln._system.cache_dir import default_cache_dir
 
@@ -41,11 +41,8 @@ def assert_parity(
     The arguments are those of `compare`, and nothing is timed. An inconclusive verdict is no pass. A model
     that cannot be compiled or run raises a `TorchKilnError`, as anywhere else.
     """
-    options = parse_options(
-        {"threads": threads, "pipeline": pipeline, "rtol": rtol, "atol": atol, "timing_budget_s": 0}
-        | {"trials": trials, "trial_seeds": trial_seeds, "seed": seed}
-    )
-    job = job_of(model, inputs, example_kwargs, dynamic_shapes)
+    arguments = dict(locals(), timing_budget_s=0)
+    job, options = prepare(example_inputs=arguments.pop("inputs"), **arguments)
     report = run_job(job, options, cache_dir=default_cache_dir()).report
     if report.parity.verdict == "inconclusive":
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"

@@ -15,7 +15,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.report import Report
 from torchkiln._system.cache_dir import default_cache_dir
-from torchkiln._system.files import writing
+from torchkiln._system.files import replacing
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -48,13 +48,12 @@ def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StagePro
         arguments.model, arguments.inputs, options, cache_dir=default_cache_dir(), on_stage=begin
     )
     if arguments.outputs:
-        with writing(arguments.outputs), tempfile.TemporaryDirectory() as folder:
-            made = Path(folder) / "outputs"
-            result.save_outputs(made.with_suffix(".safetensors"))
+        with replacing(arguments.outputs) as file, tempfile.NamedTemporaryFile() as saved:
+            result.save_outputs(Path(saved.name))
             if arguments.outputs.suffix == ".npz":
-                with made.with_suffix(".npz").open("wb") as archive:
-                    safetensors_to_npz(made.with_suffix(".safetensors"), archive)
-            shutil.copyfile(made.with_suffix(arguments.outputs.suffix), arguments.outputs)
+                safetensors_to_npz(Path(saved.name), file)
+            else:
+                shutil.copyfileobj(saved, file)
     if arguments.artifact and result.report.parity.verdict != "fail":
         begin("artifact")
         result.save_artifact(arguments.artifact)
