@@ -41,7 +41,7 @@ def assert_parity(
     The arguments are those of `compare`, and nothing is timed. An inconclusive verdict is no pass. A model
     that cannot be compiled or run raises a `TorchKilnError`, as anywhere else.
     """
-    arguments = dict(locals(), timing_budget_s=0)
+    arguments: dict[str, Any] = dict(locals(), timing_budget_s=0)
     job, options = prepare(example_inputs=arguments.pop("inputs"), **arguments)
     report = run_job(job, options, cache_dir=default_cache_dir()).report
     if report.parity.verdict == "inconclusive":
