@@ -19,9 +19,9 @@ from torchkiln.backend.workbench.custom import compile_with_pipeline
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.lowering import Lowered, lower
+from torchkiln.frontend.program.binding import Binder
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program
-from torchkiln.frontend.program.signature import Convention
 from torchkiln.frontend.program.structure import Call
 
 OnStage = Callable[[Stage], None]
@@ -44,10 +44,9 @@ class Build:
         return self.lowered.ir(stage) if stage in ("torch", "tosa") else self.executable.ir(stage)
 
     @property
-    def convention(self) -> Convention:
-        convention = self.program.signature.convention
-        assert convention is not None, "only a piece of a model lacks one"
-        return convention
+    def binder(self) -> Binder:
+        assert self.program.signature.binder, "only a piece of a model lacks one"
+        return self.program.signature.binder
 
     @property
     def counts(self) -> Lowering:

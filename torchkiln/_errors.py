@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum, auto
+from typing import Any
 
 
 class Code(StrEnum):
@@ -148,8 +149,10 @@ def bad_input(message: str, hint: str = "") -> TorchKilnError:
     return TorchKilnError(message, code=Code.BAD_INPUT, hint=hint)
 
 
-def in_words(value: object) -> str:
+def in_words(value: Any) -> str:
     """How an error names a value that it did not expect."""
+    if hasattr(value, "is_nested") and not value.is_nested:  # A tensor, told without importing torch.
+        return f"a tensor of {str(value.dtype).removeprefix('torch.')} with shape {list(value.shape)}"
     if isinstance(value, Mapping):
         return f"a {type(value).__name__} with keys {list(value)}"
     if isinstance(value, list | tuple):

@@ -1,1 +1,1 @@
-"""The contract of a call: its names, nesting, dtypes and sizes."""
+"""The contract of a call, which compiled models and artifacts check alike. Imports no torch."""

@@ -1,6 +1,7 @@
 """Captures a Model, for one kind of call, as a Program."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
@@ -10,11 +11,14 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln._errors import Code, TorchKilnError, bad_input
+from torchkiln._errors import Code, TorchKilnError, bad_input, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.dynamo import UserError
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import GuardOnDataDependentSymNode
+from torchkiln.frontend.calling.contract import Contract, Tree
+from torchkiln.frontend.calling.trees import constant_tree
+from torchkiln.frontend.capture.agreement import Agreement, restoring
 from torchkiln.frontend.capture.dynamic_shapes import Axes, dynamic_axes, enlarged
 from torchkiln.frontend.capture.inspection import (
     check_not_quantised,
@@ -24,8 +28,7 @@ from torchkiln.frontend.capture.inspection import (
     training_notes,
 )
 from torchkiln.frontend.capture.normalising import Normalised, normalise
-from torchkiln.frontend.capture.small_sizes import SmallSizeCheck, restoring
-from torchkiln.frontend.capture.strides import with_strides_resolved
+from torchkiln.frontend.capture.small_sizes import SmallSizeCheck
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.loading.modules import parameters_of
@@ -33,8 +36,8 @@ from torchkiln.frontend.program.binding import Binder, check_plain_tensor, rebui
 from torchkiln.frontend.program.control import bodies_of, every_node
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.frontend.program.program import Program
-from torchkiln.frontend.program.signature import Convention, Signature
-from torchkiln.frontend.program.structure import CallStructure, describe
+from torchkiln.frontend.program.signature import Signature
+from torchkiln.frontend.program.structure import CallStructure, tree_of
 from torchkiln.frontend.torchscript.from_python import scripted
 from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing import export
@@ -65,7 +68,6 @@ def capture(
     else:
         program = _from_module(model, source, layout, leaves, [{} for _ in dims] if static else dims)
     check_weights(program)
-    program = with_strides_resolved(program)
     notes = (*training_notes(program), *(() if static else fixed_axis_notes(model, program, dims)))
     return replace(program, notes=program.notes + notes)
 
@@ -88,7 +90,7 @@ def _from_export(
             flat = normalise(source, weights, _tensor_names(layout, values))
         program = _program(flat, source.call_spec.out_spec, layout, values)
         _check_call(program, layout, leaves)
-        if not (static and flat.sizes.axes):
+        if not (static and flat.sizes.values):
             return program
     run = exported.runner(source, keep_origins=True)
     traceable = export.Traceable(lambda tensors, given: run(*tensors, *given), tuple(weights.values()))
@@ -104,7 +106,7 @@ def _from_module(
         elif not isinstance(leaf, _CONSTANT_TYPES):
             hint = "Convert NumPy arrays with torch.from_numpy."
             raise bad_input(
-                f"Expected '{name}' to be a tensor, number, string or None, got {describe(leaf)}.", hint
+                f"Expected '{name}' to be a tensor, number, string or None, got {in_words(leaf)}.", hint
             )
 
     def call(_: Sequence[torch.Tensor], given: Sequence[Any]) -> Any:
@@ -156,10 +158,8 @@ def _through_script(
 ) -> Program:
     """TorchScript is not quite Python, so the result must also match the module on the example."""
     program, _ = _traced_at_any_size(model, scripted(module, layout), layout, leaves, dims)
-    assert program.signature.convention is not None
-    binder = program.signature.convention.binder
-    check = SmallSizeCheck(model, program, layout, binder.constants, binder.sizes)
-    if not check.agrees([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]):
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if not Agreement(model, program, layout, _constants(leaves)).holds(tensors):
         raise RuntimeError("the scripted model computes something else")
     return program
 
@@ -210,16 +210,33 @@ def _program(
     leaves: Sequence[Any],
     traced: Model | None = None,
 ) -> Program:
-    constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
-    changed_inputs = tuple(index for index in flat.mutated if index < len(flat.inputs))
-    binder = Binder(layout, constants, flat.inputs, flat.sizes, changed_inputs)
-    rebuild = rebuilder(result, flat.leaves, flat.mutated)
-    convention = Convention(binder, result, flat.leaves)
-    signature = Signature(flat.inputs, flat.mutated, binder.flatten, rebuild, convention)
+    constants, numbers = _constants(leaves), itertools.count()
+    arguments = (
+        constant_tree(constants[index]) if index in constants else Tree(kind="input", index=next(numbers))
+        for index in range(len(leaves))
+    )
+    contract = Contract(
+        arguments=layout.argument_trees(arguments),
+        positional=layout.positional,
+        result=tree_of(result, iter(flat.leaves)),
+        inputs=tuple(spec.array_type for spec in flat.inputs),
+        mutated=flat.mutated,
+        rules=flat.rules,
+        small_sizes=None,
+        layouts=flat.layouts,
+    )
+    binder, rebuild = Binder(contract), rebuilder(result, flat.leaves, flat.mutated)
+    signature = Signature(flat.inputs, flat.mutated, binder.flatten, rebuild, binder)
     program = Program(flat.graph, flat.weights, flat.state, signature)
-    if traced and flat.sizes.axes:
-        binder.verify = SmallSizeCheck(traced, program, layout, constants, flat.sizes)
+    if traced and flat.sizes.values:
+        binder.small_sizes = SmallSizeCheck(
+            Agreement(traced, program, layout, constants), contract, flat.sizes
+        )
     return program
+
+
+def _constants(leaves: Sequence[Any]) -> dict[int, Any]:
+    return {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
 
 
 def _check_call(program: Program, layout: CallStructure, leaves: Sequence[Any]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -12,15 +11,18 @@ from torch.export import ExportedProgram
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.graphs import guards_of, rename_node
 from torchkiln._torch.shapes import detect_fake_mode
-from torchkiln.frontend.calling.sizes import Axis, SizeRules
+from torchkiln.frontend.calling.contract import MemoryLayout, Tree
+from torchkiln.frontend.calling.trees import constant_tree
 from torchkiln.frontend.capture.copying import Copier, inner_constants, varies
 from torchkiln.frontend.capture.outlining import is_marked, outlined
+from torchkiln.frontend.capture.size_rules import InputSizes, take_conditions
+from torchkiln.frontend.capture.strides import resolve_strides
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.mutation.functional import Unsure, functionalised_by_pytorch, remove_mutations
-from torchkiln.frontend.program.binding import Leaf
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.program.program import Weight, origin_of
 from torchkiln.frontend.program.signature import InputType
+from torchkiln.frontend.program.symbols import expression_of
 
 aten = torch.ops.aten
 
@@ -34,8 +36,10 @@ class Normalised:
     inputs: tuple[InputType, ...]
     state: tuple[Weight, ...]
     mutated: tuple[int, ...]
-    leaves: tuple[Leaf, ...]
-    sizes: SizeRules
+    leaves: tuple[Tree, ...]
+    sizes: InputSizes
+    rules: tuple[str, ...]
+    layouts: tuple[MemoryLayout, ...]
 
 
 def normalise(
@@ -64,11 +68,12 @@ def normalise(
     output = graph.output_node()
     output.args = ((*output.args[0], *(changed[tensors[index]] for index in mutated)),)  # type: ignore[misc]
 
-    axes = _axes(inputs, names)
-    ranges = {
-        size: (float(span.lower), float(span.upper)) for size, span in program.range_constraints.items()
-    }
-    sizes = SizeRules(axes, ranges, _take_conditions(graph, axes), guards_of(program), scope)
+    sizes = InputSizes([node.meta["val"] for node in inputs])
+    rules = (
+        *sizes.axis_rules(program.range_constraints),
+        *sizes.rules(take_conditions(graph, sizes.values)),
+        *sizes.guard_rules(guards_of(program), scope),
+    )
     remove_dead_nodes(graph, keep=tensors)
     constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
     for node in reversed([*constant, *tensors]):
@@ -78,8 +83,19 @@ def normalise(
         if node.name != name:
             rename_node(node, name)
         node.target = node.name
+    layouts = resolve_strides(graph, inputs, constant | state)
     specs = tuple(_spec(name, node.meta["val"]) for name, node in zip(names, inputs, strict=True))
-    return Normalised(graph, tuple(constant.values()), specs, tuple(state.values()), mutated, leaves, sizes)
+    return Normalised(
+        graph,
+        tuple(constant.values()),
+        specs,
+        tuple(state.values()),
+        mutated,
+        leaves,
+        sizes,
+        tuple(dict.fromkeys(rules)),
+        tuple(layouts),
+    )
 
 
 class _Copy:
@@ -135,7 +151,7 @@ def _realigned(
     }
 
 
-def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tuple[Leaf, ...]:
+def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tuple[Tree, ...]:
     output = graph.output_node()
     results: dict[fx.Node, int] = {}
     leaves = []
@@ -143,7 +159,7 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
         if isinstance(value, fx.Node) and not varies(value.meta["val"]):
             value = value.meta["val"]
         if not isinstance(value, fx.Node):
-            leaves.append(Leaf(constant=value))
+            leaves.append(constant_tree(value))
             continue
         dtype = _NUMBER_TYPES.get(type(value.meta["val"]))
         if dtype is not None:
@@ -154,51 +170,15 @@ def _set_results(graph: fx.Graph, changed_inputs: Mapping[fx.Node, int]) -> tupl
                 )
             with detect_fake_mode([node.meta.get("val") for node in graph.nodes]):  # type: ignore[union-attr]
                 value.meta = {"val": torch.empty((), dtype=dtype), "origin": number.meta["origin"]}
-        leaves.append(
-            Leaf(results.setdefault(value, len(results)), dtype is not None, changed_inputs.get(value))
-        )
+        index = results.setdefault(value, len(results))
+        if value in changed_inputs:
+            leaves.append(Tree(kind="input", index=changed_inputs[value]))
+        else:
+            leaves.append(Tree(kind="result" if dtype is None else "number", index=index))
     output.args = (tuple(results),)
     return tuple(leaves)
 
 
-def _size(size: int | torch.SymInt) -> int | sympy.Expr:
-    expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-    return int(expression) if expression.is_number else expression
-
-
 def _spec(name: str, value: torch.Tensor) -> InputType:
-    sizes = (_size(size) for size in value.shape)
-    return InputType(name, value.dtype, tuple(s if isinstance(s, int) else str(s) for s in sizes))
-
-
-def _axes(inputs: Sequence[fx.Node], names: Sequence[str]) -> tuple[Axis, ...]:
-    return tuple(
-        Axis(name, position, index, size)
-        for position, (name, node) in enumerate(zip(names, inputs, strict=True))
-        for index, size in enumerate(map(_size, node.meta["val"].shape))
-        if not isinstance(size, int)
-    )
-
-
-def _take_conditions(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[sympy.Basic, ...]:
-    """What the graph asserts or assumes about the inputs' sizes alone, to be checked before it runs."""
-    symbols = set().union(*(axis.size.free_symbols for axis in axes))
-    conditions = []
-    for node in list(graph.nodes):
-        if node.target is aten._assert_scalar.default:
-            asserted = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else node.args[0]
-            condition = (
-                asserted.node.expr if isinstance(asserted, torch.SymBool) else sympy.sympify(bool(asserted))
-            )
-            if condition.free_symbols <= symbols:
-                conditions.append(condition)
-                graph.erase_node(node)
-        elif getattr(node.target, "overloadpacket", None) is aten.squeeze:
-            # The graph kept this axis, and eager would drop it at size 1.
-            shape = node.args[0].meta["val"].shape
-            chosen = node.args[1] if len(node.args) > 1 else range(len(shape))
-            sizes = [_size(shape[dim]) for dim in ([chosen] if isinstance(chosen, int) else chosen) if shape]
-            conditions += [
-                sympy.Ne(s, 1) for s in sizes if not isinstance(s, int) and s.free_symbols <= symbols
-            ]
-    return tuple(conditions)
+    sizes = map(expression_of, value.shape)
+    return InputType(name, value.dtype, tuple(int(size) if size.is_number else str(size) for size in sizes))

@@ -1,87 +1,78 @@
-"""Guards against the one assumption that export makes in silence: that no dynamic size is 0 or 1.
+"""Judges a graph at sizes 0 and 1, which export assumes that no dynamic size has, and records no guard for.
 
-It traces `if x.size(0) == 1` as false and records no guard. Refusing those sizes would refuse batch 1, so the
-first call with each pattern of them runs the graph beside the model, and is refused if they part.
+Refusing those sizes would refuse a batch of one. So each pattern of them is tried when it first comes.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from torchkiln._errors import bad_input
-from torchkiln.frontend.calling.sizes import SizeRules
-from torchkiln.frontend.loading.model import Model, call_eager
-from torchkiln.frontend.program.evaluation import evaluate, leaves, random_operations
-from torchkiln.frontend.program.program import Program
-from torchkiln.frontend.program.structure import CallStructure
+from torchkiln._errors import TorchKilnError
+from torchkiln.frontend.calling.contract import Contract, Shape, SmallSizes
+from torchkiln.frontend.calling.sizes import evaluate_rule, small_sizes, untested_small_sizes
+from torchkiln.frontend.capture.agreement import Agreement
+from torchkiln.frontend.capture.size_rules import InputSizes
 
-
-@contextmanager
-def restoring(buffers: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Lets the model run without its buffers, or the random state, showing that it did."""
-    saved = [(buffer, buffer.clone()) for buffer in buffers]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        with torch.inference_mode():
-            for buffer, value in saved:
-                buffer.copy_(value)
+# Each pattern costs two runs in eager. Those with the fewest small sizes come first.
+_MOST_PATTERNS = 32
+_MOST_CANDIDATES = 20_000
 
 
 @dataclass
 class SmallSizeCheck:
-    model: Model
-    program: Program
-    layout: CallStructure
-    constants: Mapping[int, Any]
-    sizes: SizeRules
-    _passed: set[Any] = field(default_factory=lambda: {()}, init=False)
+    agreement: Agreement
+    contract: Contract
+    sizes: InputSizes
+    _passed: set[SmallSizes] = field(default_factory=lambda: {()}, init=False)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        small = self.sizes.small_axes(tensors)
-        if small in self._passed:
-            return
-        if not self.agrees(tensors):
-            raise bad_input(
-                f"The model computes something else when {' and '.join(f'{a} is {n}' for a, n in small)} "
-                "than at the sizes it was captured for.",
-                "Compile it separately for this size, without dynamic_shapes.",
-            )
-        self._passed.add(small)
+    def check(self, tensors: Sequence[torch.Tensor]) -> None:
+        small = small_sizes(self.contract.inputs, [tensor.shape for tensor in tensors])
+        if small not in self._passed:
+            if not self.agreement.holds(tensors):
+                raise untested_small_sizes(self.contract.inputs, small)
+            self._passed.add(small)
 
-    def agrees(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the graph gives what the model does. Neither changes `tensors` or the buffers."""
-        state = [weight.read().clone() for weight in self.program.state]
-        copies = iter(tensor.detach().clone() for tensor in tensors)
-        count = len(tensors) + len(self.constants)
-        call = self.layout.call(
-            [self.constants[i] if i in self.constants else next(copies) for i in range(count)]
-        )
+    def patterns(self) -> tuple[SmallSizes, ...]:
+        """The patterns that the graph is right for, found on made-up inputs."""
+        patterns: dict[SmallSizes, bool] = {}
+        for shapes in itertools.islice(self._small_shapes(), _MOST_CANDIDATES):
+            pattern = small_sizes(self.contract.inputs, shapes)
+            is_new = pattern and pattern not in patterns
+            if is_new and all(evaluate_rule(rule, shapes) for rule in self.contract.rules):
+                patterns[pattern] = any(self._passes(shapes, fill) for fill in (1, 0))
+            if len(patterns) == _MOST_PATTERNS:
+                break
+        return tuple(pattern for pattern, passes in patterns.items() if passes)
+
+    def _small_shapes(self) -> Iterator[list[Shape]]:
+        example = self.sizes.examples
+        symbols = sorted(example, key=str)
+        # Rules often tie sizes that the example has equal, so those are first made small together.
+        alike = [[s for s in symbols if example[s] == n] for n in dict.fromkeys(map(example.get, symbols))]
+        for small, groups in itertools.product(((1,), (1, 0)), (alike, [[symbol] for symbol in symbols])):
+            for count in range(1, len(groups) + 1):
+                for chosen in itertools.combinations(groups, count):
+                    for picks in itertools.product(small, repeat=count):
+                        picked = {s: pick for group, pick in zip(chosen, picks, strict=True) for s in group}
+                        values = example | picked
+                        shapes = [tuple(int(n.xreplace(values)) for n in each) for each in self.sizes.shapes]
+                        if all(size >= 0 for shape in shapes for size in shape):
+                            yield shapes
+
+    def _passes(self, shapes: Sequence[Shape], fill: int) -> bool:
+        """`fill` is the value of every integer, which may be an index."""
+        generator = torch.Generator().manual_seed(0)
+        dtypes = [getattr(torch, spec.dtype) for spec in self.contract.inputs]
+        tensors = [
+            torch.rand(shape, generator=generator).to(dtype)
+            if dtype.is_floating_point
+            else torch.full(shape, fill, dtype=dtype)
+            for dtype, shape in zip(dtypes, shapes, strict=True)
+        ]
         try:
-            with torch.random.fork_rng(devices=[]):
-                expected = [leaf.clone() for leaf in leaves(call_eager(self.model, call.args, call.kwargs))]
-        finally:
-            with torch.inference_mode():
-                for weight, value in zip(self.program.state, state, strict=True):
-                    weight.read().copy_(value)
-        operands = [*(tensor.detach().clone() for tensor in tensors), *state]
-        try:
-            with torch.random.fork_rng(devices=[]):
-                actual = leaves(self.program.signature.rebuild(evaluate(self.program, operands), operands))
-        except (RuntimeError, IndexError):
+            self.check(tensors)
+        except TorchKilnError:
             return False
-        if [(t.dtype, t.shape) for t in actual] != [(t.dtype, t.shape) for t in expected]:
-            return False
-        return bool(random_operations(self.program)) or all(map(_close, actual, expected))
-
-
-def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(actual, expected)
-    tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
-    scale = expected.nan_to_num(0, 0, 0).abs().mean().item()
-    return torch.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
+        return True

@@ -6,16 +6,15 @@ and each call checks that its inputs are laid out as the examples were.
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
+from torchkiln.frontend.calling.contract import MemoryLayout
 from torchkiln.frontend.program import views
-from torchkiln.frontend.program.program import Origin, Program, origin_of
+from torchkiln.frontend.program.program import Weight, origin_of
 from torchkiln.frontend.program.views import arguments_by_name
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -24,39 +23,15 @@ _RESIZES = (aten.resize.default, aten.resize_as.default)
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default, *_RESIZES)
 
 
-@dataclass(frozen=True)
-class Expectation:
-    """An input's axes from outermost to innermost, and where it starts in its storage if that matters."""
+def resolve_strides(
+    graph: fx.Graph, inputs: Sequence[fx.Node], stored: Mapping[fx.Node, Weight]
+) -> list[MemoryLayout]:
+    """Gives the layouts that the rewritten graph needs of its inputs.
 
-    position: int
-    name: str
-    order: list[int]
-    offset: int | None
-    reader: Origin
-
-    def check(self, tensor: torch.Tensor) -> None:
-        if not tensor.permute(self.order).is_contiguous() or self.offset not in (
-            None,
-            tensor.storage_offset(),
-        ):
-            raise TorchKilnError(
-                f"{self.reader} depends on how '{self.name}' lies in memory, and was not compiled for "
-                f"strides {list(tensor.stride())} at offset {tensor.storage_offset()}.",
-                code=Code.UNSUPPORTED_OPERATION,
-                stage="inputs",
-                hint="Pass a contiguous copy of it, both as the example and in each call.",
-            )
-
-
-def with_strides_resolved(program: Program) -> Program:
-    """Changes the graph. A use whose memory is not known stays, and is refused when it is lowered."""
-    readers = [node for node in program.graph.nodes if node.target in _STRIDED]
-    if not readers:
-        return program
-    inputs = program.placeholders[len(program.weights) :][: len(program.signature.inputs)]
-    others = [node for node in program.placeholders if node not in inputs]
-    stored = dict(zip(others, (*program.weights, *program.state), strict=True))
-    expectations, owners = [], {}
+    A use whose memory is not known stays, and is refused when it is lowered.
+    """
+    readers = [node for node in graph.nodes if node.target in _STRIDED]
+    layouts, owners = [], {}
     for node in readers:
         if node.target in _RESIZES and not isinstance(node.meta["val"].numel(), int):
             continue
@@ -66,25 +41,20 @@ def with_strides_resolved(program: Program) -> Program:
         sources, is_absolute = _ancestors(owner), arguments_by_name(node).get("storage_offset") is not None
         if is_absolute and owner in stored and stored[owner].read().storage_offset():
             continue
-        for position, (given, spec) in enumerate(zip(inputs, program.signature.inputs, strict=True)):
+        for position, given in enumerate(inputs):
             if given in sources:
                 value = given.meta["val"]
                 offset = optimization_hint(value.storage_offset()) if given is owner and is_absolute else None
-                expectations.append(Expectation(position, spec.name, _order(value), offset, origin_of(node)))
+                layouts.append(
+                    MemoryLayout(
+                        input=position, order=tuple(_order(value)), offset=offset, reader=str(origin_of(node))
+                    )
+                )
         owners[node] = owner
     # Only now, because a rewritten node is no longer a view.
     for node, owner in owners.items():
         _rewrite(node, owner)
-
-    def flatten(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[torch.Tensor]:
-        tensors = program.signature.flatten(args, kwargs)
-        for expectation in expectations:
-            expectation.check(tensors[expectation.position])
-        return tensors
-
-    convention = program.signature.convention
-    convention = convention and replace(convention, layouts=tuple(expectations))
-    return replace(program, signature=replace(program.signature, flatten=flatten, convention=convention))
+    return layouts
 
 
 def _owner(node: fx.Node) -> fx.Node | None:

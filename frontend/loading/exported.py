@@ -66,14 +66,14 @@ def result_roles(program: ExportedProgram) -> tuple[list[int], dict[int, int]]:
 
 def guard_scope(
     program: ExportedProgram, weights: Mapping[int, Weight]
-) -> Callable[[Sequence[torch.Tensor]], Mapping[str, Any]]:
+) -> Callable[[Sequence[Any]], Mapping[str, Any]]:
     """Gives the `L` of export's guards, which spell an argument in several ways, from a call's tensors."""
     layout = layout_of(program)
     values = user_values(program)
     first = len(program.graph_signature.input_specs) - len(values)
     values = [weights.get(first + index, value) for index, value in enumerate(values)]
 
-    def scope(tensors: Sequence[torch.Tensor]) -> Mapping[str, Any]:
+    def scope(tensors: Sequence[Any]) -> Mapping[str, Any]:
         rest = iter(tensors)
         leaves = [
             next(rest) if isinstance(v, torch.Tensor) else v.read() if isinstance(v, Weight) else v

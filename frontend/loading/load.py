@@ -12,14 +12,13 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln._errors import Code, TorchKilnError
+from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln.frontend.loading import exported, modules
 from torchkiln.frontend.loading.archive import read_archive
 from torchkiln.frontend.loading.file_kinds import EXPORT_HINT, bad_model, kind_of
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.loading.script_file import read_script, read_traced_types
 from torchkiln.frontend.program.evaluation import reason
-from torchkiln.frontend.program.structure import describe
 
 _MOVED = "The model was saved on a GPU, and was moved to the CPU."
 
@@ -58,7 +57,7 @@ def adopt(model: Any) -> Model:
     if isinstance(model, torch.nn.Module):
         return modules.model_of(getattr(model, "_orig_mod", model))  # Inside torch.compile's wrapper.
     raise TorchKilnError(
-        f"Expected an nn.Module, an ExportedProgram or the path of a saved model, got {describe(model)}.",
+        f"Expected an nn.Module, an ExportedProgram or the path of a saved model, got {in_words(model)}.",
         code=Code.BAD_MODEL,
         hint="Wrap a function in an nn.Module.",
     )
@@ -93,7 +92,7 @@ def _load_fx(path: Path) -> fx.GraphModule:
             f"a state_dict or checkpoint, which has weights ({list(saved)[:3]}, ...) and no code",
             f"Build the model and call load_state_dict. {EXPORT_HINT}",
         )
-    raise bad_model(f"a torch.save of {describe(saved)}")
+    raise bad_model(f"a torch.save of {in_words(saved)}")
 
 
 def _move_code_to_cpu(module: fx.GraphModule) -> None:

@@ -7,9 +7,8 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
-from torchkiln._errors import Code, TorchKilnError
+from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
-from torchkiln.frontend.program import structure
 from torchkiln.frontend.program.evaluation import reason
 from torchkiln.frontend.program.structure import Call
 
@@ -60,7 +59,7 @@ def call_eager(model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | No
         raise
     except Exception as error:
         given = [*pytree.tree_leaves(list(args)), *pytree.tree_leaves(dict(kwargs or {}))]
-        came = "; ".join(map(structure.describe, given[:8])) or "no inputs"
+        came = "; ".join(map(in_words, given[:8])) or "no inputs"
         raise TorchKilnError(
             f"Expected the model to run in eager PyTorch, but it raised {reason(error)} "
             f"(it was given {came}).",

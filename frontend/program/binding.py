@@ -1,43 +1,49 @@
-"""Builds a Signature's two functions. Both run on every call, so the common cases take a short path."""
+"""Binds a call on tensors to a graph's inputs, and its results to what eager returns.
+
+Both run on every call, so the common cases take a short path.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from torchkiln._dtypes import dtype_name
-from torchkiln._errors import bad_input
+from torchkiln._errors import Code, bad_input, in_words
 from torchkiln._torch import pytree
-from torchkiln.frontend.calling.sizes import SizeRules
-from torchkiln.frontend.program.signature import InputType
-from torchkiln.frontend.program.structure import CallStructure, describe
+from torchkiln._torch.memory import view_of
+from torchkiln.frontend.calling import trees
+from torchkiln.frontend.calling.contract import Contract, SmallSizes, Tree
+from torchkiln.frontend.calling.memory import check_memory
+from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES, check_dtype, check_sizes
 
 Tensors = Sequence[torch.Tensor]
-_REMEMBERED_SHAPES = 4096
 
 
-@dataclass
+class SmallSizeJudge(Protocol):
+    """Decides whether a graph is right where a dynamic size is 0 or 1."""
+
+    def check(self, tensors: Tensors) -> None: ...
+
+    def patterns(self) -> tuple[SmallSizes, ...]: ...
+
+
 class Binder:
-    """Flattens and checks calls. `constants` holds, by leaf index, the arguments built into the graph.
+    """Flattens calls, and checks them against a contract."""
 
-    `verify` is a last check of each new combination of shapes.
-    """
-
-    layout: CallStructure
-    constants: Mapping[int, Any]
-    inputs: tuple[InputType, ...]
-    sizes: SizeRules
-    mutated: tuple[int, ...] = ()
-    verify: Callable[[Tensors], None] | None = None
-    _accepted: set[tuple[Any, ...]] = field(default_factory=set, init=False)
-
-    def __post_init__(self) -> None:
-        self._plain_count = len(self.inputs) if self.layout.is_plain and not self.constants else -1
-        self._names = self.layout.leaf_names
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        self.small_sizes: SmallSizeJudge | None = None
+        is_flat = all(tree.kind == "input" for tree in contract.arguments.values())
+        in_order = tuple(contract.arguments) == contract.positional[: len(contract.arguments)]
+        self._flat_count = len(contract.inputs) if is_flat and in_order else -1
+        self._checks_memory = bool(contract.changed_inputs or contract.layouts)
+        self._accepted: set[tuple[Any, ...]] = set()
 
     def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
-        tensors = args if len(args) == self._plain_count and not kwargs else self._tensors(args, kwargs)
+        tensors: Tensors = args
+        if len(args) != self._flat_count or kwargs:
+            tensors = trees.flatten(self.contract.arguments, self.contract.positional, args, kwargs)
         key: tuple[Any, ...] = ()
         try:
             for tensor in tensors:
@@ -46,58 +52,30 @@ class Binder:
             self._check(tensors)
         if key not in self._accepted:
             self._check(tensors)
-            if len(self._accepted) >= _REMEMBERED_SHAPES:
+            if len(self._accepted) >= REMEMBERED_SHAPES:
                 self._accepted.clear()
             self._accepted.add(key)
-        if self.mutated:
-            self._check_unshared(tensors)
+        if self._checks_memory:
+            check_memory(self.contract, [*map(view_of, tensors)], tensors, Code.UNSUPPORTED_OPERATION)
         return tensors
 
-    def _tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
-        leaves = self.layout.leaves(args, kwargs)
-        for index, constant in self.constants.items():
-            if not _same_constant(leaves[index], constant):
-                raise bad_input(
-                    f"Expected '{self._names[index]}' to be {constant!r}, got {describe(leaves[index])}.",
-                    "An argument that is not a tensor is built into the code. Capture the model again for "
-                    "the new value, or make the argument a tensor.",
-                )
-        return [leaf for index, leaf in enumerate(leaves) if index not in self.constants]
+    def stored_contract(self) -> Contract:
+        """The contract for code that runs without the model, and so cannot judge small sizes as they come."""
+        patterns = self.small_sizes and self.small_sizes.patterns()
+        return self.contract.model_copy(update={"small_sizes": patterns})
 
     def _check(self, tensors: Tensors) -> None:
-        for spec, tensor in zip(self.inputs, tensors, strict=True):
+        for spec, tensor in zip(self.contract.inputs, tensors, strict=True):
             check_plain_tensor(spec.name, tensor)
-            if tensor.dtype != spec.dtype:
-                raise bad_input(
-                    f"Expected '{spec.name}' to be {dtype_name(spec.dtype)}, got {dtype_name(tensor.dtype)}.",
-                    f"Convert it to {dtype_name(spec.dtype)}.",
-                )
-            pairs = zip(spec.shape, tensor.shape, strict=False)
-            if tensor.dim() != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
-                shape = ", ".join(str(size) if isinstance(size, int) else "*" for size in spec.shape)
-                raise bad_input(
-                    f"Expected '{spec.name}' to have shape [{shape}], got {list(tensor.shape)}.",
-                    "To let a size vary, name its axis in dynamic_shapes when you export or compile.",
-                )
-        self.sizes.check(tensors)
-        if self.verify:
-            self.verify(tensors)
-
-    def _check_unshared(self, tensors: Tensors) -> None:
-        spans = [_span(tensor) for tensor in tensors]
-        for changed in self.mutated:
-            for other, (start, end) in enumerate(spans):
-                if other != changed and max(start, spans[changed][0]) < min(end, spans[changed][1]):
-                    raise bad_input(
-                        f"The model changes '{self.inputs[changed].name}' in place, "
-                        f"and '{self.inputs[other].name}' shares its memory.",
-                        "Pass a clone of one of them.",
-                    )
+            check_dtype(spec, dtype_name(tensor.dtype))
+        check_sizes(self.contract, [tensor.shape for tensor in tensors])
+        if self.small_sizes:
+            self.small_sizes.check(tensors)
 
 
 def check_plain_tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
-        raise bad_input(f"Expected '{name}' to be a tensor, got {describe(value)}.")
+        raise bad_input(f"Expected '{name}' to be a tensor, got {in_words(value)}.")
     if not value.is_cpu:
         raise bad_input(
             f"Expected '{name}' to be on the CPU, got one on {value.device}.", "Call .cpu() on it."
@@ -107,39 +85,11 @@ def check_plain_tensor(name: str, value: Any) -> None:
         raise bad_input(f"Expected '{name}' to be a dense tensor, got a {kind} one.")
 
 
-def _same_constant(given: Any, constant: Any) -> bool:
-    # By text, so that NaN equals itself and -0.0 differs from 0.0.
-    if isinstance(constant, float):
-        return isinstance(given, float) and given.hex() == constant.hex()
-    return type(given) is type(constant) and bool(given == constant)
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """One leaf of the model's result: a graph result (as a tensor or a number), an input, or a constant."""
-
-    result: int | None = None
-    is_number: bool = False
-    input: int | None = None
-    constant: Any = None
-
-    def value(self, results: Tensors, tensors: Tensors) -> Any:
-        if self.input is not None:
-            return tensors[self.input]
-        if self.result is None:
-            return self.constant
-        return results[self.result].item() if self.is_number else results[self.result]
-
-
 def rebuilder(
-    spec: pytree.TreeSpec, leaves: Sequence[Leaf], mutated: Sequence[int]
+    spec: pytree.TreeSpec, leaves: Sequence[Tree], mutated: Sequence[int]
 ) -> Callable[[Tensors, Tensors], Any]:
-    if not mutated and list(leaves) == [Leaf(index) for index in range(len(leaves))]:
+    """Unlike an artifact, this has the model's own classes to make the result of."""
+    if not mutated and all((leaf.kind, leaf.index) == ("result", n) for n, leaf in enumerate(leaves)):
         if spec.is_leaf():
             return lambda results, tensors: results[0]
         if spec.type is tuple and all(child.is_leaf() for child in spec.children()):
@@ -150,6 +100,6 @@ def rebuilder(
             with torch.inference_mode():  # The one mode that may write to any tensor.
                 for index, value in zip(mutated, results[-len(mutated) :], strict=True):
                     tensors[index].copy_(value)
-        return spec.unflatten([leaf.value(results, tensors) for leaf in leaves])
+        return spec.unflatten([trees.rebuild(leaf, results, tensors) for leaf in leaves])
 
     return rebuild

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchkiln._torch import pytree
-
-if TYPE_CHECKING:
-    from torchkiln.frontend.capture.strides import Expectation
-    from torchkiln.frontend.program.binding import Binder, Leaf
+from torchkiln._dtypes import dtype_name
+from torchkiln.frontend.calling.contract import ArrayType
+from torchkiln.frontend.program.binding import Binder
 
 
 @dataclass(frozen=True)
@@ -21,15 +19,10 @@ class InputType:
     dtype: torch.dtype
     shape: tuple[int | str, ...]
 
-
-@dataclass(frozen=True)
-class Convention:
-    """What a model's `flatten` and `rebuild` are made from, for those that must do the same without them."""
-
-    binder: "Binder"
-    result: pytree.TreeSpec
-    leaves: tuple["Leaf", ...]
-    layouts: tuple["Expectation", ...] = ()
+    @property
+    def array_type(self) -> ArrayType:
+        shape = tuple(size if isinstance(size, int) else None for size in self.shape)
+        return ArrayType(name=self.name, dtype=dtype_name(self.dtype), shape=shape)
 
 
 @dataclass(frozen=True)
@@ -47,4 +40,4 @@ class Signature:
     mutated: tuple[int, ...]
     flatten: Callable[[tuple[Any, ...], Mapping[str, Any]], Sequence[torch.Tensor]]
     rebuild: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]
-    convention: Convention | None = None
+    binder: Binder | None = None  # A piece of a model has none.

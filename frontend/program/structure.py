@@ -1,19 +1,29 @@
 """Nested arguments and results: their leaves, the names of those leaves, and containers that we lack."""
 
 import dataclasses
+import functools
 import importlib
+import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchkiln._dtypes import dtype_name
-from torchkiln._errors import bad_input, in_words
 from torchkiln._torch import flatten_dict_with_keys, pytree
+from torchkiln.frontend.calling import trees
+from torchkiln.frontend.calling.contract import Tree
 from torchkiln.frontend.calling.record import Record
 
 RECORD_TYPE = "torchkiln.Record"
+_KINDS: dict[Any, Any] = {
+    tuple: "tuple",
+    list: "list",
+    dict: "dict",
+    OrderedDict: "dict",
+    defaultdict: "dict",
+}
 
 
 @dataclass(frozen=True)
@@ -77,48 +87,30 @@ def field_names(context: Any, count: int) -> list[Any]:
 
 
 def _keys(spec: pytree.TreeSpec) -> list[Any]:
-    return field_names(spec.context, spec.num_children)
+    return field_names(spec.context[1] if spec.type is defaultdict else spec.context, spec.num_children)
 
 
-def describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a tensor of {dtype_name(value.dtype)} with shape {list(value.shape)}"
-    return in_words(value)
-
-
-def _children(value: Any, keys: list[Any], spec: pytree.TreeSpec) -> Sequence[Any] | None:
-    if isinstance(value, Mapping):
-        return [value[key] for key in keys] if set(value) == set(keys) else None
-    if isinstance(value, list | tuple):
-        return value if len(value) == len(keys) and not issubclass(_container(spec), Mapping) else None
-    if type(value) is spec.type:
-        children, context = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
-        return children if context == spec.context else None
-    if keys == ["key_cache", "value_cache"] and hasattr(value, "layers"):
-        filled = [layer for layer in value.layers if layer.keys is not None]
-        return [[layer.keys for layer in filled], [layer.values for layer in filled]]
-    if spec.type is Record and all(hasattr(value, str(key)) for key in keys):
-        return [getattr(value, key) for key in keys]
-    return None
-
-
-def _container(spec: pytree.TreeSpec) -> type:
-    return spec.type if isinstance(spec.type, type) else tuple
-
-
-def _extract(value: Any, spec: pytree.TreeSpec, name: str) -> Iterator[Any]:
+def tree_of(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if spec.is_leaf():
-        yield value
-        return
-    keys = _keys(spec)
-    children = _children(value, keys, spec)
-    if children is None:
-        wanted = f"of {len(keys)}" if keys == list(range(len(keys))) else f"with keys {keys}"
-        raise bad_input(
-            f"Expected '{name}' to be a {_container(spec).__name__} {wanted}, got {describe(value)}."
-        )
-    for key, child, child_spec in zip(keys, children, spec.children(), strict=True):
-        yield from _extract(child, child_spec, f"{name}[{key!r}]")
+        return next(leaves)
+    children = tuple(tree_of(child, leaves) for child in spec.children())
+    keys, kind = _keys(spec), _KINDS.get(spec.type, "record")
+    source = spec.context if isinstance(spec.context, type) else spec.type
+    if kind == "record" and isinstance(source, type) and issubclass(source, tuple):
+        fields = list(getattr(source, "__match_args__", ()))  # PyTorch's own result types have no `_fields`.
+        kind, keys = ("namedtuple", fields) if len(fields) == len(children) else ("tuple", keys)
+
+    def children_of(value: Any) -> Sequence[Any] | None:
+        found, context = pytree.SUPPORTED_NODES[spec.type].flatten_fn(value)
+        return found if context == spec.context else None
+
+    return Tree(
+        kind=kind,
+        value=source.__name__ if kind in ("record", "namedtuple") else None,
+        keys=tuple(map(trees.stored_key, keys)),
+        children=children,
+        opener=(spec.type, children_of) if kind == "record" else None,
+    )
 
 
 def _leaf_names(spec: pytree.TreeSpec, name: str) -> Iterator[str]:
@@ -158,19 +150,15 @@ class CallStructure:
         in_order = tuple(self.arguments) == self.positional[: len(self.arguments)]
         return in_order and all(spec.is_leaf() for spec in self.arguments.values())
 
+    def argument_trees(self, leaves: Iterator[Tree]) -> dict[str, Tree]:
+        return {name: tree_of(spec, leaves) for name, spec in self.arguments.items()}
+
+    @functools.cached_property
+    def _any_leaves(self) -> dict[str, Tree]:
+        return self.argument_trees(itertools.repeat(Tree(kind="input")))
+
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        given = dict(zip(self.positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or given.keys() != self.arguments.keys():
-            came = [
-                *self.positional[: len(args)],
-                *["one more"] * (len(args) - len(self.positional)),
-                *kwargs,
-            ]
-            raise bad_input(
-                f"Expected {len(self.arguments)} input(s) ({', '.join(self.arguments)}), "
-                f"got {len(came)} ({', '.join(came)})."
-            )
-        return [leaf for name, spec in self.arguments.items() for leaf in _extract(given[name], spec, name)]
+        return trees.flatten(self._any_leaves, self.positional, args, kwargs)
 
     def call(self, leaves: Sequence[Any]) -> Call:
         rest = iter(leaves)

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from torchkiln._errors import Code, TorchKilnError
+from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.modules import buffers_of
-from torchkiln.frontend.program.structure import describe
 
 _MISSING = object()
 
@@ -58,7 +57,7 @@ def _differs(number: float, old: Any) -> bool:
 def _check_alike(name: str, old: torch.Tensor, new: Any) -> None:
     if not torch.is_tensor(new) or (new.dtype, new.shape) != (old.dtype, old.shape):
         raise TorchKilnError(
-            f"The model replaces its buffer '{name}', {describe(old)}, by {describe(new)}.",
+            f"The model replaces its buffer '{name}', {in_words(old)}, by {in_words(new)}.",
             code=Code.UNSUPPORTED_MODEL,
             hint="State must keep its shape and dtype. Pass state that grows as an argument, and return it.",
         )

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchkiln._errors import Code, TorchKilnError
+from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK, filter_recorded_frames, node_numbers_by_line
 from torchkiln._torch.ops import composed_as
@@ -90,7 +90,7 @@ def _checked_result(value: Any) -> Any:
     if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, *CONSTANT_TYPES)):
         return value
     raise TorchKilnError(
-        f"Expected the model to return tensors and numbers, got {structure.describe(value)}.",
+        f"Expected the model to return tensors and numbers, got {in_words(value)}.",
         code=Code.UNSUPPORTED_MODEL,
         hint="Return tensors, alone or in tuples, lists, dicts or dataclasses.",
     )

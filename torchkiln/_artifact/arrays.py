@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from torchkiln._artifact.description import Layout, Tensor
+from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError, bad_input, in_words
 from torchkiln.backend.runtime.instance import Array
+from torchkiln.frontend.calling.contract import ArrayType
+from torchkiln.frontend.calling.sizes import check_dtype
 
 _SEEDS = 2**62
 
@@ -45,17 +46,17 @@ def kind_of(values: Sequence[Any]) -> NumpyArrays | TorchTensors:
     return TorchTensors(sys.modules["torch"]) if any(map(_is_tensor, values)) else NumpyArrays()
 
 
-def checked(spec: Tensor, value: Any) -> Array:
+def checked(spec: ArrayType, value: Any) -> Array:
     """An array of the same memory, with the right size of element but maybe not the type."""
     if isinstance(value, np.ndarray | np.generic):
-        _check_type(spec, _type_name(value.dtype))
+        check_dtype(spec, _type_name(value.dtype))
         return np.asarray(value)
     if not _is_tensor(value):
         raise bad_input(
             f"Expected '{spec.name}' to be a NumPy array or a tensor, got {in_words(value)}.",
             f"Convert it with numpy.asarray(value, {spec.dtype!r}).",
         )
-    _check_type(spec, str(value.dtype).removeprefix("torch."))
+    check_dtype(spec, dtype_name(value.dtype))
     try:
         tensor = value.detach().resolve_neg()
         array: Array = np.from_dlpack(
@@ -72,35 +73,14 @@ def dense(array: Array) -> Array:
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
-def check_writable(
-    index: int, specs: Sequence[Tensor], values: Sequence[Any], arrays: Sequence[Array]
-) -> None:
-    name, (start, end) = specs[index].name, byte_bounds(arrays[index])
-    if not _is_tensor(values[index]) and not values[index].flags.writeable:
-        raise bad_input(f"The model changes '{name}' in place, but it is read-only.", "Pass a copy of it.")
-    for other, array in enumerate(arrays):
-        low, high = byte_bounds(array)
-        if other != index and array.size and max(start, low) < min(end, high):
-            raise bad_input(
-                f"The model changes '{name}' in place, and '{specs[other].name}' shares its memory.",
-                "Pass a copy of one of them.",
-            )
-
-
-def check_layout(
-    layout: Layout, specs: Sequence[Tensor], values: Sequence[Any], arrays: Sequence[Array]
-) -> None:
-    value, array = values[layout.input], arrays[layout.input]
-    is_moved = _is_tensor(value) and layout.offset not in (None, value.storage_offset())
-    if is_moved or not array.transpose(layout.order).flags.c_contiguous:
+def check_writable(spec: ArrayType, value: Any) -> None:
+    if not _is_tensor(value) and not value.flags.writeable:
         raise bad_input(
-            f"The model depends on how '{specs[layout.input].name}' lies in memory, and it lies otherwise "
-            "than the example did.",
-            f"Pass a compact copy whose axes are in the order {list(layout.order)}, outermost first.",
+            f"The model changes '{spec.name}' in place, but it is read-only.", "Pass a copy of it."
         )
 
 
-def write(target: Any, spec: Tensor, value: Any) -> None:
+def write(target: Any, spec: ArrayType, value: Any) -> None:
     if not _is_tensor(target):
         target[...] = checked(spec, value).view(_numpy_type(spec.dtype))
         return
@@ -112,14 +92,6 @@ def _is_tensor(value: Any) -> bool:
     """Nothing is a tensor until the caller has imported torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _check_type(spec: Tensor, dtype: str) -> None:
-    if dtype != spec.dtype:
-        target = "ml_dtypes.bfloat16 or torch.bfloat16" if spec.dtype == "bfloat16" else spec.dtype
-        raise bad_input(
-            f"Expected '{spec.name}' to be {spec.dtype}, got {dtype}.", f"Convert it to {target}."
-        )
 
 
 @functools.lru_cache(64)

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from torchkiln._artifact import arrays, trees
-from torchkiln._artifact.description import Description, Tensor
+from torchkiln._artifact import arrays
+from torchkiln._artifact.description import Description
 from torchkiln._artifact.format import malformed, read_blocks
-from torchkiln._artifact.sizes import check_sizes, shape_text
+from torchkiln._dtypes import BY_NAME
+from torchkiln._errors import Code
 from torchkiln._schemas.options import parse_options
 from torchkiln._system.files import FilePath
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array, Instance
-
-_REMEMBERED_SHAPES = 4096
+from torchkiln.frontend.calling import trees
+from torchkiln.frontend.calling.contract import ArrayType
+from torchkiln.frontend.calling.memory import check_memory
+from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES, check_sizes
 
 
 class LoadedModel:
@@ -34,18 +37,20 @@ class LoadedModel:
         self._instance = instance
         self._state = list(state)
         self._lock = threading.Lock() if state else contextlib.nullcontext()
-        self._changed_inputs = [index for index in description.mutated if index < len(description.inputs)]
-        self._check_sizes = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_check, description))
+        self._changed_inputs = description.changed_inputs
+        self._check_sizes = functools.lru_cache(REMEMBERED_SHAPES)(
+            functools.partial(check_sizes, description)
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         description = self._description
-        values = trees.flatten(description, args, kwargs)
+        values = trees.flatten(description.arguments, description.positional, args, kwargs)
         given = list(map(arrays.checked, description.inputs, values))
-        self._check_sizes(*[array.shape for array in given])
+        self._check_sizes(tuple([array.shape for array in given]))
         for index in self._changed_inputs:
-            arrays.check_writable(index, description.inputs, values, given)
-        for layout in description.layouts:
-            arrays.check_layout(layout, description.inputs, values, given)
+            arrays.check_writable(description.inputs[index], values[index])
+        if self._changed_inputs or description.layouts:
+            check_memory(description, given, values, Code.BAD_INPUT)
         kind = arrays.kind_of(values)
         first_change = len(description.result_dtypes) - len(description.mutated)
         first_state = first_change + len(self._changed_inputs)
@@ -70,7 +75,7 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         inputs = ", ".join(
-            f"{spec.name}: {spec.dtype} {shape_text(spec)}" for spec in self._description.inputs
+            f"{spec.name}: {spec.dtype} {spec.shape_text}" for spec in self._description.inputs
         )
         return f"<loaded model ({inputs})>"
 
@@ -93,13 +98,9 @@ def load(path: FilePath, *, threads: int | None = None) -> LoadedModel:
     return LoadedModel(description, executable.restore(packed, threads), state)
 
 
-def _state(spec: Tensor, block: memoryview) -> Array:
-    elements = np.frombuffer(block, "uint16" if spec.dtype == "bfloat16" else spec.dtype)
+def _state(spec: ArrayType, block: memoryview) -> Array:
+    elements = np.frombuffer(block, BY_NAME[spec.dtype].numpy)
     return elements.reshape([size or 0 for size in spec.shape]).copy()
-
-
-def _check(description: Description, *shapes: tuple[int, ...]) -> None:
-    check_sizes(description, shapes)
 
 
 def _default_threads() -> int:

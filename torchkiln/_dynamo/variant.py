@@ -20,11 +20,11 @@ from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
 from torchkiln._torch.memory import address_of
 from torchkiln.backend.options import CompileOptions
+from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES, check_sizes, small_sizes
 from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.program.structure import Call
 
 Addresses = tuple[int, ...]
-_REMEMBERED_SHAPES = 4096
 
 
 @dataclass(frozen=True)
@@ -71,19 +71,14 @@ class Variant:
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes in self._accepted:
             return True
-        binder = self._build.convention.binder
-        fixed = (
-            zip(spec.shape, shape, strict=True) for spec, shape in zip(binder.inputs, shapes, strict=True)
-        )
-        if any(isinstance(wanted, int) and wanted != size for pairs in fixed for wanted, size in pairs):
-            return False
+        contract = self._build.binder.contract
         try:
-            binder.sizes.check(tensors)
+            check_sizes(contract, shapes)
         except TorchKilnError:
             return False
-        if binder.sizes.small_axes(tensors):
+        if small_sizes(contract.inputs, shapes):
             return False
-        if len(self._accepted) >= _REMEMBERED_SHAPES:
+        if len(self._accepted) >= REMEMBERED_SHAPES:
             self._accepted.clear()
         self._accepted.add(shapes)
         return True

@@ -19,3 +19,9 @@ def memory_of(tensor: torch.Tensor) -> NDArray[Any]:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = (ctypes.c_char * (span * bits.itemsize)).from_address(address_of(tensor))
     return np.frombuffer(memoryview(memory), bits)
+
+
+def view_of(tensor: torch.Tensor) -> NDArray[Any]:
+    """The bits of its elements, with its shape and strides."""
+    strides = [stride * tensor.element_size() for stride in tensor.stride()]
+    return np.lib.stride_tricks.as_strided(memory_of(tensor), tensor.shape, strides)

@@ -1,20 +1,37 @@
-"""Takes an artifact's arguments apart, and puts its result together."""
+"""Takes a call's arguments apart, and puts its result together."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from torchkiln._artifact.description import Description, Tree
 from torchkiln._errors import bad_input, in_words
+from torchkiln.frontend.calling.contract import Tree
 from torchkiln.frontend.calling.record import Record
 
+_CONSTANT_TYPES = (type(None), bool, int, float, str)
 
-def flatten(description: Description, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+
+def constant_tree(value: Any) -> Tree:
+    value = _plain(value)
+    if type(value) in _CONSTANT_TYPES:
+        return Tree(kind="constant", value=value)
+    return Tree(kind="named", value=str(value))
+
+
+def stored_key(key: Any) -> Any:
+    """A dict's key as a Tree holds it."""
+    is_storable = all(type(part) in _CONSTANT_TYPES for part in (key if type(key) is tuple else [key]))
+    return key if is_storable else str(key)
+
+
+def flatten(
+    wanted: Mapping[str, Tree], positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
     """What stands in each input's place. The constants are checked, and left out."""
-    wanted, positional = description.arguments, description.positional
     given = dict(zip(positional, args, strict=False)) | dict(kwargs)
     if len(given) != len(args) + len(kwargs) or given.keys() != wanted.keys():
         came = [*positional[: len(args)], *["one more"] * (len(args) - len(positional)), *kwargs]
@@ -46,16 +63,27 @@ def _leaves(value: Any, tree: Tree, name: str) -> Iterator[Any]:
 def _is_constant(value: Any, tree: Tree) -> bool:
     if tree.kind == "named":
         return str(value) == tree.value
-    value = value.item() if isinstance(value, np.generic) else value
+    value = _plain(value)
     # By text, so that NaN equals itself and -0.0 differs from 0.0.
     return type(value) is type(tree.value) and repr(value) == repr(tree.value)
 
 
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _children(value: Any, tree: Tree) -> Sequence[Any] | None:
     if isinstance(value, Mapping):
-        return [value[key] for key in tree.keys] if set(value) == set(tree.keys) else None
+        items = {stored_key(key): item for key, item in value.items()}
+        return [items[key] for key in tree.keys] if items.keys() == set(tree.keys) else None
     if isinstance(value, list | tuple):
         return value if len(value) == len(tree.keys) and tree.kind != "dict" else None
+    if tree.opener and type(value) is tree.opener[0]:
+        return tree.opener[1](value)
+    if dataclasses.is_dataclass(value):  # A field that was None is no child, and must still be None.
+        others = (field.name for field in dataclasses.fields(value) if field.name not in tree.keys)
+        if any(getattr(value, name) is not None for name in others):
+            return None
     if tree.keys == ("key_cache", "value_cache") and hasattr(value, "layers"):  # A cache of `transformers`.
         filled = [layer for layer in value.layers if layer.keys is not None]
         return [[layer.keys for layer in filled], [layer.values for layer in filled]]

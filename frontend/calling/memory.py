@@ -1,0 +1,47 @@
+"""Checks how a call's inputs lie in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchkiln._errors import Code, TorchKilnError, bad_input
+from torchkiln.frontend.calling.contract import Contract
+
+# Deciding whether two strided arrays share an element is NP-hard, so NumPy is given a budget.
+_OVERLAP_WORK = 10_000
+
+
+def check_memory(
+    contract: Contract, arrays: Sequence[NDArray[Any]], values: Sequence[Any], layout_code: Code
+) -> None:
+    """`arrays` are views of the memory of `values`, which are arrays or tensors.
+
+    Compiled models and artifacts have each their own public code for a wrong layout.
+    """
+    inputs = contract.inputs
+    for changed in contract.changed_inputs:
+        for other, array in enumerate(arrays):
+            if other != changed and _may_overlap(arrays[changed], array):
+                raise bad_input(
+                    f"The model changes '{inputs[changed].name}' in place, "
+                    f"and '{inputs[other].name}' shares its memory.",
+                    "Pass a copy of one of them.",
+                )
+    for layout in contract.layouts:
+        array, value = arrays[layout.input], values[layout.input]
+        offset = value.storage_offset() if hasattr(value, "storage_offset") else layout.offset
+        if layout.offset not in (None, offset) or not array.transpose(layout.order).flags.c_contiguous:
+            raise TorchKilnError(
+                f"{layout.reader} depends on how '{inputs[layout.input].name}' lies in memory, and was not "
+                f"compiled for strides {[stride // array.itemsize for stride in array.strides]} "
+                f"at offset {offset or 0}.",
+                code=layout_code,
+                stage="inputs",
+                hint=f"Pass a compact copy whose axes are in the order {list(layout.order)}, outermost first.",
+            )
+
+
+def _may_overlap(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return np.may_share_memory(first, second, max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
