@@ -16,7 +16,7 @@ setup(
     package_data={
         "torchkiln": ["py.typed"],
         "torchkiln._workbench": ["examples/*"],
-        "torchkiln.backend.workbench": ["*.json", "*.mlir"],
+        "torchkiln.backend.workbench": ["*.json", "**/*.mlir"],
         "torchkiln.service": ["**/*.css", "**/*.html", "**/*.js", "**/*.json", "**/*.mako", "**/*.svg"],
     },
 )

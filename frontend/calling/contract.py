@@ -42,7 +42,7 @@ class Tree(Stored):
     value: Constant = None
     keys: tuple[Constant | tuple[Constant, ...], ...] = ()
     children: tuple["Tree", ...] = ()
-    opener: tuple[type, Callable[[Any], Sequence[Any] | None]] | None = Field(None, exclude=True)
+    opener: tuple[type, Callable[[Any], Sequence[Any] | None]] | None = Field(default=None, exclude=True)
 
 
 class MemoryLayout(Stored):

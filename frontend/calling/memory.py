@@ -39,7 +39,7 @@ def check_memory(
                 f"at offset {offset or 0}.",
                 code=layout_code,
                 stage="inputs",
-                hint=f"Pass a compact copy whose axes are in the order {list(layout.order)}, outermost first.",
+                hint=f"Pass a dense copy whose axes are in the order {list(layout.order)}, outermost first.",
             )
 
 

@@ -33,11 +33,15 @@ class InputSizes:
             if not size.is_number
         ]
         axes.sort(key=lambda axis: (not axis[1].is_Symbol, len(axis[1].free_symbols)))
+        self._solvable: list[sympy.Basic] = []
         for given, size, example in axes:
             if len(unknown := size.free_symbols - self.values.keys()) == 1:
                 (symbol,) = unknown
                 step, start = sympy.Poly(size, symbol).all_coeffs()
                 self.values[symbol] = FloorDiv(given - start, step).xreplace(self.values)
+                if not size.is_Symbol:
+                    remainder = sympy.Mod(given - start, step).xreplace(self.values)
+                    self._solvable += [sympy.Eq(remainder, 0), self.values[symbol] >= 0]
                 self.examples[symbol] = int(example or 2) if size.is_Symbol else 2
         self._axes = [(given, size) for given, size, _ in axes]
 
@@ -47,12 +51,11 @@ class InputSizes:
 
     def axis_rules(self, ranges: Mapping[sympy.Expr, Any]) -> Iterator[str]:
         """Axes that are equal or derived from one another, and their ranges."""
+        yield from self.rules(self._solvable)
         for given, size in self._axes:
-            if size.free_symbols <= self.values.keys() and (wanted := size.xreplace(self.values)) != given:
+            wanted = size.xreplace(self.values)
+            if size.free_symbols <= self.values.keys() and not wanted.has(given):
                 yield f"{given} == {PythonPrinter().doprint(wanted)}"
-                yield from self.rules(
-                    s >= 0 for s in map(self.values.get, size.free_symbols) if not s.is_Symbol
-                )
             span = ranges.get(size)
             # Export records 2 as the least size of every axis that it infers, yet admits 0 and 1 itself.
             if span and float(span.lower) > 2:

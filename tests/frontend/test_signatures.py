@@ -68,6 +68,13 @@ def test_a_call_that_differs_is_refused(nested):
             nested(*args, **kwargs | changes)
 
 
+def test_a_numpy_scalar_stands_for_the_number_that_it_equals(nested):
+    (batch, _), kwargs = nested_call()
+    nested.check(batch, np.int64(1), **kwargs | {"scale": np.float32(0.5)})
+    with pytest.raises(TorchKilnError, match=r"'scale' to be 0\.5"):
+        nested(batch, 1, **kwargs | {"scale": np.float32(0.1)})
+
+
 def test_results_keep_their_classes():
     model = Fn(lambda x: (Pair(x + 1, 2.5), Scores(x.amax())))
     pair, scores = Interpreted(model, (torch.ones(2),))(torch.arange(2.0))

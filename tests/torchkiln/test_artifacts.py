@@ -70,7 +70,7 @@ def changed(**changes):
     ("changes", "message"),
     [
         ({"ids": np.array([0, 1, 7])}, "run-time check failed.*7"),
-        ({"ids": np.array([0, 1])}, r"Expected sizes for which batch_\w+.size\(0\) == batch_\w+.size\(0\)"),
+        ({"ids": np.array([0, 1])}, r"axis 0 of 'batch_\w+' to be \d, to agree with batch_\w+.size\(0\)"),
         ({"ids": np.zeros((3, 1), np.int64)}, r"'batch_ids' to have shape \[\*\], got \[3, 1\]"),
         ({"ids": np.zeros(3)}, "'batch_ids' to be int64, got float64"),
         ({"ids": [0, 1, 2]}, "'batch_ids' to be a NumPy array or a tensor, got a list of 3"),
@@ -114,8 +114,8 @@ def test_export_s_ranges_and_derived_sizes_are_checked(tmp_path):
     program = torch.export.export(Fn(lambda a, b: a + b.sum()), examples, dynamic_shapes=shapes)
     loaded = reloaded(torchkiln.compile(program, pipeline="reference"), tmp_path)
     assert_close(loaded(torch.ones(8).bfloat16(), torch.ones(17)), torch.full((8,), 18).bfloat16())
-    for first, second in ((9, 19), (2, 5), (4, 8)):
-        with pytest.raises(TorchKilnError, match="Expected sizes for which"):
+    for first, second, message in ((9, 19, "at most 8"), (2, 5, "at least 3"), (4, 8, "to be 9, to agree")):
+        with pytest.raises(TorchKilnError, match=message):
             loaded(torch.ones(first).bfloat16(), torch.ones(second))
 
 

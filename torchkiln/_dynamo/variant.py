@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from torchkiln._bound import BoundModel
 from torchkiln._build import build
-from torchkiln._compiled import CompiledModel
 from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.replay import Replay, ReplayPlan, passed_tensor
 from torchkiln._dynamo.watching import Watch
@@ -31,7 +31,7 @@ Addresses = tuple[int, ...]
 class _Packed:
     """`lifetimes` drop it when one of the weights is freed, and so before that address can be used again."""
 
-    model: CompiledModel
+    model: BoundModel
     watch: Watch
     lifetimes: list[weakref.ref[torch.UntypedStorage]]
 
@@ -50,7 +50,7 @@ class Variant:
             each.node.name: [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]
             for each, tensor in zip(plan.passed, tensors, strict=True)
         }
-        options = CompileOptions(cache_dir=default_cache_dir())
+        options = CompileOptions(cache_dir=default_cache_dir(), threads=threads)
         # The replay enters the caller's autocast itself, where the frontend can see it.
         with replay.holding(plan.packed, arguments), torch.autocast("cpu", enabled=False):
             self._build = build(adopt(replay), Call(tuple(tensors)), options, axes)
@@ -83,7 +83,7 @@ class Variant:
         self._accepted.add(shapes)
         return True
 
-    def bound(self, arguments: Sequence[Any]) -> tuple[CompiledModel, list[Operand]]:
+    def bound(self, arguments: Sequence[Any]) -> tuple[BoundModel, list[Operand]]:
         """The code with this call's weights, and those among them that made it pack again."""
         weights = [arguments[place] for place in self._places]
         addresses = tuple(map(address_of, weights))
@@ -98,7 +98,7 @@ class Variant:
             forget = functools.partial(_forget, weakref.ref(self), addresses)
             lifetimes = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
             watch = Watch(weights)
-            model = CompiledModel(self._build, self._threads)
+            model = BoundModel(self._build, self._threads)
             self._packed[addresses] = _Packed(model, watch, lifetimes)
         return model, [self.plan.packed[place] for place in changed]
 

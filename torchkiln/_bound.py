@@ -1,0 +1,119 @@
+"""One build with its weights packed, ready to call."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from torchkiln._build import Build
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._torch.memory import address_of, memory_of
+from torchkiln.backend.runtime.instance import Instance
+from torchkiln.backend.runtime.manifest import KernelProfile
+
+
+class BoundModel:
+    """Holds a snapshot of the weights, and its own copy of each buffer that the model changes.
+
+    Safe to call from several threads.
+    """
+
+    def __init__(self, build: Build, threads: int) -> None:
+        self.build, self.threads = build, threads
+        self.flatten = build.program.signature.flatten
+        self._rebuild = build.program.signature.rebuild
+        self._seeds = build.lowered.seeds
+        self.state_lock = threading.Lock()
+        dtypes = [node.meta["val"].dtype for node in build.program.results]
+        empty, cpu = torch.empty, torch.device("cpu")
+
+        def allocate(index: int, shape: tuple[int, ...]) -> tuple[torch.Tensor, int]:
+            result = empty(shape, dtype=dtypes[index], device=cpu)
+            return result, result.data_ptr()
+
+        self._allocate = allocate
+        self.instance = self._packed()
+        with torch.inference_mode(False):
+            self.state = [weight.read().detach().clone() for weight in build.program.state]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.flatten(args, kwargs))
+
+    def call(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """`inputs` come from `flatten`."""
+        if not self.state:
+            return self.run(inputs)
+        with self.state_lock:
+            return self.run([*inputs, *self.state])
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """`tensors` are the inputs and then the state."""
+        # `dense` keeps any copy alive through the call.
+        dense = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
+        dense += self._seeds()
+        addresses = [address_of(tensor) for tensor in dense]
+        if 0 in addresses:
+            _check_have_data(dense)
+        results = self.instance.run(addresses, [tensor.shape for tensor in dense], self._allocate)
+        return self._rebuild(results, tensors)
+
+    def profile(self, inputs: Sequence[torch.Tensor]) -> Sequence[KernelProfile]:
+        return self.instance.profile(*self._arrays([*inputs, *self.state]))
+
+    def trace(self, tensors: Sequence[torch.Tensor]) -> dict[str, NDArray[Any]]:
+        """By node name, the results and each value that lies in memory between two kernels."""
+        arrays, names = self._arrays(tensors), [node.name for node in self.build.program.results]
+        stored = {name: array for _, values in self.instance.trace(*arrays) for name, array in values.items()}
+        return stored | dict(zip(names, self.instance(*arrays), strict=True))
+
+    def _arrays(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
+        return [as_array(tensor.contiguous()) for tensor in (*tensors, *self._seeds())]
+
+    def _packed(self) -> Instance:
+        program = self.build.program
+        weights = [weight.read() for weight in program.weights]
+        state = [weight.read() for weight in program.state]
+        placeholders = program.placeholders
+        expected = placeholders[: len(weights)] + placeholders[len(placeholders) - len(state) :]
+        for weight, tensor, node in zip(
+            (*program.weights, *program.state), weights + state, expected, strict=True
+        ):
+            _check_unchanged(weight.name, tensor, node.meta["val"])
+        dense = [tensor.detach().resolve_neg().contiguous() for tensor in weights]
+        arrays = [memory_of(tensor).reshape(tensor.shape) for tensor in dense]
+        return self.build.executable.bind(arrays, self.threads)
+
+
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """Shares the tensor's memory. NumPy has no bfloat16, so the backend takes its bits."""
+    tensor = tensor.detach()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _check_have_data(tensors: Sequence[torch.Tensor]) -> None:
+    for index, tensor in enumerate(tensors):
+        if tensor.numel() and not address_of(tensor):
+            raise TorchKilnError(
+                f"Input {index} has the shape {list(tensor.shape)}, but no memory behind it.",
+                code=Code.INVALID_INPUTS,
+                stage="run",
+                hint="Pass an ordinary tensor, not a fake one or one whose storage was freed.",
+            )
+
+
+def _check_unchanged(name: str, tensor: torch.Tensor, compiled_for: torch.Tensor) -> None:
+    if tensor.numel() and not (tensor.is_cpu and tensor.layout == torch.strided and address_of(tensor)):
+        raise TorchKilnError(
+            f"{name} is no longer a dense tensor with memory on the CPU.",
+            code=Code.WEIGHTS_CHANGED,
+            hint="Move the model back with .cpu().",
+        )
+    if tensor.dtype != compiled_for.dtype or tensor.shape != compiled_for.shape:
+        raise TorchKilnError(
+            f"{name} was compiled as {compiled_for.dtype} {list(compiled_for.shape)}, "
+            f"but is now {tensor.dtype} {list(tensor.shape)}.",
+            code=Code.WEIGHTS_CHANGED,
+            hint="refresh() takes new values only. Call torchkiln.compile again.",
+        )
