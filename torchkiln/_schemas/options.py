@@ -25,7 +25,7 @@ _Tolerance = Annotated[FiniteFloat, Field(ge=0)]
 _Bound = Annotated[int, Field(ge=-(2**63), lt=2**63)] | FiniteFloat
 
 
-class _Closed(BaseModel):
+class StrictModel(BaseModel):
     """A model that refuses unknown fields, and lists the known ones in its error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
@@ -46,7 +46,7 @@ class _Closed(BaseModel):
         )
 
 
-class InputSpec(_Closed):
+class InputSpec(StrictModel):
     """A random input: uniform from `low` to `high` inclusive; floats without them are standard normal."""
 
     shape: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=32)
@@ -63,7 +63,7 @@ class InputSpec(_Closed):
         return self
 
 
-class RunOptions(_Closed):
+class RunOptions(StrictModel):
     """The `options` part of a run."""
 
     name: str | None = Field(default=None, max_length=200, description="Default: the model's file name.")
@@ -103,7 +103,7 @@ class RunOptions(_Closed):
         return text
 
 
-class BackendOptions(_Closed):
+class BackendOptions(StrictModel):
     """The `options` of `torch.compile`."""
 
     threads: int | None = Field(default=None, ge=1, le=1024)

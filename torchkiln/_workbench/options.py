@@ -4,13 +4,13 @@ from typing import Literal, get_args
 
 from pydantic import Field, FiniteFloat
 
-from torchkiln._schemas.options import InputSpec, _Closed
+from torchkiln._schemas.options import InputSpec, StrictModel
 
 StopStage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
 STAGES: tuple[StopStage, ...] = get_args(StopStage)
 
 
-class LoweringOptions(_Closed):
+class LoweringOptions(StrictModel):
     """The `options` part of a lowering."""
 
     name: str | None = Field(default=None, max_length=200, description="Default: the source's file name.")
