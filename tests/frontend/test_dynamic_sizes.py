@@ -48,7 +48,7 @@ def test_a_derived_size_is_solved_for(dynamic):
     shapes = {"x": {0: 2 * Dim("half", max=50)}, "y": None}
     captured = dynamic(Two(lambda x, y: x.view(-1, 2) * y), (torch.ones(6), torch.ones(2)), shapes)
     captured.check(torch.randn(10), torch.randn(2))
-    with pytest.raises(TorchKilnError, match=r"x\.size\(0\) % 2 == 0, got .* \[7\]"):
+    with pytest.raises(TorchKilnError, match=r"x\.size\(0\) % 2\) == 0, got .* \[7\]"):
         captured(torch.ones(7), torch.ones(2))
 
 
