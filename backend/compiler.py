@@ -1,4 +1,4 @@
-"""MLIR in, an Executable out."""
+"""Compiles an MLIR module to an Executable, through the disk cache."""
 
 import functools
 import hashlib
@@ -73,7 +73,7 @@ def _cache_key(source: str | bytes, options: CompileOptions, target: Target) -> 
 
 @functools.cache
 def _compiler_version() -> str:
-    """The backend's own source stands for its version, so that no edit can meet stale code."""
+    """A hash of the backend's source, so that no edit can be served stale code from the cache."""
     digest = hashlib.sha256(metadata.version("torch-mlir").encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

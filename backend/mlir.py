@@ -68,6 +68,10 @@ def rebind(op: ir.OpView, replacements: Mapping[ir.Value, ir.Value]) -> None:
                 inner.operands[position] = replacements[value]
 
 
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
 def is_check(op: ir.OpView) -> bool:
     name = op.operation.name
     return bool(name == "cf.assert" or (name == "func.call" and op.attributes["callee"].value == CHECK))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,17 +13,18 @@ from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer
 from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.pipelines.definitions import VECTORS_TO_LLVM
 from torchkiln.backend.runtime import arena
-from torchkiln.backend.target import find_target
+from torchkiln.backend.target import Target, find_target
 
 _CHAINS = 12  # independent sums: enough to keep every FMA unit busy
 _FMA_STEPS = 1_000_000
 _STREAM_BYTES = 128 << 20  # more than a processor's caches hold
 _TRIALS = 6
+_Loop = Callable[[int, int], None]  # takes an address and a number of steps
 
 
 @dataclass(frozen=True)
 class Peak:
-    """Float32 multiply-adds in registers, and reading from main memory."""
+    """The rates of float32 multiply-adds in registers, and of reading from main memory."""
 
     gflops: float
     gigabytes_per_second: float
@@ -30,34 +32,42 @@ class Peak:
 
 def measure_peak(threads: int) -> Peak:
     target = find_target()
-    lanes = target.vector_bytes // 4
-    module = mlir.parse(_loop("multiply", lanes, streams=False) + _loop("stream", lanes, streams=True))
-    steps.run(VECTORS_TO_LLVM, module, steps.unobserved)
-    library, _ = build_native(module, target, ("multiply", "stream"))
+    multiply, stream = _compile_loops(target)
     memory = arena.allocate(_STREAM_BYTES)
     memory.fill(0)
-    share = _STREAM_BYTES // threads // target.vector_bytes // _CHAINS * _CHAINS * target.vector_bytes
+    step_bytes = _CHAINS * target.vector_bytes
+    stream_steps = _STREAM_BYTES // threads // step_bytes
 
-    def best_seconds(function: Callable[[int], None], count: int) -> float:
+    def steps_per_second(loop: _Loop, count: int) -> float:
         def work(thread: int) -> tuple[float, float]:
-            arguments = np.array([memory.ctypes.data + thread * share, count], np.int64)
-            table = arguments.ctypes.data + np.array([0, 8], np.int64)
             start = time.perf_counter()
-            function(table.ctypes.data)
+            loop(memory.ctypes.data + thread * stream_steps * step_bytes, count)
             return start, time.perf_counter()
 
         with ThreadPoolExecutor(threads) as pool:
             trials = [np.array(list(pool.map(work, range(threads)))) for _ in range(_TRIALS)]
-        return float(min(np.ptp(times) for times in trials))
+        return threads * count / float(min(np.ptp(times) for times in trials))
 
-    flops = threads * _FMA_STEPS * _CHAINS * lanes * 2
+    step_flops = 2 * step_bytes // 4
     return Peak(
-        flops / best_seconds(library.function("multiply"), _FMA_STEPS) / 1e9,
-        threads
-        * share
-        / best_seconds(library.function("stream"), share // target.vector_bytes // _CHAINS)
-        / 1e9,
+        step_flops * steps_per_second(multiply, _FMA_STEPS) / 1e9,
+        step_bytes * steps_per_second(stream, stream_steps) / 1e9,
     )
+
+
+def _compile_loops(target: Target) -> tuple[_Loop, _Loop]:
+    """Two native loops. At each step one multiplies and adds _CHAINS vectors, and the other reads as many."""
+    lanes = target.vector_bytes // 4
+    module = mlir.parse(_loop("multiply", lanes, streams=False) + _loop("stream", lanes, streams=True))
+    steps.run(VECTORS_TO_LLVM, module, steps.unobserved)
+    library, _ = build_native(module, target, ("multiply", "stream"))
+
+    def call(name: str, address: int, count: int) -> None:
+        arguments = np.array([address, count], np.int64)
+        table = arguments.ctypes.data + np.array([0, 8], np.int64)
+        library.function(name)(table.ctypes.data)
+
+    return partial(call, "multiply"), partial(call, "stream")
 
 
 def _loop(name: str, lanes: int, streams: bool) -> str:

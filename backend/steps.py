@@ -17,7 +17,10 @@ Observer = Callable[[str, float, object], None]
 
 @dataclass(frozen=True)
 class PipelineStep(Generic[Subject]):
-    """Changes its subject in place. An `optional` step is an optimisation: results do not rest on it."""
+    """A named change to a module or program, made in place.
+
+    An `optional` step is an optimisation, which may be left out.
+    """
 
     name: str
     apply: Callable[[Subject], None]

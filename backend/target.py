@@ -1,6 +1,7 @@
-"""What schedules know about the processor."""
+"""The compilation target: instruction set, caches and thread count."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.cpu import LEVELS, missing_features
 
 _KIB = 1024
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,8 @@ class Target:
         """LLVM's names for the instructions in use. Stored code names its level, so they follow from it."""
         return LEVELS[self.level]
 
-    @property
-    def has_fma(self) -> bool:
-        return "fma" in LEVELS[self.level]
+    def supports(self, features: Iterable[str]) -> bool:
+        return set(features) <= set(self.features)
 
 
 # Best first: level, vector bytes, vector registers.

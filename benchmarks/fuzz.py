@@ -2,7 +2,8 @@
 
     python -m benchmarks.fuzz [--graphs 2000] [--rounds 3] [--first-seed 0]
 
-The targets take turns, by seed. Exits 1 on any difference, refusal or crash.
+The targets take turns, by seed, and the loop IR is verified after each rewrite. Exits 1 on any difference,
+invalid IR, refusal or crash.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchkiln.backend.codegen import widened
+from torchkiln.backend.codegen import via_float64
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
 from torchkiln.backend.codegen.writer import SSAValue, Writer
 from torchkiln.backend.loop_ir.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
@@ -16,8 +16,8 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[SSAValue]) -
     lanes = max(operand.lanes for operand in operands)
     if op == "arith.select":
         condition, chosen, other = operands
-        return writer.select(condition, writer.spread(chosen, lanes), writer.spread(other, lanes))
-    values = [writer.spread(operand, lanes) for operand in operands]
+        return writer.select(condition, writer.broadcast(chosen, lanes), writer.broadcast(other, lanes))
+    values = [writer.broadcast(operand, lanes) for operand in operands]
     if op in CASTS:
         return writer.cast(op, values[0], dtype)
     if op.startswith("arith.cmp"):
@@ -46,14 +46,15 @@ def _function(writer: Writer, op: str, values: Sequence[SSAValue]) -> SSAValue:
         return writer.op("arith.divf", writer.constant(1, dtype, lanes), writer.op("math.sqrt", values[0]))
     if dtype == "f32" and op in EXPANSIONS:
         return EXPANSIONS[op](writer, values[0])
-    if dtype == "f32" and lanes and op == "math.powf":
-        return widened.power(writer, *values)
-    if dtype == "f32" and lanes and op in _QUARTER_TURNS:
-        limit = writer.constant(widened.LARGEST_ANGLE, dtype, lanes)
+    if dtype == "f32" and op == "math.powf":
+        return via_float64.power(writer, *values)
+    if dtype == "f32" and op in _QUARTER_TURNS:
+        limit = writer.constant(via_float64.LARGEST_ANGLE, dtype, lanes)
+        is_large = writer.compare("ogt", writer.op("math.absf", values[0]), limit)
+        near = via_float64.sine(writer, values[0], _QUARTER_TURNS[op])
+        # Lane by lane, so that a value does not depend on its neighbours, which the schedule picks.
         return writer.either(
-            writer.any(writer.compare("ogt", writer.op("math.absf", values[0]), limit)),
-            lambda: _from_libm(writer, op, values),
-            widened.sine(writer, values[0], _QUARTER_TURNS[op]),
+            writer.any(is_large), lambda: writer.select(is_large, _from_libm(writer, op, values), near), near
         )
     return _from_libm(writer, op, values)
 

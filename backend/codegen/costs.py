@@ -37,5 +37,5 @@ def traffic(kernel: Kernel) -> Index:
 
 
 def work(kernel: Kernel, target: Target) -> float:
-    """In cycles of one core."""
+    """A kernel's estimated time, in cycles of one core."""
     return kernel.rounds.estimate() * sum(cycles(nest, target) for nest in kernel.nests)

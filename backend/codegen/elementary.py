@@ -27,7 +27,7 @@ _TANH_BELOW = (1.0, 0.467173, 0.025890207, 0.00032910384, 7.8047293e-07)
 
 
 def at_most(writer: Writer, x: SSAValue, limit: SSAValue) -> SSAValue:
-    """One instruction on x86, and a NaN in `x` survives it."""
+    """The minimum of `x` and a limit that is not NaN. It is one x86 instruction, and keeps a NaN in `x`."""
     return writer.select(writer.compare("olt", limit, x), limit, x)
 
 
@@ -44,13 +44,8 @@ def polynomial(writer: Writer, coefficients: Sequence[float], x: SSAValue) -> SS
 
 def _exp(writer: Writer, x: SSAValue) -> SSAValue:
     """2**n * exp(r), with n the integer nearest x / ln 2."""
-
-    def real(value: float) -> SSAValue:
-        return writer.constant(value, "f32", x.lanes)
-
-    def whole(value: int) -> SSAValue:
-        return writer.constant(value, "i32", x.lanes)
-
+    real = writer.constants("f32", x.lanes)
+    whole = writer.constants("i32", x.lanes)
     clamped = at_most(writer, at_least(writer, x, real(_EXP_UNDERFLOWS)), real(_EXP_OVERFLOWS))
     shifted = writer.multiply_add(clamped, real(1 / math.log(2)), real(_ROUNDER))
     n = writer.op("arith.subf", shifted, real(_ROUNDER))
@@ -77,13 +72,8 @@ def _expm1(writer: Writer, x: SSAValue) -> SSAValue:
 
 def _log(writer: Writer, x: SSAValue) -> SSAValue:
     """n * ln 2 + 2 * atanh((m - 1) / (m + 1)), where x is 2**n * m and m is within a factor √2 of 1."""
-
-    def real(value: float) -> SSAValue:
-        return writer.constant(value, "f32", x.lanes)
-
-    def whole(value: int) -> SSAValue:
-        return writer.constant(value, "i32", x.lanes)
-
+    real = writer.constants("f32", x.lanes)
+    whole = writer.constants("i32", x.lanes)
     is_subnormal = writer.compare("olt", x, real(2.0**-126))
     bits = writer.cast(
         "arith.bitcast", writer.select(is_subnormal, writer.op("arith.mulf", x, real(2.0**23)), x), "i32"
@@ -119,7 +109,7 @@ def _log1p(writer: Writer, x: SSAValue) -> SSAValue:
     return writer.select(writer.compare("oeq", rounded, one), x, result)
 
 
-def _sigmoidal(
+def _odd_rational(
     limit: float, above: Sequence[float], below: Sequence[float]
 ) -> Callable[[Writer, SSAValue], SSAValue]:
     """x * P(x**2) / Q(x**2). Past `limit` the ratio stays put, so the result grows until it is cut to 1."""
@@ -141,6 +131,6 @@ EXPANSIONS: dict[str, Callable[[Writer, SSAValue], SSAValue]] = {
     "math.expm1": _expm1,
     "math.log": _log,
     "math.log1p": _log1p,
-    "math.erf": _sigmoidal(_ERF_LIMIT, _ERF_ABOVE, _ERF_BELOW),
-    "math.tanh": _sigmoidal(_TANH_LIMIT, _TANH_ABOVE, _TANH_BELOW),
+    "math.erf": _odd_rational(_ERF_LIMIT, _ERF_ABOVE, _ERF_BELOW),
+    "math.tanh": _odd_rational(_TANH_LIMIT, _TANH_ABOVE, _TANH_BELOW),
 }

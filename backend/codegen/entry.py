@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
-from torchkiln.backend.codegen.evaluator import Evaluator, Outside
+from torchkiln.backend.codegen.barriers import KernelSlot
+from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
 from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import WorkspacePlan
-from torchkiln.backend.codegen.timeline import KernelSlot
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, listed
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.index import Index, Symbol, product
@@ -35,14 +35,14 @@ class EntryPhase:
 
 
 class EntryWriter:
-    """One function of the frame. `constants` gives the offsets of what is kept between calls."""
+    """Writes one function of the frame. `constants` gives the offsets of the constant buffers."""
 
     def __init__(self, program: LoopProgram, layout: FrameLayout, constants: dict[Buffer, Index]) -> None:
         self._program = program
         self._layout = layout
         self._constants = constants
         self._writer = Writer()
-        self._evaluator = Evaluator(self._writer, Outside(self._pointer, self._size))
+        self._evaluator = Evaluator(self._writer, ExternalValues(self._pointer, self._size))
         self._workspace: WorkspacePlan | None = None
         self._thread = self._writer.constant(0)
 
@@ -150,7 +150,7 @@ class EntryWriter:
         return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
 
     def _call_loops(self, call: PlainCall) -> None:
-        """MLIR passes a memref as its allocation, address, offset, sizes and strides."""
+        """Call a function in plain loops. A memref is its allocation, address, offset, sizes and strides."""
 
         def memref(pointer: SSAValue, shape: Sequence[Index]) -> list[SSAValue]:
             strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]

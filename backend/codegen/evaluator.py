@@ -9,8 +9,8 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, type_name
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.expr import Apply, Constant, Data, Expr, IndexValue, Load, Rewriter, loads
-from torchkiln.backend.loop_ir.index import Atom, Index, Minimum, Quotient, Symbol, Var, minimum
+from torchkiln.backend.loop_ir.expr import Apply, Constant, DataIndex, Expr, IndexValue, Load, Rewriter, loads
+from torchkiln.backend.loop_ir.index import ZERO, Atom, Index, Minimum, Quotient, Symbol, Var, minimum
 from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS
 
 # The runtime leaves room after these, so a last, partial vector may be read whole.
@@ -18,7 +18,7 @@ _OWN_MEMORY = (Role.TEMPORARY, Role.CONSTANT, Role.SCRATCH)
 
 
 class Lane(Var):
-    """Counts along a vector of `width` elements, of which the first `active` (at least one) are in use."""
+    """A variable over a vector's `width` lanes, of which the first `active` (at least one) are in use."""
 
     def __init__(self, width: int, active: Index) -> None:
         super().__init__(active.static or width)
@@ -36,7 +36,7 @@ class Lane(Var):
         return [minimum(Index.of(n), self.active - 1) for n in range(self.width)]
 
 
-class Known(Expr):
+class Computed(Expr):
     """A value that has already been computed."""
 
     def __init__(self, value: SSAValue, lane: Lane | None = None) -> None:
@@ -46,7 +46,7 @@ class Known(Expr):
 
 
 @dataclass(frozen=True)
-class Outside:
+class ExternalValues:
     """How a function gets what is defined outside it."""
 
     pointer: Callable[[Buffer], SSAValue]
@@ -62,7 +62,7 @@ def _stored_type(dtype: str) -> str:
 
 
 class Evaluator:
-    def __init__(self, writer: Writer, outside: Outside) -> None:
+    def __init__(self, writer: Writer, outside: ExternalValues) -> None:
         self.writer = writer
         self._outside = outside
         self._variables: dict[Var, SSAValue] = {}
@@ -80,9 +80,9 @@ class Evaluator:
         carried: Sequence[SSAValue] = (),
         limits: tuple[SSAValue, SSAValue] | None = None,
     ) -> list[SSAValue]:
-        """Over all of `extent`, or over the part within `limits`."""
+        """Write a loop over all of `extent`, or over the part within `limits`."""
         if limits is None and extent.static in (0, 1):
-            return list(body(Index.of(0), list(carried)) if extent == 1 else carried)
+            return list(body(ZERO, list(carried)) if extent == 1 else carried)
         start, stop = limits or (self.writer.constant(0), self.index(extent))
         return self.writer.loop(start, stop, carried, lambda n, values: body(self.named(n, extent), values))
 
@@ -100,13 +100,13 @@ class Evaluator:
         return result or writer.constant(0)
 
     def value(self, expr: Expr) -> SSAValue:
-        if isinstance(expr, Known):
+        if isinstance(expr, Computed):
             return expr.value
         # Operands first, by a stack of our own: a fused chain can be deeper than Python's.
         pending = [expr]
         while pending:
             missing = [
-                arg for arg in pending[-1].args if not isinstance(arg, Known) and not self.writer.has(arg)
+                arg for arg in pending[-1].args if not isinstance(arg, Computed) and not self.writer.has(arg)
             ]
             if missing:
                 pending += reversed(missing)
@@ -116,7 +116,7 @@ class Evaluator:
         return result
 
     def pointer(self, buffer: Buffer, address: Index) -> SSAValue:
-        """Outer loops' terms come first, so that LLVM finds the part that inner loops leave alone."""
+        """The pointer to an element. Outer loops' terms are added first, so that LLVM can hoist them."""
         levels: dict[int, dict[tuple[Atom, ...], int]] = {}
         for atoms, factor in address.terms:
             if atoms:
@@ -128,7 +128,7 @@ class Evaluator:
         return self.writer.offset(pointer, address.offset, dtype)
 
     def mask(self, lane: Lane) -> SSAValue:
-        active = self.writer.spread(self.index(lane.active), lane.width)
+        active = self.writer.broadcast(self.index(lane.active), lane.width)
         return self.writer.compare("slt", self._steps(lane.width), active)
 
     def any_lane(self, condition: Expr) -> SSAValue:
@@ -154,7 +154,7 @@ class Evaluator:
                     writer.store(writer.lane(value, number), pointer)
         else:
             self._store_vector(
-                writer.spread(value, lane.width), self.pointer(place.buffer, address - lane.index), lane
+                writer.broadcast(value, lane.width), self.pointer(place.buffer, address - lane.index), lane
             )
 
     def _store_vector(self, vector: SSAValue, pointer: SSAValue, lane: Lane) -> None:
@@ -172,10 +172,10 @@ class Evaluator:
 
     def _at_lane(self, lane: Lane, position: Index) -> Rewriter:
         def element(expr: Expr) -> Expr | None:
-            if not isinstance(expr, Known) or not expr.value.lanes:
+            if not isinstance(expr, Computed) or not expr.value.lanes:
                 return None
             text = f"llvm.extractelement {expr.value}[{self.index(position)} : i64] : {expr.value.type}"
-            return Known(self.writer.pure(text, expr.dtype))
+            return Computed(self.writer.pure(text, expr.dtype))
 
         return Rewriter({lane: position}, before=element)
 
@@ -184,7 +184,7 @@ class Evaluator:
             return self._variables[atom]
         if isinstance(atom, Symbol):
             return self._outside.size(atom)
-        if isinstance(atom, Data):
+        if isinstance(atom, DataIndex):
             return self.value(atom.expr)
         return self.writer.once(atom, lambda: self._compound(atom))
 
@@ -195,10 +195,10 @@ class Evaluator:
             return writer.op("arith.minsi" if isinstance(atom, Minimum) else "arith.maxsi", left, right)
         if atom.operands[1].static is None:
             right = self._not_zero(right)
-        return writer.op("arith.divui" if atom.is_natural() else "arith.floordivsi", left, right)
+        return writer.op("arith.divui" if atom.is_nonnegative() else "arith.floordivsi", left, right)
 
     def _not_zero(self, size: SSAValue) -> SSAValue:
-        """An empty tensor's size may divide an index that is worked out but never used."""
+        """Replace a divisor of 0 by 1: an empty tensor's size may divide an index that is never used."""
         zero, one = (self.writer.constant(number, size.dtype, size.lanes) for number in (0, 1))
         return self.writer.select(self.writer.compare("eq", size, zero), one, size)
 
@@ -261,5 +261,5 @@ class Evaluator:
         if op in INTEGER_DIVISIONS and (lane := _lane_of(expr)) and not lane.is_full:
             # An idle lane could hold a zero, and dividing by it would trap.
             one = self.writer.constant(1, expr.dtype, lane.width)
-            values[1] = self.writer.select(self.mask(lane), self.writer.spread(values[1], lane.width), one)
+            values[1] = self.writer.select(self.mask(lane), self.writer.broadcast(values[1], lane.width), one)
         return compute(self.writer, op, expr.dtype, values)

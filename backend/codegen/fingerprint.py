@@ -14,7 +14,7 @@ _IGNORED = frozenset({"nodes", "serial", "free", "children", "index"})
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Kernels with equal `shape` have matching `buffers` and `sizes`, position by position."""
+    """A kernel's structure. Kernels of equal `shape` have matching `buffers` and `sizes`, in order."""
 
     shape: Hashable
     buffers: list[Buffer]

@@ -3,16 +3,16 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from torchkiln.backend.codegen.evaluator import Evaluator, Outside
-from torchkiln.backend.codegen.sweeps import write_swept
+from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
+from torchkiln.backend.codegen.microkernel import SPILL, Point, at
+from torchkiln.backend.codegen.reductions import write_vector_reduction
 from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
-from torchkiln.backend.codegen.tile import SPILL, SPILL_BYTES, Point, at
-from torchkiln.backend.codegen.tiles import write_tiled
+from torchkiln.backend.codegen.tile_loops import write_tiled
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.index import Index, Symbol
 from torchkiln.backend.loop_ir.program import Kernel, Nest, RunTimeCheck
-from torchkiln.backend.loop_ir.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.loop_ir.schedule import MOST_TILE_BYTES, Panel, Tiling, VectorReduction
 
 _PLAIN_LOOPS = Tiling(Panel(1, 1))
 # Inlined into the entry point, kernels would make one function too long for LLVM to compile quickly.
@@ -22,8 +22,10 @@ _STATUS = SSAValue("%status", POINTER)
 
 @dataclass(frozen=True)
 class KernelCode:
-    """`text` follows the function's name. Its arguments are the thread, the team's size, the status,
-    `buffers` and `sizes`."""
+    """A kernel's function, as the `text` that follows its name.
+
+    Its arguments are the thread, the team's size, the status, `buffers` and `sizes`.
+    """
 
     text: str
     buffers: tuple[Buffer, ...]
@@ -35,7 +37,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
     buffers: dict[Buffer, SSAValue] = {}
     sizes: dict[Symbol, SSAValue] = {}
     steps: dict[Symbol, SSAValue] = {}
-    outside = Outside(
+    outside = ExternalValues(
         lambda buffer: buffers.setdefault(buffer, SSAValue(f"%buffer{len(buffers)}", POINTER)),
         lambda symbol: steps.get(symbol) or sizes.setdefault(symbol, SSAValue(f"%size{len(sizes)}", "i64")),
     )
@@ -44,7 +46,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
         Evaluator(writer, outside),
         ThreadShare(SSAValue("%thread", "i64"), SSAValue("%threads", "i64")),
     )
-    room = writer.constant(SPILL_BYTES)
+    room = writer.constant(MOST_TILE_BYTES)
     writer.line(f"{SPILL} = llvm.alloca {room} x i8 {{alignment = 64 : i64}} : (i64) -> {POINTER}")
     for nest in kernel.borders:
         _write_nest(evaluator, nest, team, {}, messages)
@@ -55,21 +57,21 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
                 _write_nest(evaluator, nest, None, {chunk: digits[0]}, messages)
 
         for_each_task(evaluator, [chunk.extent], team, write_chunk)
-    elif repeat := kernel.repeat:
+    elif recurrence := kernel.recurrence:
 
         def write_step(step: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
-            steps[repeat.step] = step
+            steps[recurrence.step] = step
             for nest in kernel.nests:
                 _write_nest(evaluator, nest, team, {}, messages)
                 with writer.when(writer.compare("ne", team.size, writer.constant(1))):
                     writer.line(f"llvm.call @barrier({_STATUS}, {team.size}) : ({POINTER}, i64) -> ()")
             return []
 
-        writer.loop(writer.constant(0), evaluator.index(repeat.count), [], write_step)
+        writer.loop(writer.constant(0), evaluator.index(recurrence.count), [], write_step)
     else:
         _write_nest(evaluator, kernel.nests[0], team, {}, messages)
     # Across a barrier, a thread reads what others wrote.
-    private = "" if kernel.repeat else " {llvm.noalias}"
+    private = "" if kernel.recurrence else " {llvm.noalias}"
     arguments = [
         f"{team.thread}: i64, {team.size}: i64, {_STATUS}: {POINTER}",
         *(f"{value}: {POINTER}{private}" for value in buffers.values()),
@@ -81,7 +83,7 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
 
 
 def _write_nest(
-    evaluator: Evaluator, nest: Nest, team: ThreadShare | None, fixed: Point, messages: list[str]
+    evaluator: Evaluator, nest: Nest, team: ThreadShare | None, outer: Point, messages: list[str]
 ) -> None:
     with evaluator.writer.when(evaluator.value(nest.condition)) if nest.condition else nullcontext():
         if check := nest.check:
@@ -90,10 +92,10 @@ def _write_nest(
                 write_check(evaluator, check, dict(zip(nest.loops, digits, strict=True)), _STATUS, messages)
 
             for_each_task(evaluator, [var.extent for var in nest.loops], team, check_point)
-        elif isinstance(nest.schedule, Sweep):
-            write_swept(evaluator, nest, nest.schedule, team, fixed)
+        elif isinstance(nest.schedule, VectorReduction):
+            write_vector_reduction(evaluator, nest, nest.schedule, team, outer)
         else:
-            write_tiled(evaluator, nest, nest.schedule or _PLAIN_LOOPS, team, fixed)
+            write_tiled(evaluator, nest, nest.schedule or _PLAIN_LOOPS, team, outer)
 
 
 def write_check(

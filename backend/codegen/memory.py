@@ -1,27 +1,30 @@
-"""Gives every buffer its offset. Buffers whose lives do not overlap share memory."""
+"""Plans the workspace. Buffers whose live ranges do not overlap share memory."""
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torchkiln.backend.codegen.timeline import KernelSlot
+from torchkiln.backend.codegen.barriers import KernelSlot
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.index import ZERO, Index, maximum
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 
-_ALIGNMENT = 64
 _PAGE = 4096
 
 
 @dataclass(frozen=True)
 class WorkspacePlan:
-    """`shared_bytes` for all threads, then `scratch_bytes` for each. Offsets are within those parts."""
+    """The workspace's layout: `shared_bytes` for all threads, then `scratch_bytes` for each.
+
+    Offsets are within those parts.
+    """
 
     offsets: dict[Buffer, Index]
     shared_bytes: Index
     scratch_bytes: Index
 
 
-def _aligned(size: Index, alignment: int = _ALIGNMENT) -> Index:
+def _aligned(size: Index, alignment: int = CACHE_LINE) -> Index:
     return size.ceil_div(alignment) * alignment
 
 
@@ -53,7 +56,7 @@ def plan_workspace(slots: Sequence[KernelSlot]) -> WorkspacePlan:
 
 
 def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, Index]) -> int:
-    """The lowest gap that fits, which is also the memory most likely to be in a cache."""
+    """Put each buffer in the lowest gap that fits, which is the most likely to be in a cache."""
     alive: list[tuple[int, int, int]] = []
     highest = 0
     for buffer, (first, last) in lives.items():
@@ -70,16 +73,16 @@ def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, In
 
 
 def _place_dynamic(lives: dict[Buffer, tuple[int, int]], start: Index, offsets: dict[Buffer, Index]) -> Index:
-    """In bins, each as large as its largest tenant turns out to be."""
+    """Put buffers of dynamic size in bins, each as large as its largest buffer turns out to be."""
     bins: list[list[Buffer]] = []
     for buffer, (first, _) in lives.items():
-        free = [tenants for tenants in bins if lives[tenants[-1]][1] < first]
+        free = [occupants for occupants in bins if lives[occupants[-1]][1] < first]
         size = buffer.bytes.estimate()
         if free:
-            min(free, key=lambda tenants: abs(tenants[0].bytes.estimate() - size)).append(buffer)
+            min(free, key=lambda occupants: abs(occupants[0].bytes.estimate() - size)).append(buffer)
         else:
             bins.append([buffer])
-    for tenants in bins:
-        offsets |= dict.fromkeys(tenants, start)
-        start += _aligned(functools.reduce(maximum, dict.fromkeys(tenant.bytes for tenant in tenants)))
+    for occupants in bins:
+        offsets |= dict.fromkeys(occupants, start)
+        start += _aligned(functools.reduce(maximum, dict.fromkeys(occupant.bytes for occupant in occupants)))
     return start

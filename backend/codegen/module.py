@@ -5,13 +5,13 @@ from collections.abc import Hashable, Sequence
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
+from torchkiln.backend.codegen.barriers import place_barriers
 from torchkiln.backend.codegen.entry import EntryPhase, EntryWriter, KernelCall
 from torchkiln.backend.codegen.fingerprint import fingerprint
 from torchkiln.backend.codegen.kernel import write_kernel
 from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
 from torchkiln.backend.codegen.probes import probes
 from torchkiln.backend.codegen.threads import BARRIER, CLAIM, write_launcher
-from torchkiln.backend.codegen.timeline import arrange
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import loads
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram
@@ -27,7 +27,10 @@ def write_module(
     loops: ir.Module,
     messages: list[str],
 ) -> tuple[ir.Module, Manifest]:
-    """`loops` holds the functions in plain loops, already in the LLVM dialect. They are moved out of it."""
+    """Write the kernels and entry points of a program.
+
+    `loops` holds the functions in plain loops, already in the LLVM dialect. They are moved out of it.
+    """
     kept = _kept_buffers(program)
     constants, constant_bytes = end_to_end(kept)
     written: dict[Hashable, tuple[str, list[int], list[int]]] = {}
@@ -51,7 +54,7 @@ def write_module(
         return KernelCall(name, tuple(own.buffers[n] for n in buffers), tuple(own.sizes[n] for n in sizes))
 
     def phase(kernels: list[Kernel]) -> EntryPhase:
-        slots = arrange(kernels, program.target)
+        slots = place_barriers(kernels, program.target)
         return EntryPhase(slots, [function(kernel) for kernel in kernels], plan_workspace(slots))
 
     run, prepare = phase(program.kernels), phase(program.prepare_kernels)
@@ -80,9 +83,9 @@ def write_module(
 
 
 def _kept_buffers(program: LoopProgram) -> list[Buffer]:
-    """What calls read and preparation made, in the order of use, which prefetching relies on."""
+    """The constant buffers that calls read, in the order of use, which prefetching relies on."""
     read = dict.fromkeys(buffer for kernel in program.kernels for buffer in kernel.reads)
-    kept = [buffer for buffer in read if buffer.fixed and buffer.role is not Role.LITERAL]
+    kept = [buffer for buffer in read if buffer.is_constant and buffer.role is not Role.LITERAL]
     for buffer in kept:
         if buffer.role is Role.TEMPORARY:
             buffer.role = Role.CONSTANT
@@ -91,7 +94,7 @@ def _kept_buffers(program: LoopProgram) -> list[Buffer]:
 
 def _kind(kernel: Kernel) -> str:
     kinds = [nest.kind or ("check" if nest.check else "loops") for nest in kernel.nests]
-    if kernel.repeat:
+    if kernel.recurrence:
         return "recurrence"
     if len(kinds) == 1:
         return kinds[0]
@@ -99,20 +102,15 @@ def _kind(kernel: Kernel) -> str:
         return "winograd"
     products = [nest for nest in kernel.nests if nest.panel]
     if len(products) > 1 and not any(
-        read.buffer.fixed for nest in products for read in loads(operands(nest))
+        read.buffer.is_constant for nest in products for read in loads(operands(nest))
     ):
         return "attention"
     return "chain" if products else "rows"
 
 
-def _nodes(kernel: Kernel) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(node for nest in kernel.nests for node in nest.nodes))
-
-
 def _location(kernel: Kernel) -> str:
     quoted = (
-        '"' + "".join(c if c.isalnum() and c.isascii() else "_" for c in node) + '"'
-        for node in _nodes(kernel)
+        '"' + "".join(c if c.isalnum() and c.isascii() else "_" for c in node) + '"' for node in kernel.nodes
     )
     return f"fused[{', '.join(quoted)}]"
 
@@ -120,7 +118,7 @@ def _location(kernel: Kernel) -> str:
 def _describe(kernel: Kernel, function: KernelCall | None) -> KernelInfo:
     call = kernel.nests[0].call
     name = function.name if function else call.function if call else ""
-    return KernelInfo(name, _kind(kernel), _nodes(kernel), plain_loops=_kind(kernel) == "loops")
+    return KernelInfo(name, _kind(kernel), kernel.nodes, plain_loops=_kind(kernel) == "loops")
 
 
 def _link(parts: list[str], literals: Sequence[ir.Attribute], loops: ir.Module) -> ir.Module:

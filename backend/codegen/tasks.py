@@ -20,7 +20,10 @@ def for_each_task(
     team: ThreadShare | None,
     body: Callable[[list[Index]], None],
 ) -> None:
-    """Each thread takes one run of tasks, so it mostly reads what it wrote in the kernel before."""
+    """Write a loop over this thread's tasks.
+
+    They are consecutive, so a thread mostly reads what it wrote in the kernel before.
+    """
     writer, count = evaluator.writer, product(counts)
     limits = None
     if team is not None:

@@ -1,4 +1,4 @@
-"""Starting threads, and making them meet between kernels."""
+"""The parallel runtime, in the LLVM dialect: the launcher, the barrier and work stealing."""
 
 from torchkiln.backend.runtime.frame import Word
 

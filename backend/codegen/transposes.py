@@ -1,4 +1,4 @@
-"""Loads a square block whose rows are contiguous, and turns it in registers."""
+"""Loads a square block whose rows are contiguous, and transposes it in registers."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter
 from torchkiln.backend.loop_ir.index import ZERO, Index
 
 
-def load_turned(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None:
+def load_transposed(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None:
     """Load `reads` together, if each is a strided vector that starts one element after the last."""
     first = reads[0]
     if not isinstance(first, Load) or first.children or first.dtype == "i1" or not lane.is_full:
@@ -23,11 +23,11 @@ def load_turned(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> None
         writer.load(evaluator.pointer(first.buffer, corner + stride * n), first.dtype, lane.width)
         for n in range(lane.width)
     ]
-    for read, value in zip(reads, _turned(writer, lines), strict=True):
+    for read, value in zip(reads, _transposed(writer, lines), strict=True):
         writer.remember(read, value)
 
 
-def _turned(writer: Writer, lines: list[SSAValue]) -> list[SSAValue]:
+def _transposed(writer: Writer, lines: list[SSAValue]) -> list[SSAValue]:
     """Swap the two off-diagonal quarters, then do the same within each quarter."""
     width = len(lines)
     half = width // 2

@@ -22,7 +22,7 @@ _AS_WRITTEN = (
 
 @dataclass(frozen=True)
 class SSAValue:
-    """`lanes` is 0 for a scalar."""
+    """An MLIR value. `lanes` is 0 for a scalar."""
 
     name: str
     dtype: str
@@ -83,6 +83,10 @@ class Writer:
         typed = f"dense<{literal}> : {type_name(dtype, lanes)}" if lanes else f"{literal} : {dtype}"
         return self.pure(f"arith.constant {typed}", dtype, lanes)
 
+    def constants(self, dtype: str, lanes: int) -> Callable[[float], SSAValue]:
+        """A maker of constants of one type."""
+        return lambda value: self.constant(value, dtype, lanes)
+
     def op(self, name: str, *operands: SSAValue) -> SSAValue:
         """An operation whose operands and result have one type."""
         first = operands[0]
@@ -102,14 +106,16 @@ class Writer:
         return self.pure(f"arith.select {condition}, {chosen}, {other} : {types}", chosen.dtype, chosen.lanes)
 
     def any(self, conditions: SSAValue) -> SSAValue:
+        if not conditions.lanes:
+            return conditions
         return self.pure(f"vector.reduction <or>, {conditions} : {conditions.type} into i1", "i1")
 
     def multiply_add(self, left: SSAValue, right: SSAValue, addend: SSAValue) -> SSAValue:
-        """Fused where the target can, and two operations elsewhere."""
+        """left * right + addend, fused if the target has FMA."""
         names, types = listed((left, right, addend))
         return self.pure(f"llvm.intr.fmuladd({names}) : ({types}) -> {left.type}", left.dtype, left.lanes)
 
-    def spread(self, value: SSAValue, lanes: int) -> SSAValue:
+    def broadcast(self, value: SSAValue, lanes: int) -> SSAValue:
         if value.lanes == lanes:
             return value
         kind = type_name(value.dtype, lanes)
@@ -149,23 +155,19 @@ class Writer:
         self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")
 
     def prefetch(self, pointer: SSAValue) -> None:
-        """Into L2."""
+        """Prefetch into L2."""
         options = "<{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}>"
         self.line(f'"llvm.intr.prefetch"({pointer}) {options} : (!llvm.ptr) -> ()')
 
-    def call(self, name: str, arguments: Sequence[SSAValue], result: str | None = None) -> SSAValue:
+    def call(self, name: str, arguments: Sequence[SSAValue], result: str) -> SSAValue:
         """Call a function of the C library."""
         names, types = listed(arguments)
-        self.declarations.add(f"llvm.func @{name}({types})" + (f" -> {result}" if result else ""))
-        text = f"llvm.call @{name}({names}) : ({types}) -> {result or '()'}"
-        if result is None:
-            self.line(text)
-            return arguments[0]
-        return self.effect(text, result)
+        self.declarations.add(f"llvm.func @{name}({types}) -> {result}")
+        return self.effect(f"llvm.call @{name}({names}) : ({types}) -> {result}", result)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Values made inside are not offered for reuse after."""
+        """A scope for common subexpressions: values made inside are not reused after it."""
         outside = len(self._visible)
         yield
         while len(self._visible) > outside:
@@ -182,7 +184,7 @@ class Writer:
         return self.block(f"scf.if {condition}")
 
     def either(self, condition: SSAValue, make: Callable[[], SSAValue], other: SSAValue) -> SSAValue:
-        """What `make` gives if the condition holds. Only then is its code run."""
+        """An scf.if that runs the code of `make` if the condition holds, and otherwise gives `other`."""
         result = self.fresh(other.dtype, other.lanes)
         with self.block(f"{result} = scf.if {condition} -> {other.type}", "} else {"):
             self.line(f"scf.yield {make()} : {other.type}")
@@ -196,7 +198,7 @@ class Writer:
         carried: Sequence[SSAValue],
         body: Callable[[SSAValue, list[SSAValue]], Sequence[SSAValue]],
     ) -> list[SSAValue]:
-        """`body` takes the counter and the carried values, and gives their next ones."""
+        """Write an scf.for. `body` takes the counter and the carried values, and gives their next ones."""
         step, counter = self.constant(1), self.fresh("i64")
         inside = [self.fresh(value.dtype, value.lanes) for value in carried]
         results = [self.fresh(value.dtype, value.lanes) for value in carried]

@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from torchkiln.backend import mlir
 from torchkiln.backend.from_linalg.scalars import affine_index, read_scalar
-from torchkiln.backend.from_linalg.state import Reading
+from torchkiln.backend.from_linalg.state import ReaderState
 from torchkiln.backend.from_linalg.values import NotANest, View
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import (
@@ -29,7 +29,7 @@ from torchkiln.backend.loop_ir.program import Nest, Reduction, RunTimeCheck, Sto
 _LONGEST_BODY = 300
 
 
-def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
+def read_generic(state: ReaderState, op: ir.OpView) -> list[View]:
     maps = [list(attribute.value.results) for attribute in op.indexing_maps]
     is_reduced = ["reduction" in str(kind) for kind in op.iterator_types]
     operands = list(op.operands)
@@ -38,39 +38,37 @@ def read_generic(reading: Reading, op: ir.OpView) -> list[View]:
     if not op.results or any(sorted(map(_axis, results)) != parallel_axes for results in maps[first_output:]):
         raise NotANest("an output that is not written once at each point")
 
-    variables, indices = loops_over(_extents(reading, operands, maps, len(is_reduced)))
+    variables, indices = loops_over(_extents(state, operands, maps, len(is_reduced)))
     reduced = tuple(var for var in variables if is_reduced[indices.index(var.index)])
     loops = tuple(var for var in variables if var not in reduced)
     places = [[affine_index(result, indices) for result in results] for results in maps]
-    arguments = [_element(reading, *pair, variables) for pair in zip(operands, places, strict=True)]
+    arguments = [_element(state, *pair, variables) for pair in zip(operands, places, strict=True)]
     initials = arguments[first_output:]
     if reduced:
         arguments[first_output:] = [accumulator(value.dtype, number) for number, value in enumerate(initials)]
-    body = _Body(reading, indices, variables, may_loop=not reduced)
+    body = _Body(state, indices, variables, may_loop=not reduced)
     values = body.read(op.region.blocks[0], arguments)
 
-    buffers = [Buffer(reading.views[output].dtype, reading.views[output].shape) for output in op.outputs]
+    buffers = [Buffer(state.views[output].dtype, state.views[output].shape) for output in op.outputs]
     targets = [load(buffer, *place) for buffer, place in zip(buffers, places[first_output:], strict=True)]
     if reduced:
         stores = tuple(map(Store, targets, arguments[first_output:]))
-        reading.add(
-            Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=reading.nodes)
-        )
+        state.add(Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=state.nodes))
     elif inner := body.inner:
         stores = tuple(map(Store, targets, values))
-        reading.add(replace(inner, loops=loops, stores=stores, nodes=reading.nodes))
+        state.add(replace(inner, loops=loops, stores=stores, nodes=state.nodes))
     else:
         for target, value in zip(targets, values, strict=True):
-            reading.add(Nest(loops, (Store(target, value),), nodes=reading.nodes))
+            state.add(Nest(loops, (Store(target, value),), nodes=state.nodes))
     return list(map(View.of, buffers))
 
 
-def read_scalar_or_element(reading: Reading, op: ir.OpView, scalars: Mapping[ir.Value, Expr]) -> Expr:
+def read_scalar_or_element(state: ReaderState, op: ir.OpView, scalars: Mapping[ir.Value, Expr]) -> Expr:
     name = op.operation.name
     if name == "tensor.extract":
-        return reading.views[op.tensor].at([as_index(scalars[index]) for index in op.indices])
+        return state.views[op.tensor].at([as_index(scalars[index]) for index in op.indices])
     if name == "tensor.dim" and isinstance(axis := scalars[op.index], Constant):
-        return index_value(reading.views[op.source].shape[int(axis.value)])
+        return index_value(state.views[op.source].shape[int(axis.value)])
     if op.regions or any(isinstance(value.type, ir.ShapedType) for value in [*op.operands, *op.results]):
         raise NotANest(name)
     return read_scalar(op, [scalars[operand] for operand in op.operands])
@@ -81,43 +79,41 @@ def _axis(result: ir.AffineExpr) -> int:
 
 
 def _extents(
-    reading: Reading, operands: Sequence[ir.Value], maps: Sequence[Sequence[ir.AffineExpr]], count: int
+    state: ReaderState, operands: Sequence[ir.Value], maps: Sequence[Sequence[ir.AffineExpr]], count: int
 ) -> list[Index]:
     extents: dict[int, Index] = {}
     for operand, results in zip(operands, maps, strict=True):
         for position, axis in enumerate(map(_axis, results)):
             if axis >= 0:
-                size = reading.views[operand].shape[position]
-                extents[axis] = reading.same_size(extents.get(axis, size), size)
+                size = state.views[operand].shape[position]
+                extents[axis] = state.same_size(extents.get(axis, size), size)
     return [extents[axis] for axis in range(count)]
 
 
-def _element(reading: Reading, operand: ir.Value, place: Sequence[Index], variables: Sequence[Var]) -> Expr:
-    if operand not in reading.views:
-        return reading.scalars[operand]
-    view = reading.views[operand]
+def _element(state: ReaderState, operand: ir.Value, place: Sequence[Index], variables: Sequence[Var]) -> Expr:
+    if operand not in state.views:
+        return state.scalars[operand]
+    view = state.views[operand]
     for index, size in zip(place, view.shape, strict=True):
         last = None if isinstance(index.atom, Var) else index.bound(upper=True)
-        if last is not None and not (size - last - 1).is_natural():
+        if last is not None and not (size - last - 1).is_nonnegative():
             # Nothing is read where a loop is empty.
             runs = minimum(product(var.extent for var in variables), ONE)
-            reading.require(
-                "sge", size, maximum(last + 1, ONE) * runs, "a size of {0} is below the {1} needed"
-            )
+            state.require("sge", size, maximum(last + 1, ONE) * runs, "a size of {0} is below the {1} needed")
     return view.at(place)
 
 
 class _Body:
-    """Reads a body. `inner` is the reduction that a loop in it makes, if it has one."""
+    """A reader of a Linalg body. `inner` is the reduction that a loop in it makes, if it has one."""
 
     def __init__(
-        self, reading: Reading, indices: Sequence[Index], variables: Sequence[Var], may_loop: bool
+        self, state: ReaderState, indices: Sequence[Index], variables: Sequence[Var], may_loop: bool
     ) -> None:
-        self._reading = reading
+        self._reading = state
         self._indices = indices
         self._variables = variables
         self._may_loop = may_loop
-        self._scalars: ChainMap[ir.Value, Expr] = ChainMap({}, reading.scalars)
+        self._scalars: ChainMap[ir.Value, Expr] = ChainMap({}, state.scalars)
         self._checks: list[RunTimeCheck] = []
         self.inner: Nest | None = None
 

@@ -4,7 +4,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, bufferization, cf, func, memref, tensor
 
 from torchkiln.backend import mlir
-from torchkiln.backend.from_linalg.state import Reading
+from torchkiln.backend.from_linalg.state import ReaderState
 from torchkiln.backend.from_linalg.values import Unplannable, View, dtype_of
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import load
@@ -15,33 +15,29 @@ from torchkiln.backend.loop_ir.program import Nest, PlainCall
 _UPDATES_LAST_OPERANDS = ("scf.for", "linalg.generic")
 
 
-def outline(reading: Reading, op: ir.OpView) -> None:
+def outline(state: ReaderState, op: ir.OpView) -> None:
     if op.operation.name == "func.call":
         raise Unplannable("a call to another function")
     starts = _starting_operands(op)
-    writes = [_result_buffer(reading, op, number, starts.get(number)) for number in range(len(op.results))]
+    writes = [_result_buffer(state, op, number, starts.get(number)) for number in range(len(op.results))]
     captured = mlir.captured(op, skipped=starts.values())
-    scalars = [value for value in captured if value in reading.scalars]
-    tensors = [value for value in captured if value in reading.views]
+    scalars = [value for value in captured if value in state.scalars]
+    tensors = [value for value in captured if value in state.views]
     if len(scalars) + len(tensors) != len(captured):
         raise Unplannable("an operand that is neither a ranked tensor nor a scalar")
-    views = [reading.views[value] for value in tensors]
-    reads = [reading.copy(view, Buffer(view.dtype, view.shape, pinned=True)) for view in views]
+    views = [state.views[value] for value in tensors]
+    reads = [state.copy(view, Buffer(view.dtype, view.shape, pinned=True)) for view in views]
 
-    name = f"loops_{len(reading.outlined.body.operations)}"
+    name = f"loops_{len(state.outlined.body.operations)}"
     with op.context, op.location:
-        _build_function(reading.outlined, name, op, scalars, tensors, starts)
-    call = PlainCall(name, tuple(reading.scalars[value] for value in scalars), tuple(reads), tuple(writes))
-    reading.add(Nest((), call=call, nodes=reading.nodes))
+        _build_function(state.outlined, name, op, scalars, tensors, starts)
+    call = PlainCall(name, tuple(state.scalars[value] for value in scalars), tuple(reads), tuple(writes))
+    state.add(Nest((), call=call, nodes=state.nodes))
     for result, buffer in zip(op.results, writes, strict=True):
-        if _is_tensor(result):
-            reading.views[result] = View.of(buffer)
+        if mlir.is_tensor(result):
+            state.views[result] = View.of(buffer)
         else:
-            reading.scalars[result] = load(buffer)
-
-
-def _is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.RankedTensorType)
+            state.scalars[result] = load(buffer)
 
 
 def _starting_operands(op: ir.OpView) -> dict[int, int]:
@@ -52,24 +48,26 @@ def _starting_operands(op: ir.OpView) -> dict[int, int]:
     if op.operation.name not in _UPDATES_LAST_OPERANDS and not keeps_types:
         return {}
     first = len(op.operands) - len(op.results)
-    return {number: first + number for number, result in enumerate(op.results) if _is_tensor(result)}
+    return {number: first + number for number, result in enumerate(op.results) if mlir.is_tensor(result)}
 
 
-def _result_buffer(reading: Reading, op: ir.OpView, number: int, start: int | None) -> Buffer:
+def _result_buffer(state: ReaderState, op: ir.OpView, number: int, start: int | None) -> Buffer:
     result = op.results[number]
     if start is not None:
-        view = reading.views[op.operands[start]]
-        return reading.copy(view, Buffer(view.dtype, view.shape, pinned=True))
-    if _is_tensor(result) and not result.type.has_static_shape:
+        view = state.views[op.operands[start]]
+        return state.copy(view, Buffer(view.dtype, view.shape, pinned=True))
+    if mlir.is_tensor(result) and not result.type.has_static_shape:
         raise Unplannable("a size that depends on data")
-    shape = tuple(map(Index.of, result.type.shape)) if _is_tensor(result) else ()
+    shape = tuple(map(Index.of, result.type.shape)) if mlir.is_tensor(result) else ()
     return Buffer(dtype_of(result.type), shape, pinned=True)
 
 
 def _memref_for(value: ir.Value) -> ir.Type:
     kind = value.type
     return (
-        ir.MemRefType.get(kind.shape, kind.element_type) if _is_tensor(value) else ir.MemRefType.get([], kind)
+        ir.MemRefType.get(kind.shape, kind.element_type)
+        if mlir.is_tensor(value)
+        else ir.MemRefType.get([], kind)
     )
 
 
@@ -105,7 +103,7 @@ def _build_function(
 
 
 def _store_result(result: ir.Value, output: ir.Value) -> None:
-    if not _is_tensor(result):
+    if not mlir.is_tensor(result):
         memref.store(result, output, [])
         return
     for axis in filter(result.type.is_dynamic_dim, range(result.type.rank)):

@@ -10,7 +10,7 @@ from torch_mlir.dialects import arith
 from torchkiln.backend.from_linalg.values import NotANest, dtype_of
 from torchkiln.backend.loop_ir.expr import Constant, Expr, apply, as_index, compare, constant, index_value
 from torchkiln.backend.loop_ir.index import Index, maximum, minimum, total
-from torchkiln.backend.loop_ir.scalar_ops import CASTS, INSTRUCTIONS, LIBM
+from torchkiln.backend.loop_ir.scalar_ops import ARITHMETIC, CASTS, LIBM
 
 _OnIndices = Callable[[Index, Index], Index]
 _ON_INDICES: dict[str, _OnIndices] = {
@@ -22,7 +22,7 @@ _ON_INDICES: dict[str, _OnIndices] = {
     "arith.maxsi": maximum,
 }
 # These round as indices do only where nothing is negative.
-_ON_NATURALS: dict[str, _OnIndices] = {
+_ON_NONNEGATIVES: dict[str, _OnIndices] = {
     "arith.divsi": operator.floordiv,
     "arith.divui": operator.floordiv,
     "arith.remsi": operator.mod,
@@ -60,9 +60,9 @@ def read_scalar(op: ir.OpView, operands: Sequence[Expr]) -> Expr:
         left, right = map(as_index, operands)
         if name in _ON_INDICES:
             return index_value(_ON_INDICES[name](left, right))
-        if name in _ON_NATURALS and left.is_natural() and right.is_natural():
-            return index_value(_ON_NATURALS[name](left, right))
-    if name in INSTRUCTIONS or name in CASTS or name in LIBM:
+        if name in _ON_NONNEGATIVES and left.is_nonnegative() and right.is_nonnegative():
+            return index_value(_ON_NONNEGATIVES[name](left, right))
+    if name in ARITHMETIC or name in CASTS or name in LIBM:
         return apply(name, *operands, dtype=dtype)
     raise NotANest(name)
 
@@ -92,7 +92,7 @@ def _resize(value: Expr, dtype: str, signed: bool) -> Expr:
 
 
 def _power(base: Expr, exponent: Expr) -> Expr | None:
-    """The exponents that PyTorch, too, computes without pow."""
+    """A power without pow, for the exponents that PyTorch also treats so."""
     if not isinstance(exponent, Constant):
         return None
     square, one = apply("arith.mulf", base, base), constant(base.dtype, 1)

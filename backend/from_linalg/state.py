@@ -1,4 +1,4 @@
-"""What has been read of a function so far."""
+"""The state of the conversion from Linalg to loop IR."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,11 @@ from torchkiln.backend.loop_ir.program import LoopProgram, Nest, RunTimeCheck, S
 
 
 @dataclass
-class Reading:
-    """`literals` and `outlined` hold what stays MLIR: constants, and functions in plain loops.
+class ReaderState:
+    """The program built so far, and what each MLIR value stands for in it.
 
-    `assembled` gives the buffer behind each result of a tensor.insert_slice.
+    `literals` and `outlined` hold what stays MLIR: constants, and functions in plain loops. `assembled` gives
+    the buffer behind each result of a tensor.insert_slice.
     """
 
     program: LoopProgram
@@ -27,10 +28,10 @@ class Reading:
     assembled: dict[ir.Value, Buffer] = field(default_factory=dict)
     last_views: dict[str, View] = field(default_factory=dict)  # by graph node
     nodes: tuple[str, ...] = ()
-    is_repeated: bool = False
+    in_recurrence: bool = False
 
     def mixed(self, static: Iterable[int], dynamic: Iterable[ir.Value]) -> tuple[Index, ...]:
-        """MLIR lists static numbers with a marker in the place of each dynamic one."""
+        """Merge MLIR's list of static numbers with the values that its dynamic markers stand for."""
         values, marker = iter(dynamic), ir.ShapedType.get_dynamic_size()
         return tuple(as_index(self.scalars[next(values)]) if n == marker else Index.of(n) for n in static)
 
@@ -44,7 +45,7 @@ class Reading:
 
     def require(self, predicate: str, left: Index, right: Index, message: str) -> None:
         """Check sizes before each call, unless they are sure to pass."""
-        if left == right or (predicate == "sge" and (left - right).is_natural()):
+        if left == right or (predicate == "sge" and (left - right).is_nonnegative()):
             return
         values = index_value(left), index_value(right)
         check = RunTimeCheck(compare(predicate, *values), values, message)

@@ -21,7 +21,7 @@ class Unplannable(Exception):
 
 @dataclass(frozen=True)
 class View:
-    """A tensor, as the way to get each of its elements."""
+    """A tensor, given as a function from indices to the expression for that element."""
 
     dtype: str
     shape: tuple[Index, ...]

@@ -1,1 +1,1 @@
-"""Linalg read into loop nests over buffers, the form that the tuned pipeline rewrites."""
+"""The loop IR: loop nests over buffers, the form that the tuned pipeline rewrites."""

@@ -28,17 +28,18 @@ class Border:
 
 @dataclass(eq=False)
 class Buffer:
-    """`shape` is the tensor's own. `order` lists its axes as they lie in memory, outermost first.
+    """The memory of one tensor.
 
-    `number` is the position among the weights, inputs, literals or results. A `fixed` buffer depends on
-    no input. A `pinned` one is handed to a function that expects it whole and row-major.
+    `shape` is the tensor's own. `order` lists its axes as they lie in memory, outermost first. `number` is
+    its position among the weights, inputs, literals or results. A constant buffer depends on no input. A
+    `pinned` one is passed to a function that expects it whole and row-major.
     """
 
     dtype: str
     shape: tuple[Index, ...]
     role: Role = Role.TEMPORARY
     number: int = 0
-    fixed: bool = False
+    is_constant: bool = False
     pinned: bool = False
     border: Border | None = None
     order: tuple[int, ...] | None = None
@@ -68,7 +69,7 @@ class Buffer:
         return tuple(range(len(self.shape))) if self.order is None else self.order
 
     def address(self, indices: tuple[Index, ...]) -> Index:
-        """In elements from the start of the memory, border included."""
+        """The position of an element, counted in elements from the start of the memory, border included."""
         stored, address = self.stored_shape, ZERO
         for axis in self.memory_order:
             address = (

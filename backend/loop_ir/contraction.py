@@ -1,10 +1,14 @@
-"""Recognises sums of products: matmuls, convolutions and their kin, however they were written."""
+"""Recognises reductions, and among them contractions: sums of products, such as matmul and convolution."""
 
 from dataclasses import dataclass
 
-from torchkiln.backend.loop_ir.expr import Accumulator, Expr, accumulator, apply, is_op, walk
+from torchkiln.backend.loop_ir.constants import is_constant
+from torchkiln.backend.loop_ir.expr import Accumulator, Expr, accumulator, apply, is_float, is_op, walk
 from torchkiln.backend.loop_ir.program import Nest, Reduction
 from torchkiln.backend.loop_ir.scalar_ops import ASSOCIATIVE
+from torchkiln.backend.loop_ir.schedule import Instruction
+
+_WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,66 @@ def combiner_of(nest: Nest) -> Combiner | None:
     return None if any(isinstance(expr, Accumulator) for expr in walk([term])) else Combiner(op, term)
 
 
-def factors_of(nest: Nest) -> tuple[Expr, Expr] | None:
-    combiner = combiner_of(nest)
-    if combiner is None or combiner.op != "arith.addf" or not is_op(combiner.term, "arith.mulf"):
+@dataclass(frozen=True)
+class Contraction:
+    """`initial` plus a sum of products. The two `factors` have the accumulator's type."""
+
+    factors: tuple[Expr, Expr]
+    initial: Expr
+
+    @property
+    def accumulator_type(self) -> str:
+        return self.initial.dtype
+
+    @property
+    def operands(self) -> tuple[Expr, Expr]:
+        """The factors before any cast that widens them."""
+        left, right = (factor.args[0] if is_op(factor, *_WIDENING) else factor for factor in self.factors)
+        return left, right
+
+    @property
+    def data_and_weight(self) -> tuple[Expr, Expr]:
+        """The factors, with a constant one last."""
+        data, weight = sorted(self.factors, key=is_constant)
+        return data, weight
+
+    @property
+    def reductions(self) -> tuple[Reduction]:
+        add, multiply = _sum_and_product(self.accumulator_type)
+        update = apply(add, accumulator(self.accumulator_type), apply(multiply, *self.factors))
+        return (Reduction(self.initial, update),)
+
+    def inputs_for(self, instruction: Instruction) -> tuple[Expr, Expr] | None:
+        """The operands or else the factors, whichever have the types that the instruction takes."""
+        if instruction.accumulator_type == self.accumulator_type:
+            for left, right in (self.operands, self.factors):
+                if (left.dtype, right.dtype) == instruction.operand_types:
+                    return left, right
+        return None
+
+
+def contraction_of(nest: Nest) -> Contraction | None:
+    if (combiner := combiner_of(nest)) is None:
+        return None
+    add, multiply = _sum_and_product(combiner.term.dtype)
+    if combiner.op != add or not is_op(combiner.term, multiply):
         return None
     left, right = combiner.term.args
-    return left, right
+    return Contraction((left, right), nest.reductions[0].initial)
 
 
-def sum_of_products(initial: Expr, left: Expr, right: Expr) -> tuple[Reduction]:
-    return (
-        Reduction(initial, apply("arith.addf", accumulator(initial.dtype), apply("arith.mulf", left, right))),
-    )
+def float_contraction_of(nest: Nest) -> Contraction | None:
+    contraction = contraction_of(nest)
+    return contraction if contraction and is_float(contraction.accumulator_type) else None
+
+
+def instruction_inputs(nest: Nest) -> tuple[Expr, Expr]:
+    """What a tiled contraction's instruction multiplies."""
+    contraction = contraction_of(nest)
+    inputs = contraction.inputs_for(nest.instruction) if contraction and nest.instruction else None
+    assert inputs is not None
+    return inputs
+
+
+def _sum_and_product(dtype: str) -> tuple[str, str]:
+    return ("arith.addf", "arith.mulf") if is_float(dtype) else ("arith.addi", "arith.muli")

@@ -41,7 +41,7 @@ class IndexValue(Expr):
 
 
 class Load(Expr):
-    """Has an index for each axis until buffers are laid out, and one address from then on."""
+    """A read from a buffer, with an index for each axis before layout, and one address after it."""
 
     def __init__(self, buffer: Buffer, indices: tuple[Index, ...]) -> None:
         super().__init__(buffer.dtype, indices=indices)
@@ -70,7 +70,7 @@ class Accumulator(Expr):
         self.number = number
 
 
-class Data(Atom):
+class DataIndex(Atom):
     """A computed integer, used in an index."""
 
     def __init__(self, expr: Expr) -> None:
@@ -91,13 +91,13 @@ def constant(dtype: str, value: float) -> Expr:
 def index_value(index: Index) -> Expr:
     if index.static is not None:
         return constant("i64", index.static)
-    return index.atom.expr if isinstance(index.atom, Data) else intern(IndexValue, index)
+    return index.atom.expr if isinstance(index.atom, DataIndex) else intern(IndexValue, index)
 
 
 def as_index(expr: Expr) -> Index:
     if isinstance(expr, Constant):
         return Index.of(int(expr.value))
-    return expr.indices[0] if isinstance(expr, IndexValue) else intern(Data, expr).index
+    return expr.indices[0] if isinstance(expr, IndexValue) else intern(DataIndex, expr).index
 
 
 def load(buffer: Buffer, *indices: Index) -> Load:
@@ -121,7 +121,7 @@ def is_op(expr: Expr, *ops: str) -> bool:
 
 
 def embedded(indices: Iterable[Index]) -> tuple[Expr, ...]:
-    return tuple([atom.expr for index in indices for atom in index.atoms() if isinstance(atom, Data)])
+    return tuple([atom.expr for index in indices for atom in index.atoms() if isinstance(atom, DataIndex)])
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
@@ -147,7 +147,7 @@ def main_load(roots: list[Expr]) -> Load | None:
     """The load that moves the most data in each call."""
 
     def weight(read: Load) -> tuple[bool, int]:
-        return not read.buffer.fixed, product(var.extent for var in read.free).estimate()
+        return not read.buffer.is_constant, product(var.extent for var in read.free).estimate()
 
     return max(loads(roots), key=weight, default=None)
 
@@ -185,7 +185,7 @@ class Rewriter:
         return index.replace(self._atom)
 
     def _atom(self, atom: Atom) -> Index | None:
-        if isinstance(atom, Data):
+        if isinstance(atom, DataIndex):
             expr = self(atom.expr)
             return None if expr is atom.expr else as_index(expr)
         return self._variables.get(atom)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from torchkiln.backend.loop_ir.guesses import Guess
+from torchkiln.backend.loop_ir.size_hints import SizeHint
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -46,29 +46,29 @@ class Atom:
         """A limit in terms of sizes alone, if one is known."""
         return None if self.free else self.index
 
-    def is_natural(self) -> bool:
+    def is_nonnegative(self) -> bool:
         return False
 
     def estimate(self) -> int:
-        return Guess.of_length().current
+        return SizeHint.of_length().current
 
 
 class Symbol(Atom):
     """A size that is known only when the code runs."""
 
-    def __init__(self, name: str, guess: Guess | None = None) -> None:
+    def __init__(self, name: str, hint: SizeHint | None = None) -> None:
         super().__init__()
         self.name = name
-        self.guess = guess or Guess.of_length()
+        self.hint = hint or SizeHint.of_length()
 
     @staticmethod
     def of_input(name: str, axis: int, typical: int) -> Symbol:
-        return Symbol(name, Guess.of_length(typical) if axis else Guess.of_batch())
+        return Symbol(name, SizeHint.of_length(typical) if axis else SizeHint.of_batch())
 
     def estimate(self) -> int:
-        return self.guess.current
+        return self.hint.current
 
-    def is_natural(self) -> bool:
+    def is_nonnegative(self) -> bool:
         return True
 
 
@@ -83,25 +83,25 @@ class Var(Atom):
     def bound(self, upper: bool) -> Index:
         return self.extent - 1 if upper else ZERO
 
-    def is_natural(self) -> bool:
+    def is_nonnegative(self) -> bool:
         return True
 
 
 class Quotient(Atom):
-    """Rounds down."""
+    """An integer division that rounds down."""
 
     def rebuild(self, *operands: Index) -> Index:
         return operands[0] // operands[1]
 
     def bound(self, upper: bool) -> Index | None:
         numerator, denominator = self.operands
-        if denominator.free or not denominator.is_natural():
+        if denominator.free or not denominator.is_nonnegative():
             return super().bound(upper)
         limit = numerator.bound(upper)
         return None if limit is None else limit // denominator
 
-    def is_natural(self) -> bool:
-        return all(operand.is_natural() for operand in self.operands)
+    def is_nonnegative(self) -> bool:
+        return all(operand.is_nonnegative() for operand in self.operands)
 
     def estimate(self) -> int:
         return self.operands[0].estimate() // (self.operands[1].estimate() or 1)
@@ -111,8 +111,8 @@ class Minimum(Atom):
     def rebuild(self, *operands: Index) -> Index:
         return minimum(*operands)
 
-    def is_natural(self) -> bool:
-        return all(operand.is_natural() for operand in self.operands)
+    def is_nonnegative(self) -> bool:
+        return all(operand.is_nonnegative() for operand in self.operands)
 
     def estimate(self) -> int:
         return min(operand.estimate() for operand in self.operands)
@@ -122,8 +122,8 @@ class Maximum(Atom):
     def rebuild(self, *operands: Index) -> Index:
         return maximum(*operands)
 
-    def is_natural(self) -> bool:
-        return any(operand.is_natural() for operand in self.operands)
+    def is_nonnegative(self) -> bool:
+        return any(operand.is_nonnegative() for operand in self.operands)
 
     def estimate(self) -> int:
         return max(operand.estimate() for operand in self.operands)
@@ -141,10 +141,12 @@ def _order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
 
 
 class Index:
+    """A polynomial over atoms, with integer coefficients."""
+
     __slots__ = ("_factors", "_free", "_hash", "_terms")
 
     def __init__(self, factors: dict[Monomial, int]) -> None:
-        """Takes `factors` over. Most indices are steps on the way to another, so the rest is lazy."""
+        """Keep `factors` without copying it. Most indices are short-lived, so the rest is lazy."""
         if 0 in factors.values():
             factors = {atoms: factor for atoms, factor in factors.items() if factor}
         self._factors = factors
@@ -158,7 +160,7 @@ class Index:
 
     @property
     def terms(self) -> tuple[tuple[Monomial, int], ...]:
-        """From the constant term up to the leading one."""
+        """The terms in order, from the constant term up to the leading one."""
         if self._terms is None:
             self._terms = tuple(sorted(self._factors.items(), key=_order))
         return self._terms
@@ -220,7 +222,7 @@ class Index:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is nothing more."""
+        """The single atom that this index equals, or None."""
         match self.terms:
             case (((atom,), 1),):
                 return atom
@@ -278,10 +280,11 @@ class Index:
             rest -= parts[-1] * divisor
         return total(parts)
 
-    def is_natural(self) -> bool:
+    def is_nonnegative(self) -> bool:
         """True only if this is certainly not negative."""
         return all(
-            factor > 0 and all(atom.is_natural() for atom in atoms) for atoms, factor in self._factors.items()
+            factor > 0 and all(atom.is_nonnegative() for atom in atoms)
+            for atoms, factor in self._factors.items()
         )
 
     def bound(self, upper: bool) -> Index | None:
@@ -291,8 +294,8 @@ class Index:
             if not varying:
                 limits.append(scale)
                 continue
-            rising = scale.is_natural()
-            if len(varying) > 1 or not (rising or (-scale).is_natural()):
+            rising = scale.is_nonnegative()
+            if len(varying) > 1 or not (rising or (-scale).is_nonnegative()):
                 return None
             limit = varying[0].bound(upper == rising)
             if limit is None:
@@ -303,7 +306,12 @@ class Index:
     def is_below(self, limit: Index) -> bool:
         """True only if 0 <= self < limit throughout."""
         low, high = self.bound(upper=False), self.bound(upper=True)
-        return low is not None and high is not None and low.is_natural() and (limit - high - 1).is_natural()
+        return (
+            low is not None
+            and high is not None
+            and low.is_nonnegative()
+            and (limit - high - 1).is_nonnegative()
+        )
 
     def estimate(self) -> int:
         return sum(
@@ -338,11 +346,11 @@ def product(parts: Iterable[Index]) -> Index:
 
 
 def minimum(a: Index, b: Index) -> Index:
-    return a if (b - a).is_natural() else b if (a - b).is_natural() else intern(Minimum, a, b).index
+    return a if (b - a).is_nonnegative() else b if (a - b).is_nonnegative() else intern(Minimum, a, b).index
 
 
 def maximum(a: Index, b: Index) -> Index:
-    return a if (a - b).is_natural() else b if (b - a).is_natural() else intern(Maximum, a, b).index
+    return a if (a - b).is_nonnegative() else b if (b - a).is_nonnegative() else intern(Maximum, a, b).index
 
 
 def flatten(indices: Iterable[Index], shape: Iterable[Index]) -> Index:
@@ -397,7 +405,7 @@ def _quotient(numerator: Index, divisor: Index) -> Index:
     if rest == 0 or rest.is_below(divisor):
         return whole
     inner = rest.atom
-    if isinstance(inner, Quotient) and inner.operands[1].is_natural() and divisor.is_natural():
+    if isinstance(inner, Quotient) and inner.operands[1].is_nonnegative() and divisor.is_nonnegative():
         return whole + inner.operands[0] // (inner.operands[1] * divisor)
     # (a * f + b) // (d * f) is a // d where b is below f.
     for factor in _shared_factors(rest, divisor):
@@ -424,10 +432,10 @@ def _split_multiples(numerator: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _shared_factors(numerator: Index, divisor: Index) -> list[Index]:
-    if not divisor.is_natural():
+    if not divisor.is_nonnegative():
         return []
     scales = [scale for varying, scale in numerator._by_varying_part().items() if varying]
     content = math.gcd(*(factor for _, factor in divisor.terms))
     factors = [Index.of(math.gcd(scale.static, content)) if scale.static else scale for scale in scales]
-    usable = (f for f in dict.fromkeys(factors) if f != 1 and f != divisor and f.is_natural())
+    usable = (f for f in dict.fromkeys(factors) if f != 1 and f != divisor and f.is_nonnegative())
     return sorted(usable, key=Index.estimate, reverse=True)

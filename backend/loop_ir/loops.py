@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from torchkiln.backend.loop_ir.constants import hoistable, varying_indices
 from torchkiln.backend.loop_ir.expr import Rewriter
-from torchkiln.backend.loop_ir.fixed import hoistable, varying_indices
 from torchkiln.backend.loop_ir.index import Index, Quotient, Var, flatten, product, unflatten
 from torchkiln.backend.loop_ir.program import Nest
 
 
 def with_loops(nest: Nest, values: Mapping[Var, Index], successors: Mapping[Var, Sequence[Var]]) -> Nest:
-    """Give variables their `values`, and put each one's successors in its place among the loops."""
+    """Substitute `values` for loop variables, and replace each one's loop by its `successors`."""
 
     def updated(loops: tuple[Var, ...]) -> tuple[Var, ...]:
         return tuple(new for old in loops for new in successors.get(old, (old,)))
@@ -69,13 +69,20 @@ def _dividing_split(indices: Iterable[Index], loops: set[Var]) -> tuple[Var, Ind
             stride = numerator.stride(var)
             inner = None if stride is None else divisor.exact_div(stride)
             outer = None if inner is None else var.extent.exact_div(inner)
-            if inner and outer and inner != 1 and outer != 1 and inner.is_natural() and outer.is_natural():
+            if (
+                inner
+                and outer
+                and inner != 1
+                and outer != 1
+                and inner.is_nonnegative()
+                and outer.is_nonnegative()
+            ):
                 return var, outer, inner
     return None
 
 
 def digits(address: Index, loops: Iterable[Var], span: Index) -> list[tuple[Var, Index]]:
-    """The loops, with their strides, that count through `span` as the leading digits of `address`."""
+    """The loops, with their strides, that are the leading mixed-radix digits of an address below `span`."""
     strides = {var: address.stride(var) for var in loops}
     found = []
     while leading := next(

@@ -5,10 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.expr import Accumulator, Apply, Constant, Data, Expr, IndexValue, Load, walk
+from torchkiln.backend.loop_ir.expr import (
+    Accumulator,
+    Apply,
+    Constant,
+    DataIndex,
+    Expr,
+    IndexValue,
+    Load,
+    walk,
+)
 from torchkiln.backend.loop_ir.index import Atom, Index, Maximum, Minimum, Quotient, Symbol, Var
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest, RunTimeCheck
-from torchkiln.backend.loop_ir.schedule import Sweep, Tiling
+from torchkiln.backend.loop_ir.schedule import Tiling, VectorReduction
 
 _INFIX = {"addf": "+", "addi": "+", "subf": "-", "subi": "-", "mulf": "*", "muli": "*", "divf": "/"}
 _NUMBERED = {Role.INPUT: "input", Role.WEIGHT: "weight", Role.LITERAL: "literal", Role.RESULT: "result"}
@@ -24,7 +33,7 @@ class Paragraph:
 
 
 class Printer:
-    """A buffer keeps its name from one printing to the next, so that a diff shows only what changed."""
+    """Prints loop IR. A buffer keeps its name between printings, so a diff shows only what changed."""
 
     def __init__(self) -> None:
         self._temporaries: dict[Buffer, str] = {}
@@ -40,7 +49,7 @@ class Printer:
         ):
             if nests or kernels:
                 found.append(Paragraph((), f"// {title}"))
-                found += map(self._kernel, kernels) if kernels else map(self._nest, nests)
+                found += map(self._kernel, kernels) if kernels else map(self.nest, nests)
         return found
 
     def name(self, buffer: Buffer) -> str:
@@ -48,7 +57,7 @@ class Printer:
             return f"{_NUMBERED[buffer.role]}{buffer.number}"
         return self._temporaries.setdefault(buffer, f"t{len(self._temporaries)}")
 
-    def _nest(self, nest: Nest) -> Paragraph:
+    def nest(self, nest: Nest) -> Paragraph:
         return Paragraph(nest.nodes, "\n".join(_NestPrinter(self, nest).lines()))
 
     def _kernel(self, kernel: Kernel) -> Paragraph:
@@ -56,12 +65,13 @@ class Printer:
         title = "kernel:"
         if kernel.chunk:
             title = f"kernel, for chunk < {_NestPrinter(self, Nest(())).index(kernel.chunk.extent)}:"
-        if kernel.repeat:
-            title = f"kernel, for step < {_NestPrinter(self, Nest(())).index(kernel.repeat.count)} in turn:"
+        if kernel.recurrence:
+            title = (
+                f"kernel, for step < {_NestPrinter(self, Nest(())).index(kernel.recurrence.count)} in turn:"
+            )
         nests = (*kernel.borders, *kernel.nests)
         lines = [f"  {line}" for nest in nests for line in _NestPrinter(self, nest, chunk).lines()]
-        nodes = tuple(dict.fromkeys(node for nest in kernel.nests for node in nest.nodes))
-        return Paragraph(nodes, "\n".join([title, *lines]))
+        return Paragraph(kernel.nodes, "\n".join([title, *lines]))
 
 
 def count_operations(program: LoopProgram) -> dict[str, int]:
@@ -84,8 +94,9 @@ class _NestPrinter:
 
     def lines(self) -> Iterator[str]:
         nest = self._nest
-        if nest.mark:
-            yield f"// The nests between these two marks run for step < {self.index(nest.mark.count)} in turn"
+        if nest.marker:
+            count = self.index(nest.marker.count)
+            yield f"// The nests between these two markers run for step < {count} in turn"
             return
         yield f"// {', '.join(nest.nodes) or 'no node'}" + (f" ({nest.kind})" if nest.kind else "")
         yield from map(self._declaration, nest.writes)
@@ -140,7 +151,7 @@ class _NestPrinter:
             facts.append(
                 f"bordered by {self.shape(border.low)} and {self.shape(border.high)} of {border.fill}"
             )
-        facts += ["constant"] * buffer.fixed + ["private to a thread"] * (buffer.role is Role.SCRATCH)
+        facts += ["constant"] * buffer.is_constant + ["private to a thread"] * (buffer.role is Role.SCRATCH)
         return ", ".join(facts)
 
     def shape(self, sizes: tuple[Index, ...]) -> str:
@@ -150,7 +161,7 @@ class _NestPrinter:
         return self._printer.name(place.buffer) + self.shape(place.indices)
 
     def _expr(self, expr: Expr, operand: bool = False) -> str:
-        """What is used twice, or is long, gets a line of its own."""
+        """An expression as text. One that is long or used twice gets a line of its own."""
         if expr in self._named:
             return self._named[expr]
         if not isinstance(expr, Apply):
@@ -194,7 +205,7 @@ class _NestPrinter:
             return self._variables.setdefault(atom, f"j{len(self._variables)}")
         if isinstance(atom, Symbol):
             return atom.name
-        if isinstance(atom, Data):
+        if isinstance(atom, DataIndex):
             return self._expr(atom.expr, operand=True)
         if isinstance(atom, Quotient):
             return f"({' // '.join(map(self._grouped, atom.operands))})"
@@ -202,9 +213,9 @@ class _NestPrinter:
         return f"{name}({', '.join(map(self.index, atom.operands))})"
 
 
-def _schedule(schedule: Tiling | Sweep) -> str:
+def _schedule(schedule: Tiling | VectorReduction) -> str:
     vectors = f"{schedule.panel.vectors} x {schedule.panel.lanes} lanes"
-    if isinstance(schedule, Sweep):
+    if isinstance(schedule, VectorReduction):
         return f"schedule: {vectors} along the reduction"
     return (
         f"schedule: tiles of {schedule.rows} rows by {vectors}; "

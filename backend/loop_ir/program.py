@@ -12,15 +12,15 @@ from typing import Any
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, embedded, loads
 from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, product
-from torchkiln.backend.loop_ir.schedule import Panel, Sweep, Tiling
+from torchkiln.backend.loop_ir.schedule import Instruction, Panel, Tiling, VectorReduction
 from torchkiln.backend.target import Target
 
 
 @dataclass(frozen=True)
 class Store:
-    """`place` is written as the load that would read the value back.
+    """A write of `value` to `place`, which is given as the load that would read it back.
 
-    A store with a `guard` raises a flag: it is made if the guard holds at any point.
+    A store with a `guard` sets a flag: it is made if the guard holds at any point.
     """
 
     place: Load
@@ -36,7 +36,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class RunTimeCheck:
-    """`message` may name the two values as {0} and {1}."""
+    """A condition that must hold at run time. `message` may name the two values as {0} and {1}."""
 
     condition: Expr
     values: tuple[Expr, Expr]
@@ -45,7 +45,7 @@ class RunTimeCheck:
 
 @dataclass(frozen=True)
 class PlainCall:
-    """A function in plain loops, for what loop nests cannot express."""
+    """A call to a function in plain loops, for what loop nests cannot express."""
 
     function: str
     scalars: tuple[Expr, ...]
@@ -54,8 +54,11 @@ class PlainCall:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Runs nests in turn, `count` times, while `step` counts. `carried` passes from one step to the next."""
+class Recurrence:
+    """A sequential loop around several nests.
+
+    It runs `count` times while `step` counts. The `carried` buffers pass from one step to the next.
+    """
 
     step: Symbol
     count: Index
@@ -64,13 +67,13 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """For each point of `loops`: run the reductions over `reduced`, then make the stores.
+    """A loop nest: at each point of `loops`, it runs the reductions over `reduced`, then makes the stores.
 
-    A nest may instead hold one check, made at every point, or one call, or be one of the two `mark`s
-    that enclose what is repeated. `nodes` names the graph nodes that it computes. With a `condition`, it
-    runs only if that holds. With a `length`, its one reduction loop takes that many steps, which may differ
-    from point to point. Layout may reorder its loops unless `keeps_order` is set. Without a `schedule` it
-    is plain loops.
+    A nest may instead hold one check, made at every point, or one call, or the `marker` that starts or ends a
+    recurrence. `nodes` names the graph nodes that it computes. With a `condition`, it runs only if that
+    holds. With a `length`, its one reduction loop takes that many steps, which may differ from point to
+    point. Layout may reorder its loops unless `keeps_order` is set, and gives a contraction its `panel` and
+    `instruction`. Without a `schedule` it is plain loops.
     """
 
     loops: tuple[Var, ...]
@@ -82,11 +85,12 @@ class Nest:
     nodes: tuple[str, ...] = ()
     keeps_order: bool = False
     panel: Panel | None = None
-    schedule: Tiling | Sweep | None = None
+    instruction: Instruction | None = None
+    schedule: Tiling | VectorReduction | None = None
     kind: str | None = None
     condition: Expr | None = None
     length: Expr | None = None
-    mark: Repeat | None = None
+    marker: Recurrence | None = None
 
     @cached_property
     def roots(self) -> list[Expr]:
@@ -109,7 +113,7 @@ class Nest:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        whole = self.call.reads if self.call else self.mark.carried if self.mark else ()
+        whole = self.call.reads if self.call else self.marker.carried if self.marker else ()
         return list(dict.fromkeys([*(load.buffer for load in self.loads), *whole]))
 
     @cached_property
@@ -118,8 +122,8 @@ class Nest:
         return list(dict.fromkeys([*stored, *(self.call.writes if self.call else ())]))
 
     @property
-    def is_fixed(self) -> bool:
-        return any(buffer.fixed for buffer in self.writes)
+    def is_constant(self) -> bool:
+        return any(buffer.is_constant for buffer in self.writes)
 
     @property
     def is_elementwise(self) -> bool:
@@ -164,21 +168,26 @@ class Nest:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One call. With a `chunk`, its nests run one after another on each chunk of their rows.
+    """The nests that become one native function.
 
-    With `repeat` they run again and again, and threads meet after each.
-    `borders` fill the padding of the buffers that it is the first to write.
+    With a `chunk`, they run one after another on each chunk of their rows. With a `recurrence`, they run once
+    for each step, with a barrier after each nest. `borders` fill the padding of the buffers that the kernel
+    is the first to write.
     """
 
     nests: tuple[Nest, ...]
     chunk: Var | None = None
     borders: tuple[Nest, ...] = ()
-    repeat: Repeat | None = None
+    recurrence: Recurrence | None = None
 
     @property
     def rounds(self) -> Index:
         """How often each nest runs."""
-        return self.chunk.extent if self.chunk else self.repeat.count if self.repeat else ONE
+        return self.chunk.extent if self.chunk else self.recurrence.count if self.recurrence else ONE
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node for nest in self.nests for node in nest.nodes))
 
     @property
     def reads(self) -> list[Buffer]:
@@ -200,7 +209,10 @@ class NodeValue:
 
 @dataclass
 class LoopProgram:
-    """`prepare` runs once for a set of weights and `nests` on each call; both end up as kernels."""
+    """A function in loop IR.
+
+    `prepare` runs once for a set of weights and `nests` on each call. Both end up as kernels.
+    """
 
     target: Target
     input_shapes: list[tuple[Index, ...]] = field(default_factory=list)
@@ -212,6 +224,7 @@ class LoopProgram:
     kernels: list[Kernel] = field(default_factory=list)
     prepare_kernels: list[Kernel] = field(default_factory=list)
     node_values: dict[str, NodeValue] = field(default_factory=dict)
+    is_laid_out: bool = False  # each access has one address, in place of an index for each axis
 
 
 def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ...]]:
@@ -221,8 +234,8 @@ def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ..
 
 
 def sections_of(nests: Iterable[Nest]) -> list[int]:
-    """For each nest, the marks up to it. Work must not move from one section to another."""
-    return list(itertools.accumulate(int(nest.mark is not None) for nest in nests))
+    """For each nest, the number of markers up to it. Work must not move to another such section."""
+    return list(itertools.accumulate(int(nest.marker is not None) for nest in nests))
 
 
 def readers_of(nests: Iterable[Nest]) -> defaultdict[Buffer, list[Nest]]:

@@ -1,16 +1,27 @@
 """The scalar operations that loop nests may hold."""
 
+from collections.abc import Sequence
+
+from torchkiln.backend.loop_ir.expr import is_float
+
 
 def _named(dialect: str, names: str) -> frozenset[str]:
     return frozenset(f"{dialect}.{name}" for name in names.split())
 
 
 MULTIPLY_ADD = "multiply_add"  # our own: fused where the target can
-CASTS = _named("arith", "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui bitcast")
+# For each cast: whether its operand is a float, and whether its result is.
+_CAST_KINDS = {
+    **dict.fromkeys(_named("arith", "extf truncf"), (True, True)),
+    **dict.fromkeys(_named("arith", "extsi extui trunci"), (False, False)),
+    **dict.fromkeys(_named("arith", "sitofp uitofp"), (False, True)),
+    **dict.fromkeys(_named("arith", "fptosi fptoui"), (True, False)),
+}
+CASTS = frozenset({*_CAST_KINDS, "arith.bitcast"})
 INTEGER_DIVISIONS = _named("arith", "divsi divui remsi remui floordivsi ceildivsi ceildivui")
 # Reductions by these may be split over lanes, given the value that changes nothing.
 ASSOCIATIVE = _named("arith", "addf mulf maximumf minimumf addi muli andi ori xori maxsi minsi maxui minui")
-INSTRUCTIONS = (
+ARITHMETIC = (
     INTEGER_DIVISIONS
     | ASSOCIATIVE
     | _named("arith", "subf divf remf negf maxnumf minnumf subi shli shrsi shrui select")
@@ -22,3 +33,26 @@ LIBM = _named(
     "exp exp2 expm1 log log2 log10 log1p powf cbrt erf erfc "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh",
 )
+_TERNARY = {MULTIPLY_ADD, "math.fma"}
+_BINARY_MATH = _named("math", "powf atan2 copysign")
+_INTEGER_MATH = _named("math", "absi ctlz cttz ctpop")
+
+
+def is_well_typed(op: str, operands: Sequence[str], result: str) -> bool:
+    """Whether `op` is known, and makes a value of type `result` from operands of these types."""
+    name, operands = op.partition(" ")[0], list(operands)
+    if name in CASTS:
+        if len(operands) != 1:
+            return False
+        return name == "arith.bitcast" or _CAST_KINDS[name] == (is_float(operands[0]), is_float(result))
+    if name == "arith.select":
+        return operands == ["i1", result, result]
+    if name in ("arith.cmpf", "arith.cmpi"):
+        is_pair = len(operands) == 2 and operands[0] == operands[1]
+        return is_pair and result == "i1" and is_float(operands[0]) == name.endswith("f")
+    if name not in ARITHMETIC and name not in LIBM and name != MULTIPLY_ADD:
+        return False
+    is_arith = name.startswith("arith.")
+    on_floats = name.endswith("f") if is_arith else name not in _INTEGER_MATH
+    is_binary = name != "arith.negf" if is_arith else name in _BINARY_MATH
+    return operands == [result] * (3 if name in _TERNARY else 1 + is_binary) and is_float(result) == on_floats

@@ -2,6 +2,28 @@
 
 from dataclasses import dataclass
 
+# Code generation may spill a tile's sums to this much stack.
+MOST_TILE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A vector instruction that adds products to an accumulator.
+
+    `op` is the scalar operation that code generation writes for it, on the two operands and the accumulator.
+    It needs the target's `features`, and `scratch_registers` beside a tile's sums and vectors, for instance
+    for the broadcast operand. `throughput` of them start in a cycle, and each takes `latency` cycles.
+    """
+
+    name: str
+    operand_types: tuple[str, str]
+    accumulator_type: str
+    op: str
+    features: tuple[str, ...] = ()
+    scratch_registers: int = 1
+    throughput: int = 2
+    latency: int = 4
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -17,15 +39,15 @@ class Panel:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Vectors run along the last loop. A tile, `rows` by one panel, is reduced in registers.
+    """A schedule of register tiles, each `rows` by one panel, with vectors along the last loop.
 
-    Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles
-    of each of `panels` panels. The innermost `unrolled` reduction loops are written out whole, and the
-    next one `unroll` steps at a time, which must divide it. With `prefetch`, work on one packed panel
-    fetches the next. A `square` tile keeps its full height at the edge, by going back over some rows.
+    Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles of
+    each of `panels` panels. The innermost `unrolled` reduction loops are unrolled whole, and the next one by
+    `unroll`, which must divide it. With `prefetch`, work on one packed panel fetches the next. With
+    `is_square`, a tile keeps its full height at the edge, by overlapping the tile before.
 
-    With a dynamic number of rows, some tiles are only `short` rows high, so that few rows are made twice.
-    If there turn out to be no more rows than `thin` has, that wider tiling is used instead.
+    With a dynamic number of rows, some tiles are only `short_rows` high, so that few rows are computed twice.
+    If there turn out to be no more rows than `skinny` has, that wider tiling is used instead.
     """
 
     panel: Panel
@@ -36,13 +58,13 @@ class Tiling:
     unrolled: int = 0
     unroll: int = 1
     prefetch: bool = False
-    square: bool = False
-    short: int = 0
-    thin: "Tiling | None" = None
+    is_square: bool = False
+    short_rows: int = 0
+    skinny: "Tiling | None" = None
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """Vectors run along the last reduction loop, each with a partial result of its own."""
+class VectorReduction:
+    """A schedule with vectors along the last reduction loop, and a partial result in each lane."""
 
     panel: Panel

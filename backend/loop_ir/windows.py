@@ -15,7 +15,7 @@ def slides(read: Load, row: Var, step: Var) -> bool:
 
 
 def is_window(nest: Nest) -> bool:
-    """Depthwise convolution or pooling, with windows that overlap along the last loop but one."""
+    """Whether a nest is a depthwise convolution or pooling that overlaps along its last loop but one."""
     if nest.panel or nest.condition or len(nest.loops) < 2 or len(nest.reductions) != 1:
         return False
     return any(slides(read, nest.loops[-2], step) for read in nest.loads for step in nest.reduced)

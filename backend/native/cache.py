@@ -13,7 +13,10 @@ _ABANDONED_AFTER_S = 3600
 
 
 class DiskCache:
-    """Writers replace whole files, so they need no lock. A cache that cannot be used is only a miss."""
+    """Bytes by key, on disk.
+
+    Writers replace whole files, so they need no lock. A cache that cannot be used is only a miss.
+    """
 
     def __init__(self, folder: Path, limit_bytes: int = _DEFAULT_LIMIT_MB << 20) -> None:
         self._folder = folder

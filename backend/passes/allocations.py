@@ -9,7 +9,7 @@ from torchkiln.backend import mlir
 from torchkiln.backend.runtime.control import LARGEST_SIZE
 
 # A call lists its blocks, newest first, in nodes of two words: the next node, and the block.
-_LISTING = """
+_TRACKING = """
 llvm.func @malloc(i64) -> !llvm.ptr
 llvm.func @free(!llvm.ptr)
 llvm.func internal @listed_malloc(%size: i64, %list: !llvm.ptr) -> !llvm.ptr {
@@ -65,7 +65,7 @@ _STATUS_ADDRESS = -4
 
 
 def check_allocations(function: ir.OpView) -> None:
-    """Data can ask for any size. In floating point the product cannot wrap around."""
+    """Check each dynamic allocation's size, in floating point so that it cannot wrap, and its result."""
     message = "a tensor would have a negative size, or not fit in memory"
     for op in list(mlir.descendants(function)):
         if op.operation.name != "memref.alloc" or not len(op.operands):
@@ -87,7 +87,7 @@ def check_allocations(function: ir.OpView) -> None:
 
 
 def free_on_failure(module: ir.Module, name: str) -> None:
-    """In the LLVM dialect. A failed check returns at once, past the operations that free memory."""
+    """Track a function's allocations, in the LLVM dialect, and free them if a check returns early."""
     defined = mlir.functions(module)
     function = defined[name]
     operations = [op for block in function.regions[0].blocks for op in block.operations]
@@ -96,7 +96,7 @@ def free_on_failure(module: ir.Module, name: str) -> None:
     ]
     if not calls:
         return
-    for helper, op in mlir.functions(listing := mlir.parse(_LISTING, module.context)).items():
+    for helper, op in mlir.functions(listing := mlir.parse(_TRACKING, module.context)).items():
         if helper not in defined:
             module.body.append(op)
     del listing

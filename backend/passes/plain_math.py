@@ -7,7 +7,7 @@ from torchkiln.backend import mlir
 
 
 def expand_math(module: ir.Module) -> None:
-    """Upstream's two passes for this reject operations that they have no business with, such as copysign."""
+    """Expand rsqrt and half-precision math. Upstream's passes for this reject others, such as copysign."""
     for op in list(mlir.descendants(module.operation)):
         name = op.operation.name
         if name.startswith("math.") and (name == "math.rsqrt" or _is_half(op.result)):

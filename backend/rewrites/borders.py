@@ -17,7 +17,7 @@ def share_borders(program: LoopProgram) -> None:
 
 
 def _widen_border(buffer: Buffer, border: Border) -> bool:
-    """False if the buffer already has a border of another value."""
+    """Grow a buffer's border to cover `border`. False if it has one with another fill value."""
     old = buffer.border or border
     if old.fill != border.fill or math.copysign(1, old.fill) != math.copysign(1, border.fill):
         return False
@@ -76,7 +76,7 @@ def _fill(buffer: Buffer, starts: list[Index], sizes: list[Index], axis: int, fi
 
 
 def fill_borders(program: LoopProgram) -> None:
-    """The workspace is reused, so a border is filled again by the first kernel to write its buffer."""
+    """Make the first kernel that writes a buffer fill its border, since the workspace is reused."""
     filled: set[Buffer] = set()
     for kernels in (program.prepare_kernels, program.kernels):
         for position, kernel in enumerate(kernels):

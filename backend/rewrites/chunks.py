@@ -13,15 +13,16 @@ from dataclasses import dataclass, replace
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, loads, main_load
-from torchkiln.backend.loop_ir.guesses import in_case
-from torchkiln.backend.loop_ir.index import ONE, Index, Var, product, total, unflatten
+from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Var, product, total, unflatten
 from torchkiln.backend.loop_ir.loops import digits, with_loops
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest, Store, readers_of, writers_of
+from torchkiln.backend.loop_ir.size_hints import in_case
 from torchkiln.backend.loop_ir.windows import is_window
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.schedules.tilings import rounds_alike
-from torchkiln.backend.target import CACHE_LINE, Target
+from torchkiln.backend.target import Target
 
 _Costs = Callable[[Nest, int], float]
 _Users = dict[Buffer, list[Nest]]
@@ -41,33 +42,34 @@ _PER_WEIGHT_BYTE_REREAD = 1 / 40
 
 @dataclass(frozen=True)
 class _Chain:
-    """`links` are the buffers that pass between the nests, and `leading` each one's loops over their rows.
+    """Nests that may be fused into one kernel of `count` chunks.
 
-    Nothing else needs the `private` links. `gain` is the cycles that a cut into `count` chunks should save.
+    `intermediates` are the buffers that pass between them, and nothing else needs the `private` ones.
+    `leading` holds each nest's loops over their rows. `gain` is the cycles that fusing should save.
     """
 
     nests: list[Nest]
-    links: list[Buffer]
+    intermediates: list[Buffer]
     private: list[Buffer]
     leading: list[list[Var]]
     count: Index
     gain: float = 0
 
 
-def one_kernel_each(program: LoopProgram) -> None:
+def form_kernels(program: LoopProgram) -> None:
     program.prepare_kernels = [Kernel((nest,)) for nest in program.prepare]
     pending, program.kernels = deque(program.nests), []
     while pending:
-        program.kernels.append(_first_alone(pending))
+        program.kernels.append(_pop_kernel(pending))
 
 
-def _first_alone(pending: deque[Nest]) -> Kernel:
-    """Take the first nest off, or all that its mark repeats."""
+def _pop_kernel(pending: deque[Nest]) -> Kernel:
+    """Remove the first nest, or the whole recurrence that it starts, and return it as a kernel."""
     first = pending.popleft()
-    if first.mark is None:
+    if first.marker is None:
         return Kernel((first,))
-    body = tuple(itertools.takewhile(lambda nest: nest.mark is None, iter(pending.popleft, None)))
-    return Kernel(body, repeat=first.mark)
+    body = tuple(itertools.takewhile(lambda nest: nest.marker is None, iter(pending.popleft, None)))
+    return Kernel(body, recurrence=first.marker)
 
 
 def fuse_chunks(program: LoopProgram) -> None:
@@ -81,47 +83,54 @@ def fuse_chunks(program: LoopProgram) -> None:
             cuts = _cuts(longer, costs, program.target)
             options += [(cut, between) for cut in cuts if cut.gain > 0]
             gains.append(max(cut.gain for cut in cuts))
-            # One link may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
+            # One nest may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
             if len(gains) > 1 and max(gains[-2:]) <= 0:
                 break
-        for chain, passed in sorted(options, key=lambda option: -option[0].gain):
+        for chain, skipped in sorted(options, key=lambda option: -option[0].gain):
             kernel = _chunked(chain)
             # The gain depends on the thread count, and results must not.
             if all(map(functools.partial(rounds_alike, program.target), chain.nests, kernel.nests)):
-                # What was passed over needs nothing from the chain, so it can run first.
-                program.kernels += [*(Kernel((nest,)) for nest in passed), kernel]
-                for _ in chain.nests + passed:
+                # What was skipped needs nothing from the chain, so it can run first.
+                program.kernels += [*(Kernel((nest,)) for nest in skipped), kernel]
+                for _ in chain.nests + skipped:
                     pending.popleft()
                 break
         else:
-            program.kernels.append(_first_alone(pending))
+            program.kernels.append(_pop_kernel(pending))
 
 
 def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator[tuple[_Chain, list[Nest]]]:
     """Ever longer chains from the first nest, each with the unrelated nests that lie between its own."""
     members: list[Nest] = []
-    passed: list[Nest] = []
+    skipped: list[Nest] = []
     for nest in itertools.islice(nests, _LOOKAHEAD):
-        if nest.mark:
+        if nest.marker:
             return
         written = {buffer for member in members for buffer in member.writes}
         if members and written.isdisjoint(nest.reads + nest.writes):
-            passed.append(nest)
+            skipped.append(nest)
             continue
         members.append(nest)
         read = {buffer for member in members for buffer in member.reads}
-        links = [buffer for member in members for buffer in member.writes if buffer in read]
+        intermediates = [buffer for member in members for buffer in member.writes if buffer in read]
         if (
             len(members) > _LONGEST_CHAIN
             or not _may_join(nest)
-            or any(link.border or len(writers[link]) > 1 for link in links)
+            or any(intermediate.border or len(writers[intermediate]) > 1 for intermediate in intermediates)
         ):
             return
         if len(members) > 1:
-            leading = [_leading_loops(member, links) for member in members]
-            private = [link for link in links if link.is_movable and set(readers[link]) <= set(members)]
-            yield _Chain(members[:], links, private, leading, ONE), passed[:]
-            if not all(leading) and sum(link.bytes.estimate() for link in links) > _SMALL_BYTES:
+            leading = [_leading_loops(member, intermediates) for member in members]
+            private = [
+                intermediate
+                for intermediate in intermediates
+                if intermediate.is_movable and set(readers[intermediate]) <= set(members)
+            ]
+            yield _Chain(members[:], intermediates, private, leading, ONE), skipped[:]
+            if (
+                not all(leading)
+                and sum(intermediate.bytes.estimate() for intermediate in intermediates) > _SMALL_BYTES
+            ):
                 return
 
 
@@ -143,32 +152,38 @@ def _cuts(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> list[_C
 
 
 def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
-    count, cores = max(1, chain.count.estimate()), target.threads
+    count, threads = max(1, chain.count.estimate()), target.threads
 
-    def passing(size: float, held: float) -> float:
-        beyond_l1 = _PER_BYTE_IN_L2 if held <= target.l2_bytes * 3 / 4 else _PER_BYTE_IN_L3
-        return size * beyond_l1 if held > target.l1_bytes / 2 else 0
+    def transfer_cycles(size: float, working_set: float) -> float:
+        beyond_l1 = _PER_BYTE_IN_L2 if working_set <= target.l2_bytes * 3 / 4 else _PER_BYTE_IN_L3
+        return size * beyond_l1 if working_set > target.l1_bytes / 2 else 0
 
-    size = sum(link.bytes.estimate() for link in chain.links)
+    size = sum(intermediate.bytes.estimate() for intermediate in chain.intermediates)
     # Between separate kernels, data often changes cores as well.
-    large = sum(link.bytes.estimate() for link in chain.private if link.bytes.estimate() > _BEYOND_L3)
-    apart = size * _PER_BYTE_IN_L3 + large * _PER_BYTE_IN_MEMORY + _BARRIER * cores * (len(chain.nests) - 1)
-    together = passing(size, size / count) + _CHUNK_OVERHEAD * count * len(chain.nests)
+    large = sum(
+        intermediate.bytes.estimate()
+        for intermediate in chain.private
+        if intermediate.bytes.estimate() > _BEYOND_L3
+    )
+    unfused = (
+        size * _PER_BYTE_IN_L3 + large * _PER_BYTE_IN_MEMORY + _BARRIER * threads * (len(chain.nests) - 1)
+    )
+    fused = transfer_cycles(size, size / count) + _CHUNK_OVERHEAD * count * len(chain.nests)
     for nest, loops in zip(chain.nests, chain.leading, strict=True):
         rows = row_loops(nest) if nest.panel else []
         cut = dict(_cut(loops, chain.count) or ())
         parts = max(1, product(part for var, part in cut.items() if var in rows).estimate())
-        apart += costs(nest, 1)
-        together += costs(nest, parts) + _wasted_bytes(nest, cut) * _PER_BYTE_IN_L3
+        unfused += costs(nest, 1)
+        fused += costs(nest, parts) + _wasted_bytes(nest, cut) * _PER_BYTE_IN_L3
         reread = sum(read.buffer.bytes.estimate() for read in loads(operands(nest)[1:])) if rows else 0
         if reread > target.l2_bytes / 4:
-            together += (parts - 1) * reread * _PER_WEIGHT_BYTE_REREAD
+            fused += (parts - 1) * reread * _PER_WEIGHT_BYTE_REREAD
     # Cores idle while the last chunks are finished.
-    return apart - together * (math.ceil(count / cores) * cores + 0.1 * (cores - 1)) / count
+    return unfused - fused * (math.ceil(count / threads) * threads + 0.1 * (threads - 1)) / count
 
 
 def _wasted_bytes(nest: Nest, cut: dict[Var, Index]) -> float:
-    """A chunk that is a narrow strip of columns uses only part of the memory that it fetches."""
+    """The bytes fetched but not used, when a chunk is a narrow strip of columns."""
     source, loops = main_load(nest.roots), nest.loops + nest.reduced
     if source is None or len(loops) < 2 or not nest.loops or (last := nest.loops[-1]) not in cut:
         return 0
@@ -178,12 +193,12 @@ def _wasted_bytes(nest: Nest, cut: dict[Var, Index]) -> float:
     return source.buffer.bytes.estimate() * max(0, 2 * CACHE_LINE / strip - 1)
 
 
-def _leading_loops(nest: Nest, links: Sequence[Buffer]) -> list[Var]:
-    """The loops that pick a part of every link, such that the other loops stay inside that part."""
+def _leading_loops(nest: Nest, intermediates: Sequence[Buffer]) -> list[Var]:
+    """The loops that select a part of every intermediate, such that the other loops stay inside it."""
     # Tiles need their vector loop whole, and a window its row too.
     candidates = nest.loops[:-1] if nest.panel else nest.loops[:-2] if is_window(nest) else nest.loops
     common: list[Var] | None = None
-    for access in (access for access in nest.accesses if access.buffer in links):
+    for access in (access for access in nest.accesses if access.buffer in intermediates):
         address = access.indices[0]
         found = digits(address, candidates, access.buffer.elements)
         while found and not (address - total(var.index * stride for var, stride in found)).is_below(
@@ -223,13 +238,13 @@ def _cut(loops: Sequence[Var], count: Index) -> list[tuple[Var, Index]] | None:
 def _chunked(chain: _Chain) -> Kernel:
     chunk = Var(chain.count)
     scratch = {}
-    for link in chain.private:
-        if (size := link.elements.exact_div(chain.count)) is not None:
-            scratch[link] = Buffer(link.dtype, (size,), Role.SCRATCH)
+    for intermediate in chain.private:
+        if (size := intermediate.elements.exact_div(chain.count)) is not None:
+            scratch[intermediate] = Buffer(intermediate.dtype, (size,), Role.SCRATCH)
 
     def private(place: Load) -> Load:
         small = scratch.get(place.buffer)
-        start = chunk.index * small.elements if small and chain.count != 1 else Index.of(0)
+        start = chunk.index * small.elements if small and chain.count != 1 else ZERO
         return load(small, place.indices[0] - start) if small else place
 
     def redirect(expr: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Fusion: views vanish, elementwise nests move into their reader, and what follows a reduction joins it."""
+"""Fusion of views and elementwise nests into their readers, and of epilogues into their reductions."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -46,23 +46,25 @@ def _inliner(producers: dict[Buffer, Nest]) -> Rewriter:
     return Rewriter(after=inline)
 
 
-def inline_where(program: LoopProgram, dissolves: Callable[[Nest], bool]) -> None:
-    """First to last, put each nest that `dissolves` accepts into all of its readers."""
-    gone: dict[Buffer, Nest] = {}
+def inline_where(program: LoopProgram, should_inline: Callable[[Nest], bool]) -> None:
+    """Inline each nest that `should_inline` accepts into all of its readers, first to last."""
+    inlined: dict[Buffer, Nest] = {}
     kept = []
     for original in program.nests:
-        nest = original.rewritten(_inliner(gone)) if any(b in gone for b in original.reads) else original
-        if dissolves(nest):
-            gone[nest.writes[0]] = nest
+        nest = (
+            original.rewritten(_inliner(inlined)) if any(b in inlined for b in original.reads) else original
+        )
+        if should_inline(nest):
+            inlined[nest.writes[0]] = nest
         else:
             kept.append(nest)
     program.nests = kept
-    inline = _inliner(gone)
+    inline = _inliner(inlined)
     for node, value in program.node_values.items():
         program.node_values[node] = replace(value, place=inline(value.place))
 
 
-def _can_vanish(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
+def _can_inline(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
     if axis_loops(nest) is None:
         return False
     buffer = nest.writes[0]
@@ -70,12 +72,12 @@ def _can_vanish(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
 
 
 def fold_views(program: LoopProgram) -> None:
-    """Transposes, broadcasts, slices and fills become the indices or constants of their readers."""
+    """Fold transposes, broadcasts, slices and fills into the indices or constants of their readers."""
     writers = writers_of(program.nests)
 
     def is_view(nest: Nest) -> bool:
         value = nest.stores[0].value if nest.is_elementwise else None
-        return isinstance(value, Constant | Load) and not value.children and _can_vanish(nest, writers)
+        return isinstance(value, Constant | Load) and not value.children and _can_inline(nest, writers)
 
     inline_where(program, is_view)
 
@@ -85,34 +87,37 @@ def drop_unread(program: LoopProgram) -> None:
     kept = []
     for nest in reversed(program.nests):
         stores = tuple(store for store in nest.stores if store.place.buffer in needed)
-        if stores or nest.check or nest.call or nest.mark:
+        if stores or nest.check or nest.call or nest.marker:
             kept.append(nest if len(stores) == len(nest.stores) else replace(nest, stores=stores))
             needed.update(kept[-1].reads, kept[-1].writes)
     program.nests = kept[::-1]
 
 
 def fuse_elementwise(program: LoopProgram) -> None:
-    """Last to first, so that a value read twice along one chain has a single reader when its turn comes."""
+    """Inline each elementwise nest into its only reader.
+
+    It goes last to first, so that a value read twice along one chain has a single reader when its turn comes.
+    """
     nests: list[Nest | None] = list(program.nests)
     writers, sections = writers_of(program.nests), sections_of(program.nests)
     readers: dict[Buffer, set[int]] = {}
     for position in reversed(range(len(nests))):
-        producer, home = program.nests[position], position
-        if producer.is_elementwise and _can_vanish(producer, writers):
+        producer, destination = program.nests[position], position
+        if producer.is_elementwise and _can_inline(producer, writers):
             found = readers.get(producer.writes[0], set())
             reader = nests[min(found)] if len(found) == 1 else None
             if reader and sections[min(found)] == sections[position] and _is_worth_inlining(producer, reader):
-                home = min(found)
+                destination = min(found)
                 inline = _inliner({producer.writes[0]: producer})
-                nests[home] = reader.rewritten(inline, nodes=_joined(producer, reader))
+                nests[destination] = reader.rewritten(inline, nodes=_joined(producer, reader))
                 nests[position] = None
         for buffer in producer.reads:
-            readers.setdefault(buffer, set()).add(home)
+            readers.setdefault(buffer, set()).add(destination)
     program.nests = [nest for nest in nests if nest]
 
 
 def _is_worth_inlining(producer: Nest, reader: Nest) -> bool:
-    """Only if no element is then computed twice."""
+    """Whether inlining computes no element twice, and keeps the body small."""
     buffer = producer.writes[0]
     if len(walk(reader.roots + producer.roots)) > _LARGEST_BODY:
         return False
@@ -124,17 +129,17 @@ def _is_worth_inlining(producer: Nest, reader: Nest) -> bool:
 
 
 def fuse_epilogues(program: LoopProgram) -> None:
-    """An elementwise nest that alone reads a reduction, each element once, runs on its registers."""
+    """Move an elementwise nest into the reduction that it alone reads, once for each element."""
     readers, writers = readers_of(program.nests), writers_of(program.nests)
     nests: list[Nest | None] = list(program.nests)
     roots: dict[Buffer, int] = {}
     for position, nest in enumerate(program.nests):
-        if nest.mark:
+        if nest.marker:
             roots.clear()
-        elif nest.reductions and _can_vanish(nest, writers) and len(readers[nest.writes[0]]) == 1:
+        elif nest.reductions and _can_inline(nest, writers) and len(readers[nest.writes[0]]) == 1:
             roots[nest.writes[0]] = position
         elif nest.is_elementwise:
-            fusible = [b for b in nest.reads if b in roots and b.fixed == nest.writes[0].fixed]
+            fusible = [b for b in nest.reads if b in roots and b.is_constant == nest.writes[0].is_constant]
             for place in sorted((roots[buffer] for buffer in fusible), reverse=True):
                 if fused := _with_epilogue(program.nests[place], nest):
                     nests[place], nests[position] = None, fused

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.constants import constants_among, hoistable, varying_indices
+from torchkiln.backend.loop_ir.contraction import combiner_of, instruction_inputs
 from torchkiln.backend.loop_ir.expr import Accumulator, Expr, Load, Rewriter, load, loads, walk
-from torchkiln.backend.loop_ir.fixed import fixed_among, hoistable, varying_indices
 from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, writers_of
@@ -13,13 +14,13 @@ from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, writers_
 _SMALL_TABLE = 1 << 18
 
 
-def mark_fixed(program: LoopProgram) -> None:
+def find_constants(program: LoopProgram) -> None:
     writers = writers_of(program.nests)
     for nest in program.nests:
         for buffer in nest.writes:
             # A buffer's writers all come before its readers, so the last one decides.
             if buffer.role is Role.TEMPORARY and nest is writers[buffer][-1]:
-                buffer.fixed = all(map(_needs_no_input, writers[buffer]))
+                buffer.is_constant = all(map(_needs_no_input, writers[buffer]))
 
 
 def _needs_no_input(nest: Nest) -> bool:
@@ -27,15 +28,15 @@ def _needs_no_input(nest: Nest) -> bool:
     sizes = [var.extent for var in nest.loops + nest.reduced] + [buffer.elements for buffer in nest.writes]
     if nest.call or any(size.static is None for size in sizes):
         return False
-    fixed = fixed_among(nest.roots)
+    constants = constants_among(nest.roots)
     leaves = [expr for expr in walk(nest.roots) if not expr.args and not isinstance(expr, Accumulator)]
     is_placed = all(atom.free for place in places for index in place.indices for atom in index.atoms())
-    return is_placed and all(leaf in fixed for leaf in leaves)
+    return is_placed and all(leaf in constants for leaf in leaves)
 
 
 def split_off_preparation(program: LoopProgram) -> None:
-    program.prepare = [nest for nest in program.nests if nest.is_fixed]
-    program.nests = [nest for nest in program.nests if not nest.is_fixed]
+    program.prepare = [nest for nest in program.nests if nest.is_constant]
+    program.nests = [nest for nest in program.nests if not nest.is_constant]
 
 
 def hoist_expressions(program: LoopProgram) -> None:
@@ -46,26 +47,38 @@ def _with_tables(nest: Nest, program: LoopProgram) -> Nest:
     if not nest.stores:
         return nest
     # The vector loop goes last.
-    is_swept = not (nest.panel or nest.condition) and any(
+    is_vector_reduction = not (nest.panel or nest.condition) and any(
         read.indices[0].stride(var) == 1
         for var in nest.reduced[-1:]
         for read in nest.loads
-        if not read.buffer.fixed
+        if not read.buffer.is_constant
     )
-    order = nest.loops + nest.reduced if is_swept else (*nest.loops[:-1], *nest.reduced, *nest.loops[-1:])
+    order = (
+        nest.loops + nest.reduced
+        if is_vector_reduction
+        else (*nest.loops[:-1], *nest.reduced, *nest.loops[-1:])
+    )
     tables: dict[Expr, Expr] = {}
     pending = hoistable(nest)
+    kept = _computed_by_instruction(nest)
     while pending:
         expr = pending.pop()
         loops = [var for var in order if var in expr.free]
         if expr in tables or not _is_worth_a_table(expr, order[-1:]):
             continue
         sources = [read.buffer.elements.estimate() for read in loads([expr])]
-        if product(var.extent for var in loops).estimate() <= max([_SMALL_TABLE, *sources]):
+        is_small = product(var.extent for var in loops).estimate() <= max([_SMALL_TABLE, *sources])
+        if is_small and expr not in kept:
             tables[expr] = _table(expr, loops, nest.nodes, program)
         else:
             pending += expr.children
     return nest.rewritten(Rewriter(before=tables.get)) if tables else nest
+
+
+def _computed_by_instruction(nest: Nest) -> set[Expr]:
+    """A tiled contraction's product and widening casts, which must stay in the nest even if constant."""
+    combiner = combiner_of(nest) if nest.instruction else None
+    return {combiner.term, *combiner.term.args} - set(instruction_inputs(nest)) if combiner else set()
 
 
 def _is_worth_a_table(expr: Expr, vector: Sequence[Var]) -> bool:
@@ -80,7 +93,7 @@ def _is_worth_a_table(expr: Expr, vector: Sequence[Var]) -> bool:
 
 def _table(expr: Expr, loops: Sequence[Var], nodes: tuple[str, ...], program: LoopProgram) -> Load:
     shape: list[Index] = [var.extent for var in loops]
-    buffer = Buffer(expr.dtype, (product(shape),), Role.CONSTANT, fixed=True)
+    buffer = Buffer(expr.dtype, (product(shape),), Role.CONSTANT, is_constant=True)
     place = load(buffer, flatten([var.index for var in loops], shape))
     nest = Nest(tuple(loops), (Store(place, expr),), nodes=nodes)
     program.prepare.append(merge_contiguous(split_divisions(nest, varying_indices)))

@@ -7,12 +7,14 @@ every other nest follows its largest input, so one layout runs through the graph
 from dataclasses import replace
 
 from torchkiln.backend.loop_ir.buffer import Buffer
-from torchkiln.backend.loop_ir.contraction import combiner_of, factors_of
+from torchkiln.backend.loop_ir.constants import is_constant, varying_indices
+from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, main_load
-from torchkiln.backend.loop_ir.fixed import is_fixed, varying_indices
 from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
+from torchkiln.backend.loop_ir.schedule import Instruction
+from torchkiln.backend.schedules.instructions import choose_instruction
 from torchkiln.backend.schedules.panels import choose_panel
 from torchkiln.backend.target import Target
 
@@ -24,13 +26,14 @@ _FEWEST_ROWS_TO_PACK = 4
 def choose_layouts(program: LoopProgram) -> None:
     program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
     program.nests = [_laid_out(nest, program.target) for nest in program.nests]
+    program.is_laid_out = True
 
 
 def _addressed(expr: Expr) -> Expr:
     return load(expr.buffer, expr.buffer.address(expr.indices)) if isinstance(expr, Load) else expr
 
 
-def _is_settled(buffer: Buffer) -> bool:
+def _has_layout(buffer: Buffer) -> bool:
     return buffer.order is not None or not buffer.is_movable
 
 
@@ -38,37 +41,41 @@ def _laid_out(nest: Nest, target: Target) -> Nest:
     nest = split_divisions(nest.rewritten(Rewriter(after=_addressed)), varying_indices)
     if not nest.stores:
         return nest
-    nest, is_contraction = _ordered(nest, target)
+    nest, instruction = _ordered(nest, target)
     stores = []
     for store in nest.stores:
         buffer = store.place.buffer
-        if not _is_settled(buffer):
+        if not _has_layout(buffer):
             buffer.order = _axis_order(store.place, nest.loops)
         stores.append(Store(load(buffer, buffer.address(store.place.indices)), store.value, store.guard))
     nest = merge_contiguous(split_divisions(replace(nest, stores=tuple(stores)), varying_indices))
-    return choose_panel(nest, target) if is_contraction else nest
+    return choose_panel(nest, instruction, target) if instruction else nest
 
 
-def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
-    """The nest with its vector loop last, and whether it is to be tiled as a contraction."""
+def _ordered(nest: Nest, target: Target) -> tuple[Nest, Instruction | None]:
+    """The nest with its vector loop last, and its instruction if it is to be tiled as a contraction."""
     place = nest.stores[0].place
-    stored = place.buffer.address(place.indices) if _is_settled(place.buffer) else None
+    stored = place.buffer.address(place.indices) if _has_layout(place.buffer) else None
     updates = [reduction.update for reduction in nest.reductions]
     source = main_load(updates or nest.roots)
     read = source.indices[0] if source else None
-    factors = factors_of(nest)
+    contraction = contraction_of(nest)
+    instruction = choose_instruction(contraction, target) if contraction else None
+    factors = contraction.inputs_for(instruction) if contraction and instruction else None
     columns = _columns(nest, factors, stored, target) if factors else []
-    if nest.keeps_order or (factors and columns and not any(map(is_fixed, factors))):
+    if nest.keeps_order or (factors and columns and not any(map(is_constant, factors))):
         loops = nest.loops
     else:
         loops = _by_stride(nest.loops, (read or stored) if updates else (stored or read))
     loops = (*(var for var in loops if var not in columns), *columns)
     reduced = _by_stride(nest.reduced, read) if combiner_of(nest) else nest.reduced
-    return replace(nest, loops=loops, reduced=reduced), bool(columns) and not nest.condition
+    return replace(
+        nest, loops=loops, reduced=reduced
+    ), instruction if columns and not nest.condition else None
 
 
 def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]:
-    """Longest stride first. A loop that has none keeps its place."""
+    """Sort loops by falling stride. A loop that has none keeps its place."""
     if address is None:
         return loops
     strides = {
@@ -79,8 +86,8 @@ def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]
 
 
 def _columns(nest: Nest, factors: tuple[Expr, Expr], stored: Index | None, target: Target) -> list[Var]:
-    """Loops that move one factor and not the other. The last becomes the vector."""
-    left, right = sorted(factors, key=is_fixed)
+    """The loops that move one factor and not the other. The last becomes the vector loop."""
+    left, right = sorted(factors, key=is_constant)
     own = {
         factor: [var for var in nest.loops if var in factor.free and var not in other.free]
         for factor, other in ((left, right), (right, left))
@@ -89,7 +96,7 @@ def _columns(nest: Nest, factors: tuple[Expr, Expr], stored: Index | None, targe
     def is_contiguous(factor: Expr, var: Var) -> bool:
         return isinstance(factor, Load) and factor.indices[0].stride(var) == 1
 
-    if is_fixed(right) and not is_fixed(left):
+    if is_constant(right) and not is_constant(left):
         for var in own[left] if own[right] and stored and nest.depth.estimate() <= _SHALLOW else ():
             is_long = var.extent.estimate() >= target.vector_bytes // 2
             if stored and stored.stride(var) == 1 and is_contiguous(left, var) and is_long:
@@ -104,6 +111,6 @@ def _columns(nest: Nest, factors: tuple[Expr, Expr], stored: Index | None, targe
 
 
 def _axis_order(place: Load, loops: tuple[Var, ...]) -> tuple[int, ...]:
-    """Axes by the innermost loop that moves each. One that no loop moves goes first."""
+    """Sort axes by the innermost loop that moves each. One that no loop moves goes first."""
     depth = [max((loops.index(var) for var in index.free), default=-1) for index in place.indices]
     return tuple(sorted(range(len(depth)), key=depth.__getitem__))

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer
-from torchkiln.backend.loop_ir.contraction import factors_of
+from torchkiln.backend.loop_ir.constants import is_constant
+from torchkiln.backend.loop_ir.contraction import float_contraction_of
 from torchkiln.backend.loop_ir.expr import Accumulator, Rewriter, accumulator, apply, constant, load
-from torchkiln.backend.loop_ir.fixed import is_fixed
 from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store
 from torchkiln.backend.target import Target
@@ -25,11 +25,11 @@ def split_long_contractions(program: LoopProgram) -> None:
 
 
 def _part_count(nest: Nest, target: Target) -> int:
-    factors, depth, points = factors_of(nest), nest.depth.static, nest.points.estimate()
-    if factors is None or len(nest.reduced) != 1 or not depth or not points or nest.is_fixed:
+    contraction, depth, points = float_contraction_of(nest), nest.depth.static, nest.points.estimate()
+    if contraction is None or len(nest.reduced) != 1 or not depth or not points or nest.is_constant:
         return 1
-    data, weight = sorted(factors, key=is_fixed)
-    if not is_fixed(weight) or weight.free <= data.free:
+    data, weight = contraction.data_and_weight
+    if not is_constant(weight) or weight.free <= data.free:
         return 1
     item = BY_MLIR[data.dtype].size
     rows = min(_BLOCK_ROWS, product(var.extent for var in nest.loops if var not in weight.free).estimate())

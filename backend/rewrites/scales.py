@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from torchkiln.backend.loop_ir.contraction import factors_of, sum_of_products
+from torchkiln.backend.loop_ir.constants import is_constant
+from torchkiln.backend.loop_ir.contraction import Contraction, float_contraction_of
 from torchkiln.backend.loop_ir.expr import Apply, Constant, Expr, Rewriter, accumulator, apply, walk
-from torchkiln.backend.loop_ir.fixed import is_fixed
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest
 
 
@@ -13,19 +13,19 @@ def fold_scales(program: LoopProgram) -> None:
 
 
 def _folded(nest: Nest) -> Nest:
-    factors = factors_of(nest)
-    if factors is None or len(nest.stores) != 1:
+    contraction = float_contraction_of(nest)
+    if contraction is None or len(nest.stores) != 1:
         return nest
-    data, weight = sorted(factors, key=is_fixed)
-    initial, value = nest.reductions[0].initial, nest.stores[0].value
-    if not is_fixed(weight) or not is_fixed(initial):
+    data, weight = contraction.data_and_weight
+    initial, value = contraction.initial, nest.stores[0].value
+    if not is_constant(weight) or not is_constant(initial):
         return nest
     body = walk([value])
     running = current = accumulator(initial.dtype)
     while step := _only_user(current, body):
         other = step.args[1 - step.args.index(current)]
         is_left = step.args[0] is current
-        if not is_fixed(other) or not other.free <= weight.free or _is_degenerate(other):
+        if not is_constant(other) or not other.free <= weight.free or _is_degenerate(other):
             break
         if step.op == "arith.mulf" or (step.op == "arith.divf" and is_left):
             weight = apply(step.op, weight, other)
@@ -33,7 +33,7 @@ def _folded(nest: Nest) -> Nest:
             break
         initial, current = apply(step.op, initial, other), step
     folded = nest.rewritten(Rewriter(before=lambda expr: running if expr is current else None))
-    return replace(folded, reductions=sum_of_products(initial, data, weight))
+    return replace(folded, reductions=Contraction((data, weight), initial).reductions)
 
 
 def _only_user(value: Expr, body: list[Expr]) -> Apply | None:
@@ -44,5 +44,5 @@ def _only_user(value: Expr, body: list[Expr]) -> Apply | None:
 
 
 def _is_degenerate(scale: Expr) -> bool:
-    """Products with so large or small a number could overflow, or vanish, where their sum would not."""
+    """Whether products with this scale could overflow or vanish where their sum would not."""
     return isinstance(scale, Constant) and scale.value != 0 and not 1e-12 < abs(scale.value) < 1e12

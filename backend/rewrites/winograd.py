@@ -10,7 +10,8 @@ import math
 from dataclasses import dataclass, replace
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.contraction import factors_of, sum_of_products
+from torchkiln.backend.loop_ir.constants import is_constant
+from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
 from torchkiln.backend.loop_ir.expr import (
     Accumulator,
     Expr,
@@ -22,11 +23,11 @@ from torchkiln.backend.loop_ir.expr import (
     constant,
     load,
 )
-from torchkiln.backend.loop_ir.fixed import is_fixed
-from torchkiln.backend.loop_ir.guesses import small_and_large
-from torchkiln.backend.loop_ir.index import Index, Var, minimum, product
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var, minimum, product
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, loops_over
+from torchkiln.backend.loop_ir.size_hints import small_and_large
 from torchkiln.backend.rewrites.winograd_transforms import TRANSFORMS, Transform
+from torchkiln.backend.schedules.instructions import choose_instruction
 from torchkiln.backend.schedules.panels import most_rows, tile_cycles
 from torchkiln.backend.target import Target
 
@@ -37,7 +38,7 @@ _BYTES_PER_CYCLE = 3.5
 
 @dataclass(frozen=True)
 class _Convolution:
-    """`windows` pairs each spatial loop with the reduction loop that slides along it."""
+    """A matched 3x3 convolution. `windows` pairs each spatial loop with its reduction loop."""
 
     nest: Nest
     image: Load
@@ -61,11 +62,11 @@ def use_winograd(program: LoopProgram) -> None:
 
 
 def _match(nest: Nest) -> _Convolution | None:
-    factors = factors_of(nest)
-    if factors is None or len(nest.reduced) != 3 or len(nest.stores) != 1 or nest.is_fixed:
+    contraction = contraction_of(nest)
+    if contraction is None or len(nest.reduced) != 3 or len(nest.stores) != 1 or nest.is_constant:
         return None
-    image, weight = sorted(factors, key=is_fixed)
-    if not isinstance(image, Load) or image.dtype != "f32" or image.children or not is_fixed(weight):
+    image, weight = contraction.data_and_weight
+    if not isinstance(image, Load) or image.dtype != "f32" or image.children or not is_constant(weight):
         return None
     windows = tuple(
         (var, slide)
@@ -87,7 +88,9 @@ def _match(nest: Nest) -> _Convolution | None:
 
 def _best_transform(convolution: _Convolution, target: Target) -> Transform | None:
     channels, filters = convolution.channel.extent.static or 0, convolution.filter.extent.static or 0
-    if min(channels, filters) < _FEWEST_CHANNELS:
+    product_of_tiles = Contraction((convolution.image, convolution.image), constant("f32", 0))
+    instruction = choose_instruction(product_of_tiles, target)
+    if instruction is None or min(channels, filters) < _FEWEST_CHANNELS:
         return None
     lanes = target.vector_bytes // 4
 
@@ -97,9 +100,8 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
         tiles = max(
             1, images * math.prod(math.ceil(var.extent.estimate() / size) for var, _ in convolution.windows)
         )
-        multiplying = (
-            products * channels * math.ceil(filters / lanes) / 2 * tile_cycles(most_rows(2, target), tiles, 2)
-        )
+        per_step = tile_cycles(instruction, most_rows(instruction, 2, target), tiles, 2)
+        multiplying = products * channels * math.ceil(filters / lanes) / 2 * per_step
         fetching = products * channels * filters * 4 / _BYTES_PER_CYCLE
         transforming = tiles * (channels + filters) / lanes * 4 * products if transform else 0
         return max(multiplying, fetching) + 0.15 * min(multiplying, fetching) + transforming
@@ -125,20 +127,19 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         Buffer("f32", (*shape, point.extent + 1, var.extent), order=tuple(range(len(shape) + 2)))
         for var in (channel, filter_)
     )
-    weights = Buffer("f32", (point.extent, channel.extent, filter_.extent), fixed=True, order=(0, 1, 2))
+    weights = Buffer("f32", (point.extent, channel.extent, filter_.extent), is_constant=True, order=(0, 1, 2))
     _put_channels_last(convolution.image, channel)
 
     def position(axis: int, offset: int, reach: int) -> Index:
-        """Past the edge, the last row again: it feeds only outputs that are past the edge too."""
+        """An image position, clamped to the edge. A clamped one feeds only outputs past the edge."""
         extent, start = convolution.windows[axis][0].extent, tile[axis] * transform.outputs
         is_inside = (start + offset).is_below(extent + reach)
         return start + offset if is_inside else minimum(start + offset, extent + reach - 1)
 
     (row, down), (column, across) = convolution.windows
-    zero = Index.of(0)
 
     def pixel(i: int, j: int) -> Expr:
-        return Rewriter({row: position(0, i, 2), down: zero, column: position(1, j, 2), across: zero})(
+        return Rewriter({row: position(0, i, 2), down: ZERO, column: position(1, j, 2), across: ZERO})(
             convolution.image
         )
 
@@ -154,7 +155,7 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         )
         return finished.rewritten(Rewriter({row: position(0, i, 0), column: position(1, j, 0)})).stores[0]
 
-    def staged(loops: tuple[Var, ...], stores: list[Store]) -> Nest:
+    def transform_nest(loops: tuple[Var, ...], stores: list[Store]) -> Nest:
         return Nest(loops, tuple(stores), nodes=nest.nodes, keeps_order=True, kind="winograd")
 
     taps = transform.of_weights([[tap(i, j) for j in range(3)] for i in range(3)])
@@ -166,7 +167,7 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
     # Between them, the four corners depend on every sum.
     top, bottom = (apply("arith.addf", line[0], line[-1]) for line in (results[0], results[-1]))
     corners = apply("math.absf", apply("arith.addf", top, bottom))
-    alarm = Store(flag, constant("i1", 1), guard=compare("uge", corners, constant("f32", math.inf)))
+    set_flag = Store(flag, constant("i1", 1), guard=compare("uge", corners, constant("f32", math.inf)))
     # Last first, so that what lies past the edge is overwritten by the true last row.
     outputs = [output(i, j, value) for i, line in enumerate(results) for j, value in enumerate(line)][::-1]
     factors = (
@@ -177,21 +178,21 @@ def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> li
         (point, *loops, filter_),
         (Store(load(sums, *where, point.index, filter_.index), accumulator("f32")),),
         (channel,),
-        sum_of_products(constant("f32", 0), *factors),
+        Contraction(factors, constant("f32", 0)).reductions,
         nodes=nest.nodes,
         keeps_order=True,
     )
     return [
-        staged(
+        transform_nest(
             (channel, filter_),
             [Store(load(weights, n, channel.index, filter_.index), taps[i][j]) for i, j, n in cells],
         ),
-        staged(
+        transform_nest(
             (*loops, channel),
             [Store(load(patches, *where, n, channel.index), pixels[i][j]) for i, j, n in cells],
         ),
         multiply,
-        staged((*loops, filter_), [*outputs, alarm]),
+        transform_nest((*loops, filter_), [*outputs, set_flag]),
         replace(nest, condition=flag, kind="fallback"),
     ]
 

@@ -16,7 +16,7 @@ _Matrix = Sequence[Sequence[float]]
 
 @dataclass(frozen=True)
 class Transform:
-    """Interpolates at zero, at plus and minus each of `magnitudes`, and at infinity."""
+    """A Winograd algorithm that interpolates at zero, plus and minus each of `magnitudes`, and infinity."""
 
     magnitudes: tuple[float, ...]
 
@@ -31,16 +31,16 @@ class Transform:
     def of_image(self, patch: Grid) -> Grid:
         rows = [[*polyfromroots(self._others(point)), 0] for point in self._points]
         matrix = [*rows, list(np.asarray(polyfromroots(self._points)))]
-        return _both_ways(matrix, patch, [range(0, self.inputs, 2), range(1, self.inputs, 2)])
+        return _two_sided_product(matrix, patch, [range(0, self.inputs, 2), range(1, self.inputs, 2)])
 
     def of_weights(self, taps: Grid) -> Grid:
         rows = [[p**n / math.prod(p - q for q in self._others(p)) for n in range(3)] for p in self._points]
-        return _both_ways([*rows, [0, 0, 1]], taps, [(0, 2), (1,)])
+        return _two_sided_product([*rows, [0, 0, 1]], taps, [(0, 2), (1,)])
 
     def of_sums(self, sums: Grid) -> Grid:
         matrix = [[*(p**n for p in self._points), float(n == self.outputs - 1)] for n in range(self.outputs)]
         pairs = [(n, n + 1) for n in range(1, self.outputs, 2)]
-        return _both_ways(matrix, sums, [(0,), (self.inputs - 1,), *pairs])
+        return _two_sided_product(matrix, sums, [(0,), (self.inputs - 1,), *pairs])
 
     @property
     def _points(self) -> list[float]:
@@ -54,14 +54,14 @@ class Transform:
 TRANSFORMS = (Transform((1,)), Transform((0.625, 1.5)))
 
 
-def _both_ways(matrix: _Matrix, grid: Grid, groups: Sequence[Sequence[int]]) -> Grid:
+def _two_sided_product(matrix: _Matrix, grid: Grid, groups: Sequence[Sequence[int]]) -> Grid:
     """matrix @ grid @ matrix.T"""
     halfway = [[_weighted(row, line, groups) for row in matrix] for line in grid]
     return [[_weighted(row, column, groups) for column in zip(*halfway, strict=True)] for row in matrix]
 
 
 def _weighted(weights: Sequence[float], values: Sequence[Expr], groups: Sequence[Sequence[int]]) -> Expr:
-    """Each group is summed on its own, up to a factor, since the rows for p and -p share those sums."""
+    """A weighted sum, with each group summed apart since the rows for p and -p share those sums."""
     parts = []
     for group in groups:
         if terms := [(float(weights[n]), values[n]) for n in reversed(group) if weights[n]]:

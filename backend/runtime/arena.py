@@ -12,7 +12,7 @@ _SLACK = 4096
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed, page-aligned and, if large, on huge pages where the system allows, which spares the TLB."""
+    """Zeroed, page-aligned memory. A large block is on huge pages if possible, to spare the TLB."""
     is_large = size >= _HUGE_PAGE // 8
     length = -(-(size + _SLACK) // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE if is_large else size + _SLACK
     memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from torchkiln.backend.runtime.control import Control, destinations
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.runtime.frame_code import out_of_memory
 from torchkiln.backend.runtime.instance import Allocator
 from torchkiln.backend.runtime.manifest import Shape, TensorType
@@ -16,13 +17,12 @@ from torchkiln.backend.runtime.manifest import Shape, TensorType
 # A tensor's address, its shape, and what keeps its memory alive: None if that is the caller's.
 Block: TypeAlias = tuple[int, Shape, Any]
 
-_ALIGNMENT = 64
 # ctypes makes a block of a known size several times as fast as NumPy does.
 _SMALL = [(size, ctypes.c_char * size) for size in (16, 256, 4096)]
 
 
 class Blocks:
-    """What is sure to be a result goes straight into the memory that the caller's `allocate` gives."""
+    """Allocates tensors between stages. One that is sure to be a result goes in the caller's memory."""
 
     allocate: Allocator[Any]
 
@@ -71,8 +71,8 @@ def copy_of(block: Block, item_bytes: int) -> Block:
 
 def new_block(size: int, shape: Shape) -> Block:
     try:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        memory = np.empty(size + CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
         raise out_of_memory(size) from None
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    return address + -address % _ALIGNMENT, shape, memory
+    return address + -address % CACHE_LINE, shape, memory

@@ -32,7 +32,7 @@ class RunStage:
 
 @dataclass(frozen=True)
 class Measure:
-    """Makes a size of a tensor's extent along `axis` or, with no axis, of the integer that it holds."""
+    """Reads a size: a tensor's extent along `axis` or, with no axis, the integer that it holds."""
 
     source: int
     axis: int | None
@@ -42,7 +42,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Move:
-    """All at once, and without copying any data."""
+    """Assigns registers to others, all at once and without copying any data."""
 
     sources: Registers
     targets: Registers
@@ -51,8 +51,12 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Own:
-    """Readies a tensor to be changed in place. It is copied if the caller or one of `rivals` holds it."""
+class MakeWritable:
+    """Copy on write: makes a tensor safe to change in place.
+
+    It is copied if the caller or a live register holds it. The stored format calls the live registers
+    `rivals`.
+    """
 
     source: int
     target: int
@@ -64,44 +68,44 @@ class Own:
 @dataclass(frozen=True)
 class If:
     condition: int
-    body: Steps
-    otherwise: Steps
+    body: ControlSteps
+    otherwise: ControlSteps
     kind: Literal["if"] = "if"
 
 
 @dataclass(frozen=True)
 class While:
-    """A loop that `keeps_shapes` holds no branch or loop, and has the same sizes of tensor at each step."""
+    """A while loop. One that `keeps_shapes` holds no branch or loop, and has the same shapes at each step."""
 
     condition: int
-    body: Steps
+    body: ControlSteps
     keeps_shapes: bool = False
     kind: Literal["while"] = "while"
 
 
 @dataclass(frozen=True)
 class For:
-    """`times` holds an integer, and the size `counter` runs from 0 up to it."""
+    """A counted loop. `times` holds an integer, and the size `counter` runs from 0 up to it."""
 
     times: int
     counter: int
-    body: Steps
+    body: ControlSteps
     keeps_shapes: bool = False
     kind: Literal["for"] = "for"
 
 
-Step: TypeAlias = RunStage | Measure | Move | Own | If | While | For
-Steps: TypeAlias = tuple[Step, ...]
+ControlStep: TypeAlias = RunStage | Measure | Move | MakeWritable | If | While | For
+ControlSteps: TypeAlias = tuple[ControlStep, ...]
 
 
 @dataclass(frozen=True)
 class Control:
     registers: int
-    steps: Steps
+    steps: ControlSteps
     results: Registers
 
 
-def nested(steps: Sequence[Step]) -> Iterator[Step]:
+def nested(steps: Sequence[ControlStep]) -> Iterator[ControlStep]:
     """Every step, those inside others included."""
     for step in steps:
         yield step
@@ -111,14 +115,14 @@ def nested(steps: Sequence[Step]) -> Iterator[Step]:
             yield from nested(step.otherwise)
 
 
-def tensors_of(step: Step) -> Registers:
+def tensors_of(step: ControlStep) -> Registers:
     """The registers of the tensors that the step itself reads or writes."""
     match step:
         case RunStage():
             return step.inputs + step.results
         case Move():
             return step.sources + step.targets
-        case Own():
+        case MakeWritable():
             return step.source, step.target
         case Measure():
             return (step.source,)
@@ -127,7 +131,7 @@ def tensors_of(step: Step) -> Registers:
     return (step.condition,)
 
 
-def destinations(steps: Sequence[Step], wanted: dict[int, int]) -> dict[int, int]:
+def destinations(steps: Sequence[ControlStep], wanted: dict[int, int]) -> dict[int, int]:
     """For each register that a stage fills once, and is then sure to be returned, the result that it is."""
     found: dict[int, int] = {}
     wanted = dict(wanted)

@@ -2,6 +2,7 @@
 
 import functools
 
+CACHE_LINE = 64  # bytes
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2")
 LEVELS = {
     "x86-64": ("sse2",),

@@ -12,7 +12,7 @@ LAYOUT_VERSION = 1
 PLAN = "torchkiln_plan"  # checks the sizes, then writes the results' shapes and the workspace's size
 PREPARE = "torchkiln_prepare"  # reads the weights and fills the constants
 RUN = "torchkiln_run"
-REPEAT = "torchkiln_repeat"  # in a staged program: see repetition.py
+REPEAT = "torchkiln_repeat"  # in a staged program: see native_loop.py
 C_INTERFACE = "_mlir_ciface_main"
 FRAME_ENTRY_POINTS = (PLAN, PREPARE, RUN)
 

@@ -10,13 +10,14 @@ import numpy as np
 from torchkiln._dtypes import BY_MLIR
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime import arena
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.runtime.frame import PLAN, PREPARE, RUN, FrameLayout, Word
 from torchkiln.backend.runtime.instance import Array
 from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Probe, Shape
 from torchkiln.backend.runtime.openmp import find_pool
 
-_LINE_WORDS = 8
+_LINE_WORDS = CACHE_LINE // 8
 _WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, and an enum is slow to read
 
 
@@ -49,7 +50,7 @@ class Workspace:
 
 
 class FrameCode:
-    """`suffix` ends the names of its entry points."""
+    """The entry points of tuned code, whose names end in `suffix`, and its packed weights."""
 
     def __init__(self, manifest: Manifest, library: Library, threads: int, suffix: str = "") -> None:
         self.manifest = manifest
@@ -75,7 +76,7 @@ class FrameCode:
 
 
 class Frame:
-    """Used by one call at a time, and planned for one set of sizes. Its user notes those in `planned`."""
+    """The argument words of one call at a time. Its user notes in `planned` the sizes it is planned for."""
 
     def __init__(self, code: FrameCode, workspace: Workspace, kernels: int | None = None) -> None:
         kernels = len(code.manifest.kernels) if kernels is None else kernels

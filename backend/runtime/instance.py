@@ -20,7 +20,7 @@ _PROFILE_CALLS = 25
 
 
 class Instance(ABC):
-    """Safe to call from several threads. Results belong to the caller."""
+    """Code bound to weights. It is safe to call from several threads, and results belong to the caller."""
 
     def __init__(self, manifest: Manifest, library: Library) -> None:
         require_level(manifest.level)
@@ -33,7 +33,7 @@ class Instance(ABC):
 
     @abstractmethod
     def packed(self) -> list[Array]:
-        """The very bytes that hold the snapshot."""
+        """The memory that holds the snapshot, not a copy."""
 
     @abstractmethod
     def run(
@@ -59,7 +59,7 @@ class Instance(ABC):
 
 
 def median_profile(kernels: Sequence[KernelInfo], sample: Callable[[], Array]) -> list[KernelProfile]:
-    """`sample` makes one call, and gives each kernel's seconds, operations and bytes."""
+    """The median of several calls. `sample` makes one, and gives each kernel's seconds, flops and bytes."""
     samples = [sample()]
     while len(samples) < _PROFILE_CALLS and sum(each[:, 0].sum() for each in samples) < _PROFILE_SECONDS:
         samples.append(sample())

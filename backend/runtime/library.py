@@ -34,7 +34,7 @@ def require_level(level: str) -> None:
 
 @functools.cache
 def load_support_libraries() -> None:
-    """Generated code may call libm, and libgcc where the processor cannot convert half precision."""
+    """Load libm, and libgcc for processors that cannot convert half precision."""
     for name in ("libm.so.6", "libgcc_s.so.1"):
         ctypes.CDLL(name, mode=ctypes.RTLD_GLOBAL)
 

@@ -14,9 +14,10 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TensorType:
-    """None stands for a dynamic size; `names` ties those that must be equal.
+    """A tensor's dtype and shape.
 
-    `typical` holds the example's sizes, for tuning.
+    None stands for a dynamic size, and `names` ties those that must be equal. `typical` holds the example's
+    sizes, for tuning.
     """
 
     dtype: str
@@ -69,9 +70,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`convention` is "frame" for the tuned pipeline and "memref" for MLIR's standard C interface.
+    """The description of a piece of native code. Its field names are a stored format.
 
-    A "staged" program is several of the first kind, its `stages`, run as `control` says.
+    `convention` is "frame" for the tuned pipeline and "memref" for MLIR's standard C interface. A "staged"
+    program is several of the first kind, its `stages`, run as `control` says.
     """
 
     convention: Literal["frame", "memref", "staged"]

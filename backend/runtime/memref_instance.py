@@ -21,7 +21,7 @@ def _descriptor(address: int, shape: Shape) -> list[int]:
 
 
 class UnpackedInstance(Instance):
-    """For code that reads weights as they are."""
+    """An instance of code that reads its weights unpacked."""
 
     def __init__(self, manifest: Manifest, library: Library) -> None:
         super().__init__(manifest, library)

@@ -20,7 +20,7 @@ class OpenMPPool:
 
 @functools.cache
 def find_pool() -> OpenMPPool | None:
-    """PyTorch's own copy where it is installed, so that two pools never fight over the cores."""
+    """Load OpenMP: PyTorch's own copy if it is installed, so that two pools never compete for cores."""
     torch = importlib.util.find_spec("torch")
     bundled = [Path(torch.origin).parent / "lib" / _NAME] if torch and torch.origin else []
     for path in (*bundled, _NAME):

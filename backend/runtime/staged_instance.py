@@ -16,9 +16,9 @@ from torchkiln.backend.runtime.instance import (
     contiguous,
     median_profile,
 )
+from torchkiln.backend.runtime.interpreter import Action, Interpreter, Launcher
 from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape
-from torchkiln.backend.runtime.walker import Action, Launcher, Walker
 
 
 class StagedInstance(Instance):
@@ -28,7 +28,7 @@ class StagedInstance(Instance):
             FrameCode(stage, library, threads, stage_suffix(number))
             for number, stage in enumerate(manifest.stages)
         ]
-        self._idle: list[Walker] = []
+        self._idle: list[Interpreter] = []
         self._accepted: list[Shape] | None = None
 
     def pack(self, weights: list[Array]) -> None:
@@ -47,16 +47,16 @@ class StagedInstance(Instance):
             check_shapes(self._manifest.signature.inputs, shapes, "input")
             self._accepted = list(shapes)
         try:
-            walker = self._idle.pop()
+            interpreter = self._idle.pop()
         except IndexError:
-            walker = Walker(self._manifest, self._library, self._stages)
+            interpreter = Interpreter(self._manifest, self._library, self._stages)
         try:
-            return walker.walk(addresses, shapes, allocate)
+            return interpreter.run(addresses, shapes, allocate)
         finally:
-            self._idle.append(walker)
+            self._idle.append(interpreter)
 
     def profile(self, *arrays: Array) -> list[KernelProfile]:
-        """A kernel's figures are its totals over a call: nothing in a branch not taken, more in a loop."""
+        """Each kernel's totals over a call: nothing in a branch not taken, and every step of a loop."""
         kernels = self._manifest.kernels
         totals = np.zeros((len(kernels), 3))
         by_stage = np.split(totals, np.cumsum([len(stage.kernels) for stage in self._manifest.stages]))
@@ -74,7 +74,7 @@ class StagedInstance(Instance):
         return median_profile(kernels, sample)
 
     def trace(self, *arrays: Array) -> Iterator[tuple[KernelInfo, dict[str, Array]]]:
-        """Only the kernels that ran, each as it last did."""
+        """The values from each kernel's last run. Kernels that did not run are left out."""
         latest: dict[int, list[tuple[KernelInfo, dict[str, Array]]]] = {}
 
         def traced(stage: int, frame: Frame) -> Action:
@@ -87,7 +87,7 @@ class StagedInstance(Instance):
     def _watched(self, arrays: Sequence[Array], launcher: Launcher) -> Callable[[], list[Array]]:
         """A call on `arrays`, whose stages `launcher` runs."""
         inputs = contiguous(self._manifest.signature.inputs, arrays, "input")
-        walker = Walker(self._manifest, self._library, self._stages, launcher)
-        return lambda: walker.walk(
+        interpreter = Interpreter(self._manifest, self._library, self._stages, launcher)
+        return lambda: interpreter.run(
             [a.ctypes.data for a in inputs], [a.shape for a in inputs], self._new_array
         )

@@ -14,16 +14,18 @@ _INSTRUCTIONS_PER_CYCLE = 3
 
 
 def cycles(nest: Nest, target: Target, row_parts: int = 1) -> float:
-    """`row_parts` is the number of pieces that a contraction's rows are cut into before they are tiled."""
+    """The cycles that a nest takes, if a contraction's rows are first cut into `row_parts` pieces."""
     points, depth = nest.points.estimate(), nest.depth.estimate()
     finishing = _instructions([store.value for store in nest.stores]) + len(nest.stores)
     per_vector = _INSTRUCTIONS_PER_CYCLE * target.vector_bytes / 4
-    if nest.panel is None:
+    if nest.panel is None or nest.instruction is None:
         updating = _instructions([reduction.update for reduction in nest.reductions])
         return points * (depth * updating + finishing) / per_vector
     vectors = nest.panel.vectors
     rows = max(1, math.ceil(product(var.extent for var in row_loops(nest)).estimate() / row_parts))
-    per_row = tile_cycles(most_rows(vectors, target), rows, vectors) / rows
+    per_row = (
+        tile_cycles(nest.instruction, most_rows(nest.instruction, vectors, target), rows, vectors) / rows
+    )
     return points * (depth * per_row / nest.panel.width + finishing / per_vector)
 
 

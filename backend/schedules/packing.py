@@ -1,13 +1,13 @@
-"""Stores a contraction's vector factor panel by panel, in the order that its tiles read it."""
+"""Stores a contraction's vector operand panel by panel, in the order that its tiles read it."""
 
 from dataclasses import replace
 
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.contraction import sum_of_products
+from torchkiln.backend.loop_ir.constants import is_constant, varying_indices
+from torchkiln.backend.loop_ir.contraction import contraction_of
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, constant, load, loads
-from torchkiln.backend.loop_ir.fixed import is_fixed, varying_indices
-from torchkiln.backend.loop_ir.index import Index, Var, flatten, minimum, product
+from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Var, flatten, minimum, product
 from torchkiln.backend.loop_ir.loops import split_divisions
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
 from torchkiln.backend.schedules.panels import operands, row_loops
@@ -30,10 +30,10 @@ def pack_operands(program: LoopProgram) -> None:
 
 
 def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest]) -> Nest:
-    if nest.panel is None:
+    if nest.panel is None or (contraction := contraction_of(nest)) is None:
         return nest
-    scalar, vector = operands(nest)
-    once = is_fixed(vector)
+    _, vector = operands(nest)
+    once = is_constant(vector)
     if not once and not _is_worth_packing(nest, vector, target):
         return nest
     *outer, column = [var for var in nest.loops if var in vector.free]
@@ -45,8 +45,8 @@ def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest])
         *(v.extent for v in inner),
         Index.of(width),
     ]
-    role = Role.CONSTANT if once and not nest.is_fixed else Role.TEMPORARY
-    buffer = Buffer(vector.dtype, (product(shape),), role, fixed=once)
+    role = Role.CONSTANT if once and not nest.is_constant else Role.TEMPORARY
+    buffer = Buffer(vector.dtype, (product(shape),), role, is_constant=once)
 
     def place(panel: Index, lane: Index) -> Load:
         return load(
@@ -61,14 +61,16 @@ def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest])
             copy = Nest((*outer, panel, *inner, lane), (store,), nodes=nest.nodes, kind="pack")
             (prepare if once else before).append(split_divisions(copy, varying_indices))
 
-    whole, rest, zero = column.extent // width, column.extent % width, Index.of(0)
-    partial = minimum(rest, Index.of(1))
-    fill(zero, whole, zero, Index.of(width), vector)
-    fill(whole, partial, zero, rest, vector)
+    whole, rest = column.extent // width, column.extent % width
+    partial = minimum(rest, ONE)
+    fill(ZERO, whole, ZERO, Index.of(width), vector)
+    fill(whole, partial, ZERO, rest, vector)
     # Stale memory would do for the lanes past the end, but subnormal numbers in it would be slow.
     fill(whole, partial, rest, -rest + width, constant(vector.dtype, 0))
     packed = place(column.index // width, column.index % width)
-    return replace(nest, reductions=sum_of_products(nest.reductions[0].initial, scalar, packed))
+    broadcast, loaded = sorted(contraction.factors, key=lambda factor: column in factor.free)
+    factors = broadcast, Rewriter(before={vector: packed}.get)(loaded)
+    return replace(nest, reductions=replace(contraction, factors=factors).reductions)
 
 
 def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:

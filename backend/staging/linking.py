@@ -8,7 +8,7 @@ _REFERENCES = {"llvm.call": "callee", "llvm.mlir.addressof": "global_name"}
 
 
 class Linker:
-    """A function that an earlier stage has already, as the layers of a model often do, is compiled once."""
+    """Merges modules into one, and keeps one copy of functions that are equal."""
 
     def __init__(self, context: ir.Context) -> None:
         self.module = ir.Module.create(ir.Location.unknown(context))

@@ -29,30 +29,33 @@ _VIEWS = (
 )
 
 
-def is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.RankedTensorType)
-
-
 def may_need_stages(function: ir.OpView) -> bool:
     """Whether the function has control flow, or takes a number out of a tensor."""
     return any(
-        is_control(op) or name == "tensor.extract" or (name in _LOOPS and not all(map(is_tensor, op.results)))
+        is_control(op)
+        or name == "tensor.extract"
+        or (name in _LOOPS and not all(map(mlir.is_tensor, op.results)))
         for op in function.entry_block.operations
         if (name := op.operation.name) != "linalg.generic"
     )
 
 
 def is_control(op: ir.OpView) -> bool:
-    """A loop that works element by element, such as a sort, is not: it becomes one kernel."""
+    """Whether `op` is control flow between stages.
+
+    A loop that works element by element, such as a sort, is not: it becomes one kernel.
+    """
     name = op.operation.name
     if name == "arith.select":
-        return is_tensor(op.result) and not is_tensor(op.operands[0])
+        return mlir.is_tensor(op.result) and not mlir.is_tensor(op.operands[0])
     if name not in _LOOPS or is_recurrence(op):
         return bool(name == "scf.if")
-    makers = {inner.operation.name for inner in mlir.descendants(op) if any(map(is_tensor, inner.results))}
+    makers = {
+        inner.operation.name for inner in mlir.descendants(op) if any(map(mlir.is_tensor, inner.results))
+    }
     if not makers.issubset(_ELEMENT_BY_ELEMENT):
         return True
-    return "tensor.insert" not in makers and any(map(is_tensor, op.results))
+    return "tensor.insert" not in makers and any(map(mlir.is_tensor, op.results))
 
 
 def size_operands(op: ir.OpView) -> list[ir.Value]:
@@ -87,7 +90,7 @@ def scale_and_offset(op: ir.OpView) -> tuple[int, int] | None:
     return None
 
 
-def checked_natural(op: ir.OpView) -> ir.Value | None:
+def checked_nonnegative(op: ir.OpView) -> ir.Value | None:
     """The integer that a check shows not to be negative, if it does."""
     test = op.operands[0].owner
     if not isinstance(op.operands[0], ir.OpResult) or test.operation.name != "arith.cmpi":
@@ -99,4 +102,4 @@ def checked_natural(op: ir.OpView) -> ir.Value | None:
 
 def _integer(value: ir.Value) -> int | None:
     is_constant = isinstance(value, ir.OpResult) and value.owner.operation.name == "arith.constant"
-    return int(value.owner.attributes["value"].value) if is_constant and not is_tensor(value) else None
+    return int(value.owner.attributes["value"].value) if is_constant and not mlir.is_tensor(value) else None

@@ -7,8 +7,9 @@ import torch
 
 from torchkiln._build import Build
 from torchkiln._compiled import CompiledModel, as_array
-from torchkiln.backend import mlir, steps
-from torchkiln.backend.compiler import build
+from torchkiln.backend import mlir
+from torchkiln.backend.compiler import build, compile_module
+from torchkiln.backend.loop_ir.verifier import verify_step
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.runtime.cpu import missing_features
 from torchkiln.backend.target import find_target
@@ -40,9 +41,14 @@ class Bundle(torch.nn.Module):
         return [part(x) for part, x in zip(self.parts, inputs, strict=True)]
 
 
-def runnable_target(name):
+def compiled(text, options):
+    """`compile_module`, with the loop IR verified after each rewrite."""
+    return compile_module(text, options, verify_step)
+
+
+def runnable_target(name, threads=None):
     """The target's own schedules. Where the host lacks its instructions, LLVM splits the vectors."""
-    target = find_target(name)
+    target = find_target(name, threads)
     return (
         dataclasses.replace(target, level=find_target().level) if missing_features(target.level) else target
     )
@@ -55,9 +61,16 @@ class Lowered:
         self.text = self._lowered.mlir
         self.weights = [as_array(weight.read()) for weight in program.weights]
 
-    def build(self, pipeline="tuned", target=None, disabled=()):
+    def build(self, pipeline="tuned", target=None, disabled=(), threads=None):
+        """Leaves the names of the steps that ran in `steps`."""
+        self.steps = []
+
+        def observe(name, seconds, subject):
+            self.steps.append(name)
+            verify_step(name, seconds, subject)
+
         options = CompileOptions(pipeline, disabled=frozenset(disabled))
-        return build(mlir.parse(self.text), options, runnable_target(target), steps.unobserved)
+        return build(mlir.parse(self.text), options, runnable_target(target, threads), observe)
 
     def model(self, executable, threads):
         """Called as a user would, so results come back whole even where they share memory."""

@@ -6,7 +6,7 @@ import operator
 import torch
 from torch.nn import functional
 
-from tests.backend.graph_values import Kind, Step, Unsuitable
+from tests.backend.graph_values import ControlStep, Kind, Unsuitable
 
 # Ones, primes, and the neighbours of vector widths.
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 17, 20, 33)
@@ -26,7 +26,7 @@ def _axes(graph, x):
 
 
 def _moved(function, *operands):
-    return Step(Kind.MOVES, function, operands)
+    return ControlStep(Kind.MOVES, function, operands)
 
 
 def reshaped(graph, x):
@@ -99,8 +99,8 @@ def cast(graph, x):
     if dtype.is_floating_point:
         return _moved(lambda x: x.to(dtype), x)
     if x.dtype.is_floating_point and dtype != torch.bool:  # out of range, the result is undefined
-        return Step(Kind.JUMPS, lambda x: x.clamp(-100 * dtype.is_signed, 100).to(dtype), (x,))
-    return Step(Kind.JUMPS, lambda x: x.to(dtype), (x,))
+        return ControlStep(Kind.JUMPS, lambda x: x.clamp(-100 * dtype.is_signed, 100).to(dtype), (x,))
+    return ControlStep(Kind.JUMPS, lambda x: x.to(dtype), (x,))
 
 
 def unary(graph, x):
@@ -111,13 +111,13 @@ def unary(graph, x):
             *((Kind.SUMS, f) for f in (lambda x: x * 3, lambda x: x + 1)),
         ]
     )
-    return Step(kind, function, (x,))
+    return ControlStep(kind, function, (x,))
 
 
 def smooth(graph, x):
     functions = [torch.tanh, torch.sigmoid, torch.exp, torch.erf, torch.sin, functional.gelu, functional.silu]
     function = graph.rng.choice([*functions, lambda x: x.abs().sqrt(), lambda x: x / 3])
-    return Step(Kind.ROUNDS, function, (x,), terms=lambda x: x)
+    return ControlStep(Kind.ROUNDS, function, (x,), terms=lambda x: x)
 
 
 def combined(graph, x):
@@ -131,15 +131,15 @@ def combined(graph, x):
             (Kind.JUMPS, graph.rng.choice([operator.and_, operator.xor]), None),
         ]
     )
-    return Step(kind, function, operands, terms)
+    return ControlStep(kind, function, operands, terms)
 
 
 def divided(graph, x):
     shape = graph.shape_beside(x)
     divisor = graph.given(lambda: torch.randint(1, 9, shape).to(x.dtype))
     if x.dtype.is_floating_point or graph.rng.random() < 0.3:
-        return Step(Kind.ROUNDS, operator.truediv, (x, divisor))
-    return Step(Kind.JUMPS, graph.rng.choice([operator.floordiv, operator.mod]), (x, divisor))
+        return ControlStep(Kind.ROUNDS, operator.truediv, (x, divisor))
+    return ControlStep(Kind.JUMPS, graph.rng.choice([operator.floordiv, operator.mod]), (x, divisor))
 
 
 def chosen(graph, x):
@@ -158,7 +158,7 @@ def reduced(graph, x):
             (Kind.JUMPS, lambda x, axes, keepdim: x.argmax(axes[0], keepdim)),
         ]
     )
-    return Step(kind, lambda x: function(x, axes, keepdim=keep), (x,))
+    return ControlStep(kind, lambda x: function(x, axes, keepdim=keep), (x,))
 
 
 def normalised(graph, x):
@@ -169,30 +169,34 @@ def normalised(graph, x):
         def terms(x):
             return x.amax(-1, keepdim=True) * torch.rsqrt(x.var(-1, correction=0, keepdim=True) + 1e-5)
 
-        return Step(Kind.ROUNDS, lambda x: functional.layer_norm(x, width), (x,), terms)
+        return ControlStep(Kind.ROUNDS, lambda x: functional.layer_norm(x, width), (x,), terms)
     if graph.rng.random() < 0.3:
-        return Step(
+        return ControlStep(
             Kind.ROUNDS, lambda x: x.log_softmax(axis), (x,), lambda x: 1 + x.amax(axis, keepdim=True)
         )
-    return Step(Kind.ROUNDS, lambda x: x.softmax(axis), (x,), lambda x: x.new_zeros(()))
+    return ControlStep(Kind.ROUNDS, lambda x: x.softmax(axis), (x,), lambda x: x.new_zeros(()))
 
 
 def scanned(graph, x):
     axis = _axis(graph, x)
-    return Step(Kind.SUMS, lambda x: x.cumsum(axis), (x,))
+    return ControlStep(Kind.SUMS, lambda x: x.cumsum(axis), (x,))
 
 
 def multiplied(graph, x):
     rng, axis = graph.rng, _axis(graph, x)
     if x.rank > 1 and (x.shape[axis] is None or rng.random() < 0.25):
-        return Step(Kind.SUMS, lambda x, y: x.movedim(axis, -1) @ y.movedim(axis, -2), (x, x))
+        return ControlStep(Kind.SUMS, lambda x, y: x.movedim(axis, -1) @ y.movedim(axis, -2), (x, x))
     depth, width = x.shape[_axis(graph, x, static=True) if x.shape[axis] is None else axis], rng.choice(SIZES)
     if rng.random() < 0.3:
         operands = x, graph.leaf([width, depth], x.dtype, depth), graph.leaf([width], x.dtype)
-        return Step(Kind.SUMS, lambda x, *rest: functional.linear(x.movedim(axis, -1), *rest), operands)
+        return ControlStep(
+            Kind.SUMS, lambda x, *rest: functional.linear(x.movedim(axis, -1), *rest), operands
+        )
     batch = [size or 1 for n, size in enumerate(x.shape) if n != axis][:-1]
     shape = rng.choice([[depth], [depth, width], [depth, width], [*batch, depth, width]])
-    return Step(Kind.SUMS, lambda x, y: x.movedim(axis, -1) @ y, (x, graph.leaf(shape, x.dtype, depth)))
+    return ControlStep(
+        Kind.SUMS, lambda x, y: x.movedim(axis, -1) @ y, (x, graph.leaf(shape, x.dtype, depth))
+    )
 
 
 def convolved(graph, x):
@@ -205,7 +209,9 @@ def convolved(graph, x):
     shape = [channels if groups > 1 else rng.choice(SIZES), channels // groups, kernel, kernel]
     operands = x, graph.leaf(shape, x.dtype, math.prod(shape[1:]))
     kind = Kind.ROUNDS if kernel == 3 else Kind.SUMS  # Winograd's transforms round
-    return Step(kind, lambda x, w: functional.conv2d(x, w, None, stride, kernel // 2, 1, groups), operands)
+    return ControlStep(
+        kind, lambda x, w: functional.conv2d(x, w, None, stride, kernel // 2, 1, groups), operands
+    )
 
 
 STEPS = {

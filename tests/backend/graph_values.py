@@ -59,7 +59,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Step:
+class ControlStep:
     """Given the operands' absolute values, `terms` bounds what is added up to make each element."""
 
     kind: Kind

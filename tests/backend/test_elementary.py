@@ -35,6 +35,16 @@ def test_accuracy_and_special_values(target):
             assert (np.abs(got[x.abs() > 9.5]) == 1).all()
 
 
+def test_a_value_depends_neither_on_its_neighbours_nor_on_the_schedule():
+    x = torch.linspace(0.1, 9, 4096)
+    lowered = Lowered(Function(lambda x: [x.sin(), x.cos(), x.pow(x)]), [x])
+    vectors = lowered.build()
+    expected = np.array(lowered.run(vectors, [x]))
+    np.testing.assert_array_equal(lowered.run(lowered.build(disabled=["vectorise"]), [x]), expected)
+    x[::2] = 1e30
+    np.testing.assert_array_equal(np.array(lowered.run(vectors, [x]))[:, 1::2], expected[:, 1::2])
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_powers_are_rounded_from_the_true_value(target):
     numbers = [

@@ -60,7 +60,7 @@ def test_values_and_bounds_survive_simplifying(seed):
             low, high = index.bound(upper=False), index.bound(upper=True)
             assert (value_of(low, values) if low else -math.inf) <= expected
             assert (value_of(high, values) if high else math.inf) >= expected
-            assert expected >= 0 or not index.is_natural()
+            assert expected >= 0 or not index.is_nonnegative()
 
 
 def test_a_reshape_and_its_inverse_cancel():

@@ -37,7 +37,7 @@ def test_attention_is_one_kernel_after_its_keys_are_packed():
 
 
 def test_a_long_contraction_is_added_up_in_parts():
-    assert len(kinds(nn.Linear(8192, 24), torch.randn(64, 8192))) == 2
+    assert kinds(nn.Linear(8192, 24), torch.randn(64, 8192)) == ["contraction", "elementwise"]
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 3e38])
@@ -70,8 +70,15 @@ class Mixed(nn.Module):
 def test_any_optimisation_can_be_left_out():
     module, x = Mixed().requires_grad_(False), torch.randn(1, 2, 5, 6)
     lowered = Lowered(module, [x])
-    for disabled in (*([name] for name in OPTIMISATIONS), OPTIMISATIONS):
-        assert_same(lowered.run(lowered.build(disabled=disabled), [x]), [module(x)], f"without {disabled}:")
+    code = {}
+    for disabled in ((), *((name,) for name in OPTIMISATIONS), OPTIMISATIONS):
+        executable = lowered.build(disabled=disabled)
+        assert set(OPTIMISATIONS) - set(lowered.steps) == set(disabled)
+        assert_same(lowered.run(executable, [x]), [module(x)], f"without {disabled}:")
+        code[disabled] = executable.ir("llvm")
+    # The model is too small for these two. Each of the others must leave its mark.
+    unchanged = [name for name in OPTIMISATIONS if code[name,] == code[()]]
+    assert unchanged == ["winograd", "split-long-contractions"]
 
 
 def test_trace_gives_the_values_that_kernels_store():

@@ -3,18 +3,18 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tests.backend.builds import Lowered
+from tests.backend.builds import Lowered, compiled
 from torchkiln import TorchKilnError
-from torchkiln.backend import mlir
-from torchkiln.backend.compiler import compile_module
+from torchkiln.backend import mlir, peak
 from torchkiln.backend.options import PIPELINES, CompileOptions
-from torchkiln.backend.peak import measure_peak
+from torchkiln.backend.target import find_target
 
 ADD = """
 func.func @main(%a: tensor<?x4xf32> {torchkiln.dims = ["n", ""]},
@@ -46,7 +46,7 @@ def network():
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_wrong_sizes_are_named_and_leave_the_instance_usable(pipeline):
-    instance = compile_module(ADD, CompileOptions(pipeline)).bind([], 1)
+    instance = compiled(ADD, CompileOptions(pipeline)).bind([], 1)
     with pytest.raises(TorchKilnError, match=r"is 3, but .* is 5"):
         instance(ones(3, 4), ones(5, 4))
     with pytest.raises(TorchKilnError, match=r"\[\?, 4\], but it has \[3, 2\]"):
@@ -55,7 +55,7 @@ def test_wrong_sizes_are_named_and_leave_the_instance_usable(pipeline):
 
 
 def test_sizes_that_the_signature_does_not_tie_are_checked_by_the_code():
-    instance = compile_module(ADD.replace('"n"', '""'), CompileOptions()).bind([], 1)
+    instance = compiled(ADD.replace('"n"', '""'), CompileOptions()).bind([], 1)
     with pytest.raises(TorchKilnError, match="one is 3 and the other 5"):
         instance(ones(3, 4), ones(5, 4))
 
@@ -71,7 +71,7 @@ def test_an_index_out_of_range_is_an_error_naming_it(pipeline):
 
 
 def test_a_size_that_depends_on_data_runs_on_tuned_kernels():
-    executable = compile_module(FIRST_ELEMENTS, CompileOptions())
+    executable = compiled(FIRST_ELEMENTS, CompileOptions())
     assert not any(kernel.plain_loops for kernel in executable.kernels)
     np.testing.assert_array_equal(executable.bind([], 1)(ones(5), np.array(3))[0], -ones(3))
 
@@ -104,6 +104,14 @@ def test_concurrent_callers_and_any_thread_count_get_the_same_bits(network):
         np.testing.assert_array_equal([result for (result,) in results], expected)
 
 
+def test_code_tuned_for_other_thread_counts_gives_the_same_bits(network):
+    lowered, _ = network
+    x = torch.randn(96, 128)
+    one, many = (lowered.build(threads=threads) for threads in (1, 48))
+    assert one.object_code != many.object_code
+    np.testing.assert_array_equal(lowered.run(one, [x]), lowered.run(many, [x]))
+
+
 def test_the_profile_counts_each_kernels_work(network):
     lowered, executable = network
     profile = executable.bind(lowered.weights, 2).profile(ones(96, 128))
@@ -112,14 +120,28 @@ def test_the_profile_counts_each_kernels_work(network):
     assert sum(row.flops for row in profile) == pytest.approx(2 * 96 * 256 * (128 + 64), rel=0.05)
 
 
-def test_the_peak_is_measured():
-    peak = measure_peak(1)
-    assert 0 < peak.gflops < 1000
-    assert 0 < peak.gigabytes_per_second < 1000
+def test_the_peak_is_the_work_that_its_loops_do_over_their_time(monkeypatch):
+    target, count = find_target(), 50
+    multiply, stream = peak._compile_loops(target)
+
+    def additions_in_a_step(loop):
+        """Each adds one to a sum that is stored at the end."""
+        memory = ones(100_000)
+        loop(memory.ctypes.data, count)
+        return (memory - 1).sum() / count
+
+    # A machine that does 30 GFLOP/s, and reads 7 GB/s.
+    seconds = 2 * additions_in_a_step(multiply) / 30e9, 4 * additions_in_a_step(stream) / 7e9
+    elapsed = []
+    loops = [lambda _, steps, each=each: elapsed.append(steps * float(each)) for each in seconds]
+    monkeypatch.setattr(peak, "_compile_loops", lambda _: loops)
+    monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=lambda: sum(elapsed)))
+    measured = peak.measure_peak(1)
+    assert (measured.gflops, measured.gigabytes_per_second) == pytest.approx((30, 7))
 
 
 def test_compiled_code_loads_with_neither_torch_nor_torch_mlir(tmp_path):
-    (tmp_path / "code").write_bytes(compile_module(ADD, CompileOptions()).to_bytes())
+    (tmp_path / "code").write_bytes(compiled(ADD, CompileOptions()).to_bytes())
     script = """
 import pathlib, sys
 sys.modules["torch"] = sys.modules["torch_mlir"] = None

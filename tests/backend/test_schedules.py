@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.backend.builds import Lowered
+from tests.backend.builds import Lowered, compiled
 from tests.backend.layer_families import FAMILIES, check_family
 from tests.backend.random_graphs import check_graphs
 from torchkiln import TorchKilnError
-from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.runtime.cpu import missing_features
 from torchkiln.backend.target import TARGETS
@@ -25,7 +24,7 @@ def test_random_graphs_match_eager(turn, target):
 
 def test_avx512_code_is_made_on_any_host():
     lowered = Lowered(torch.nn.Linear(64, 64), [torch.randn(16, 64)])
-    executable = compile_module(lowered.text, CompileOptions(target="avx512"))
+    executable = compiled(lowered.text, CompileOptions(target="avx512"))
     assert "vector<16xf32>" in executable.ir("llvm")
     assert executable.manifest.level == "x86-64-v4"
     if missing_features("x86-64-v4"):

@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 from tests.backend import staged_programs as programs
+from tests.backend.builds import compiled
 from tests.backend.random_control import Program, check_program
 from torchkiln import TorchKilnError
-from torchkiln.backend.compiler import compile_module
 from torchkiln.backend.options import PIPELINES, CompileOptions
-from torchkiln.backend.runtime import walker
+from torchkiln.backend.runtime import interpreter
 from torchkiln.backend.runtime.blocks import copy_of
 from torchkiln.backend.runtime.executable import _LAYOUTS, Executable
 
@@ -34,7 +34,7 @@ CASES = {
 
 @functools.cache
 def built(name, pipeline="tuned"):
-    return compile_module(getattr(programs, name), CompileOptions(pipeline))
+    return compiled(getattr(programs, name), CompileOptions(pipeline))
 
 
 def rows(count):
@@ -59,9 +59,9 @@ def test_one_build_follows_each_call(name, pipeline):
 
 @pytest.mark.parametrize("seed", [1, 4])
 def test_random_branches_and_loops_match_numpy(seed, monkeypatch):
-    monkeypatch.setattr(walker, "_STEPS_BEFORE_LISTING", 1)
+    monkeypatch.setattr(interpreter, "_INTERPRETED_STEPS", 1)
     program = Program(seed)
-    executable = compile_module(program.text, CompileOptions())
+    executable = compiled(program.text, CompileOptions())
     assert not any(kernel.plain_loops for kernel in executable.kernels)
     check_program(program, executable.bind([], 1))
 
@@ -127,7 +127,7 @@ def test_failed_calls_leave_no_memory_behind(pipeline):
 
 def test_a_loop_that_sets_one_row_at_a_time_does_not_copy_the_others(monkeypatch):
     copies = []
-    monkeypatch.setattr(walker, "copy_of", lambda *block: copies.append(block) or copy_of(*block))
+    monkeypatch.setattr(interpreter, "copy_of", lambda *block: copies.append(block) or copy_of(*block))
     profile = built("ROW_BY_ROW").bind([W], 1).profile(rows(1000), np.array([1, 1000]))
     assert sum(row.bytes for row in profile) < 40 * rows(1000).nbytes
     assert 0 < len(copies) <= 25  # one for each call that the profile makes
@@ -180,7 +180,7 @@ def test_a_trace_shows_the_branch_taken():
     given = "tensor<3x24xf32>"
     static = programs.BRANCH.replace(programs.X, f"%given: {given}")
     static = static.replace("%c0 =", f"%x = tensor.cast %given : {given} to {programs.ROWS}\n%c0 =")
-    steps = compile_module(static, CompileOptions()).bind([W], 1).trace(rows(3), np.array(True))
+    steps = compiled(static, CompileOptions()).bind([W], 1).trace(rows(3), np.array(True))
     values = {node: value for _, stored in steps for node, value in stored.items()}
     assert values.keys() == {"then"}
     np.testing.assert_allclose(values["then"], programs.branch(W, rows(3), True)[0], atol=1e-5)
@@ -215,7 +215,7 @@ def test_stored_code_keeps_the_calling_convention_of_its_layout(monkeypatch):
 
 
 def test_a_loop_over_single_elements_is_one_kernel():
-    executable = compile_module(programs.COUNT_DOWN, CompileOptions())
+    executable = compiled(programs.COUNT_DOWN, CompileOptions())
     assert executable.manifest.convention == "frame"
     assert sum(kernel.plain_loops for kernel in executable.kernels) == 1
     assert executable.bind([], 1)(np.zeros(4, np.int64))[0].tolist() == [4, 3, 2, 1]

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torchkiln._dtypes import BY_MLIR
-from torchkiln.backend.codegen.evaluator import Evaluator, Known, Lane
-from torchkiln.backend.codegen.transposes import load_turned
+from torchkiln.backend.codegen.evaluator import Computed, Evaluator, Lane
+from torchkiln.backend.codegen.transposes import load_transposed
 from torchkiln.backend.codegen.writer import POINTER, SSAValue
-from torchkiln.backend.loop_ir.contraction import combiner_of, factors_of
+from torchkiln.backend.loop_ir.contraction import combiner_of, float_contraction_of, instruction_inputs
 from torchkiln.backend.loop_ir.expr import (
     Accumulator,
     Apply,
@@ -25,11 +25,10 @@ from torchkiln.backend.loop_ir.index import ZERO, Index, Var, flatten, maximum
 from torchkiln.backend.loop_ir.program import Nest
 from torchkiln.backend.loop_ir.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.loop_ir.schedule import Tiling
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.schedules.panels import operands
-from torchkiln.backend.target import CACHE_LINE
 
 _LARGEST_UNROLLED_EPILOGUE = 8
-SPILL_BYTES = 4096
 SPILL = SSAValue("%spill", POINTER)
 
 Point = dict[Var, Index]
@@ -43,13 +42,17 @@ class Column:
 
 @dataclass(frozen=True)
 class Tile:
-    """`row` gives the other loops' values at an offset in the tile. `number` is its place among `peers`."""
+    """One register tile.
+
+    `row` gives the other loops' values at an offset in the tile. `number` is its place among the `block_size`
+    tiles of its task.
+    """
 
     height: int
     row: Callable[[Index], Point]
     columns: list[Column]
     number: Index
-    peers: Index
+    block_size: Index
 
 
 def at(
@@ -58,8 +61,8 @@ def at(
     lane: Lane | None = None,
     placed: dict[Hashable, Expr] | None = None,
 ) -> Rewriter:
-    """Binds an expression's loops and running values. `placed` spares working an address out twice."""
-    known = [Known(value, lane) for value in running]
+    """A rewriter that binds loop variables and accumulators. `placed` caches the loads that it has bound."""
+    known = [Computed(value, lane) for value in running]
 
     def before(expr: Expr) -> Expr | None:
         if isinstance(expr, Accumulator):
@@ -75,8 +78,11 @@ def at(
 
 
 def updates_of(nest: Nest) -> list[Expr]:
-    if factors := factors_of(nest):
-        return [apply(MULTIPLY_ADD, *factors, accumulator(factors[0].dtype))]
+    """The updates of a nest's reductions, with a product and its sum as one operation."""
+    if instruction := nest.instruction:
+        return [apply(instruction.op, *instruction_inputs(nest), accumulator(instruction.accumulator_type))]
+    if contraction := float_contraction_of(nest):
+        return [apply(MULTIPLY_ADD, *contraction.factors, accumulator(contraction.accumulator_type))]
     return [reduction.update for reduction in nest.reductions]
 
 
@@ -93,7 +99,7 @@ def write_tile(evaluator: Evaluator, nest: Nest, tiling: Tiling, tile: Tile) -> 
     rows = [tile.row(Index.of(offset)) for offset in range(tile.height)]
     cells = [(_in_column(nest, row, column), column.lane) for row in rows for column in tile.columns]
     running = [
-        _widened(evaluator, evaluator.value(at(point)(reduction.initial)), lane)
+        _as_vector(evaluator, evaluator.value(at(point)(reduction.initial)), lane)
         for point, lane in cells
         for reduction in nest.reductions
     ]
@@ -115,7 +121,7 @@ def _store_transposed(evaluator: Evaluator, nest: Nest, tile: Tile, rows: list[P
         points = [_in_column(nest, row, column) for row in rows]
         for read in nest.loads if column.lane else ():
             assert column.lane is not None
-            load_turned(evaluator, [Rewriter(point)(read) for point in points], column.lane)
+            load_transposed(evaluator, [Rewriter(point)(read) for point in points], column.lane)
         for point in points:
             write_stores(evaluator, nest, at(point))
 
@@ -126,8 +132,8 @@ def _in_column(nest: Nest, row: Point, column: Column) -> Point:
     return row | {nest.loops[-1]: column.start + column.lane.index if column.lane else column.start}
 
 
-def _widened(evaluator: Evaluator, value: SSAValue, lane: Lane | None) -> SSAValue:
-    return evaluator.writer.spread(value, lane.width if lane else 0)
+def _as_vector(evaluator: Evaluator, value: SSAValue, lane: Lane | None) -> SSAValue:
+    return evaluator.writer.broadcast(value, lane.width if lane else 0)
 
 
 def _has_long_epilogue(nest: Nest) -> bool:
@@ -138,7 +144,7 @@ def _has_long_epilogue(nest: Nest) -> bool:
 
 
 def _store_row_by_row(evaluator: Evaluator, nest: Nest, tile: Tile, sums: list[SSAValue]) -> None:
-    """Through the stack, so that a long epilogue is written once and has the registers to itself."""
+    """Spill the sums and loop over their rows, so that a long epilogue is written only once."""
     writer, width = evaluator.writer, len(tile.columns)
     for number, value in enumerate(sums):
         writer.store(value, writer.offset(SPILL, number, value.type))
@@ -204,12 +210,12 @@ class _Reducer:
             lane, span = self._cells[number][1], slice(number * count, (number + 1) * count)
             bound = at(point, running[span], lane, placed)
             running[span] = [
-                _widened(self._evaluator, self._evaluator.value(bound(u)), lane) for u in self._updates
+                _as_vector(self._evaluator, self._evaluator.value(bound(u)), lane) for u in self._updates
             ]
         return running
 
     def _prefetch(self, steps: list[Point]) -> None:
-        """The tiles of a task each fetch their share of the next panel, a little at each step."""
+        """Prefetch this tile's share of the next panel, a little at each step."""
         evaluator, nest = self._evaluator, self._nest
         _, packed = operands(nest)
         point, lane = self._cells[0]
@@ -220,9 +226,11 @@ class _Reducer:
         following = evaluator.pointer(
             packed.buffer, Rewriter({lane: ZERO}).index(corner) + nest.depth * width
         )
-        row_bytes, peers = width * BY_MLIR[packed.dtype].size, self._tile.peers
+        row_bytes, block_size = width * BY_MLIR[packed.dtype].size, self._tile.block_size
         # A lone tile reads straight on, which the processor follows by itself.
-        share = Index.of(row_bytes).ceil_div(peers if peers.static else maximum(peers, Index.of(2)))
+        share = Index.of(row_bytes).ceil_div(
+            block_size if block_size.static else maximum(block_size, Index.of(2))
+        )
         step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])
         writer = evaluator.writer
         start = writer.offset(

@@ -1,5 +1,6 @@
 """Float32 functions that need float64 on the way: sine, cosine and powers, on whole vectors."""
 
+import functools
 import math
 
 from torchkiln.backend.codegen.elementary import at_least, at_most, polynomial
@@ -29,11 +30,8 @@ def _nearest(writer: Writer, x: SSAValue, scale: float) -> tuple[SSAValue, SSAVa
 
 
 def sine(writer: Writer, x: SSAValue, quarters: int) -> SSAValue:
-    """Of x plus so many quarter turns, for x up to LARGEST_ANGLE."""
-
-    def whole(value: int) -> SSAValue:
-        return writer.constant(value, "i32", x.lanes)
-
+    """The sine of x plus so many quarter turns, for x up to LARGEST_ANGLE."""
+    whole = writer.constants("i32", x.lanes)
     rest = writer.cast("arith.extf", x, "f64")
     turns, bits = _nearest(writer, rest, 2 / math.pi)
     for part in (_QUARTER_HIGH, _QUARTER_LOW):
@@ -50,16 +48,10 @@ def sine(writer: Writer, x: SSAValue, quarters: int) -> SSAValue:
 
 
 def power(writer: Writer, base: SSAValue, exponent: SSAValue) -> SSAValue:
-    """So near to the true power that one which float32 can hold, such as 10 ** 3, comes out exact."""
-
-    def real(value: float) -> SSAValue:
-        return writer.constant(value, "f32", base.lanes)
-
-    def either(left: SSAValue, right: SSAValue) -> SSAValue:
-        return writer.op("arith.ori", left, right)
-
-    def both(left: SSAValue, right: SSAValue) -> SSAValue:
-        return writer.op("arith.andi", left, right)
+    """base ** exponent, so accurate that a power which float32 can hold, such as 10 ** 3, is exact."""
+    real = writer.constants("f32", base.lanes)
+    either = functools.partial(writer.op, "arith.ori")
+    both = functools.partial(writer.op, "arith.andi")
 
     def is_fraction(x: SSAValue) -> SSAValue:
         return writer.compare("une", writer.op("math.floor", x), x)
@@ -69,9 +61,9 @@ def power(writer: Writer, base: SSAValue, exponent: SSAValue) -> SSAValue:
     result = writer.cast("arith.truncf", _exp(writer, writer.op("arith.mulf", wide, logarithm)), "f32")
     is_one = either(writer.compare("oeq", size, real(1)), writer.compare("oeq", exponent, real(0)))
     result = writer.select(is_one, real(1), result)
-    whole = writer.op("math.floor", exponent)
+    floor = writer.op("math.floor", exponent)
     is_odd = both(
-        writer.compare("oeq", whole, exponent), is_fraction(writer.op("arith.mulf", whole, real(0.5)))
+        writer.compare("oeq", floor, exponent), is_fraction(writer.op("arith.mulf", floor, real(0.5)))
     )
     result = writer.select(is_odd, writer.op("math.copysign", result, base), result)
     is_negative = both(writer.compare("olt", base, real(0)), writer.compare("ogt", base, real(-math.inf)))
@@ -79,12 +71,8 @@ def power(writer: Writer, base: SSAValue, exponent: SSAValue) -> SSAValue:
 
 
 def _log(writer: Writer, size: SSAValue) -> SSAValue:
-    def real(value: float) -> SSAValue:
-        return writer.constant(value, "f64", size.lanes)
-
-    def whole(value: int) -> SSAValue:
-        return writer.constant(value, "i64", size.lanes)
-
+    real = writer.constants("f64", size.lanes)
+    whole = writer.constants("i64", size.lanes)
     x = writer.cast("arith.extf", size, "f64")
     bits = writer.cast("arith.bitcast", x, "i64")
     above = writer.op("arith.andi", writer.op("arith.subi", bits, whole(_ROOT_HALF_BITS)), whole(-1 << 52))
@@ -101,9 +89,7 @@ def _log(writer: Writer, size: SSAValue) -> SSAValue:
 
 
 def _exp(writer: Writer, x: SSAValue) -> SSAValue:
-    def real(value: float) -> SSAValue:
-        return writer.constant(value, "f64", x.lanes)
-
+    real = writer.constants("f64", x.lanes)
     x = at_most(writer, at_least(writer, x, real(-_LARGEST_EXPONENT)), real(_LARGEST_EXPONENT))
     n, bits = _nearest(writer, x, 1 / math.log(2))
     biased = writer.op("arith.addi", bits, writer.constant(1023, "i64", x.lanes))

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
+from torchkiln.backend.codegen.microkernel import Column, Tile, write_tile
 from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
-from torchkiln.backend.codegen.tile import Column, Tile, write_tile
 from torchkiln.backend.codegen.writer import SSAValue
 from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Var, minimum, product, unflatten
 from torchkiln.backend.loop_ir.program import Nest
@@ -20,14 +20,14 @@ _Version = tuple[AbstractContextManager[None], list[Column]]
 
 
 def write_tiled(
-    evaluator: Evaluator, nest: Nest, tiling: Tiling, team: ThreadShare | None, fixed: dict[Var, Index]
+    evaluator: Evaluator, nest: Nest, tiling: Tiling, team: ThreadShare | None, outer: dict[Var, Index]
 ) -> None:
     row_loops = [nest.loops[position] for position in tiling.row_loops]
     row_count = product(var.extent for var in row_loops)
-    if thin := tiling.thin:
-        for predicate, version in (("sle", thin), ("sgt", replace(tiling, thin=None))):
-            with _when(evaluator, predicate, row_count, Index.of(thin.rows)):
-                write_tiled(evaluator, nest, version, team, fixed)
+    if skinny := tiling.skinny:
+        for predicate, version in (("sle", skinny), ("sgt", replace(tiling, skinny=None))):
+            with _when(evaluator, predicate, row_count, Index.of(skinny.rows)):
+                write_tiled(evaluator, nest, version, team, outer)
         return
     tiles, _ = _tile_counts(tiling, row_count)
     blocks = tiles.ceil_div(tiling.tiles)
@@ -48,7 +48,7 @@ def write_tiled(
 
     def task(digits: list[Index]) -> None:
         tile_block, panel_block = digits.pop(len(before)), digits.pop()
-        point = fixed | dict(zip(before + after, digits, strict=True))
+        point = outer | dict(zip(before + after, digits, strict=True))
 
         def panel(number: Index, _: Index) -> None:
             for guard, columns in _panel_versions(evaluator, tiling, length, number):
@@ -74,7 +74,7 @@ def write_tiled(
 def _for_block(
     evaluator: Evaluator, block: Index, size: Index, count: Index, body: Callable[[Index, Index], None]
 ) -> None:
-    """`body` takes each number in the block, and its place within it."""
+    """Write a loop over one block. `body` takes each number in the block, and its place within it."""
     if size == 1 or count == 1:
         body(block, ZERO)
         return
@@ -95,7 +95,7 @@ def _when(evaluator: Evaluator, predicate: str, left: Index, right: Index) -> Ab
 
 
 def _panel_versions(evaluator: Evaluator, tiling: Tiling, length: Index, number: Index) -> Iterator[_Version]:
-    """A whole panel, and what may be left at the end."""
+    """The guard and columns of a whole panel, and of each remainder that there may be."""
     lanes, width = tiling.panel.lanes, tiling.panel.width
     if lanes == 1 == width:
         yield nullcontext(), [Column(number, None)]
@@ -123,13 +123,13 @@ def _panel_versions(evaluator: Evaluator, tiling: Tiling, length: Index, number:
 
 
 def _tile_counts(tiling: Tiling, rows: Index) -> tuple[Index, Index]:
-    """All the tiles, and those of full height, which come first and must lie within the rows."""
+    """The number of tiles, and of those of full height, which come first and lie within the rows."""
     tiles = rows.ceil_div(tiling.rows)
-    if not tiling.short or rows % tiling.rows == 0:
+    if not tiling.short_rows or rows % tiling.rows == 0:
         return tiles, tiles
     fits = minimum(rows // tiling.rows, ONE)
-    short = minimum(tiles, (tiles * tiling.rows - rows) // (tiling.rows - tiling.short))
-    return fits * tiles + (ONE - fits) * rows.ceil_div(tiling.short), fits * (tiles - short)
+    short_rows = minimum(tiles, (tiles * tiling.rows - rows) // (tiling.rows - tiling.short_rows))
+    return fits * tiles + (ONE - fits) * rows.ceil_div(tiling.short_rows), fits * (tiles - short_rows)
 
 
 def _row_versions(
@@ -150,14 +150,14 @@ def _row_versions(
 
     if height == 1 or count % height == 0:
         yield nullcontext(), height, (tile * height).__add__
-    elif count.static is None and not tiling.short:
+    elif count.static is None and not tiling.short_rows:
         yield nullcontext(), height, clamped(tile * height)
     elif count.static is None:
         _, tall = _tile_counts(tiling, count)
-        first = tall * height + (tile - tall) * tiling.short
+        first = tall * height + (tile - tall) * tiling.short_rows
         yield _when(evaluator, "slt", tile, tall), height, starting(minimum(tile * height, count - height))
-        yield _when(evaluator, "sge", tile, tall), tiling.short, clamped(first)
-    elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static or tiling.square:
+        yield _when(evaluator, "sge", tile, tall), tiling.short_rows, clamped(first)
+    elif (spare := -count.static % height) <= _TOLERATED_OVERLAP * count.static or tiling.is_square:
         yield nullcontext(), height, starting(minimum(tile * height, count - height))
     else:
         tall = count.ceil_div(height) - spare

@@ -1,11 +1,11 @@
-"""The native half of runtime/repetition.py, which describes its table."""
+"""The native function that runs the call table of runtime/native_loop.py."""
 
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
 from torchkiln.backend.runtime.frame import REPEAT
 
-_REPEATER = f"""
+_LOOP_DRIVER = f"""
 !header = !llvm.struct<(i64, i64, i64, i64, ptr, ptr)>
 !row = !llvm.struct<(ptr, i64, i64, i64, ptr, i64)>
 llvm.func @{REPEAT}(%header: !llvm.ptr) {{
@@ -52,6 +52,6 @@ llvm.func @{REPEAT}(%header: !llvm.ptr) {{
 """
 
 
-def add_repeater(module: ir.Module) -> None:
-    parsed = mlir.parse(_REPEATER, module.context)
+def add_loop_driver(module: ir.Module) -> None:
+    parsed = mlir.parse(_LOOP_DRIVER, module.context)
     module.body.append(parsed.body.operations[0])

@@ -1,4 +1,4 @@
-"""Follows a staged program's control. It passes addresses and sizes on, and never computes with data."""
+"""Interprets a staged program's control steps. It passes on addresses and sizes, and computes no data."""
 
 import ctypes
 import operator
@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 from torchkiln.backend.runtime.blocks import Block, Blocks, copy_of
 from torchkiln.backend.runtime.control import (
     LARGEST_SIZE,
+    ControlStep,
     For,
     If,
+    MakeWritable,
     Measure,
     Move,
-    Own,
     RunStage,
-    Step,
     While,
     nested,
     tensors_of,
@@ -25,22 +25,23 @@ from torchkiln.backend.runtime.frame_code import Frame, FrameCode, Workspace
 from torchkiln.backend.runtime.instance import Allocator, Result
 from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import Manifest, Shape, bad_size
-from torchkiln.backend.runtime.repetition import Repetition, copied_moves, is_worth_listing
+from torchkiln.backend.runtime.native_loop import NativeLoop, copied_moves, is_worth_running_natively
 
 Action: TypeAlias = Callable[[], object]
 # Given a stage's number and its frame, the way to run it.
 Launcher: TypeAlias = Callable[[int, Frame], Action]
 
-# Listing a loop's calls takes about as long as this many steps.
-_STEPS_BEFORE_LISTING = 8
+# Building a loop's call table takes about as long as this many steps.
+_INTERPRETED_STEPS = 8
 _ENDLESS = 1 << 62
 _read_flag, _read_integer = ctypes.c_bool.from_address, ctypes.c_int64.from_address
 
 
-class Walker:
-    """For one call at a time. Steps become closures, since in a loop of small stages they are the cost.
+class Interpreter:
+    """Runs one call at a time.
 
-    None refers to the walker itself, or its packed weights would outlive it until a garbage collection.
+    Each step becomes a closure, since dispatch is most of the cost of a loop of small stages. No closure
+    refers to the interpreter, or its packed weights would stay until a garbage collection.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Walker:
             for position, step in enumerate(control.steps)
         ]
 
-    def walk(
+    def run(
         self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]
     ) -> list[Result]:
         registers = self._registers
@@ -88,7 +89,7 @@ class Walker:
             registers[:] = self._blank
             self._blocks.end_call()
 
-    def _action(self, step: Step) -> Action:
+    def _action(self, step: ControlStep) -> Action:
         match step:
             case RunStage():
                 return self._run(step)
@@ -96,8 +97,8 @@ class Walker:
                 return self._measure(step)
             case Move():
                 return self._move(step)
-            case Own():
-                return self._own(step)
+            case MakeWritable():
+                return self._make_writable(step)
             case If():
                 return self._if(step)
         return self._loop(step)
@@ -161,12 +162,12 @@ class Walker:
 
         return action
 
-    def _own(self, step: Own) -> Action:
-        registers, read_rivals = self._registers, _reader(step.rivals)
+    def _make_writable(self, step: MakeWritable) -> Action:
+        registers, read_live = self._registers, _reader(step.rivals)
 
         def action() -> None:
             block = registers[step.source]
-            is_shared = block[2] is None or id(block) in map(id, read_rivals(registers))
+            is_shared = block[2] is None or id(block) in map(id, read_live(registers))
             registers[step.target] = copy_of(block, step.item_bytes) if is_shared else block
 
         return action
@@ -186,14 +187,14 @@ class Walker:
         body, copied = list(map(self._action, step.body)), None if self._launcher else copied_moves(step)
 
         def is_finished_natively(count: int, stop: int) -> bool:
-            if is_listed := copied is not None and is_worth_listing(copied, registers):
-                Repetition(step, frames, registers).run(repeat, count, stop)
-            return is_listed
+            if is_native := copied is not None and is_worth_running_natively(copied, registers):
+                NativeLoop(step, frames, registers).run(repeat, count, stop)
+            return is_native
 
         def counted(times: int, counter: int) -> None:
             stop = _read_integer(registers[times][0]).value
             for count in range(stop):
-                if count == _STEPS_BEFORE_LISTING and is_finished_natively(count, stop):
+                if count == _INTERPRETED_STEPS and is_finished_natively(count, stop):
                     return
                 registers[counter] = count
                 for inner in body:
@@ -202,7 +203,7 @@ class Walker:
         def tested(condition: int) -> None:
             count = 0
             while _read_flag(registers[condition][0]).value:
-                if count == _STEPS_BEFORE_LISTING and is_finished_natively(count, _ENDLESS):
+                if count == _INTERPRETED_STEPS and is_finished_natively(count, _ENDLESS):
                     return
                 count += 1
                 for inner in body:

@@ -1,8 +1,8 @@
 """Runs the rest of a loop of small stages without returning to Python at each step.
 
-Every tensor gets one place in memory, so that a step is the same list of calls each time. Native code goes
-through that list: a row is a function, three arguments, a word to look at afterwards, and the most that
-the word may be.
+Every tensor gets one place in memory, so that each step is the same table of calls. Native code goes through
+that table: a row is a function, three arguments, a word to test afterwards, and the most that the word may
+be.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ import numpy as np
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.backend.runtime.blocks import copy_of, new_block
-from torchkiln.backend.runtime.control import LARGEST_SIZE, For, Measure, Move, Own, RunStage, While
+from torchkiln.backend.runtime.control import LARGEST_SIZE, For, MakeWritable, Measure, Move, RunStage, While
 from torchkiln.backend.runtime.frame_code import Frame
 from torchkiln.backend.runtime.manifest import bad_size
 
@@ -27,7 +27,10 @@ _WORD = 8
 
 
 class _Header(ctypes.Structure):
-    """Steps run from `count` up to `stop` while `condition` holds. `ended_at` is the row that failed."""
+    """The loop driver's argument.
+
+    Steps run from `count` up to `stop` while `condition` holds. `ended_at` is the row that failed.
+    """
 
     _fields_ = tuple(
         (name, ctypes.c_int64) for name in ("count", "stop", "ended_at", "rows", "table", "condition")
@@ -35,10 +38,10 @@ class _Header(ctypes.Structure):
 
 
 def copied_moves(loop: While | For) -> list[tuple[int, int, int]] | None:
-    """The source, target and item size of what is not carried in place. None if the loop cannot be listed."""
+    """The source, target and item size of each move that needs a copy. None if the loop cannot be native."""
     origins: dict[int, int] = {}
     for step in loop.body:
-        if isinstance(step, Own):
+        if isinstance(step, MakeWritable):
             if step.source in step.rivals:
                 return None
             origins[step.target] = origins.get(step.source, step.source)
@@ -53,12 +56,12 @@ def copied_moves(loop: While | For) -> list[tuple[int, int, int]] | None:
     return copied if loop.keeps_shapes and not is_swapping else None
 
 
-def is_worth_listing(copied: list[tuple[int, int, int]], registers: list[Any]) -> bool:
+def is_worth_running_natively(copied: list[tuple[int, int, int]], registers: list[Any]) -> bool:
     return sum(math.prod(registers[target][1]) * item for _, target, item in copied) <= _MOST_COPIED_BYTES
 
 
-class Repetition:
-    """Made once the loop has taken a step, so that its stages are planned and its registers filled."""
+class NativeLoop:
+    """A loop's call table. It is made after a step, once stages are planned and registers filled."""
 
     def __init__(self, loop: While | For, frames: Sequence[Frame], registers: list[Any]) -> None:
         self._registers = registers
@@ -75,14 +78,14 @@ class Repetition:
             registers[target] = copy_of(registers[target], item_bytes)
         for step in loop.body:
             if isinstance(step, RunStage):
-                self._list_run(step, frames[step.stage])
+                self._add_run(step, frames[step.stage])
             elif isinstance(step, Measure):
-                self._list_measure(step)
-            elif isinstance(step, Own):
+                self._add_measure(step)
+            elif isinstance(step, MakeWritable):
                 registers[step.target] = registers[step.source]
         for source, target, item_bytes in copied:
             address, shape, _ = registers[target]
-            self._list_copy(address, registers[source][0], math.prod(shape) * item_bytes)
+            self._add_copy(address, registers[source][0], math.prod(shape) * item_bytes)
         always = ctypes.addressof(self._true)
         self._header.condition = always if isinstance(loop, For) else registers[loop.condition][0]
 
@@ -98,7 +101,7 @@ class Repetition:
                 raise self._failures[header.ended_at]()
             steps *= 4 if time.perf_counter() - start < _SECONDS_IN_A_CALL else 1
 
-    def _list_run(self, step: RunStage, frame: Frame) -> None:
+    def _add_run(self, step: RunStage, frame: Frame) -> None:
         registers, code = self._registers, frame.code
         results = zip(step.results, frame.result_shapes, code.manifest.signature.results, strict=True)
         for register, shape, spec in results:
@@ -110,20 +113,20 @@ class Repetition:
         functions = [code.run]
         for word, size in enumerate(step.sizes, code.layout.input_shapes):
             if size in self._sizes:
-                self._list_copy(frame.address + _WORD * word, self._sizes[size], _WORD)
+                self._add_copy(frame.address + _WORD * word, self._sizes[size], _WORD)
                 functions, frame.planned = [code.plan, code.run], None
         for function in functions:
             self._failures[len(self._rows)] = frame.failure
             self._rows.append((_address(function), frame.arguments, 0, 0, frame.address, 0))
 
-    def _list_measure(self, step: Measure) -> None:
+    def _add_measure(self, step: Measure) -> None:
         self._cells.append(cell := ctypes.c_int64())
         self._sizes[step.size] = address = ctypes.addressof(cell)
         self._failures[len(self._rows)] = lambda: bad_size(cell.value)
         source = self._registers[step.source][0]
         self._rows.append((_address(ctypes.memmove), address, source, _WORD, address, LARGEST_SIZE))
 
-    def _list_copy(self, target: int, source: int, size: int) -> None:
+    def _add_copy(self, target: int, source: int, size: int) -> None:
         self._rows.append((_address(ctypes.memmove), target, source, size, ctypes.addressof(self._blank), 0))
 
 

@@ -1,21 +1,21 @@
-"""Writes a nest that has a Sweep: a reduction along contiguous memory."""
+"""Writes a nest whose schedule is a VectorReduction."""
 
 import math
 from collections.abc import Sequence
 
 from torchkiln.backend.codegen.arithmetic import compute
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
+from torchkiln.backend.codegen.microkernel import Point, at, updates_of, write_stores
 from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
-from torchkiln.backend.codegen.tile import Point, at, updates_of, write_stores
 from torchkiln.backend.codegen.writer import SSAValue, Writer
 from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.index import ONE, Index, Var, minimum
 from torchkiln.backend.loop_ir.program import Nest
-from torchkiln.backend.loop_ir.schedule import Sweep
+from torchkiln.backend.loop_ir.schedule import VectorReduction
 
 
 def _neutral(op: str, dtype: str) -> float:
-    """The value that `op` ignores."""
+    """The identity element of `op`."""
     sign = 1 << int(dtype.lstrip("bfi")) - 1
     values = {"addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -math.inf, "minimumf": math.inf}
     return (values | {"andi": -1, "minui": -1, "maxsi": -sign, "minsi": sign - 1}).get(
@@ -23,17 +23,23 @@ def _neutral(op: str, dtype: str) -> float:
     )
 
 
-def write_swept(
-    evaluator: Evaluator, nest: Nest, sweep: Sweep, team: ThreadShare | None, fixed: Point
+def write_vector_reduction(
+    evaluator: Evaluator,
+    nest: Nest,
+    vector_reduction: VectorReduction,
+    team: ThreadShare | None,
+    outer: Point,
 ) -> None:
     writer, combiner = evaluator.writer, combiner_of(nest)
     assert combiner is not None
-    dtype, panel = combiner.term.dtype, sweep.panel
+    dtype, panel = combiner.term.dtype, vector_reduction.panel
 
     def task(digits: list[Index]) -> None:
-        point = fixed | dict(zip(nest.loops, digits, strict=True))
+        point = outer | dict(zip(nest.loops, digits, strict=True))
         partials = [writer.constant(_neutral(combiner.op, dtype), dtype, panel.lanes)] * panel.vectors
-        result = _across(writer, combiner.op, _loops(evaluator, nest, sweep, nest.reduced, point, partials))
+        result = _across(
+            writer, combiner.op, _loops(evaluator, nest, vector_reduction, nest.reduced, point, partials)
+        )
         initial = evaluator.value(at(point)(nest.reductions[0].initial))
         write_stores(evaluator, nest, at(point, [compute(writer, combiner.op, dtype, (initial, result))]))
 
@@ -43,7 +49,7 @@ def write_swept(
 def _loops(
     evaluator: Evaluator,
     nest: Nest,
-    sweep: Sweep,
+    vector_reduction: VectorReduction,
     loops: Sequence[Var],
     point: Point,
     partials: list[SSAValue],
@@ -52,10 +58,10 @@ def _loops(
     if inner:
         return evaluator.loop(
             var.extent,
-            lambda n, values: _loops(evaluator, nest, sweep, inner, point | {var: n}, values),
+            lambda n, values: _loops(evaluator, nest, vector_reduction, inner, point | {var: n}, values),
             partials,
         )
-    (update,), lanes, width = updates_of(nest), sweep.panel.lanes, sweep.panel.width
+    (update,), lanes, width = updates_of(nest), vector_reduction.panel.lanes, vector_reduction.panel.width
     full = Lane(lanes, Index.of(lanes))
 
     def step(start: Index, lane: Lane, partial: SSAValue) -> SSAValue:

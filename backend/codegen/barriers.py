@@ -1,4 +1,4 @@
-"""Decides which kernels use every thread, and where threads must wait for each other."""
+"""Decides which kernels run in parallel, and places the barriers between them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class KernelSlot:
     parts: int
 
 
-def arrange(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
+def place_barriers(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
     sizes = [work(kernel, target) for kernel in kernels]
     threaded = sum(sizes) >= _WORTH_WAKING or any(map(_is_dynamic, kernels))
     slots, epoch = [], 0
@@ -37,8 +37,8 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
     written: dict[Buffer, bool] = {}
     for kernel, size in zip(kernels, sizes, strict=True):
         divisible = all(nest.stores for nest in kernel.nests)
-        # What is repeated passes a barrier after each nest.
-        barriers = len(kernel.nests) * kernel.rounds.estimate() if kernel.repeat else 1
+        # A recurrence passes a barrier after each nest.
+        barriers = len(kernel.nests) * kernel.rounds.estimate() if kernel.recurrence else 1
         shared = threaded and divisible and (size >= _WORTH_SHARING * barriers or _is_dynamic(kernel))
         reads, writes = (
             [b for b in group if b.role is not Role.SCRATCH] for group in (kernel.reads, kernel.writes)
@@ -52,7 +52,9 @@ def arrange(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot]:
         read |= {buffer: shared or read.get(buffer, False) for buffer in reads}
         written |= {buffer: shared or written.get(buffer, False) for buffer in writes}
         parts = min(_MOST_PARTS, int(size / target.threads / _SMALLEST_PART))
-        slots.append(KernelSlot(kernel, shared, epoch, max(1, parts) if shared and not kernel.repeat else 1))
+        slots.append(
+            KernelSlot(kernel, shared, epoch, max(1, parts) if shared and not kernel.recurrence else 1)
+        )
     return slots
 
 

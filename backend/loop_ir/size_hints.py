@@ -1,6 +1,6 @@
-"""What a dynamic size is taken to be where a heuristic needs a number.
+"""Size hints: the value that a cost model assumes for a dynamic size.
 
-A choice that would be costly if the guess were wrong is weighed for a small call and for a large one.
+A choice that would be costly if the hint were wrong is weighed for a small call and for a large one.
 """
 
 from collections.abc import Callable
@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 _Found = TypeVar("_Found")
-_SHORTEST_GUESS = 64
+_SHORTEST_LENGTH = 64
 _case = ContextVar("case", default="usual")
 
 
 @dataclass(frozen=True)
-class Guess:
+class SizeHint:
     small: int
     usual: int
     large: int
 
     @classmethod
-    def of_batch(cls) -> "Guess":
+    def of_batch(cls) -> "SizeHint":
         return cls(1, 4, 16)
 
     @classmethod
-    def of_length(cls, typical: int = 0) -> "Guess":
-        usual = max(typical, _SHORTEST_GUESS)
+    def of_length(cls, typical: int = 0) -> "SizeHint":
+        usual = max(typical, _SHORTEST_LENGTH)
         return cls(usual, usual, 2 * usual)
 
     @property
@@ -34,6 +34,7 @@ class Guess:
 
 
 def in_case(case: str, estimate: Callable[[], _Found]) -> _Found:
+    """Call `estimate` with every size at its "small", "usual" or "large" hint."""
     token = _case.set(case)
     try:
         return estimate()

@@ -1,0 +1,108 @@
+"""The schedule of a contraction: a register tile, then blocks of tiles that suit the caches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.buffer import Role
+from torchkiln.backend.loop_ir.expr import Load, loads
+from torchkiln.backend.loop_ir.index import Var, product, total
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.schedule import Panel, Tiling
+from torchkiln.backend.loop_ir.size_hints import in_case
+from torchkiln.backend.loop_ir.windows import slides
+from torchkiln.backend.schedules.blocking import panel_count, part_size, with_unrolling
+from torchkiln.backend.schedules.panels import most_rows, operands, row_loops, tile_cycles
+from torchkiln.backend.target import Target
+
+_CONTRACTION_UNROLL = 2
+_SKINNY_ROWS = 2
+_LONG_ROW_TILES = 2
+_DEEP_REDUCTION = 512
+
+
+def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    panel, instruction = nest.panel, nest.instruction
+    if panel is None or instruction is None:
+        return None
+    height = most_rows(instruction, panel.vectors, target)
+    loops = _tiled_rows(nest, lambda count: tile_cycles(instruction, height, count, panel.vectors), height)
+    tiling = _register_tile(nest, panel, loops, height)
+    if not _rows_overlap(nest, loops):
+        tiling = with_unrolling(tiling, nest, _CONTRACTION_UNROLL)
+    return _cache_blocks(nest, tiling, loops, target, tasks)
+
+
+def _register_tile(nest: Nest, panel: Panel, loops: list[Var], height: int) -> Tiling:
+    """Tiles as even as can be for a static number of rows, and of two heights for a dynamic one."""
+    rows, positions = product(var.extent for var in loops), tuple(map(nest.loops.index, loops))
+    if rows.static is not None:
+        count = max(1, rows.static)
+        return Tiling(panel, math.ceil(count / math.ceil(count / height)), positions)
+    skinny = _skinny(nest, panel, positions) if in_case("small", rows.estimate) <= _SKINNY_ROWS else None
+    return Tiling(panel, height, positions, short_rows=height * 2 // 3, skinny=skinny)
+
+
+def _rows_overlap(nest: Nest, loops: list[Var]) -> bool:
+    """Whether unrolled steps would share loads. Keeping those in registers would spill the sums."""
+    scalar, _ = operands(nest)
+    return (
+        bool(loops and nest.reduced)
+        and isinstance(scalar, Load)
+        and slides(scalar, loops[-1], nest.reduced[-1])
+    )
+
+
+def _cache_blocks(nest: Nest, tiling: Tiling, loops: list[Var], target: Target, tasks: int) -> Tiling:
+    """Group tiles and panels into about `tasks` tasks, so that what a task reuses stays in a cache."""
+    scalar, vector = operands(nest)
+    rows = product(var.extent for var in loops)
+    # Blocks that suit many rows suit few as well, since they are evened out when the code runs.
+    count = max(1, in_case("large", rows.estimate))
+    tiles, panels = math.ceil(count / tiling.rows), panel_count(nest, tiling.panel)
+    item, depth = BY_MLIR[vector.dtype].size, nest.depth.estimate()
+    others = product(var.extent for var in nest.loops[:-1] if var not in loops)
+    outer = max(1, in_case("small", others.estimate))
+    if panels * tiling.panel.width * depth * item <= target.l1_bytes // 2 or (tiles == 1 and rows.static):
+        # Every panel stays in the cache, or is read only once: go along the rows of the output.
+        return replace(tiling, panels=part_size(panels, math.ceil(tasks / (outer * tiles))))
+
+    # A block of rows stays in L2 while the panels stream past it.
+    sources = total(read.buffer.bytes for read in loads([scalar])).estimate()
+    row_bytes = max(1, min(depth * item, sources // max(1, (rows * others).estimate())))
+    room = target.l2_bytes // 3
+    blocks = max(math.ceil(count * row_bytes / room), math.ceil(tasks / (outer * panels * 2)))
+    width = nest.loops[-1].extent.estimate()
+    if tasks > 1 and rows.static and width * depth < count * (width + row_bytes // item):
+        # The weights are the smaller part, so threads keep to their own rows, as their neighbours do.
+        blocks = math.ceil(blocks / target.threads) * target.threads
+    block = max(math.ceil(tiles / blocks), min(tiles, 4))
+    if rows.static is None and blocks == 1:
+        block = max(block, room // (row_bytes * tiling.rows))
+    streams = isinstance(vector, Load) and (vector.buffer.role is Role.CONSTANT or panels * block > 64)
+    return replace(tiling, tiles=block, prefetch=streams)
+
+
+def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...]) -> Tiling | None:
+    """A tiling for one or two rows: two panels at once, for enough sums to hide the latency."""
+    wide = Panel(panel.lanes, panel.vectors * 2)
+    if panel.vectors > 2 or (nest.loops[-1].extent.static or 0) < wide.width:
+        return None
+    return Tiling(wide, _SKINNY_ROWS, positions)
+
+
+def _tiled_rows(nest: Nest, cycles: Callable[[int], float], height: int) -> list[Var]:
+    """The loops that tiles count through: the innermost row loop, or all if that repays dearer addresses."""
+    loops = row_loops(nest)
+    if len(loops) < 2:
+        return loops
+    inner = max(1, loops[-1].extent.estimate())
+    count = max(1, product(var.extent for var in loops).estimate())
+    depth = nest.depth.estimate()
+    alone = count / inner * cycles(inner) * depth
+    straddling = cycles(count) * depth + 3 * count
+    if loops[-1].extent.static is None and inner >= _LONG_ROW_TILES * height and depth < _DEEP_REDUCTION:
+        return loops[-1:]  # straddling would divide by a dynamic size for each row
+    # Only rows that tiles count through can share a panel while it is in the cache.
+    return loops if depth >= 64 or straddling < alone else loops[-1:]

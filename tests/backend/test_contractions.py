@@ -1,0 +1,79 @@
+"""Which instruction computes a contraction, and how schedules follow the thread count."""
+
+import dataclasses
+
+import pytest
+
+from tests.backend.loop_programs import Builder, exp, fixed_target, rewrite
+from torchkiln.backend.codegen.microkernel import updates_of
+from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
+from torchkiln.backend.loop_ir.expr import apply
+from torchkiln.backend.loop_ir.schedule import Instruction
+from torchkiln.backend.rewrites import chunks
+from torchkiln.backend.schedules import instructions
+
+
+def product(target, dtype, widen=lambda value: value):
+    b = Builder(target)
+    x, w = b.input(96, 40, dtype=dtype), b.weight(40, 64, dtype=dtype)
+    program = rewrite(b.returning(b.sum([96, 64], [40], lambda i, j, k: (widen(x[i, k]), widen(w[k, j])))))
+    return program.kernels[0].nests[0]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "f16", "bf16"])
+@pytest.mark.parametrize(("target", "name"), [("avx512", "fma"), ("avx2", "fma"), ("portable", "mul-add")])
+def test_the_target_chooses_the_instruction(target, name, dtype):
+    nest = product(fixed_target(target), dtype)
+    assert (nest.kind, nest.instruction.name, nest.instruction.accumulator_type) == (
+        "contraction",
+        name,
+        dtype,
+    )
+
+
+def test_a_contraction_that_no_instruction_fits_is_an_ordinary_reduction():
+    nest = product(fixed_target(), "i32")
+    assert contraction_of(nest).accumulator_type == "i32"
+    assert (nest.kind, nest.instruction) == ("reduction", None)
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "dtype"), [("avx512", "dot", "bf16"), ("avx2", "multiply_add", "f32")]
+)
+def test_a_row_for_narrow_operands_is_chosen_where_the_target_has_it(monkeypatch, target, op, dtype):
+    row = Instruction("dot", ("bf16", "bf16"), "f32", "dot", features=("avx512f",))
+    monkeypatch.setattr(instructions, "INSTRUCTIONS", (row, *instructions.INSTRUCTIONS))
+    nest = product(fixed_target(target), "bf16", lambda value: apply("arith.extf", value, dtype="f32"))
+    (update,) = updates_of(nest)
+    assert (update.op, [argument.dtype for argument in update.args]) == (op, [dtype, dtype, "f32"])
+    assert update.args[1].buffer.dtype == dtype  # as it is packed
+
+
+def test_a_product_of_two_weights_added_to_an_input_stays_a_contraction():
+    b = Builder()
+    x, result = b.input(16), b.matmul(b.weight(8, 20), b.weight(20, 16))
+    (nest,) = b.program.nests
+    start = x[nest.loops[1].index]
+    reductions = Contraction(contraction_of(nest).factors, start).reductions
+    b.program.nests = [dataclasses.replace(nest, reductions=reductions)]
+    assert rewrite(b.returning(result)).kernels[0].nests[0].kind == "contraction"
+
+
+def test_more_threads_get_smaller_tasks():
+    one, many = (product(fixed_target(threads=threads), "f32").schedule for threads in (1, 32))
+    assert many.tiles * many.panels < one.tiles * one.panels
+
+
+def test_the_thread_count_does_not_change_the_order_of_a_sum(monkeypatch):
+    def schedule_of_sum(threads):
+        b = Builder(fixed_target(threads=threads))
+        x = b.input(2, 7)
+        powers = b.map([2, 7], lambda i, j: exp(x[i, j]))
+        program = b.returning(b.sum([2], [7], lambda i, r: powers[i, r]))
+        rewrite(program, "choose-layouts", "form-kernels", "fuse-chunks", "vectorise")
+        return type(program.kernels[-1].nests[-1].schedule)
+
+    assert schedule_of_sum(1) == schedule_of_sum(64)
+    # With a chunk for each row, the sum would be split over lanes.
+    monkeypatch.setattr(chunks, "rounds_alike", lambda *_: True)
+    assert schedule_of_sum(1) != schedule_of_sum(64)
