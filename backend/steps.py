@@ -37,8 +37,7 @@ def passes(pipeline: str, *, on_functions: bool = False) -> PipelineStep[ir.Modu
             PassManager.parse(f"builtin.module({nested})", module.context).run(module.operation)
         except ir.MLIRError as error:
             raise TorchKilnError(
-                f"The step {name} failed: {str(error)[:2000]}",
-                code=Code.LOWERING_FAILED,
+                f"The step {name} failed: {str(error)[:2000]}", code=Code.LOWERING_FAILED
             ) from None
 
     return PipelineStep(name, apply)

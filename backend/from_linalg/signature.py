@@ -10,8 +10,7 @@ from torchkiln.backend.runtime.manifest import EntrySignature, TensorType
 def tensor_spec(tensor: ir.Type, names: tuple[str, ...] = (), typical: tuple[int, ...] = ()) -> TensorType:
     if not isinstance(tensor, ir.RankedTensorType) or str(tensor.element_type) not in BY_MLIR:
         raise TorchKilnError(
-            f"Expected a ranked tensor of {', '.join(BY_MLIR)}, but got {tensor}.",
-            code=Code.UNSUPPORTED_TYPE,
+            f"Expected a ranked tensor of {', '.join(BY_MLIR)}, but got {tensor}.", code=Code.UNSUPPORTED_TYPE
         )
     shape = tuple(None if tensor.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.shape))
     return TensorType(str(tensor.element_type), shape, names, typical)

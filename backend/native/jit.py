@@ -49,7 +49,4 @@ def _not_native(module: ir.Module) -> TorchKilnError:
     left = {op.operation.name for op in mlir.descendants(module.operation)}
     names = ", ".join(sorted(name for name in left if not name.startswith("llvm.")))
     cause = f"these operations did not reach LLVM: {names}" if names else "it calls a function that is absent"
-    return TorchKilnError(
-        f"The program cannot be made native: {cause}.",
-        code=Code.LOWERING_FAILED,
-    )
+    return TorchKilnError(f"The program cannot be made native: {cause}.", code=Code.LOWERING_FAILED)

@@ -23,8 +23,7 @@ _WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, a
 
 def out_of_memory(size: int) -> TorchKilnError:
     return TorchKilnError(
-        f"These sizes need {size} bytes, and there is not that much memory.",
-        code=Code.OUT_OF_MEMORY,
+        f"These sizes need {size} bytes, and there is not that much memory.", code=Code.OUT_OF_MEMORY
     )
 
 

@@ -215,34 +215,19 @@ class Partitioner:
             contents: list[Content] = self._read_into(stage, op, used)
             return contents[int(result.result_number)]
 
+        staged = StagedValue(content.dtype, None, self._stage, is_constant=is_constant)
         if isinstance(content, View):
             again = is_constant or (is_cheap(op) and all(source.rematerialise for source in sources))
-            register = sources[0].register if name == "tensor.cast" else None
-            return StagedValue(
-                content.dtype,
-                content.shape,
-                self._stage,
-                register,
-                rematerialise if again else None,
-                is_constant,
-            )
-        if not loads([content]):
+            staged.shape = content.shape
+            staged.register = sources[0].register if name == "tensor.cast" else None
+        elif not loads([content]):
             return replace(known(content), producer=self._stage)
-        if len(op.regions) or any(source.shape is not None for source in sources):
-            return StagedValue(
-                content.dtype,
-                None,
-                self._stage,
-                None,
-                rematerialise if is_constant else None,
-                is_constant,
-                is_read=True,
-            )
-        # Arithmetic is done again too, so that it follows from a size once that has been measured.
-        staged = StagedValue(
-            content.dtype, None, self._stage, None, rematerialise, is_constant, sources=sources
-        )
-        return replace(staged, scale_and_offset=scale_and_offset(op))
+        elif len(op.regions) or any(source.shape is not None for source in sources):
+            again, staged.is_read = is_constant, True
+        else:
+            # Arithmetic is done again too, so that it follows from a size once that has been measured.
+            again, staged.sources, staged.scale_and_offset = True, sources, scale_and_offset(op)
+        return replace(staged, rematerialise=rematerialise) if again else staged
 
 
 def known(expr: Expr) -> StagedValue:

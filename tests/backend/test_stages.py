@@ -4,6 +4,7 @@ import _thread
 import dataclasses
 import functools
 import gc
+import signal
 import sys
 import threading
 import weakref
@@ -144,7 +145,10 @@ def test_a_long_loop_of_small_steps_leaves_python():
     assert len(events) < 2000
 
 
-def test_an_endless_loop_can_be_interrupted():
+def test_an_endless_loop_can_be_interrupted(request):
+    # A shell's background job ignores SIGINT, and this test would then never end.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     instance = built("CHASE").bind([], 1)
     threading.Timer(0.1, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
