@@ -18,7 +18,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from benchmarks.opinfo.judging import Plan, compiled, judge_apart
 from benchmarks.opinfo.results import Journal, Tally, Verdicts, page, summary
 from torchkiln.backend.options import PIPELINES
-from torchkiln.frontend.lowering.scalars import DTYPES
+from torchkiln.frontend.lowering.steps.dtypes import DTYPES
 
 ROOT = Path(__file__).parent.parent
 TYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}

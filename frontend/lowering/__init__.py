@@ -1,8 +1,4 @@
-"""From a captured program to the MLIR that the backend compiles.
-
-Program --decompose--> steps --+-- tosa.py allows it: Torch dialect --torch-mlir--> TOSA
-                               +-- otherwise: its rule in rules/ -----------------> Linalg
-"""
+"""Lowers a program: decomposes it into steps, then emits them as MLIR."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,26 +7,29 @@ import torch
 from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.frontend.lowering.decompose import decompose
-from torchkiln.frontend.lowering.emit import emit_module, torch_text
-from torchkiln.frontend.lowering.steps import Decomposed
+from torchkiln.frontend.lowering.decompose.program import decompose
+from torchkiln.frontend.lowering.emit.module import emit_module
+from torchkiln.frontend.lowering.steps.graph import StepGraph
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program, origin_of
-
-__all__ = ["Lowered", "lower"]
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """`routes` gives "tosa" or "direct" for each of the model's operations, by FX node name.
+    """A program as MLIR. `routes` gives "tosa" or "direct" for each operation, by FX node name.
 
     An operation is "tosa" only if all its steps are. One that needs no code, such as dropout in evaluation
     mode, has no route.
     """
 
     mlir: str
+    torch_mlir: str  # the same module, before torch-mlir converted its Torch operations
     routes: dict[str, str]
-    _decomposed: Decomposed
+    steps: StepGraph
+
+    @property
+    def _decomposed(self) -> StepGraph:
+        return self.steps
 
     @property
     def tosa(self) -> int:
@@ -41,22 +40,22 @@ class Lowered:
         return len(self.routes) - self.tosa
 
     def seeds(self) -> list[torch.Tensor]:
-        """The arguments after the inputs and the state, for one call: a new seed if the model is random."""
-        return [torch.randint(2**62, (), device="cpu")] if self._decomposed.seed else []
+        """The arguments that follow the inputs and the state: a fresh seed, if the model is random."""
+        return [torch.randint(2**62, (), device="cpu")] if self.steps.seed else []
 
     def ir(self, stage: Literal["torch", "tosa"]) -> str:
-        return torch_text(self._decomposed) if stage == "torch" else self.mlir
+        return self.torch_mlir if stage == "torch" else self.mlir
 
 
 def lower(program: Program) -> Lowered:
-    """Raises one error that lists every operation that cannot be compiled."""
-    decomposed = decompose(program)
-    emitted = emit_module(decomposed)
+    """Lowers the program, or raises one error that lists every unsupported operation."""
+    steps = decompose(program)
+    emitted = emit_module(steps)
     if emitted.refusals:
         raise _unsupported(
             [(node, emitted.refusals[node]) for node in every_node(program.graph) if node in emitted.refusals]
         )
-    return Lowered(emitted.text, emitted.routes, decomposed)
+    return Lowered(emitted.tosa_text, emitted.torch_text, emitted.routes, steps)
 
 
 def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:

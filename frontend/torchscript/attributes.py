@@ -10,8 +10,8 @@ import torch
 from torchkiln._torch import pytree
 from torchkiln._torch.modules import NativeModule, NativeObject, native_attribute_names, native_children
 from torchkiln.frontend.program.program import Weight
-from torchkiln.frontend.torchscript.numbers import as_tensor
 from torchkiln.frontend.torchscript.values import ScriptInstance, UnsupportedScript
+from torchkiln.frontend.torchscript.wrapped_numbers import as_tensor
 
 
 def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
@@ -30,19 +30,19 @@ def tensors_in(name: str, read: Any) -> Iterator[Weight]:
 
 
 @dataclass(eq=False)
-class _Module:
-    """`read` holds its submodules and containers, so that each is one object for the whole call."""
+class _ModuleHandle:
+    """A submodule. `read` caches its children and containers, so each is one object for the whole call."""
 
     script: Any
     prefix: str
     read: dict[str, Any] = field(default_factory=dict)
 
 
-class Attributes:
-    """`tensors` has each weight by its path, or what has been assigned in its place."""
+class ModuleAttributes:
+    """Reads and sets attributes. `tensors` has each weight by its path, or what was assigned to it."""
 
     def __init__(self, script: Any, weights: dict[str, torch.Tensor]) -> None:
-        self.root = _Module(script, "")
+        self.root = _ModuleHandle(script, "")
         self.tensors, self._weights = dict(weights), weights
         self._containers: list[tuple[Any, Any, Any]] = []  # as they were read, with their node
 
@@ -51,7 +51,7 @@ class Attributes:
             lambda path, leaf: self._weights.get(name + pytree.keystr(path), leaf), value
         )
 
-    def get(self, node: Any, owner: _Module | ScriptInstance) -> Any:
+    def get(self, node: Any, owner: _ModuleHandle | ScriptInstance) -> Any:
         name = node.s("name")
         if isinstance(owner, ScriptInstance):
             return owner.attributes[name]
@@ -61,7 +61,7 @@ class Attributes:
         if name not in owner.read:
             value = owner.script.getattr(name)
             if isinstance(value, NativeModule):
-                owner.read[name] = _Module(value, f"{path}.")
+                owner.read[name] = _ModuleHandle(value, f"{path}.")
             elif isinstance(value, NativeObject):
                 raise UnsupportedScript(f"reads '{name}', a quantised layer or custom class")
             else:
@@ -70,7 +70,7 @@ class Attributes:
                     self._containers.append((node, value, pytree.tree_flatten(value)))
         return owner.read[name]
 
-    def set(self, name: str, owner: _Module | ScriptInstance, value: Any) -> tuple[()]:
+    def set(self, name: str, owner: _ModuleHandle | ScriptInstance, value: Any) -> tuple[()]:
         value = as_tensor(value)
         if isinstance(owner, ScriptInstance):
             owner.attributes[name] = value
@@ -89,8 +89,8 @@ class Attributes:
                 return node
         return None
 
-    def settled(self, result: Any) -> Any:
-        """Turns each assignment into a write. It rebinds a name, so what was read before keeps its value."""
+    def write_back(self, result: Any) -> Any:
+        """Copies each assigned tensor into its weight. What was read before keeps its old value."""
         assigned = {name: new for name, new in self.tensors.items() if new is not self._weights[name]}
         if assigned:
             result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, assigned))

@@ -1,4 +1,4 @@
-"""What can be told of a stretch of TorchScript nodes without running it."""
+"""Static analyses of a sequence of TorchScript nodes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ def _with_inner(nodes: Sequence[Any]) -> Iterator[Any]:
 
 
 def outer_values(nodes: Sequence[Any]) -> list[int]:
-    """The ids of the values from outside that they use."""
+    """The ids of the values that the nodes use and do not define."""
     used: list[int] = []
     defined: set[int] = set()
     for node in _with_inner(nodes):
@@ -25,8 +25,8 @@ def sets_attributes(nodes: Sequence[Any]) -> bool:
     return any(node.kind() == "prim::SetAttr" for node in _with_inner(nodes))
 
 
-def only_numbers(nodes: Sequence[Any]) -> bool:
-    """Whether they compute with sizes alone, and raise nothing."""
+def only_sizes(nodes: Sequence[Any]) -> bool:
+    """Whether the nodes compute no tensor and raise nothing."""
     return all(
         node.kind() not in ("prim::RaiseException", "prim::SetAttr", "prim::Loop", "aten::_assert_async")
         and not any("Tensor" in str(value.type()) for value in node.outputs())

@@ -12,7 +12,7 @@ from torchkiln.frontend.tracing.export import Traceable, read_by_path
 
 
 def scripted(module: torch.nn.Module, layout: CallStructure) -> Traceable:
-    """Raises if TorchScript cannot take the module. The weights stay the module's own."""
+    """Scripts the module, keeping its own weights. Raises if TorchScript cannot take it."""
     if has_hooks(module):
         raise RuntimeError("it has hooks")
     with warnings.catch_warnings():

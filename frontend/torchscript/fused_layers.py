@@ -1,4 +1,4 @@
-"""The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, spelt out.
+"""Decompositions of the fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
 
 TorchScript records each as one native operation, which PyTorch has no decomposition for.
 """
@@ -16,20 +16,20 @@ _KEY_PADDING_MASK = 1
 
 
 @dataclass(frozen=True)
-class Packed:
+class NestedBatch:
     """Stands for the nested tensor in which `nn.TransformerEncoder` holds rows without their padding."""
 
     rows: Tensor
     padding: Tensor
 
 
-def pack(rows: Tensor, kept: Tensor, mask_check: bool) -> Packed:
+def pack(rows: Tensor, kept: Tensor, mask_check: bool) -> NestedBatch:
     message = "a scripted or traced TransformerEncoder needs each row's padding at its end"
     assert_async(padded_only_at_the_end(~kept), message)
-    return Packed(rows, ~kept)
+    return NestedBatch(rows, ~kept)
 
 
-def unpack(packed: Packed, filler: float, size: list[int] | None) -> Tensor:
+def unpack(packed: NestedBatch, filler: float, size: list[int] | None) -> Tensor:
     return packed.rows.masked_fill(packed.padding[..., None], filler)
 
 
@@ -62,10 +62,10 @@ def multi_head_attention(
     return result, (weights.mean(1) if average_weights else weights) if need_weights else None
 
 
-def encoder_layer(x: Tensor | Packed, *rest: Any) -> Tensor | Packed:
-    if isinstance(x, Packed):
+def encoder_layer(x: Tensor | NestedBatch, *rest: Any) -> Tensor | NestedBatch:
+    if isinstance(x, NestedBatch):
         arguments: Any = (*rest[:-2], x.padding, _KEY_PADDING_MASK)
-        return Packed(_encoder_layer(x.rows, *arguments), x.padding)
+        return NestedBatch(_encoder_layer(x.rows, *arguments), x.padding)
     return _encoder_layer(x, *rest)
 
 

@@ -16,24 +16,20 @@ from torchkiln._torch import pytree
 from torchkiln._torch.modules import infer_script_type
 from torchkiln._torch.ops import parse_schema
 from torchkiln.frontend.program.symbols import symbols_in
-from torchkiln.frontend.torchscript import fused_layers, lists, numbers, scalars
-from torchkiln.frontend.torchscript.numbers import Number
+from torchkiln.frontend.torchscript import fused_layers, lists, scalar_functions, wrapped_numbers
 from torchkiln.frontend.torchscript.values import (
     NUMBER_TYPES,
-    Maybe,
-    Raised,
-    Unset,
+    ModelException,
+    RuntimeOptional,
+    Uninitialised,
     UnsupportedScript,
     kind_of,
 )
-
-
-def _tuple(node: Any, inputs: list[Any]) -> list[Any]:
-    return [tuple(inputs)]
+from torchkiln.frontend.torchscript.wrapped_numbers import WrappedNumber
 
 
 def _is_instance(node: Any, inputs: list[Any]) -> list[bool]:
-    value = torch.empty(()) if isinstance(inputs[0], Number | torch.Tensor) else inputs[0]
+    value = torch.empty(()) if isinstance(inputs[0], WrappedNumber | torch.Tensor) else inputs[0]
     if isinstance(value, torch.SymInt):
         value = 0
     kind = infer_script_type(pytree.tree_map_only(torch.SymInt, lambda _: 0, value)).type()
@@ -42,7 +38,7 @@ def _is_instance(node: Any, inputs: list[Any]) -> list[bool]:
 
 STRUCTURAL: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
     "prim::ListConstruct": lambda node, inputs: [list(inputs)],
-    "prim::TupleConstruct": _tuple,
+    "prim::TupleConstruct": lambda node, inputs: [tuple(inputs)],
     "prim::DictConstruct": lambda node, inputs: [dict(zip(inputs[::2], inputs[1::2], strict=True))],
     "prim::ListUnpack": lambda node, inputs: lists.unpacked(inputs[0], node.outputsSize()),
     "prim::TupleUnpack": lambda node, inputs: inputs[0],
@@ -52,24 +48,24 @@ STRUCTURAL: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
         inputs[0] if "Optional" in node.output().type().kind() else _unwrapped(inputs[0])
     ],
     "prim::isinstance": _is_instance,
-    "prim::Uninitialized": lambda node, inputs: [Unset()],
-    "prim::NumToTensor": lambda node, inputs: [Number.wrapping(inputs[0])],
+    "prim::Uninitialized": lambda node, inputs: [Uninitialised()],
+    "prim::NumToTensor": lambda node, inputs: [WrappedNumber.wrapping(inputs[0])],
     "prim::Print": lambda node, inputs: [],
     "aten::warn": lambda node, inputs: [],
 }
 
 
 def _raise(message: str, kind: str | None = None) -> None:
-    raise Raised(message)
+    raise ModelException(message)
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, Maybe) else value
+    return value.value if isinstance(value, RuntimeOptional) else value
 
 
 def _is(first: Any, second: Any) -> Any:
     for value, other in ((first, second), (second, first)):
-        if isinstance(value, Maybe) and other is None:
+        if isinstance(value, RuntimeOptional) and other is None:
             return torch.sym_not(value.present)
     if isinstance(first, torch.SymBool | bool) and isinstance(second, torch.SymBool | bool):
         return first == second
@@ -89,7 +85,9 @@ def _equal(first: Any, second: Any) -> Any:
 
 
 def _item(value: Any) -> Any:
-    return value.value if isinstance(value, Number) else value.item() if torch.is_tensor(value) else value
+    return (
+        value.value if isinstance(value, WrappedNumber) else value.item() if torch.is_tensor(value) else value
+    )
 
 
 def _to_int(value: Any) -> Any:
@@ -100,7 +98,7 @@ def _to_int(value: Any) -> Any:
 def _to_bool(value: Any) -> Any:
     value = _item(value)
     if isinstance(value, torch.SymFloat):
-        return scalars.through_tensors("ne", [value, 0], "bool")
+        return scalar_functions.through_tensors("ne", [value, 0], "bool")
     return value if isinstance(value, bool | torch.SymBool) else value != 0
 
 
@@ -134,7 +132,7 @@ def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(pick, values if len(values) > 1 else values[0])
 
 
-# These take tensors as they come, and numbers that stand for tensors.
+# These take their operands unconverted, wrapped numbers included.
 _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "Int": _to_int,
     "Float": lambda value: torch.sym_float(_item(value)),
@@ -189,7 +187,7 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "data": lambda tensor: tensor,
     "tolist": lambda tensor, *_: tensor.tolist(),
     "tensor": _tensor,
-    "is_nonzero": lambda tensor: _to_bool(tensor),
+    "is_nonzero": _to_bool,
     "equal": lambda a, b: a.shape == b.shape and (a == b).all().item(),
     "allclose": lambda a, b, *tolerances: torch.isclose(a, b, *tolerances).all().item(),
     "is_cpu": lambda tensor: True,
@@ -231,39 +229,45 @@ _ON_PYTHON_VALUES: dict[str, Callable[..., Any]] = {
 def call(node: Any, inputs: list[Any]) -> Any:
     namespace, _, name = node.kind().partition("::")
     if namespace not in ("aten", "prim"):  # Lowering refuses it, along with any others.
-        return _dispatch(node, name, [numbers.as_tensor(item) for item in inputs])
+        return _dispatch(node, name, [wrapped_numbers.as_tensor(item) for item in inputs])
     if rule := lists.rule_for(name, inputs):
         return rule(*inputs)
-    inputs = lists.without_rows(name, inputs)
-    if name not in _ANY_OPERANDS and scalars.needs_tensors(name, inputs, known=name in _ON_PYTHON_VALUES):
-        return scalars.through_tensors(name, inputs, str(node.output().type()))
+    inputs = lists.with_lists_expanded(name, inputs)
+    if name not in _ANY_OPERANDS and scalar_functions.needs_tensors(
+        name, inputs, known=name in _ON_PYTHON_VALUES
+    ):
+        return scalar_functions.through_tensors(name, inputs, str(node.output().type()))
     if name in _ANY_OPERANDS and not (name == "values" and torch.is_tensor(inputs[0])):
         return _ANY_OPERANDS[name](*inputs)
     if name in ("Enter", "Exit") and node.inputsAt(0).type().name() == "no_grad":
         return None
-    if inputs and isinstance(inputs[0], fused_layers.Packed):
+    if inputs and isinstance(inputs[0], fused_layers.NestedBatch):
         if name not in ("dim", "size", "dtype", "device", "is_nested", "requires_grad"):
             raise UnsupportedScript
         inputs = [inputs[0].rows, *inputs[1:]]
-    if number := numbers.whole_arithmetic(name, inputs):
+    if number := wrapped_numbers.integer_arithmetic(name, inputs):
         return number
-    if name in _ON_PYTHON_VALUES and not any(isinstance(item, torch.Tensor | Number) for item in inputs):
+    if name in _ON_PYTHON_VALUES and not any(
+        isinstance(item, torch.Tensor | WrappedNumber) for item in inputs
+    ):
         return _ON_PYTHON_VALUES[name](*inputs)
-    inputs = numbers.with_scalar_operand(name, inputs)
-    if name.endswith("_") and not name.endswith("__") and isinstance(inputs[0], Number):
+    inputs = wrapped_numbers.with_scalar_operand(name, inputs)
+    if name.endswith("_") and not name.endswith("__") and isinstance(inputs[0], WrappedNumber):
         name, target = name[:-1], inputs[0]
         target.value = (
-            _dispatch(node, name, [numbers.as_tensor(item) for item in inputs]).to(target.dtype).item()
+            _dispatch(node, name, [wrapped_numbers.as_tensor(item) for item in inputs])
+            .to(target.dtype)
+            .item()
         )
         return target
-    inputs = [numbers.as_tensor(item) for item in inputs]
+    inputs = [wrapped_numbers.as_tensor(item) for item in inputs]
     return _ON_TENSORS[name](*inputs) if name in _ON_TENSORS else _dispatch(node, name, inputs)
 
 
 def _dispatch(node: Any, name: str, inputs: list[Any]) -> Any:
     if node.schema() == "(no schema)":
         raise UnsupportedScript
-    if any(isinstance(item, Maybe) for item in inputs):
+    if any(isinstance(item, RuntimeOptional) for item in inputs):
         raise UnsupportedScript("takes a value that is None or not, depending on the data")
     schema = parse_schema(node.schema())
     packet = getattr(getattr(torch.ops, schema.name.partition("::")[0]), name)

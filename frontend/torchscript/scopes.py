@@ -13,16 +13,16 @@ import torch
 
 from torchkiln._torch.shapes import ValueRanges
 from torchkiln.frontend.program.symbols import Symbolic, expression_of, from_data, symbols_in
-from torchkiln.frontend.torchscript.forms import Form, Forms, Same, is_constant
-from torchkiln.frontend.torchscript.numbers import Number
-from torchkiln.frontend.torchscript.values import Maybe, Rows, ScriptInstance, Unset
+from torchkiln.frontend.torchscript.abstract_values import AbstractValue, Invariant, Joiner, is_constant
+from torchkiln.frontend.torchscript.values import RuntimeOptional, ScriptInstance, StackedItems, Uninitialised
+from torchkiln.frontend.torchscript.wrapped_numbers import WrappedNumber
 from torchkiln.frontend.tracing.marking import Marker
 
-Cell = list[Any] | dict[Any, Any]
+Container = list[Any] | dict[Any, Any]
 
 
-class Surroundings:
-    """Every object that a body can reach. `cells` are those that it can change in place."""
+class OuterVariables:
+    """Every object that a body can reach. `containers` are the lists and dicts that it can change."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.objects: dict[int, Any] = {}
@@ -31,15 +31,17 @@ class Surroundings:
             if id(value := waiting.pop()) not in self.objects:
                 self.objects[id(value)] = value
                 waiting += _parts(value)
-        self.cells: list[Cell] = [value for value in self.objects.values() if isinstance(value, list | dict)]
+        self.containers: list[Container] = [
+            value for value in self.objects.values() if isinstance(value, list | dict)
+        ]
 
-    def contents(self) -> tuple[Cell, ...]:
-        return tuple(cell.copy() for cell in self.cells)
+    def contents(self) -> tuple[Container, ...]:
+        return tuple(container.copy() for container in self.containers)
 
     def fill(self, contents: Iterable[Any]) -> None:
-        for cell, content in zip(self.cells, contents, strict=True):
-            cell.clear()
-            cell.update(content) if isinstance(cell, dict) else cell.extend(content)
+        for container, content in zip(self.containers, contents, strict=True):
+            container.clear()
+            container.update(content) if isinstance(container, dict) else container.extend(content)
 
     def symbols(self) -> list[sympy.Symbol]:
         leaves = [value for value in self.objects.values() if isinstance(value, torch.Tensor | Symbolic)]
@@ -49,16 +51,16 @@ class Surroundings:
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple | dict):
         yield from value.values() if isinstance(value, dict) else value
-    elif isinstance(value, ScriptInstance | Number):
+    elif isinstance(value, ScriptInstance | WrappedNumber):
         yield value.attributes if isinstance(value, ScriptInstance) else vars(value)
-    elif isinstance(value, Rows | Maybe):
+    elif isinstance(value, StackedItems | RuntimeOptional):
         yield from vars(value).values()
 
 
-class Scope:
-    """Made at the start of a region. The inputs' sizes keep their symbols unless `rename_inputs`."""
+class RegionScope:
+    """Maps outer values into a region. The inputs' sizes keep their symbols unless `rename_inputs`."""
 
-    def __init__(self, marker: Marker, around: Surroundings, *, rename_inputs: bool = False) -> None:
+    def __init__(self, marker: Marker, around: OuterVariables, *, rename_inputs: bool = False) -> None:
         self._marker, self._around = marker, around
         self._known = set(marker.sizes.var_to_range)
         renamed = [symbol for symbol in around.symbols() if rename_inputs or from_data(symbol)]
@@ -82,12 +84,12 @@ class Scope:
         return self._marker.sizes.replace(size).xreplace(self._names)
 
     def outward_size(self, number: Any) -> sympy.Basic | None:
-        """None if only the region knows it."""
+        """A size in the outer symbols, or None if only the region knows it."""
         size = expression_of(number).xreplace({inner: outer for outer, inner in self._names.items()})
         return size if size.free_symbols <= self._known else None
 
     def inward(self, value: Any) -> Any:
-        """A list or dict stays the same object; `contents_inward` is for what is in it."""
+        """The value as the region sees it. A list or dict stays the same object."""
         if id(value) not in self._inner:
             inner = self._translated(value)
             self._inner[id(value)] = inner, value
@@ -98,7 +100,7 @@ class Scope:
     def _translated(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self.inward, value))
-        if isinstance(value, Rows | Maybe):
+        if isinstance(value, StackedItems | RuntimeOptional):
             return replace(
                 value, **{part.name: self.inward(getattr(value, part.name)) for part in fields(value)}
             )
@@ -109,10 +111,10 @@ class Scope:
         sizes = [self.inward_size(expression_of(size)) for size in value.shape]
         return self._marker.mark("alias", value, gives=self._marker.fake(sizes, value.dtype))
 
-    def described(self, value: Any) -> Form:
-        """A value that the region leaves, in the terms of the outside."""
-        if isinstance(value, Unset):
+    def described(self, value: Any) -> AbstractValue:
+        """The abstract value of a result of the region, in the outer symbols."""
+        if isinstance(value, Uninitialised):
             return value
         if is_constant(value) or isinstance(value, torch.dtype) or id(value) in self._outer:
-            return Same(self._outer.get(id(value), value))
-        return Forms(self._marker).of(value, self.described, self.outward_size)
+            return Invariant(self._outer.get(id(value), value))
+        return Joiner(self._marker).of(value, self.described, self.outward_size)

@@ -14,7 +14,7 @@ _STEP = re.compile(r"(?:^|\.)([^.()]+)\(([^()]*)\)")
 _CONTROL_FLOW = {"prim::If": "A branch (prim::If)", "prim::Loop": "A loop (prim::Loop)"}
 
 
-class Sources:
+class SourceLocator:
     def __init__(self, module: Any) -> None:
         self._root = module
         self._paths: dict[str, str] = {}
@@ -29,7 +29,7 @@ class Sources:
         return origins.at_frame(op, self._paths[hierarchy], _frame(placed.sourceRange()))
 
     def _path(self, hierarchy: str) -> str:
-        """The hierarchy names only modules that were called, so a ModuleList on the way is searched for."""
+        """The module's dotted path. The hierarchy omits containers such as ModuleList, so it is searched."""
         module, path = self._root, []
         for name, kind in _STEP.findall(hierarchy):
             matches = [
@@ -44,7 +44,7 @@ class Sources:
 
 
 def _frame(source: str) -> FrameSummary | None:
-    """A trace records a stack of files and lines, with no text; a script records one place, with its text."""
+    """The source line. A trace records a stack with no text; a script records one line with its text."""
     frames = [FrameSummary(m["file"], int(m["line"]), "", line="") for m in _TRACED_FRAME.finditer(source)]
     if frames and not source.lstrip().startswith("File"):
         in_model = next(

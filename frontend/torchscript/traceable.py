@@ -8,10 +8,10 @@ import torch
 
 from torchkiln._torch.modules import native_module
 from torchkiln.frontend.program.structure import CallStructure
-from torchkiln.frontend.torchscript import numbers
-from torchkiln.frontend.torchscript.attributes import Attributes, attribute_weights, tensors_in
-from torchkiln.frontend.torchscript.interpreter import Interpreter
-from torchkiln.frontend.torchscript.sources import Sources
+from torchkiln.frontend.torchscript import wrapped_numbers
+from torchkiln.frontend.torchscript.attributes import ModuleAttributes, attribute_weights, tensors_in
+from torchkiln.frontend.torchscript.interpreter import ScriptInterpreter
+from torchkiln.frontend.torchscript.sources import SourceLocator
 from torchkiln.frontend.tracing.export import Traceable
 
 
@@ -22,21 +22,23 @@ def traceable_script(module: Any, layout: CallStructure) -> Traceable:
     }
     weights = [*attribute_weights(native_module(module), "")]
     for key, value in constants.items():
-        if numbers.is_number(value):
-            constants[key] = numbers.Number.of(value)
+        if wrapped_numbers.is_number(value):
+            constants[key] = wrapped_numbers.WrappedNumber.of(value)
         else:
             weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
-    sources = Sources(module)
+    sources = SourceLocator(module)
 
-    def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], apart: bool = False) -> Any:
+    def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], duplicate_tails: bool = False) -> Any:
         given = layout.call(leaves)
         by_name = dict(zip(layout.positional, given.args, strict=False), **given.kwargs)
         arguments = [_argument(declared, by_name) for declared in module.forward.schema.arguments[1:]]
         traced = {weight.name: tensor for weight, tensor in zip(weights, tensors, strict=True)}
-        attributes = Attributes(native_module(module), traced)
-        return Interpreter(attributes, constants, sources, apart).run(graph, [attributes.root, *arguments])
+        attributes = ModuleAttributes(native_module(module), traced)
+        return ScriptInterpreter(attributes, constants, sources, duplicate_tails).run(
+            graph, [attributes.root, *arguments]
+        )
 
-    return Traceable(call, tuple(weights), call_apart=partial(call, apart=True))
+    return Traceable(call, tuple(weights), call_apart=partial(call, duplicate_tails=True))
 
 
 def _argument(declared: Any, given: dict[str, Any]) -> Any:

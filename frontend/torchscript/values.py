@@ -7,29 +7,29 @@ import torch
 
 
 class UnsupportedScript(Exception):
-    """The text, if any, continues a sentence whose subject is the operation."""
+    """A node cannot be compiled. The text, if any, continues a sentence whose subject is the node."""
 
 
-class Raised(RuntimeError):
+class ModelException(RuntimeError):
     """The model's own `raise` or `assert`."""
 
 
 @dataclass(frozen=True)
-class Unset:
-    """No path that reads this variable gets here: the code before it has left by `return` or `raise`."""
+class Uninitialised:
+    """A variable on a path that has already left by `return` or `raise`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Maybe:
-    """`value` or None, as the data decides."""
+class RuntimeOptional:
+    """An Optional that is `value` or None, as `present` decides at run time."""
 
     present: Any
     value: Any
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """As an item of a list, it stands for a number of items that is known only at run time.
+class StackedItems:
+    """A run of list items, whose count is known only at run time, held in one tensor.
 
     They are the rows of `joined`, or numbers if `kind` is their type. Items that differ in length on one
     `axis` are joined along that one instead, and `lengths` has each one's.

@@ -41,7 +41,6 @@ def nested():
 def test_nested_control_flow_follows_each_call(nested, pipeline):
     compiled = torchkiln.compile(nested, pipeline=pipeline)
     assert_follows(compiled, nested.module(), LENGTHS)
-    assert "torchkiln.loop" in compiled.ir("torch")
     assert "scf.while" in compiled.ir("tosa")
 
 

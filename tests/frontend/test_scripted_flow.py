@@ -10,6 +10,7 @@ from tests.frontend.interpreted import Interpreted, saved_script
 from tests.frontend.scripted_models import MODELS
 from tests.models import Fn
 from torchkiln import TorchKilnError
+from torchkiln.frontend.program.control import every_node
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -19,6 +20,33 @@ def test_one_build_follows_every_input(name, tmp_path):
     path = saved_script(torch.jit.script(model), tmp_path)
     compiled = torchkiln.compile(path, (calls[0].clone(),), dynamic_shapes=dynamic_shapes)
     assert_follows(compiled, model, calls)
+
+
+class Nested(nn.Module):
+    def __init__(self, *counts):
+        super().__init__()
+        self.outer, self.middle, self.inner = counts
+
+    def forward(self, x):
+        for i in range(self.outer):
+            for _ in range(self.middle):
+                for _ in range(self.inner):
+                    x = torch.tanh(x) + 0.1
+            x = x * (i + 2)
+        return x
+
+
+@pytest.mark.parametrize("counts", [(1, 100, 100), (200, 200, 200), (16, 16, 16)], ids=str)
+def test_a_nest_of_constant_loops_is_not_unrolled_whole(counts):
+    program = Interpreted(torch.jit.script(Nested(*counts)), (X,)).program
+    assert sum(node.target is torch.ops.aten.tanh.default for node in every_node(program.graph)) <= 64
+
+
+@pytest.mark.parametrize(("counts", "has_loop"), [((3, 4, 5), False), ((5, 4, 20), True)], ids=str)
+def test_a_nest_of_constant_loops_gives_eagers_result(counts, has_loop):
+    compiled = torchkiln.compile(torch.jit.script(Nested(*counts)), (X,))
+    assert ("scf.while" in compiled.ir("tosa")) == has_loop
+    assert_follows(compiled, Nested(*counts), [X])
 
 
 class Raises(nn.Module):

@@ -10,6 +10,7 @@ from tests.frontend.interpreted import Interpreted, saved_script
 from tests.models import Fn
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend.program.program import origin_of
+from torchkiln.frontend.torchscript import operations
 
 
 def encoder(**options):
@@ -200,3 +201,10 @@ def test_traced_sizes_and_numbers_are_numbers_again(tmp_path, dtype, saved):
     captured = Interpreted(saved_script(module, tmp_path) if saved else module, (x,))
     captured.check(x)
     assert captured.program.weights == ()
+
+
+def test_a_bug_in_the_interpreter_is_an_internal_error(monkeypatch):
+    monkeypatch.setitem(operations._ON_TENSORS, "size", lambda: None)
+    with pytest.raises(TorchKilnError, match=r"aten::size at .* raised TypeError") as raised:
+        Interpreted(torch.jit.script(Language()), (torch.ones(3, 4),))
+    assert raised.value.code == "internal_error"

@@ -64,7 +64,7 @@ def test_counts_as_a_run_does_without_the_backend(form, tmp_path, capsys, monkey
     path = models.save(model, args, tmp_path / "model", form)
     torch.save(args, tmp_path / "inputs")
     lowering = torchkiln.compare(path, args, timing_budget_s=0).lowering
-    monkeypatch.delattr(_build, "compile_module")
+    monkeypatch.delattr(_build, "compile_lowered")
     assert main(["check", str(path), "--inputs", str(tmp_path / "inputs"), "--json"]) == 0
     counts = json.loads(capsys.readouterr().out)["lowering"]
     assert counts == {"tosa": lowering.tosa, "direct": lowering.direct, "unsupported": 0}

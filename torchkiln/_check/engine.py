@@ -15,9 +15,9 @@ from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._system.memory import gc_paused
 from torchkiln._torch import pytree
 from torchkiln.frontend.capture.capture import capture
-from torchkiln.frontend.lowering.decompose import decompose
-from torchkiln.frontend.lowering.emit import Emitted, emit_module
-from torchkiln.frontend.lowering.scalars import DTYPES
+from torchkiln.frontend.lowering.decompose.program import decompose
+from torchkiln.frontend.lowering.emit.module import EmittedModule, emit_module
+from torchkiln.frontend.lowering.steps.dtypes import DTYPES
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import origin_of
 
@@ -33,13 +33,13 @@ def check_files(
     limits: Limits | None = None,
     on_stage: OnStage = lambda stage: None,
 ) -> Check:
-    """As a run would, it fixes dynamic sizes if only that lets the model compile."""
+    """Checks a model's file. As a run would, it fixes dynamic sizes if only that lets it compile."""
     limits = limits or Limits()
     job = open_job(model, inputs, options, limits, model_name, on_stage)
-    check, is_dynamic = _survey(job, limits, on_stage, static=False)
+    check, is_dynamic = _check(job, limits, on_stage, static=False)
     if check.supported or not is_dynamic:
         return check
-    fixed, _ = _survey(job, limits, on_stage, static=True)
+    fixed, _ = _check(job, limits, on_stage, static=True)
     if not fixed.supported:
         return check
     first = check.unsupported[0]
@@ -48,8 +48,8 @@ def check_files(
 
 
 @gc_paused()
-def _survey(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) -> tuple[Check, bool]:
-    """Also says whether any input has a dynamic size."""
+def _check(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) -> tuple[Check, bool]:
+    """One check, and whether any input has a dynamic size."""
     on_stage("capture")
     try:
         program = capture(job.model, job.call.args, job.call.kwargs, job.dynamic_shapes, static=static)
@@ -75,8 +75,8 @@ def _survey(job: RunRequest, limits: Limits, on_stage: OnStage, static: bool) ->
     return _report(job, operations, program.notes), is_dynamic
 
 
-def _operation(node: fx.Node, emitted: Emitted) -> Operation:
-    reason = (emitted.refusals[node] or _NO_RULE) if node in emitted.refusals else _foreign_type(node)
+def _operation(node: fx.Node, emitted: EmittedModule) -> Operation:
+    reason = (emitted.refusals[node] or _NO_RULE) if node in emitted.refusals else _unsupported_operand(node)
     route: Route = "unsupported" if reason else emitted.routes.get(node.name, "none")  # type: ignore[assignment]
     origin = origin_of(node)
     return Operation(
@@ -84,8 +84,8 @@ def _operation(node: fx.Node, emitted: Emitted) -> Operation:
     )
 
 
-def _foreign_type(node: fx.Node) -> str:
-    """A run's error names only the operation that makes such a tensor, not those that use it."""
+def _unsupported_operand(node: fx.Node) -> str:
+    """The reason to refuse an operation whose operand has an unsupported dtype, or nothing."""
     values = pytree.tree_leaves([operand.meta.get("val") for operand in node.all_input_nodes])
     foreign = [
         value.dtype for value in values if isinstance(value, torch.Tensor) and value.dtype not in DTYPES

@@ -18,23 +18,17 @@ from torchkiln.frontend.lowering.decompositions import (
     matrices,
     normalisation,
     products,
-    recurrent,
     sampling,
     shapes,
 )
+from torchkiln.frontend.lowering.decompositions.precision import in_float32
+from torchkiln.frontend.program.recurrence import NETWORKS
 
+_MODULES = (
+    *(activations, bags, convolution, gradients, histograms, indexing, losses, matrices, normalisation),
+    *(products, sampling, shapes),
+)
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **activations.DECOMPOSITIONS,
-    **bags.DECOMPOSITIONS,
-    **convolution.DECOMPOSITIONS,
-    **gradients.DECOMPOSITIONS,
-    **histograms.DECOMPOSITIONS,
-    **indexing.DECOMPOSITIONS,
-    **losses.DECOMPOSITIONS,
-    **matrices.DECOMPOSITIONS,
-    **normalisation.DECOMPOSITIONS,
-    **products.DECOMPOSITIONS,
-    **recurrent.DECOMPOSITIONS,
-    **sampling.DECOMPOSITIONS,
-    **shapes.DECOMPOSITIONS,
+    op: entry for module in _MODULES for op, entry in module.DECOMPOSITIONS.items()
 }
+DECOMPOSITIONS.update({op: in_float32(network) for op, network in NETWORKS.items()})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.steps import Unsupported
+from torchkiln.frontend.lowering.steps.errors import Unsupported
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchkiln._torch.shapes import statically_known_true
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.rules.pooling import per_axis
+from torchkiln.frontend.lowering.steps.operators import per_axis
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ def _ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Ten
 
 
 @dataclass(frozen=True)
-class _Phase:
+class _StridePhase:
     """The outputs at one offset within one axis's stride: an ordinary convolution with some of the taps."""
 
     taps: range
@@ -49,13 +49,11 @@ class _Phase:
     @classmethod
     def of(
         cls, offset: int, length: Any, outputs: Any, size: int, stride: int, padding: int, gap: int
-    ) -> "_Phase":
+    ) -> "_StridePhase":
         common = math.gcd(stride, gap)
         first = next((tap for tap in range(size) if (offset + padding - tap * gap) % stride == 0), size)
         taps = range(first, size, stride // common)
-        nearest = (
-            offset + padding - first * gap
-        ) // stride  # the input that the first tap reads for output 0
+        nearest = (offset + padding - first * gap) // stride  # what the first tap reads for output 0
         return cls(
             taps, gap // common, (len(taps) - 1) * (gap // common) - nearest, outputs + nearest - length
         )
@@ -75,7 +73,7 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> T
     shape = [x.shape[0], filters.shape[0], *outputs]
 
     def convolve(offsets: tuple[int, ...]) -> Tensor:
-        phases = list(map(_Phase.of, offsets, lengths, outputs, sizes, strides, paddings, gaps))
+        phases = list(map(_StridePhase.of, offsets, lengths, outputs, sizes, strides, paddings, gaps))
         if not all(phase.taps for phase in phases):
             return x.new_zeros(shape)
         taps = filters

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchkiln._torch.ops import assert_async
 from torchkiln._torch.shapes import assume
+from torchkiln.frontend.lowering.steps.dtypes import is_mask
 
 aten = torch.ops.aten
 
@@ -34,15 +35,11 @@ def _positions(x: Tensor) -> list[Tensor]:
     return [found.select(1, axis) for axis in range(found.shape[1])]
 
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
 def _without_masks(x: Tensor, indices: Indices) -> Indices:
     """A mask stands for the positions that it selects, on as many axes as it has."""
     plain: Indices = []
     for index in indices:
-        if index is None or not _is_mask(index):
+        if index is None or not is_mask(index):
             plain.append(index)
             continue
         for size, wanted in zip(index.shape, x.shape[len(plain) :], strict=False):
@@ -52,7 +49,7 @@ def _without_masks(x: Tensor, indices: Indices) -> Indices:
 
 
 def _index(x: Tensor, indices: Indices) -> Any:
-    if not any(map(_is_mask, indices)):
+    if not any(map(is_mask, indices)):
         return NotImplemented
     if indices[0] is not None and indices[0].dim() == 0:
         x = x.unsqueeze(0)
@@ -61,7 +58,7 @@ def _index(x: Tensor, indices: Indices) -> Any:
 
 def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if not any(_is_mask(index) for _, index in given):
+    if not any(is_mask(index) for _, index in given):
         return NotImplemented
     axis, first = given[0]
     leading = values.shape[: max(values.dim() - (x.dim() - axis - first.dim()), 0)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.rules.pooling import per_axis
+from torchkiln.frontend.lowering.steps.operators import per_axis
 
 aten = torch.ops.aten
 
@@ -67,7 +67,7 @@ def _average_pool_backward(count: int) -> Callable[..., Tensor]:
 
 
 def _adaptive_average_backward(count: int) -> Callable[..., Tensor]:
-    """The outputs that cover an input are the window that pooling the other way would give it."""
+    """The gradient of adaptive pooling, as adaptive pooling back to the input's size."""
 
     def areas(lengths: Sequence[Any], parts: Sequence[Any]) -> Tensor:
         area = torch.ones(())

@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 
 def _span(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
-    """The data's own unless one is given. An empty span grows by `margin` each way."""
+    """The histogram's range: `given`, or else the data's. An empty range grows by `margin` each way."""
     if given or x.numel() == 0:
         low, high = (x.new_full((), end) for end in given or (0, float(margin < 1)))
     else:
@@ -21,7 +21,7 @@ def _span(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tens
 
 
 def _totals(bins: Tensor, inside: Tensor, weights: Tensor, count: int) -> Tensor:
-    """One more bin takes what is outside."""
+    """The sum of the weights in each bin. A spare last bin takes what is outside."""
     return weights.new_zeros(count + 1).scatter_add(0, torch.where(inside, bins, count), weights)[:count]
 
 
@@ -45,7 +45,7 @@ def _even_edges(points: Tensor, counts: list[int], range: list[float] | None, **
 
 
 def _histogram(points: Tensor, edges: list[Tensor], weight: Tensor | None, density: bool) -> Tensor:
-    """The last axis of `points` has a coordinate for each tensor of edges."""
+    """Counts points in bins. The last axis of `points` has a coordinate for each tensor of edges."""
     points, shape = points.reshape(math.prod(points.shape[:-1]), len(edges)), [len(e) - 1 for e in edges]
     bins, inside, volumes = (
         points.new_zeros((), dtype=torch.int64),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.scalars import highest, lowest
+from torchkiln.frontend.lowering.steps.dtypes import highest, is_mask, lowest
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ def _masked_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumul
     """`x[mask] = value` needs no data-dependent size when every selected place gets the same value."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     axis, mask = given[0]
-    if len(given) > 1 or mask.dtype not in (torch.bool, torch.uint8):
+    if len(given) > 1 or not is_mask(mask):
         return NotImplemented
     trailing = x.dim() - axis - mask.dim()
     if math.prod(values.shape[: max(values.dim() - trailing, 0)]) != 1:
@@ -76,9 +76,8 @@ def _put(x: Tensor, positions: Tensor, source: Tensor, accumulate: bool) -> Tens
 
 
 def _one_hot(x: Tensor, classes: int) -> Tensor:
-    valid = (
-        torch.arange(classes).index_select(0, x.flatten()).reshape(x.shape)
-    )  # fails on a class out of range
+    # The lookup fails on a class that is out of range.
+    valid = torch.arange(classes).index_select(0, x.flatten()).reshape(x.shape)
     return (valid.unsqueeze(-1) == torch.arange(classes)).long()
 
 
@@ -108,7 +107,7 @@ def _index_fill(x: Tensor, axis: int, positions: Tensor, value: Any) -> Any:
 
 
 def _unpool(x: Tensor, positions: Tensor, sizes: list[Any], *_: Any) -> Any:
-    """PyTorch's decomposition would let an index out of range write to the next channel."""
+    """Max unpooling. PyTorch's decomposition lets an index out of range write to the next channel."""
     first = x.dim() - len(sizes)
     planes = x.new_zeros(*x.shape[:first], math.prod(sizes))
     return planes.scatter(-1, positions.flatten(first), x.flatten(first)).unflatten(-1, sizes)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _connectionist(scores: Tensor, targets: Tensor, frames: Any, lengths: Any, *options: Any) -> Any:
+def _ctc_loss(scores: Tensor, targets: Tensor, frames: Any, lengths: Any, *options: Any) -> Any:
     blank, reduction, zero_infinity = options
     if (
         scores.dim() == 3
@@ -69,7 +69,7 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.ctc_loss: _connectionist,
+    aten.ctc_loss: _ctc_loss,
     aten.multilabel_margin_loss_forward: _multilabel_margin,
     aten.binary_cross_entropy: _binary_cross_entropy,
 }

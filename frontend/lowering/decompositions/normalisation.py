@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
-from torchkiln.frontend.lowering.scalars import widened
+from torchkiln.frontend.lowering.steps.dtypes import widened
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -49,7 +49,7 @@ def _average(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _standardise(x: Tensor, axes: list[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Also gives the mean and the reciprocal of the deviation."""
+    """The standardised tensor, its mean, and the reciprocal of its deviation."""
     mean = _average(x, axes)
     centred = x - mean
     scale = (_average(centred * centred, axes) + epsilon).rsqrt()
@@ -83,7 +83,7 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, epsilon: float
 def _group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel's statistics come first, so that no pass over `x` has to know where a group ends."""
+    """Group norm from per-channel statistics, so that no pass over `x` depends on the groups."""
     x, flat = (x.unsqueeze(-1), True) if x.dim() == 2 else (x, False)
     places, sizes = list(range(2, x.dim())), (groups, x.shape[1] // groups)
     centre = x.mean(places, True)
@@ -150,7 +150,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def softmax_parts(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Two factors. A row of nothing but -inf gives zeros; the two bounds change no other row."""
+    """Softmax as two factors. A row of only -inf gives zeros; the clamps change no other row."""
     limits = torch.finfo(x.dtype)
     powers = (x - x.amax(axis, True).clamp(min=limits.min)).exp()
     return powers, powers.sum(axis, True).clamp(min=limits.tiny).reciprocal()
@@ -168,7 +168,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    """The third argument is a dtype to cast to first, or whether to give float32 for half precision."""
+    """Wraps a softmax, whose third argument is a dtype to cast to, or `half_to_float`."""
 
     def decomposition(x: Tensor, axis: int, dtype: torch.dtype | bool | None) -> Tensor:
         if dtype:

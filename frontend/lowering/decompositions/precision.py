@@ -1,4 +1,4 @@
-"""Keep the intermediates of a half-precision operation in float32, as eager's fused kernels do."""
+"""Decorators that run a decomposition in a wider type, as eager's fused kernels do."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.scalars import widened
-from torchkiln.frontend.lowering.steps import leaves, map_leaves
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import leaves, map_leaves
 
 
 def in_float32(decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +29,7 @@ def in_float32(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def in_float64(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """For a chain of factorisations and solves, in which each rounding would be magnified."""
+    """Runs in float64: for chains of factorisations and solves, which magnify each rounding."""
 
     def convert(tree: Any, dtype: torch.dtype) -> Any:
         return map_leaves(lambda x: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x, tree)

@@ -13,7 +13,7 @@ from torchkiln.frontend.lowering.decompositions.precision import in_float32
 aten = torch.ops.aten
 
 _CAUSAL_ROWS = 192
-_MOST_CAUSAL_BLOCKS = 8
+_MAX_CAUSAL_BLOCKS = 8
 
 
 @in_float32
@@ -84,7 +84,7 @@ def _attention(
     if not (causal and mask is None and isinstance(length, int) and length >= 2 * _CAUSAL_ROWS):
         return _attend(query, key, value, mask, dropout, factor, 0 if causal else None)
     # Each block of queries leaves out the keys that none of them may see.
-    rows = max(_CAUSAL_ROWS, length // _MOST_CAUSAL_BLOCKS)
+    rows = max(_CAUSAL_ROWS, length // _MAX_CAUSAL_BLOCKS)
     blocks = []
     for first in range(0, length, rows):
         seen = [part[..., : first + rows, :] for part in (key, value)]
@@ -103,7 +103,7 @@ def _attend(
     scale: Any,
     first: int | None,
 ) -> Tensor:
-    """For causal attention, `first` is the position of the first query."""
+    """Attention for one block of queries. If it is causal, `first` is the position of the first query."""
     scores = (query @ key.transpose(-1, -2)) * scale
     if first is not None:
         scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(first + 1)

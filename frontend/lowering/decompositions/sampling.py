@@ -42,7 +42,7 @@ def _multinomial(weights: Tensor, count: Any, replacement: bool, generator: None
     if replacement:
         draws = torch.rand(*weights.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
         return torch.searchsorted(totals, draws, right=True)
-    # A race of exponential clocks, each at the rate of its weight.
+    # Without replacement: the largest of weight / Exponential(1), as in the Gumbel top-k trick.
     return (weights / -torch.rand_like(weights).log()).topk(count).indices
 
 

@@ -5,11 +5,11 @@ arguments are the operation's own, with a `Tensor` for each tensor. It returns a
 `Unsupported`. Tables are keyed by one overload, or by a whole operator where all its overloads fit.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from torchkiln._torch.ops import OpOverload
-from torchkiln.frontend.lowering.builder import Builder, Tensor
+from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor
 from torchkiln.frontend.lowering.rules import (
     contractions,
     data_sizes,
@@ -32,39 +32,20 @@ from torchkiln.frontend.lowering.rules import (
     spectra,
     views,
 )
-from torchkiln.frontend.lowering.steps import Step, Unsupported, leaves, unbind
+from torchkiln.frontend.lowering.steps.graph import Step, leaves
+from torchkiln.frontend.lowering.steps.operators import find, unbind
 
-Entry = TypeVar("Entry")
-
+_MODULES = (
+    *(contractions, data_sizes, factories, factorisations, gathers, grids, losses, pointwise, pooling),
+    *(randomness, ranks, recurrent, reductions, resizing, scans, scatters, special, spectra, segments),
+    views,
+)
 RULES: dict[Any, Callable[..., Any]] = {
-    **contractions.RULES,
-    **data_sizes.RULES,
-    **factories.RULES,
-    **factorisations.RULES,
-    **gathers.RULES,
-    **grids.RULES,
-    **losses.RULES,
-    **pointwise.RULES,
-    **pooling.RULES,
-    **randomness.RULES,
-    **ranks.RULES,
-    **recurrent.RULES,
-    **reductions.RULES,
-    **resizing.RULES,
-    **scans.RULES,
-    **scatters.RULES,
-    **special.RULES,
-    **spectra.RULES,
-    **segments.RULES,
-    **views.RULES,
+    op: entry for module in _MODULES for op, entry in module.RULES.items()
 }
 
 # `out` already has the dtype, and values have no place or layout in memory until the backend gives them one.
 _STORAGE_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
-
-
-def find(table: Mapping[Any, Entry], op: OpOverload) -> Entry | None:
-    return table.get(op) or table.get(op.overloadpacket)
 
 
 def rule_for(op: OpOverload) -> Callable[..., Any] | None:
@@ -72,7 +53,7 @@ def rule_for(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def apply_rule(builder: Builder, step: Step, args: dict[str, Any]) -> list[Tensor]:
-    """`args` is `step.args` with a Tensor for each value."""
+    """Emits the step by its direct rule. `args` is `step.args` with a Tensor for each value."""
     rule = rule_for(step.op)
     assert rule is not None
     positional, keywords = unbind(step.op, args)
@@ -81,7 +62,9 @@ def apply_rule(builder: Builder, step: Step, args: dict[str, Any]) -> list[Tenso
     results = []
     for found, wanted in zip(leaves(returned), step.results, strict=True):
         sizes = zip(found.shape, wanted.shape, strict=True)
-        if any(isinstance(one, int) and isinstance(other, int) and one != other for one, other in sizes):
-            raise Unsupported(f"its rule gives shape {found.shape}, not {wanted.shape}")
+        differs = any(
+            isinstance(one, int) and isinstance(other, int) and one != other for one, other in sizes
+        )
+        assert not differs, f"the rule of {step.op} gives shape {found.shape}, not {wanted.shape}"
         results.append(builder.retype(builder.cast(found, wanted.dtype), wanted.shape))
     return results

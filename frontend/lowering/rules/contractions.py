@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, aligned
-from torchkiln.frontend.lowering.scalars import Scalar, widened
-from torchkiln.frontend.lowering.sizes import floor_divide
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, aligned
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
+from torchkiln.frontend.lowering.steps.sizes import floor_divide
 
 aten = torch.ops.aten
 
 
 def _matmul(b: Builder, out: Value, left: Tensor, right: Tensor) -> Tensor:
-    """A vector has no row (on the left) or column (on the right). Batch axes broadcast."""
+    """A matrix product. Either side may be a vector, and batch axes broadcast."""
     wide = widened(out.dtype)
     left, right = b.cast(left, wide), b.cast(right, wide)
 

@@ -5,28 +5,16 @@ from typing import Any
 
 import sympy
 import torch
-from torch_mlir import ir
 
-from torchkiln._torch.ops import OpOverload
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.scalars import Scalar, check, where
-from torchkiln.frontend.lowering.sizes import floor_divide, number_type, same_size
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value, free_symbols, plain
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value, free_symbols
+from torchkiln.frontend.lowering.steps.operators import EQUATE, REQUIRE, WRITE_ROW
+from torchkiln.frontend.lowering.steps.sizes import floor_divide, number_type, same_size
 from torchkiln.frontend.program.symbols import defined_by
 
 aten = torch.ops.aten
-
-_library = torch.library.Library("torchkiln", "FRAGMENT")
-
-
-def _define(schema: str) -> OpOverload:
-    op: OpOverload = getattr(torch.ops.torchkiln, _library.define(schema)).default
-    return op
-
-
-EQUATE = _define("equate(Scalar declared, Any actual) -> ()")
-REQUIRE = _define("require(bool condition, str message, SymInt first, SymInt second) -> ()")
-WRITE_ROW = _define("write_row(Tensor self, Tensor row, int dim, SymInt index) -> Tensor")
 
 
 def number_of(b: Builder, given: Any, dtype: torch.dtype) -> Scalar:
@@ -66,7 +54,7 @@ def _require(b: Builder, out: None, condition: Any, message: str, first: Size, s
 
 
 def _nonzero(b: Builder, out: Value, x: Tensor, size: Size, fill_value: int) -> Tensor:
-    """Every element writes its position, and those that do not count write to a spare last row."""
+    """Every element writes its position; the zeros write to a spare last row, which is then cut off."""
     if out.empty:
         return b.empty(out.shape, out.dtype)
     spare = b.scalar(size)
@@ -82,20 +70,11 @@ def _nonzero(b: Builder, out: Value, x: Tensor, size: Size, fill_value: int) -> 
 
 
 def _write_row(b: Builder, out: Value, x: Tensor, row: Tensor, axis: int, position: Size) -> Tensor:
-    """As an `insert_slice`, which a loop that fills a tensor row by row can do in place."""
+    """Writes one row by `insert_slice`, which a loop can do in place."""
     if x.empty:
         return x
-    shape, dynamic = replaced(x.shape, axis, 1), ir.ShapedType.get_dynamic_size()
-    lists = replaced([0] * x.rank, axis, plain(position)), shape, [1] * x.rank
-    values = [[b.index(size) for size in sizes if not isinstance(size, int)] for sizes in lists]
-    attributes = {
-        f"static_{name}": ir.DenseI64ArrayAttr.get([n if isinstance(n, int) else dynamic for n in sizes])
-        for name, sizes in zip(("offsets", "sizes", "strides"), lists, strict=True)
-    }
-    attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([1, 1, *map(len, values)])
-    operands = [b.reshape(b.cast(row, x.dtype), shape).value, x.value, *(v for part in values for v in part)]
-    inserted = ir.Operation.create("tensor.insert_slice", [x.value.type], operands, attributes)
-    return Tensor(x.shape, x.dtype, inserted.result)
+    shape = replaced(x.shape, axis, 1)
+    return b.insert(x, replaced([0] * x.rank, axis, position), shape, b.reshape(b.cast(row, x.dtype), shape))
 
 
 RULES: dict[Any, Callable[..., Any]] = {

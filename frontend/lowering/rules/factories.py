@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.scalars import Scalar, where, widened
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -32,15 +33,15 @@ def _range(b: Builder, out: Value, start: Any, step: Any) -> Tensor:
     )
 
 
-def _identity(b: Builder, out: Value, *_: Any) -> Tensor:
-    return b.tabulate(out.shape, out.dtype, lambda index: b.scalar(index[0]).eq(b.scalar(index[1])))
+def identity(b: Builder, out: Value, *_: Any) -> Tensor:
+    return b.tabulate(out.shape, out.dtype, lambda index: b.scalar(index[-2]).eq(b.scalar(index[-1])))
 
 
 # Any contents are right for an uninitialised tensor, and zeros keep runs repeatable.
 _UNINITIALISED = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
 
 
-def _evenly_spaced(b: Builder, out: Value, start: Any, end: Any, count: Any) -> Tensor:
+def _linspace(b: Builder, out: Value, start: Any, end: Any, count: Any) -> Tensor:
     """As in eager, the ends take the result's type first, and each half counts from its own end."""
     real = widened(out.dtype) if out.dtype.is_floating_point else torch.float64
 
@@ -65,6 +66,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.arange.start: lambda b, out, start, end: _range(b, out, start, 1),
     aten.arange.start_step: lambda b, out, start, end, step: _range(b, out, start, step),
     prims.iota: lambda b, out, length, start, step, **_: _range(b, out, start, step),
-    aten.eye: _identity,
-    aten.linspace: _evenly_spaced,
+    aten.eye: identity,
+    aten.linspace: _linspace,
 }

@@ -6,24 +6,26 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.routine import Array, Routine
-from torchkiln.frontend.lowering.scalars import Scalar, check, where
-from torchkiln.frontend.lowering.sizes import smaller
-from torchkiln.frontend.lowering.special.elementary import sqrt
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+from torchkiln.frontend.lowering.builder.math import sqrt
+from torchkiln.frontend.lowering.builder.routine import Array, Routine
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.rules.factories import identity
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.sizes import smaller
 
 aten = torch.ops.aten
 
 
-def count_of(x: Value) -> Size:
-    """Of matrices."""
+def matrix_count(x: Value) -> Size:
+    """The number of matrices in a batch."""
     return math.prod(x.shape[:-2])
 
 
 def stacked(r: Routine, x: Tensor) -> Array:
-    """In float64, with one batch axis."""
-    return r.array(r.b.reshape(r.b.cast(x, torch.float64), [count_of(x), *x.shape[-2:]]))
+    """The matrices as a float64 array with one batch axis."""
+    return r.array(r.b.reshape(r.b.cast(x, torch.float64), [matrix_count(x), *x.shape[-2:]]))
 
 
 def _check_info(b: Builder, out: None, info: Tensor, name: str, is_matrix: bool = False) -> tuple[()]:
@@ -41,7 +43,7 @@ def _check_info(b: Builder, out: None, info: Tensor, name: str, is_matrix: bool 
 
 
 def _note_failure(info: Array, batch: Scalar, fails: Scalar, step: Scalar) -> None:
-    """The first step that fails, counted from 1."""
+    """Records the first step that fails, counted from 1."""
     info[batch] = where(fails & info[batch].eq(0), (step + 1).to(torch.int32), info[batch])
 
 
@@ -51,18 +53,18 @@ def _lu(b: Builder, out: Value, x: Tensor, pivot: bool, check_errors: bool) -> l
     r, (rows, columns) = Routine(b), x.shape[-2:]
     steps = smaller(rows, columns)
     matrices = stacked(r, x)
-    pivots, info = r.zeros([count_of(x), steps], torch.int32), r.zeros([count_of(x)], torch.int32)
-    with r.outermost(count_of(x)) as batch, r.each(0, steps) as k:
+    pivots, info = r.zeros([matrix_count(x), steps], torch.int32), r.zeros([matrix_count(x)], torch.int32)
+    with r.kernel(matrix_count(x)) as batch, r.for_(0, steps) as k:
         a, best = matrices.part(batch), r.variable(k)
-        with r.each(k + 1, rows) as i:
+        with r.for_(k + 1, rows) as i:
             best.set(where(abs(a[i, k]) > abs(a[best, k]), i, best))
         pivots[batch, k] = best + 1
-        with r.each(0, columns) as j:
+        with r.for_(0, columns) as j:
             a.swap((k, j), (best, j))
         _note_failure(info, batch, a[k, k].eq(0), k)
-        with r.when(a[k, k].ne(0)), r.each(k + 1, rows) as i:
+        with r.if_(a[k, k].ne(0)), r.for_(k + 1, rows) as i:
             a[i, k] = factor = a[i, k] / a[k, k]
-            with r.each(k + 1, columns) as j:
+            with r.for_(k + 1, columns) as j:
                 a[i, j] -= factor * a[k, j]
     if check_errors:
         _check_info(b, None, info.tensor, "linalg.lu_factor")
@@ -74,9 +76,9 @@ def _lu(b: Builder, out: Value, x: Tensor, pivot: bool, check_errors: bool) -> l
 
 def _permutation(b: Builder, lu: Tensor, pivots: Tensor) -> Tensor:
     r, rows = Routine(b), lu.shape[-2]
-    swaps = b.reshape(pivots, [count_of(lu), pivots.shape[-1]])
-    order = r.array(b.tabulate([count_of(lu), rows], torch.int64, lambda index: b.scalar(index[1])))
-    with r.outermost(count_of(lu)) as batch, r.each(0, pivots.shape[-1]) as k:
+    swaps = b.reshape(pivots, [matrix_count(lu), pivots.shape[-1]])
+    order = r.array(b.tabulate([matrix_count(lu), rows], torch.int64, lambda index: b.scalar(index[1])))
+    with r.kernel(matrix_count(lu)) as batch, r.for_(0, pivots.shape[-1]) as k:
         pivot, limit = b.load(swaps, [batch, k]).to(torch.int64), b.scalar(rows)
         valid = (pivot >= 1) & (pivot <= limit)
         check(valid, "pivot {0} is out of range for {1} rows", pivot, limit)
@@ -109,14 +111,14 @@ def _unpack_lu(
 
 def _cholesky(b: Builder, out: Value, x: Tensor, upper: bool, check_errors: bool) -> list[Tensor]:
     r, size = Routine(b), x.shape[-1]
-    matrices, info = stacked(r, x), r.zeros([count_of(x)], torch.int32)
+    matrices, info = stacked(r, x), r.zeros([matrix_count(x)], torch.int32)
 
     def at(row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
         return (column, row) if upper else (row, column)
 
-    with r.outermost(count_of(x)) as batch, r.each(0, size) as i, r.each(0, i + 1) as j:
+    with r.kernel(matrix_count(x)) as batch, r.for_(0, size) as i, r.for_(0, i + 1) as j:
         a = matrices.part(batch)
-        rest = a[at(i, j)] - r.total(0, j, lambda k: a[at(i, k)] * a[at(j, k)])
+        rest = a[at(i, j)] - r.sum(0, j, lambda k: a[at(i, k)] * a[at(j, k)])
         _note_failure(info, batch, i.eq(j) & ~(rest > 0), i)
         diagonal, a[at(j, i)] = a[j, j], 0
         a[at(i, j)] = where(i.eq(j), sqrt(rest), rest / diagonal)
@@ -138,37 +140,37 @@ def _solve_triangular(
 
     r, size, backwards = Routine(b), matrix.shape[-1], upper == left
     matrices, solutions, width = batched(matrix), batched(given), out.shape[-1 if left else -2]
-    with r.outermost(count_of(out)) as batch, r.each(0, size, backwards=backwards) as i:
+    with r.kernel(matrix_count(out)) as batch, r.for_(0, size, backwards=backwards) as i:
         a, x = matrices.part(batch), solutions.part(batch)
-        with r.each(*((i + 1, size) if backwards else (0, i))) as k, r.each(0, width) as j:
+        with r.for_(*((i + 1, size) if backwards else (0, i))) as k, r.for_(0, width) as j:
             x[at(i, j)] -= a[at(i, k)] * x[at(k, j)]
         if not unitriangular:
-            with r.each(0, width) as j:
+            with r.for_(0, width) as j:
                 x[at(i, j)] /= a[i, i]
     return b.reshape(solutions.tensor, out.shape)
 
 
 def _reflect(r: Routine, vectors: Array, k: Scalar, scale: Scalar, rows: Size, x: Array, j: Scalar) -> None:
     """Apply reflector `k`, whose vector is 1 and then what lies below the diagonal, to column `j`."""
-    along = (x[k, j] + r.total(k + 1, rows, lambda i: vectors[i, k] * x[i, j])) * scale
+    along = (x[k, j] + r.sum(k + 1, rows, lambda i: vectors[i, k] * x[i, j])) * scale
     x[k, j] -= along
-    with r.each(k + 1, rows) as i:
+    with r.for_(k + 1, rows) as i:
         x[i, j] -= along * vectors[i, k]
 
 
 def _householder(b: Builder, out: Value, x: Tensor) -> list[Tensor]:
     r, (rows, columns) = Routine(b), x.shape[-2:]
     steps = smaller(rows, columns)
-    matrices, scales = stacked(r, x), r.zeros([count_of(x), steps], torch.float64)
-    with r.outermost(count_of(x)) as batch, r.each(0, steps) as k:
+    matrices, scales = stacked(r, x), r.zeros([matrix_count(x), steps], torch.float64)
+    with r.kernel(matrix_count(x)) as batch, r.for_(0, steps) as k:
         a = matrices.part(batch)
-        head, below = a[k, k], r.total(k + 1, rows, lambda i: a[i, k] * a[i, k])
-        with r.when(below.ne(0)):
+        head, below = a[k, k], r.sum(k + 1, rows, lambda i: a[i, k] * a[i, k])
+        with r.if_(below.ne(0)):
             a[k, k] = length = -sqrt(head * head + below).with_sign_of(head)
             scales[batch, k] = scale = (length - head) / length
-            with r.each(k + 1, rows) as i:
+            with r.for_(k + 1, rows) as i:
                 a[i, k] /= head - length
-            with r.each(k + 1, columns) as j:
+            with r.for_(k + 1, columns) as j:
                 _reflect(r, a, k, scale, rows, a, j)
     return [b.reshape(matrices.tensor, x.shape), b.reshape(scales.tensor, [*x.shape[:-2], steps])]
 
@@ -179,19 +181,18 @@ def _times_q(
     assert left, "its decomposition transposes the problem"
     r, (rows, columns), steps = Routine(b), x.shape[-2:], scales.shape[-1]
     reflectors, products = stacked(r, vectors), stacked(r, x)
-    scales = b.reshape(b.cast(scales, torch.float64), [count_of(x), steps])
+    scales = b.reshape(b.cast(scales, torch.float64), [matrix_count(x), steps])
     with (
-        r.outermost(count_of(x)) as batch,
-        r.each(0, steps, backwards=not transpose) as k,
-        r.each(0, columns) as j,
+        r.kernel(matrix_count(x)) as batch,
+        r.for_(0, steps, backwards=not transpose) as k,
+        r.for_(0, columns) as j,
     ):
         _reflect(r, reflectors.part(batch), k, b.load(scales, [batch, k]), rows, products.part(batch), j)
     return b.reshape(products.tensor, x.shape)
 
 
 def _q(b: Builder, out: Value, vectors: Tensor, scales: Tensor) -> Tensor:
-    identity = b.tabulate(out.shape, out.dtype, lambda index: b.scalar(index[-2]).eq(b.scalar(index[-1])))
-    return _times_q(b, out, vectors, scales, identity, left=True, transpose=False)
+    return _times_q(b, out, vectors, scales, identity(b, out), left=True, transpose=False)
 
 
 RULES: dict[Any, Callable[..., Any]] = {

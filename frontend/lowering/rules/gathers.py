@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, check, where
+from torchkiln.frontend.lowering.builder.sizes import require
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.pointwise import common_type
-from torchkiln.frontend.lowering.scalars import Scalar, bit_length, check, where
-from torchkiln.frontend.lowering.sizes import require, smaller
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+from torchkiln.frontend.lowering.steps.dtypes import is_mask
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.sizes import smaller
 
 aten = torch.ops.aten
 
 
 def checked_position(given: Scalar, size: Scalar, name: str = "index", *, from_end: bool = False) -> Scalar:
-    """0 if the check fails."""
+    """Checks a position against `size`. Returns it, or 0 if the check fails."""
     given = given.to(torch.int64)
     position = where(given < 0, given + size, given) if from_end else given
     valid = (position >= 0) & (position < size)
@@ -27,7 +30,7 @@ def checked_position(given: Scalar, size: Scalar, name: str = "index", *, from_e
 
 def checked(b: Builder, positions: Tensor, size: Size, *, from_end: bool = False) -> Tensor:
     """Positions that are safe to use on an axis of `size`. Negative ones are errors unless `from_end`."""
-    if positions.dtype in (torch.bool, torch.uint8):
+    if is_mask(positions):
         raise Unsupported("the number of elements that a mask selects depends on the data")
     if size == 0 and positions.static and not positions.empty:
         raise Unsupported("it indexes an axis with no elements")
@@ -53,7 +56,7 @@ class Selection:
 
 
 def select(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Selection:
-    """The indices broadcast together. Their axes replace the indexed ones if adjacent, or else lead."""
+    """Resolves advanced indices. Their broadcast axes replace the indexed ones if adjacent, or lead."""
     given = {
         n: checked(b, each, x.shape[n], from_end=True) for n, each in enumerate(indices) if each is not None
     }

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
 from torchkiln.frontend.lowering.rules.resizing import CUBIC, LINEAR
-from torchkiln.frontend.lowering.scalars import Scalar, where, widened
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
 
@@ -21,7 +22,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _GridAxis:
     length: Scalar
     mode: int
     padding: int
@@ -57,7 +58,7 @@ def _sample(
 
     def element(index: Index) -> Scalar:
         sample, channel, *point = index
-        axes = [_Axis(b.scalar(length, real), mode, padding, corners) for length in x.shape[2:]]
+        axes = [_GridAxis(b.scalar(length, real), mode, padding, corners) for length in x.shape[2:]]
         # The grid lists coordinates from the last axis back.
         coordinates = [b.load(grid, [sample, *point, n]).to(real) for n in reversed(range(len(axes)))]
 
@@ -71,7 +72,7 @@ def _sample(
             return functools.reduce(operator.mul, [weight for _, weight in taps], found)
 
         return functools.reduce(
-            operator.add, map(term, itertools.product(*map(_Axis.taps, axes, coordinates)))
+            operator.add, map(term, itertools.product(*map(_GridAxis.taps, axes, coordinates)))
         )
 
     return b.tabulate(out.shape, out.dtype, element)

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Tensor
-from torchkiln.frontend.lowering.routine import Routine
+from torchkiln.frontend.lowering.builder.routine import Routine
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor
 from torchkiln.frontend.lowering.rules.gathers import checked_position
 from torchkiln.frontend.lowering.rules.scans import log_add_exp
-from torchkiln.frontend.lowering.scalars import Scalar, where
-from torchkiln.frontend.lowering.steps import Unsupported, Value
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
 
 
-def _connectionist(
+def _ctc_loss(
     b: Builder,
     out: Value,
     scores: Tensor,
@@ -35,7 +36,7 @@ def _connectionist(
     r = Routine(b)
     losses, paths = r.zeros([samples], torch.float64), r.scratch([2 * room + 1], torch.float64)
     start = r.variable(0)  # of a sample's labels, where all lie in one row
-    with r.outermost(samples) as n:
+    with r.kernel(samples) as n:
         length = checked_position(b.load(lengths, [n]), b.scalar(room + 1) - start, "target length")
         duration = checked_position(b.load(frames, [n]), b.scalar(longest + 1), "input length")
 
@@ -48,9 +49,9 @@ def _connectionist(
             return where(allowed & (state >= 0), paths[state.maximum(0)], -math.inf)
 
         last = length * 2
-        with r.each(0, last + 1) as state:
+        with r.for_(0, last + 1) as state:
             paths[state] = where(state.eq(0), b.scalar(0, torch.float64), -math.inf)
-        with r.each(0, duration) as time, r.each(0, last + 1, backwards=True) as state:
+        with r.for_(0, duration) as time, r.for_(0, last + 1, backwards=True) as state:
             ways = (
                 paths[state],
                 earlier(state - 1, state > 0),
@@ -64,4 +65,4 @@ def _connectionist(
     return losses.tensor
 
 
-RULES: dict[Any, Callable[..., Any]] = {aten.ctc_loss.Tensor: _connectionist}
+RULES: dict[Any, Callable[..., Any]] = {aten.ctc_loss.Tensor: _ctc_loss}

@@ -8,9 +8,11 @@ from typing import Any
 import sympy
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.scalars import Scalar, check, where, widened
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.builder.math import is_infinite, sigmoid
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -18,7 +20,7 @@ Rule = Callable[..., Tensor]
 
 
 def _element(b: Builder, operand: Any, index: Index, dtype: torch.dtype) -> Any:
-    """As in eager, a tensor is rounded to the common type first, then computed on in the wide one."""
+    """An operand's element. As in eager, it is rounded to the common type, then widened."""
     if operand is None or isinstance(operand, str):
         return operand
     return b.broadcast(operand, index, dtype if isinstance(operand, Tensor) else widened(dtype)).to(
@@ -53,11 +55,11 @@ def predicate(function: Callable[..., Scalar], dtype: torch.dtype | None = None)
 
 
 def common_type(first: Any, second: Any) -> torch.dtype:
-    return torch.result_type(_stand_in(first), _stand_in(second))
+    return torch.result_type(_promotes_like(first), _promotes_like(second))
 
 
-def _stand_in(operand: Any) -> Any:
-    """Something that promotes as the operand does."""
+def _promotes_like(operand: Any) -> Any:
+    """A meta tensor or number with the operand's type promotion."""
     if isinstance(operand, Tensor):
         return torch.empty([0] * min(operand.rank, 1), dtype=operand.dtype, device="meta")
     if isinstance(operand, sympy.Basic):
@@ -83,7 +85,7 @@ def _with_alpha(combine: Callable[[Scalar, Scalar], Scalar]) -> Rule:
 
 
 def _safe_divisor(dividend: Scalar, divisor: Scalar) -> Scalar:
-    """The processor traps on zero, and on the lowest integer over -1."""
+    """Checks the divisor, and replaces 0 and -1, on which the processor can trap."""
     check(divisor.ne(0), "integer division by zero: {0} is divided by {1}", dividend, divisor)
     return where(divisor.eq(0) | divisor.eq(-1) if divisor.dtype.is_signed else divisor.eq(0), 1, divisor)
 
@@ -143,7 +145,7 @@ def _clamp(x: Scalar, low: Scalar | None, high: Scalar | None) -> Scalar:
 
 
 def _shift(x: Scalar, count: Scalar, name: str) -> Scalar:
-    """A count outside the type's width shifts everything out."""
+    """Shifts by `count`. A count outside the type's width shifts everything out."""
     last = x.dtype.itemsize * 8 - 1
     valid = (count >= 0) & (count <= last)
     shifted = x.apply(name, where(valid, count, last))
@@ -156,10 +158,6 @@ def _shift_right(x: Scalar, count: Scalar) -> Scalar:
 
 def _sign_bit(x: Scalar) -> Scalar:
     return (x.bits() if x.is_float else x) < 0
-
-
-def _is_infinite(x: Scalar) -> Scalar:
-    return abs(x).eq(math.inf) if x.is_float else x.ne(x)
 
 
 def _round(x: Scalar, decimals: int = 0) -> Scalar:
@@ -191,22 +189,8 @@ def _triangle(keeps: Callable[[Scalar, Scalar], Scalar]) -> Rule:
 
 # These have the same name in ATen, in PyTorch's primitives and in the math dialect.
 _MATH = [
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc", "sin", "cos"),
+    *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ]
 _BY_NAME: dict[str, Rule] = {
     **{name: _math(name) for name in _MATH},
@@ -241,7 +225,7 @@ _BY_NAME: dict[str, Rule] = {
 def _hypot(x: Scalar, y: Scalar) -> Scalar:
     large, small = abs(x).maximum(abs(y)), abs(x).minimum(abs(y))
     ratio = where(large.eq(0), 0, small / large)
-    return where(_is_infinite(x) | _is_infinite(y), math.inf, large * (ratio * ratio + 1).apply("math.sqrt"))
+    return where(is_infinite(x) | is_infinite(y), math.inf, large * (ratio * ratio + 1).apply("math.sqrt"))
 
 
 RULES: dict[Any, Rule] = {
@@ -257,10 +241,10 @@ RULES: dict[Any, Rule] = {
     aten.copysign: elementwise(Scalar.with_sign_of),
     aten.angle: elementwise(lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi)),
     aten.relu: elementwise(lambda x: x.maximum(0)),
-    aten.sigmoid: elementwise(lambda x: 1 / ((-x).apply("math.exp") + 1)),
+    aten.sigmoid: elementwise(sigmoid),
     aten.isnan: predicate(Scalar.is_nan),
-    aten.isinf: predicate(_is_infinite),
-    prims.isfinite: predicate(lambda x: ~(_is_infinite(x) | x.is_nan())),
+    aten.isinf: predicate(is_infinite),
+    prims.isfinite: predicate(lambda x: ~(is_infinite(x) | x.is_nan())),
     aten.logical_and: predicate(operator.and_, torch.bool),
     aten.logical_or: predicate(operator.or_, torch.bool),
     aten.logical_xor: predicate(operator.xor, torch.bool),

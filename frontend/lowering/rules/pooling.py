@@ -9,24 +9,21 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
-from torchkiln.frontend.lowering.sizes import floor_divide, larger, require, smaller
-from torchkiln.frontend.lowering.steps import Size, Value, plain
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.sizes import require
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
+from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
+from torchkiln.frontend.lowering.steps.graph import Size, Value, plain
+from torchkiln.frontend.lowering.steps.operators import per_axis
+from torchkiln.frontend.lowering.steps.sizes import floor_divide, larger, smaller
 
 aten = torch.ops.aten
 
 _SMALL_WINDOW = 32
 
 
-def per_axis(numbers: Any, count: int) -> list[Any]:
-    """One number may stand for all the axes."""
-    listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
-    return listed * count if len(listed) == 1 else listed
-
-
 @dataclass(frozen=True)
-class _Window:
+class _PoolWindow:
     """A window that slides along one axis."""
 
     size: Size
@@ -35,11 +32,11 @@ class _Window:
     dilation: int
 
     def place(self, position: Any, tap: Any) -> Any:
-        """In the padded input."""
+        """The position of a tap in the padded input."""
         return position * self.stride + tap * self.dilation
 
     def taps(self, length: Size) -> Size:
-        """How many can touch the input. A small window keeps a fixed count, which schedules better."""
+        """The number of taps that can touch the input. A small window keeps a fixed count, for speed."""
         if not isinstance(length, int) and self._is_small:
             return self.size
         return smaller(self.size, floor_divide(length + self.padding + self.dilation - 1, self.dilation))
@@ -56,13 +53,13 @@ class _Window:
         return not isinstance(self.size, int) or self.size <= _SMALL_WINDOW
 
 
-def _windows(count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[_Window]:
+def _windows(count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> list[_PoolWindow]:
     lists = [per_axis(numbers, count) for numbers in (size, stride or size, padding or 0, dilation or 1)]
-    return [_Window(*numbers) for numbers in zip(*lists, strict=True)]
+    return [_PoolWindow(*numbers) for numbers in zip(*lists, strict=True)]
 
 
 def _padded(
-    b: Builder, out: Value, x: Tensor, windows: list[_Window], number: float
+    b: Builder, out: Value, x: Tensor, windows: list[_PoolWindow], number: float
 ) -> Callable[..., Scalar]:
     """A function that reads one tap of one window."""
     lead = x.rank - len(windows)
@@ -70,15 +67,8 @@ def _padded(
     before = [window.padding for window in windows]
     padded = b.pad(b.cast(x, widened(x.dtype)), [0] * lead + before, [0] * lead + after, number)
     return lambda index, taps: b.load(
-        padded, index[:lead] + list(map(_Window.place, windows, index[lead:], taps))
+        padded, index[:lead] + list(map(_PoolWindow.place, windows, index[lead:], taps))
     )
-
-
-def _flat(places: Sequence[Scalar], lengths: Sequence[Scalar]) -> Scalar:
-    flat = places[0]
-    for place, length in zip(places[1:], lengths[1:], strict=True):
-        flat = flat * length + place
-    return flat
 
 
 def _with_indices(
@@ -88,14 +78,14 @@ def _with_indices(
     extents: Sequence[Size],
     tap: Callable[[Index, Index], tuple[Any, ...]],
 ) -> tuple[Tensor, Tensor]:
-    """`tap` gives an element, its place on each pooled axis and whether that is inside the window.
+    """Adds the index of each maximum. Eager keeps the first of equal numbers, but the last NaN.
 
-    Eager keeps the first of equal numbers, but the last NaN.
+    `tap` gives an element, its position on each pooled axis and whether that is inside the window.
     """
 
     def rank(index: Index, taps: Index) -> Scalar:
         element, places, inside = tap(index, taps)
-        flat = _flat(places, [b.scalar(length) for length in x.shape[-len(extents) :]])
+        flat = flat_position(places, [b.scalar(length) for length in x.shape[-len(extents) :]])
         chosen = inside & (element.eq(b.load(best, index)) | element.is_nan())
         return where(chosen, where(element.is_nan(), -flat, flat), highest(torch.int64))
 
@@ -109,7 +99,7 @@ def _max_pool(count: int, indices: bool = False) -> Callable[..., Any]:
     ) -> Any:
         windows = _windows(count, size, stride, padding, dilation)
         read = _padded(b, out, x, windows, lowest(x.dtype))
-        extents = list(map(_Window.taps, windows, x.shape[-count:]))
+        extents = list(map(_PoolWindow.taps, windows, x.shape[-count:]))
         best = b.reduce(out.shape, widened(x.dtype), extents, read, Scalar.maximum, lowest(x.dtype))
 
         def tap(index: Index, taps: Index) -> tuple[Scalar, list[Scalar], Scalar]:
@@ -140,12 +130,12 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
         divisor: Size | None = None,
     ) -> Tensor:
         windows = _windows(count, size, stride, padding)
-        extents = list(map(_Window.taps, windows, x.shape[-count:]))
+        extents = list(map(_PoolWindow.taps, windows, x.shape[-count:]))
         total = b.reduce(out.shape, widened(x.dtype), extents, _padded(b, out, x, windows, 0))
         if not divisor and not ceiling and (count_padding or not any(window.padding for window in windows)):
             divisor = math.prod(window.size for window in windows)
 
-        def covered(window: _Window, position: Any, length: Size) -> Scalar:
+        def covered(window: _PoolWindow, position: Any, length: Size) -> Scalar:
             start, margin = (
                 b.scalar(position * window.stride - window.padding),
                 window.padding * count_padding,
@@ -163,7 +153,7 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
     return rule
 
 
-class _Adaptive:
+class _AdaptiveWindows:
     """Windows of uneven length that together cover the input."""
 
     def __init__(self, b: Builder, out: Value, x: Tensor, count: int) -> None:
@@ -192,7 +182,7 @@ class _Adaptive:
 
 def _adaptive_average(count: int) -> Callable[..., Tensor]:
     def rule(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
-        windows = _Adaptive(b, out, x, count)
+        windows = _AdaptiveWindows(b, out, x, count)
 
         def term(index: Index, taps: Index) -> Scalar:
             element, _, inside = windows.tap(index, taps)
@@ -210,7 +200,7 @@ def _adaptive_average(count: int) -> Callable[..., Tensor]:
 
 def _adaptive_max(count: int) -> Callable[..., tuple[Tensor, Tensor]]:
     def rule(b: Builder, out: Value, x: Tensor, _: Any) -> tuple[Tensor, Tensor]:
-        windows = _Adaptive(b, out, x, count)
+        windows = _AdaptiveWindows(b, out, x, count)
         wide, extents = widened(x.dtype), windows.extents
         best = b.reduce(
             out.shape, wide, extents, lambda *at: windows.tap(*at)[0], Scalar.maximum, lowest(wide)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, flat_position
-from torchkiln.frontend.lowering.scalars import Scalar, widened
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def _bits(b: Builder, out: Value, index: Index) -> Scalar:
 
 
 def _fraction(bits: Scalar, dtype: torch.dtype) -> Scalar:
-    """In [0, 1), with no more digits than `dtype` holds, so that it never rounds up to 1."""
+    """A number in [0, 1), with no more digits than `dtype` holds, so that it never rounds up to 1."""
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     return bits.apply("arith.shrui", 64 - digits).to(widened(dtype)) * 2.0**-digits
 
@@ -43,7 +44,7 @@ def _uniform(b: Builder, out: Value, *_: Any, **__: Any) -> Tensor:
 
 
 def _normal(b: Builder, out: Value, *_: Any, **__: Any) -> Tensor:
-    """By the Box-Muller transform."""
+    """Standard normal numbers, by the Box-Muller transform."""
 
     def element(index: Index) -> Scalar:
         first, second = (_fraction(_bits(b, out, index), widened(out.dtype)) for _ in range(2))

@@ -1,25 +1,20 @@
 """Reductions over some or all axes."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, flat_position
-from torchkiln.frontend.lowering.scalars import Scalar, highest, lowest, where, widened
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
+from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
+from torchkiln.frontend.lowering.steps.graph import Value
+from torchkiln.frontend.lowering.steps.operators import Axes, reduced_axes
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-Axes = int | Sequence[int] | None
 Combine = Callable[[Scalar, Scalar], Scalar]
-
-
-def reduced_axes(x: Value, axes: Axes) -> list[int]:
-    """No axes means all of them. A 0-d tensor takes 0 and -1, and has none."""
-    listed = [axes] if isinstance(axes, int) else axes
-    return sorted({axis % x.rank for axis in listed}) if listed and x.rank else list(range(x.rank))
 
 
 def _reduce(
@@ -31,7 +26,7 @@ def _reduce(
     combine: Combine,
     start: float,
 ) -> Tensor:
-    """The result lacks the reduced axes."""
+    """Reduces over `axes`, which the result lacks."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
 
     def read(outer: Index, inner: Index) -> Scalar:
@@ -44,7 +39,7 @@ def _reduce(
 
 
 def _accumulate(combine: Combine, start: float) -> Callable[..., Tensor]:
-    """Elements take the result's type first, then accumulate in the wide one."""
+    """A sum or product. Elements are cast to the result's type, then accumulated in the wide one."""
 
     def rule(b: Builder, out: Value, x: Tensor, axes: Axes = None, *_: Any, **__: Any) -> Tensor:
         total = _reduce(

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.scalars import Scalar, where, widened
-from torchkiln.frontend.lowering.sizes import floor_divide, larger, smaller
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.sizes import floor_divide, larger, smaller
 
 aten = torch.ops.aten
 
@@ -61,7 +63,7 @@ def _nearest(offset: float) -> Callable[..., Tensor]:
 
 @dataclass(frozen=True)
 class Filter:
-    """`weight(distance)` is zero from `radius` on."""
+    """An interpolation kernel. `weight(distance)` is zero from `radius` on."""
 
     radius: int
     weight: Callable[[Scalar], Scalar]
@@ -128,7 +130,7 @@ def _interpolate(
 def _antialias(
     b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, corners: bool, kernel: Filter
 ) -> Tensor:
-    """When shrinking, the kernel stretches to cover every source pixel, and its weights are normalised."""
+    """Resizes one axis with a kernel that stretches to cover every source pixel, and is normalised."""
     length, real = x.shape[axis], widened(x.dtype)
     if new_length == length:
         return x

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.rules.algorithms.sorting import sorts_before
 from torchkiln.frontend.lowering.rules.gathers import at_least_1d
-from torchkiln.frontend.lowering.scalars import Scalar, bit_length, highest, lowest, where
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.steps.dtypes import highest, lowest
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
 
@@ -81,12 +83,11 @@ def sort(
     passes = bit_length((length - 1).maximum(0))
 
     def before(first: Scalar, second: Scalar) -> Scalar:
-        low, high = (second, first) if descending else (first, second)
-        return (low < high) | (high.is_nan() & ~low.is_nan())
+        return sorts_before(second, first) if descending else sorts_before(first, second)
 
     def merge(index: Index, order: Tensor) -> list[Tensor]:
-        turn, *row = index
-        width, source = length.like(1).apply("arith.shli", turn), turn % 2
+        level, *row = index
+        width, source = length.like(1).apply("arith.shli", level), level % 2
 
         def step(position: Index, left: Scalar, order: Tensor) -> list[Any]:
             start = position[0] - position[0] % (width * 2)

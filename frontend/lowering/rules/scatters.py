@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.builder.scalars import Scalar
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.gathers import at_least_1d, checked, select
-from torchkiln.frontend.lowering.scalars import Scalar
-from torchkiln.frontend.lowering.steps import Size, Value
+from torchkiln.frontend.lowering.steps.graph import Size, Value
 
 aten = torch.ops.aten
 

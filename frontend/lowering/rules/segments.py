@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.scalars import Scalar, check, highest, lowest, where, widened
-from torchkiln.frontend.lowering.steps import Unsupported, Value
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
 

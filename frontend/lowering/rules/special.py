@@ -6,33 +6,34 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.routine import Routine
+from torchkiln.frontend.lowering.builder.math import cases, exp, is_infinite, sin
+from torchkiln.frontend.lowering.builder.routine import Routine
+from torchkiln.frontend.lowering.builder.scalars import INTEGER_OF_WIDTH, Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.rules.algorithms import bessel, gamma
 from torchkiln.frontend.lowering.rules.pointwise import Rule, elementwise
-from torchkiln.frontend.lowering.scalars import INTEGER_OF_WIDTH, Scalar, where, widened
-from torchkiln.frontend.lowering.special import bessel, gamma
-from torchkiln.frontend.lowering.special.elementary import cases, exp, is_infinite, sin
-from torchkiln.frontend.lowering.steps import Value
+from torchkiln.frontend.lowering.steps.dtypes import widened
+from torchkiln.frontend.lowering.steps.graph import Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def _looping(function: Callable[..., Scalar]) -> Rule:
-    """`function` takes a Routine before its operands."""
+def _with_routine(function: Callable[..., Scalar]) -> Rule:
+    """An elementwise rule whose function takes a Routine before its operands."""
     return lambda b, out, *operands: elementwise(partial(function, Routine(b)))(b, out, *operands)
 
 
-def _exact(function: Callable[..., Scalar]) -> Rule:
-    """Computed in float64."""
+def _in_float64(function: Callable[..., Scalar]) -> Rule:
+    """An elementwise rule that computes in float64."""
     return elementwise(lambda *operands: function(*(x.to(torch.float64) for x in operands)))
 
 
-def _exact_looping(function: Callable[..., Scalar]) -> Rule:
-    return _looping(lambda r, *operands: function(r, *(x.to(torch.float64) for x in operands)))
+def _in_float64_with_routine(function: Callable[..., Scalar]) -> Rule:
+    return _with_routine(lambda r, *operands: function(r, *(x.to(torch.float64) for x in operands)))
 
 
 def _polygamma(b: Builder, out: Value, order: int, x: Tensor) -> Tensor:
-    return _exact_looping(lambda r, x: gamma.polygamma(r, order, x, widened(out.dtype)))(b, out, x)
+    return _in_float64_with_routine(lambda r, x: gamma.polygamma(r, order, x, widened(out.dtype)))(b, out, x)
 
 
 def _recurrence(
@@ -42,7 +43,7 @@ def _recurrence(
 
     def function(r: Routine, x: Scalar, degree: Scalar) -> Scalar:
         previous, this = r.variable(1, x.dtype), r.variable(first(x))
-        with r.each(1, where(degree > 0, degree, 0)) as k:
+        with r.for_(1, where(degree > 0, degree, 0)) as k:
             following = advance(x, k.to(x.dtype), this.now, previous.now)
             previous.set(this)
             this.set(following)
@@ -53,7 +54,7 @@ def _recurrence(
 
 def _chebyshev(slope: int, offset: int, shifted: bool) -> Rule:
     function = _recurrence(lambda x: x * slope + offset, lambda x, _, this, previous: x * 2 * this - previous)
-    return _looping(lambda r, x, degree: function(r, x * 2 - 1 if shifted else x, degree))
+    return _with_routine(lambda r, x, degree: function(r, x * 2 - 1 if shifted else x, degree))
 
 
 def _hermite(scale: int) -> Rule:
@@ -65,7 +66,7 @@ def _hermite(scale: int) -> Rule:
         beyond = degree >= (513 if x.dtype == torch.float64 else 129)  # eager gives up there
         return where(beyond, torch.nan, function(r, x, where(beyond, 0, degree)))
 
-    return _looping(limited)
+    return _with_routine(limited)
 
 
 _laguerre = _recurrence(
@@ -78,7 +79,7 @@ _legendre = _recurrence(
 
 def _common_divisor(r: Routine, x: Scalar, y: Scalar) -> Scalar:
     large, small = r.variable(abs(x)), r.variable(abs(y))
-    with r.repeat(lambda: small.ne(0)):
+    with r.while_(lambda: small.ne(0)):
         rest = large.apply("arith.remui", small)
         large.set(small)
         small.set(rest)
@@ -126,15 +127,17 @@ def _bessel_rules(order: int) -> dict[str, Rule]:
         return bessel.scaled_i(order, x) * exp(abs(x))
 
     return {
-        f"special_bessel_j{order}": _exact(partial(bessel.first_kind, order)),
-        f"special_bessel_y{order}": _exact(partial(bessel.second_kind, order)),
-        f"special_i{order}e": _exact(partial(bessel.scaled_i, order)),
-        "special_i1" if order else "i0": _exact(modified),
-        f"special_modified_bessel_i{order}": _exact(modified),
-        f"special_modified_bessel_k{order}": _exact_looping(
+        f"special_bessel_j{order}": _in_float64(partial(bessel.first_kind, order)),
+        f"special_bessel_y{order}": _in_float64(partial(bessel.second_kind, order)),
+        f"special_i{order}e": _in_float64(partial(bessel.scaled_i, order)),
+        "special_i1" if order else "i0": _in_float64(modified),
+        f"special_modified_bessel_i{order}": _in_float64(modified),
+        f"special_modified_bessel_k{order}": _in_float64_with_routine(
             lambda r, x: bessel.scaled_k(r, order, x) * exp(-x)
         ),
-        f"special_scaled_modified_bessel_k{order}": _exact_looping(lambda r, x: bessel.scaled_k(r, order, x)),
+        f"special_scaled_modified_bessel_k{order}": _in_float64_with_routine(
+            lambda r, x: bessel.scaled_k(r, order, x)
+        ),
     }
 
 
@@ -148,22 +151,22 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     },
     "special_hermite_polynomial_h": _hermite(2),
     "special_hermite_polynomial_he": _hermite(1),
-    "special_laguerre_polynomial_l": _looping(_laguerre),
-    "special_legendre_polynomial_p": _looping(_legendre),
-    "special_airy_ai": _exact_looping(bessel.airy),
-    "special_spherical_bessel_j0": _exact(
+    "special_laguerre_polynomial_l": _with_routine(_laguerre),
+    "special_legendre_polynomial_p": _with_routine(_legendre),
+    "special_airy_ai": _in_float64_with_routine(bessel.airy),
+    "special_spherical_bessel_j0": _in_float64(
         lambda x: cases((x.eq(0), 1), (is_infinite(x), 0), otherwise=sin(x) / x)
     ),
-    "special_erfcx": _exact(gamma.scaled_erfc),
-    "special_ndtri": _exact(gamma.normal_quantile),
-    "special_zeta": _exact_looping(gamma.zeta),
-    "erfinv": _exact(gamma.inverse_erf),
-    "lgamma": _exact(gamma.log_gamma),
-    "digamma": _exact(gamma.digamma),
+    "special_erfcx": _in_float64(gamma.scaled_erfc),
+    "special_ndtri": _in_float64(gamma.normal_quantile),
+    "special_zeta": _in_float64_with_routine(gamma.zeta),
+    "erfinv": _in_float64(gamma.inverse_erf),
+    "lgamma": _in_float64(gamma.log_gamma),
+    "digamma": _in_float64(gamma.digamma),
     "polygamma": _polygamma,
-    "igamma": _exact_looping(partial(gamma.incomplete_gamma, upper=False)),
-    "igammac": _exact_looping(partial(gamma.incomplete_gamma, upper=True)),
-    "gcd": _looping(_common_divisor),
+    "igamma": _in_float64_with_routine(partial(gamma.incomplete_gamma, upper=False)),
+    "igammac": _in_float64_with_routine(partial(gamma.incomplete_gamma, upper=True)),
+    "gcd": _with_routine(_common_divisor),
     "nextafter": _next_after,
     "frexp": _mantissa_and_exponent,
 }

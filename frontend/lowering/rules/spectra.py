@@ -9,34 +9,36 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor
-from torchkiln.frontend.lowering.routine import Array, Routine, Variable
-from torchkiln.frontend.lowering.rules.factorisations import count_of, stacked
+from torchkiln.frontend.lowering.builder.math import sqrt
+from torchkiln.frontend.lowering.builder.routine import Array, Routine, Variable
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.rules.factories import identity
+from torchkiln.frontend.lowering.rules.factorisations import matrix_count, stacked
 from torchkiln.frontend.lowering.rules.scans import sort
-from torchkiln.frontend.lowering.scalars import Scalar, check, where
-from torchkiln.frontend.lowering.special.elementary import sqrt
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value
 
 aten = torch.ops.aten
 
-_MOST_SWEEPS = 60
+_MAX_SWEEPS = 60
 _NEGLIGIBLE = 1e-15
 _TAYLOR_TERMS = 18
 
 
 @contextmanager
 def _sweeps(r: Routine, size: Size) -> Iterator[tuple[Scalar, Scalar, Variable]]:
-    """Jacobi's method: every pair p < q, again and again until no turn sets the flag."""
+    """Jacobi sweeps: every pair p < q, repeated until a sweep changes nothing."""
     changed, sweeps = r.variable(True, torch.bool), r.variable(0)
-    with r.repeat(lambda: changed & (sweeps < _MOST_SWEEPS)):
+    with r.while_(lambda: changed & (sweeps < _MAX_SWEEPS)):
         changed.set(False)
         sweeps.set(sweeps + 1)
-        with r.each(0, size) as p, r.each(p + 1, size) as q:
+        with r.for_(0, size) as p, r.for_(p + 1, size) as q:
             yield p, q, changed
 
 
 def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], tuple[Scalar, Scalar]]:
-    """The one that makes a symmetric 2 x 2 matrix diagonal."""
+    """The Jacobi rotation that makes a symmetric 2 x 2 matrix diagonal."""
     angle = (pq * 2 / (qq - pp)).apply("math.atan") / 2
     cosine, sine = angle.apply("math.cos"), angle.apply("math.sin")
     return lambda x, y: (x * cosine - y * sine, x * sine + y * cosine)
@@ -45,19 +47,19 @@ def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], 
 def _orthogonalise(r: Routine, x: Tensor, *companions: Array) -> Tensor:
     """Rotate the columns until they are orthogonal, and those of each companion with them."""
     matrices, (rows, columns) = stacked(r, x), x.shape[-2:]
-    with r.outermost(count_of(x)) as batch, _sweeps(r, columns) as (p, q, changed):
+    with r.kernel(matrix_count(x)) as batch, _sweeps(r, columns) as (p, q, changed):
         a = matrices.part(batch)
 
         def inner(first: Scalar, second: Scalar) -> Scalar:
-            return r.total(0, rows, lambda i: a[i, first] * a[i, second])
+            return r.sum(0, rows, lambda i: a[i, first] * a[i, second])
 
         pp, qq, pq = inner(p, p), inner(q, q), inner(p, q)
-        with r.when(abs(pq) > sqrt(pp) * sqrt(qq) * _NEGLIGIBLE):
+        with r.if_(abs(pq) > sqrt(pp) * sqrt(qq) * _NEGLIGIBLE):
             changed.set(True)
             rotate = _rotation(pp, qq, pq)
             for whole in (matrices, *companions):
                 part = whole.part(batch)
-                with r.each(0, part.shape[0]) as i:
+                with r.for_(0, part.shape[0]) as i:
                     part[i, p], part[i, q] = rotate(part[i, p], part[i, q])
     return r.b.reshape(matrices.tensor, x.shape)
 
@@ -77,7 +79,7 @@ def _transposed(b: Builder, x: Tensor) -> Tensor:
 
 
 def _is_wide(x: Value) -> bool:
-    """Either way gives the right answer, but a tall matrix converges sooner."""
+    """Whether the matrix is known to be wide. Its transpose then converges sooner."""
     return isinstance(margin := x.shape[-1] - x.shape[-2], int) and margin > 0
 
 
@@ -109,14 +111,14 @@ def _symmetric(b: Builder, x: Tensor, triangle: str) -> Tensor:
 def _eigenvalues(b: Builder, out: Value, x: Tensor, triangle: str) -> Tensor:
     r, size = Routine(b), x.shape[-1]
     matrices = stacked(r, _finite(b, _symmetric(b, x, triangle)))
-    with r.outermost(count_of(x)) as batch, _sweeps(r, size) as (p, q, changed):
+    with r.kernel(matrix_count(x)) as batch, _sweeps(r, size) as (p, q, changed):
         a = matrices.part(batch)
-        with r.when(abs(a[p, q]) > (abs(a[p, p]) + abs(a[q, q])) * _NEGLIGIBLE):
+        with r.if_(abs(a[p, q]) > (abs(a[p, p]) + abs(a[q, q])) * _NEGLIGIBLE):
             changed.set(True)
             rotate = _rotation(a[p, p], a[q, q], a[p, q])
-            with r.each(0, size) as i:
+            with r.for_(0, size) as i:
                 a[i, p], a[i, q] = rotate(a[i, p], a[i, q])
-            with r.each(0, size) as i:
+            with r.for_(0, size) as i:
                 a[p, i], a[q, i] = rotate(a[p, i], a[q, i])
     diagonalised = b.reshape(matrices.tensor, x.shape)
     values = b.tabulate(out.shape, out.dtype, lambda index: b.load(diagonalised, [*index, index[-1]]))
@@ -132,7 +134,7 @@ def _pseudo_inverse(
     x = _finite(b, _symmetric(b, x, "L") if hermitian else _transposed(b, x) if wide else x)
     *batch, rows, columns = x.shape
     square = [*batch, columns, columns]
-    rotations = stacked(r, b.tabulate(square, x.dtype, lambda i: b.scalar(i[-2]).eq(b.scalar(i[-1]))))
+    rotations = stacked(r, identity(b, Value(tuple(square), x.dtype)))
     scaled = _orthogonalise(r, x, rotations)
     basis, norms = b.reshape(rotations.tensor, square), _column_norms(b, scaled)
     largest = b.reduce(batch, x.dtype, [columns], lambda i, k: b.load(norms, i + k), Scalar.maximum)
@@ -154,25 +156,25 @@ def _pseudo_inverse(
 def _exponential(b: Builder, out: Value, x: Tensor) -> Tensor:
     """Taylor's series of the matrix halved until it is small, then squared as many times."""
     r, size = Routine(b), x.shape[-1]
-    matrices, results = stacked(r, x), r.zeros([count_of(x), size, size], torch.float64)
+    matrices, results = stacked(r, x), r.zeros([matrix_count(x), size, size], torch.float64)
     scratch = r.scratch([size, size], torch.float64)
 
     def multiply(left: Array, right: Array, finish: Callable[[Scalar, Scalar], Scalar]) -> None:
         """Into `right`. `finish` takes an element of the product and of the identity."""
-        with r.each(0, size) as i, r.each(0, size) as j:
-            scratch[i, j] = r.total(0, size, lambda k: left[i, k] * right[k, j])
-        with r.each(0, size) as i, r.each(0, size) as j:
+        with r.for_(0, size) as i, r.for_(0, size) as j:
+            scratch[i, j] = r.sum(0, size, lambda k: left[i, k] * right[k, j])
+        with r.for_(0, size) as i, r.for_(0, size) as j:
             right[i, j] = finish(scratch[i, j], i.eq(j).to(torch.float64))
 
-    with r.outermost(count_of(x)) as batch:
+    with r.kernel(matrix_count(x)) as batch:
         a, result, norm = matrices.part(batch), results.part(batch), r.variable(1, torch.float64)
-        with r.each(0, size) as row:
-            norm.set(norm.maximum(r.total(0, size, lambda j: abs(a[row, j]))))
+        with r.for_(0, size) as row:
+            norm.set(norm.maximum(r.sum(0, size, lambda j: abs(a[row, j]))))
         halvings = where(norm < torch.inf, norm, 1).apply("math.log2").apply("math.ceil")
         shrink = (-halvings).apply("math.exp2")
-        with r.each(1, _TAYLOR_TERMS + 2, backwards=True) as n:
+        with r.for_(1, _TAYLOR_TERMS + 2, backwards=True) as n:
             multiply(a, result, lambda product, one: product * shrink / n.to(torch.float64) + one)
-        with r.each(0, halvings):
+        with r.for_(0, halvings):
             multiply(result, result, lambda product, _: product)
     return b.reshape(results.tensor, x.shape)
 

@@ -8,49 +8,15 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.scalars import INTEGER_OF_WIDTH, Scalar, check, where
-from torchkiln.frontend.lowering.sizes import larger, require, smaller
-from torchkiln.frontend.lowering.steps import Size, Unsupported, Value
+from torchkiln.frontend.lowering.builder.scalars import INTEGER_OF_WIDTH, Scalar, check, where
+from torchkiln.frontend.lowering.builder.sizes import require
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.steps.errors import Unsupported
+from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.operators import COPIES, RESHAPES, without_braces
+from torchkiln.frontend.lowering.steps.sizes import larger, slice_start
 
 aten, prims = torch.ops.aten, torch.ops.prims
-
-# The shape of the result says all that there is to know about these.
-RESHAPES = (
-    *(
-        aten.view.default,
-        aten._unsafe_view,
-        aten.view_as,
-        aten.view_copy.default,
-        aten.reshape,
-        aten.reshape_as,
-    ),
-    *(aten._reshape_alias, aten.flatten.using_ints, aten.unflatten.int, aten.ravel),
-    *(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy),
-    *(prims.reshape, prims.squeeze, prims.split_dim, prims.collapse, prims.collapse_view),
-)
-# And of these, the result's dtype does.
-_COPIES = (
-    *(
-        aten.to,
-        aten._to_copy,
-        aten.type_as,
-        aten.clone,
-        aten.contiguous,
-        aten.alias,
-        aten.alias_copy,
-        aten.detach,
-    ),
-    *(
-        aten.detach_copy,
-        aten.lift_fresh,
-        aten.lift_fresh_copy,
-        aten.resolve_conj,
-        aten.resolve_neg,
-        aten.conj,
-    ),
-    *(prims.convert_element_type, prims.clone, prims.view_of, prims.device_put),
-)
 
 
 def _expand(b: Builder, out: Value, x: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -72,19 +38,6 @@ def _permute(b: Builder, out: Value, x: Tensor, axes: list[int]) -> Tensor:
     return b.tabulate(
         out.shape, x.dtype, lambda index: b.load(x, [index[axes.index(n)] for n in range(x.rank)])
     )
-
-
-def from_end(position: Size, size: Size) -> Size:
-    """A position that counts from the end if it is negative."""
-    if isinstance(position, int):
-        return position + size if position < 0 else position
-    if position.is_nonnegative:
-        return position
-    return position + size * smaller(larger(-position, 0), 1)
-
-
-def slice_start(start: Size | None, size: Size) -> Size:
-    return smaller(larger(from_end(start or 0, size), 0), size)
 
 
 def _slice(b: Builder, out: Value, x: Tensor, axis: int, start: Size | None, _: Any, step: Size) -> Tensor:
@@ -164,7 +117,7 @@ def _unfold(b: Builder, out: Value, x: Tensor, axis: int, _: int, step: int) -> 
 
 
 def _strided(b: Builder, out: Value, memory: Tensor, _: Any, strides: list[Size], start: Size) -> Tensor:
-    """`frontend/capture/strides.py` has made `memory` flat."""
+    """`as_strided` on `memory`, which capture has made flat."""
     if out.empty:
         return b.empty(out.shape, out.dtype)
     last = start + sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
@@ -182,7 +135,7 @@ def _unknown_memory(b: Builder, out: Value, *_: Any) -> Tensor:
 
 
 def _amounts(x: Tensor, pairs: Sequence[Size]) -> tuple[list[Size], list[Size]]:
-    """PyTorch lists padding in pairs, from the last axis back."""
+    """The padding before and after each axis. PyTorch lists it in pairs, from the last axis back."""
     rest = [0] * (x.rank - len(pairs) // 2)
     return rest + list(pairs[-2::-2]), rest + list(pairs[::-2])
 
@@ -198,7 +151,7 @@ def _constant_pad(b: Builder, out: Value, x: Tensor, pairs: list[Size], number: 
 
 
 def _edge_pad(fold: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Tensor]:
-    """`fold(position, last)` brings a position outside an axis back into it."""
+    """A padding rule. `fold(position, last)` maps a position outside an axis into it."""
 
     def rule(b: Builder, out: Value, x: Tensor, pairs: list[Size]) -> Tensor:
         before, after = _amounts(x, pairs)
@@ -217,7 +170,7 @@ def _edge_pad(fold: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Tensor]
 
 
 def _reinterpret(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
-    """Between widths, the last axis takes up the difference, with the low bytes first."""
+    """`view(dtype)`. Between widths, the last axis changes size, with the low bytes first."""
     old, new = x.dtype.itemsize, out.dtype.itemsize
 
     def bits(index: Index) -> Scalar:
@@ -246,7 +199,7 @@ def _assert_sizes(b: Builder, out: None, condition: Any, message: str) -> tuple[
     if condition is not True:
         sides = [side for side in getattr(condition, "args", ()) if getattr(side, "is_integer", False)]
         shown = " ({0} against {1})" if len(sides) == 2 else ""
-        text = f"the model needs {condition}".replace("{", "(").replace("}", ")")
+        text = without_braces(f"the model needs {condition}")
         check(b.scalar(condition, torch.bool), text + shown, *map(b.scalar, sides[:2]))
     return ()
 
@@ -254,7 +207,7 @@ def _assert_sizes(b: Builder, out: None, condition: Any, message: str) -> tuple[
 def _assert_tensor(b: Builder, out: None, x: Tensor, message: str = "an assertion failed") -> tuple[()]:
     def element(_: Index) -> Scalar:
         holds = b.load(x, [0] * x.rank).to(torch.bool)
-        check(holds, message.replace("{", "(").replace("}", ")"))
+        check(holds, without_braces(message))
         return holds
 
     b.tabulate((), torch.bool, element)
@@ -266,7 +219,7 @@ _replicate = _edge_pad(lambda position, _: position)
 
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(RESHAPES, lambda b, out, x, *_: b.reshape(x, out.shape)),
-    **dict.fromkeys(_COPIES, lambda b, out, x, *_, **__: x),
+    **dict.fromkeys(COPIES, lambda b, out, x, *_, **__: x),
     **dict.fromkeys((aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to), _expand),
     **dict.fromkeys((aten.permute, aten.permute_copy, prims.transpose), _permute),
     **dict.fromkeys((aten.slice.Tensor, aten.slice_copy.Tensor), _slice),

@@ -7,7 +7,8 @@ import torchkiln
 from tests.frontend.lowering.against_eager import assert_same, randint, randn
 from tests.models import Fn
 from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS
-from torchkiln.frontend.lowering.rules import find, rule_for
+from torchkiln.frontend.lowering.rules import rule_for
+from torchkiln.frontend.lowering.steps.operators import find
 
 aten = torch.ops.aten
 

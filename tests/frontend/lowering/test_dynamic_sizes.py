@@ -77,7 +77,7 @@ def test_a_position_past_a_size_of_one_is_an_error(position):
     )
     compiled = torchkiln.compile(program)
     assert compiled(randn(3)) == randn(3)[position]
-    with pytest.raises(torchkiln.TorchKilnError):
+    with pytest.raises(torchkiln.TorchKilnError, match="size"):
         compiled(randn(1))
 
 

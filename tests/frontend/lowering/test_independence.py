@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.lowering.decompose import decompose
-from torchkiln.frontend.lowering.independence.proof import Entangled, batch_axes
+from torchkiln.frontend.lowering.decompose.program import decompose
+from torchkiln.frontend.lowering.steps.independence import NotBatchable, batch_axes
 from torchkiln.frontend.program.evaluation import leaves
 
 TABLE = torch.arange(64.0 * 4).reshape(64, 4)
@@ -66,7 +66,7 @@ INDEPENDENT = {
     "along other axes": Applies(lambda x: (x.cumsum(1).flip(2).sort(1)[0].tril(), x.flatten(0, 1))),
     "lookup": Applies(lambda x: functional.embedding((x > 0).long(), TABLE).sum(-1).gather(1, x.argsort(1))),
 }
-ENTANGLED = {
+DEPENDENT = {
     "softmax": lambda x: x.softmax(0),
     "mean": lambda x: x - x.mean(0),
     "rarely": lambda x: torch.where(x.max() > 50, -x, x),
@@ -106,14 +106,14 @@ def test_independent_rows_are_recognised(name, x):
     assert agrees_in_parts(INDEPENDENT[name], x, axes_of(INDEPENDENT[name], x))
 
 
-@pytest.mark.parametrize("name", ENTANGLED)
-def test_entangled_rows_are_refused(name, x):
-    model = Applies(ENTANGLED[name])
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_dependent_rows_are_refused(name, x):
+    model = Applies(DEPENDENT[name])
     assert name == "branch" or not agrees_in_parts(model, x, [0])  # in eager, cond would compile
-    with pytest.raises(Entangled):
+    with pytest.raises(NotBatchable):
         axes_of(model, x)
 
 
 def test_state_is_refused(x):
-    with pytest.raises(Entangled, match="buffer 'calls'"):
+    with pytest.raises(NotBatchable, match="buffer 'calls'"):
         axes_of(Counts(), x)

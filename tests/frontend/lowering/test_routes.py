@@ -5,22 +5,25 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
 
 import torchkiln
 from tests.frontend.lowering.against_eager import assert_same, lowered, randn
 from tests.models import Fn, convnet, mlp, transformer
+from torchkiln.backend.workbench.context import new_context
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.lowering import lower, tosa, tracing
+from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.lowering.decompose import tracing
+from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS
+from torchkiln.frontend.lowering.emit import tosa
+from torchkiln.frontend.lowering.rules import RULES
 
 X = randn(2, 4, 6, 6)
 
 
 def operations(text):
     """The name and location of each operation at the top level of @main."""
-    with ir.Context() as context:
-        torch_dialect.register_dialect(context)
+    with new_context():
         module = ir.Module.parse(text)
         return [(op.name, str(op.location)) for op in module.body.operations[0].regions[0].blocks[0]]
 
@@ -73,11 +76,37 @@ def test_locations_name_the_node_the_module_and_the_line():
         assert "models.py" in dict(operations(text))[name]
 
 
-def test_the_torch_stage_is_valid_for_both_routes():
-    result = lowered(
-        lambda x: (x[:, 1:].sort(1)[0].long(), x * x.shape[0]), X, dynamic_shapes={"args_0": [0]}
-    )
-    assert "torch.aten.sort" in names(result.ir("torch"))
+def test_the_torch_stage_is_what_torch_mlir_converted():
+    result = lowered(lambda x: x.relu().cumsum(0), X)
+    before, after = names(result.ir("torch")), names(result.mlir)
+    assert [name for name in before if name.startswith("torch.aten")] == ["torch.aten.maximum"]
+    assert "scf.for" in before
+    assert {"tosa.maximum", "scf.for"} <= set(after)
+
+
+def broken(*_):
+    return {}["oops"]
+
+
+def invalid_code(b, out, x):
+    return b.tabulate(out.shape, out.dtype, lambda i: b.load(x, i).apply("arith.addi", 1))
+
+
+@pytest.mark.parametrize(
+    ("table", "entry", "cause"),
+    [
+        (RULES, broken, "KeyError"),
+        (RULES, invalid_code, "arith.addi"),
+        (RULES, lambda b, out, x: b.empty([1] * x.rank, x.dtype), "gives shape"),
+        (DECOMPOSITIONS, broken, "KeyError"),
+        (DECOMPOSITIONS, lambda x: x.view(5), "invalid for input"),
+    ],
+)
+def test_a_bug_is_an_internal_error_that_names_the_operation(monkeypatch, table, entry, cause):
+    monkeypatch.setitem(table, torch.ops.aten.cos, entry)
+    with pytest.raises(torchkiln.TorchKilnError, match=rf"aten\.cos.*test_routes\.py.*{cause}") as raised:
+        lowered(lambda x: x.cos(), X)
+    assert raised.value.code == "internal_error"
 
 
 def test_a_repeated_layer_is_decomposed_once(monkeypatch):

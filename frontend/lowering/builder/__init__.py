@@ -1,0 +1,1 @@
+"""Builds Linalg, tensor, scf and arith operations, for the direct rules."""

@@ -1,0 +1,3 @@
+"""Decomposes a program into steps, by tracing the decompositions of its operations."""
+
+from torchkiln.frontend.lowering.decompose.program import decompose as decompose

@@ -1,0 +1,1 @@
+"""Emits a step graph as an MLIR module."""

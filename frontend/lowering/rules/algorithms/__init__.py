@@ -1,0 +1,1 @@
+"""Numerical and sorting algorithms that the rules share."""

@@ -1,1 +1,0 @@
-"""Special functions of float64 Scalars, from their series and integrals. `rules/special.py` lists them."""
