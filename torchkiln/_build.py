@@ -18,7 +18,7 @@ from torchkiln.backend.steps import Observer
 from torchkiln.backend.workbench.custom import compile_with_pipeline
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Model
-from torchkiln.frontend.lowering import Lowered, lower
+from torchkiln.frontend.lowering.pipeline import Lowered, lower
 from torchkiln.frontend.program.binding import Binder
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program

@@ -4,6 +4,7 @@ import io
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo, _torchMlir
+from torch_mlir.passmanager import PassManager
 
 from torchkiln.backend import mlir
 
@@ -15,6 +16,10 @@ def new_context() -> ir.Context:
     context.enable_multithreading(False)
     _torchMlir.register_dialect(context)
     _stablehlo.register_dialect(context)
+    with context, ir.Location.unknown():  # Only a pass that needs the torch_c dialect can load it.
+        PassManager.parse("builtin.module(func.func(convert-torch-to-tosa))").run(
+            ir.Module.create().operation
+        )
     return context
 
 

@@ -9,7 +9,7 @@ import torch
 from torchkiln import backend
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import load
-from torchkiln.frontend.lowering.decompose import decompose
+from torchkiln.frontend.lowering.decompose.program import decompose
 
 _ON_FIRST_USE = (
     "llvmlite.binding",

@@ -15,7 +15,7 @@ from torchkiln.backend.runtime.cpu import missing_features
 from torchkiln.backend.target import find_target
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.lowering.pipeline import lower
 
 
 class Function(torch.nn.Module):

@@ -8,8 +8,8 @@ import torch
 
 from torchkiln.backend.loop_ir.expr import apply, constant
 from torchkiln.backend.pipelines import tuned
-from torchkiln.frontend import lowering
-from torchkiln.frontend.lowering.steps import Step, Value
+from torchkiln.frontend.lowering import pipeline
+from torchkiln.frontend.lowering.steps.graph import Step, Value
 from torchkiln.frontend.program.program import origin_of
 
 FUSION = "fuse-epilogues"
@@ -18,7 +18,7 @@ FUSION = "fuse-epilogues"
 @contextlib.contextmanager
 def wrong_lowering(module, factor=1.05):
     """Scales the result of the operation in `module`, on every pipeline."""
-    decompose = lowering.decompose
+    decompose = pipeline.decompose
 
     def corrupted(operation):
         if origin_of(operation.node).module != module or not operation.steps:
@@ -32,7 +32,7 @@ def wrong_lowering(module, factor=1.05):
         decomposed = decompose(program)
         return replace(decomposed, operations=tuple(map(corrupted, decomposed.operations)))
 
-    with mock.patch.object(lowering, "decompose", wrong):
+    with mock.patch.object(pipeline, "decompose", wrong):
         yield
 
 

@@ -17,7 +17,7 @@ from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import FakeTensorMode
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.lowering.pipeline import lower
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.origins import annotation
 from torchkiln.frontend.program.program import Program, origin_of

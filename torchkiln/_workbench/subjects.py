@@ -23,7 +23,7 @@ from torchkiln.backend.workbench.resuming import embedded_interface
 from torchkiln.backend.workbench.source.reading import MlirSource, line_node, read_source
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Argument, Model
-from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.lowering.pipeline import lower
 from torchkiln.frontend.program.program import Program, origin_of
 from torchkiln.frontend.program.structure import Call
 

@@ -17,8 +17,8 @@ from torchkiln._run import RunRequest
 from torchkiln._schemas.report import Parity
 from torchkiln._schemas.served import ANY_SIZE, TensorSpec
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.lowering.independence.proof import Entangled, batch_axes
-from torchkiln.frontend.lowering.steps import plain
+from torchkiln.frontend.lowering.steps.graph import plain
+from torchkiln.frontend.lowering.steps.independence import NotBatchable, batch_axes
 from torchkiln.frontend.program import structure
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Program
@@ -48,8 +48,8 @@ class FlatModel:
         self.axes: list[int] | None = None
         why_unbatched = ""
         try:
-            self.axes = _output_axes(program, inputs, outputs, batch_axes(program, built.lowered._decomposed))
-        except Entangled as reason:
+            self.axes = _output_axes(program, inputs, outputs, batch_axes(program, built.lowered.steps))
+        except NotBatchable as reason:
             why_unbatched = sendable(str(reason))
         self.interface = Interface(
             inputs=[_spec(spec.name, value) for spec, value in zip(program.signature.inputs, inputs)],  # noqa: B905
@@ -113,7 +113,7 @@ def _output_axes(program: Program, inputs: Tensors, outputs: Tensors, of_results
     axes = {id(value): 0 for value in inputs}
     axes |= {id(node.meta["val"]): axis for node, axis in zip(program.results, of_results, strict=True)}
     if not all(id(output) in axes for output in outputs):
-        raise Entangled("An output does not have one part for each row of the batch.")
+        raise NotBatchable("An output does not have one part for each row of the batch.")
     return [axes[id(output)] for output in outputs]
 
 

@@ -13,7 +13,7 @@ from tests.models import Fn
 from torchkiln.backend.options import PIPELINES
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.lowering import lower
+from torchkiln.frontend.lowering.pipeline import lower
 
 NAN, INF = math.nan, math.inf
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

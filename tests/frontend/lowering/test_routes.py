@@ -12,10 +12,10 @@ from tests.models import Fn, convnet, mlp, transformer
 from torchkiln.backend.workbench.context import new_context
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.load import adopt
-from torchkiln.frontend.lowering import lower
 from torchkiln.frontend.lowering.decompose import tracing
 from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS
 from torchkiln.frontend.lowering.emit import tosa
+from torchkiln.frontend.lowering.pipeline import lower
 from torchkiln.frontend.lowering.rules import RULES
 
 X = randn(2, 4, 6, 6)

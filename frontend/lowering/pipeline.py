@@ -1,0 +1,67 @@
+"""Lowers a program: decomposes it into steps, then emits them as MLIR."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import fx
+
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln.frontend.lowering.decompose.program import decompose
+from torchkiln.frontend.lowering.emit.module import emit_module
+from torchkiln.frontend.lowering.steps.graph import StepGraph
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import Program, origin_of
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program as MLIR. `routes` gives "tosa" or "direct" for each operation, by FX node name.
+
+    An operation is "tosa" only if all its steps are. One that needs no code, such as dropout in evaluation
+    mode, has no route.
+    """
+
+    mlir: str
+    torch_mlir: str  # the same module, before torch-mlir converted its Torch operations
+    routes: dict[str, str]
+    steps: StepGraph
+
+    @property
+    def tosa(self) -> int:
+        return sum(route == "tosa" for route in self.routes.values())
+
+    @property
+    def direct(self) -> int:
+        return len(self.routes) - self.tosa
+
+    def seeds(self) -> list[torch.Tensor]:
+        """The arguments that follow the inputs and the state: a fresh seed, if the model is random."""
+        return [torch.randint(2**62, (), device="cpu")] if self.steps.seed else []
+
+    def ir(self, stage: Literal["torch", "tosa"]) -> str:
+        return self.torch_mlir if stage == "torch" else self.mlir
+
+
+def lower(program: Program) -> Lowered:
+    """Lowers the program, or raises one error that lists every unsupported operation."""
+    steps = decompose(program)
+    emitted = emit_module(steps)
+    if emitted.refusals:
+        raise _unsupported(
+            [(node, emitted.refusals[node]) for node in every_node(program.graph) if node in emitted.refusals]
+        )
+    return Lowered(emitted.tosa_text, emitted.torch_text, emitted.routes, steps)
+
+
+def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:
+    lines = dict.fromkeys(
+        f"- {origin_of(node)}" + (f" ({reason})" if reason else "") for node, reason in refusals
+    )
+    count = "1 operation" if len(lines) == 1 else f"{len(lines)} operations"
+    hint = "Replace these operations, or move them out of the model. docs/operators.md lists what compiles."
+    return TorchKilnError(
+        "\n".join([f"The model has {count} that cannot be compiled:", *lines]),
+        code=Code.UNSUPPORTED_OPERATION,
+        hint=hint,
+    )
