@@ -1,4 +1,4 @@
-"""`torchkiln serve`."""
+"""The `torchkiln serve` command."""
 
 import argparse
 import asyncio
@@ -12,12 +12,12 @@ import uvicorn
 from pydantic import SecretStr
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.api.app import create_app
-from torchkiln.service.api.connection import Connection
-from torchkiln.service.logs import configure_logs
-from torchkiln.service.service import Service, open_service
-from torchkiln.service.settings import Settings, is_loopback, load_settings
-from torchkiln.service.welcome import show_examples
+from torchkiln.service.app import create_app
+from torchkiln.service.core.logs import configure_logs
+from torchkiln.service.core.settings import Settings, is_loopback, load_settings
+from torchkiln.service.http.connection import HttpProtocol
+from torchkiln.service.operations.examples import run_examples
+from torchkiln.service.operations.service import Service, open_service
 
 
 def main(argv: list[str]) -> int:
@@ -81,7 +81,7 @@ def _serve(settings: Settings) -> None:
             print(f"Warning: workers are not fully confined, so post only models that you trust. No {gap}")
         if made_key:
             print(f"TORCHKILN_API_KEY is not set, so this key lasts until a restart.\nAPI key: {made_key}")
-        _Server(service, _address(listener)).run([listener])
+        _HttpServer(service, _address(listener)).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -108,11 +108,11 @@ def _address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
     def __init__(self, service: Service, address: str) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http=Connection,
+            http=HttpProtocol,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -129,11 +129,11 @@ class _Server(uvicorn.Server):
         print(f"TorchKiln is serving at {self._address}", flush=True)
         if self._service.settings.examples:
             threading.Thread(
-                target=show_examples, args=(self._service.runs, self._address), daemon=True
+                target=run_examples, args=(self._service.runs, self._address), daemon=True
             ).start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Stops the jobs first, which answers the requests that wait for them."""
+        """Stops the jobs first, so that requests waiting for them get a reply."""
         await asyncio.to_thread(self._service.scheduler.stop)
         await super().shutdown(sockets)
 

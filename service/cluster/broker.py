@@ -1,7 +1,7 @@
-"""The process in which a server's Ray driver lives.
+"""The broker: a separate process that holds a server's Ray driver.
 
-Ray ends a driver whose cluster is gone, and this way the server outlives that. See `link.BrokerLink` for the
-other end. Its standard input is a socket, on which each wish arrives as the descriptor of a line of its own.
+Ray kills a driver whose cluster is gone, and the server must outlive that. Standard input is a socket, on
+which each placement request arrives as the descriptor of a new socket. `broker_client` is the other end.
 """
 
 import logging
@@ -16,33 +16,33 @@ from contextlib import closing, suppress
 import ray
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.cluster.line import Line, Lost
-from torchkiln.service.cluster.messages import Ended, Joined, Wish
+from torchkiln.service.cluster.messages import Joined, PlacementRequest, TaskEnded
 from torchkiln.service.cluster.network import reach, unreachable
-from torchkiln.service.cluster.placing import Placer
+from torchkiln.service.cluster.placement import Placer
 from torchkiln.service.cluster.ray_node import has_node_here, require_token, start_node
+from torchkiln.service.cluster.transport import ConnectionLost, MessageSocket
 from torchkiln.service.jobs.executor import Interrupted
 from torchkiln.service.store.records import Failure
 
-_SURVEY_S = 15
+_DISCOVERY_S = 15
 
 
 def main(address: str, *, allow_unconfined: bool) -> None:
-    server = Line(socket.socket(fileno=os.dup(0)))
+    server = MessageSocket(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_end_with, args=(server.socket,), daemon=True).start()
     try:
         _join(address)
         placer = Placer(allow_unconfined=allow_unconfined)
-        server.send(Joined(protections=[door.protections for door in placer.survey()]))
+        server.send(Joined(protections=[host_address.protections for host_address in placer.discover()]))
     except Exception as error:
-        server.send(Ended(failure=_failure(error, address)))
+        server.send(TaskEnded(failure=_failure(error, address)))
         return
-    threading.Thread(target=_keep_surveying, args=(placer,), daemon=True).start()
+    threading.Thread(target=_keep_discovering, args=(placer,), daemon=True).start()
     server.socket.settimeout(None)
     while descriptors := socket.recv_fds(server.socket, 1, 1)[1]:
-        line = Line(socket.socket(fileno=descriptors[0]))
-        threading.Thread(target=_grant, args=(line, placer, address), daemon=True).start()
+        peer = MessageSocket(socket.socket(fileno=descriptors[0]))
+        threading.Thread(target=_grant, args=(peer, placer, address), daemon=True).start()
 
 
 def _join(address: str) -> None:
@@ -53,29 +53,29 @@ def _join(address: str) -> None:
     ray.init(route.head, namespace="torchkiln", log_to_driver=False, logging_level=logging.WARNING)
 
 
-def _grant(line: Line, placer: Placer, address: str) -> None:
-    with closing(line), suppress(Lost, Interrupted):
-        wish = line.receive()
-        assert isinstance(wish, Wish)
+def _grant(peer: MessageSocket, placer: Placer, address: str) -> None:
+    with closing(peer), suppress(ConnectionLost, Interrupted):
+        request = peer.receive()
+        assert isinstance(request, PlacementRequest)
         try:
-            with placer.place(wish, withdrawn=lambda: line.readable(0)) as door:
-                line.send(door)
-                while not line.readable(3600):
+            with placer.place(request, withdrawn=lambda: peer.readable(0)) as host_address:
+                peer.send(host_address)
+                while not peer.readable(3600):
                     pass
-        except (Lost, Interrupted):
+        except (ConnectionLost, Interrupted):
             raise
         except Exception as error:
-            line.send(Ended(failure=_failure(error, address)))
+            peer.send(TaskEnded(failure=_failure(error, address)))
 
 
-def _keep_surveying(placer: Placer) -> None:
-    """Warms up new nodes, gives unfit ones another chance, and tells the hosts that they are still wanted."""
+def _keep_discovering(placer: Placer) -> None:
+    """Starts hosts on new nodes, retries unfit ones, and keeps idle hosts from exiting."""
     while True:
-        time.sleep(_SURVEY_S)
+        time.sleep(_DISCOVERY_S)
         try:
-            placer.survey()
+            placer.discover()
         except Exception:
-            logging.exception("the survey failed")
+            logging.exception("node discovery failed")
 
 
 def _end_with(server: socket.socket) -> None:

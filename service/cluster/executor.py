@@ -8,13 +8,13 @@ from typing import TypeVar
 import structlog
 
 from torchkiln.service.cluster import messages
-from torchkiln.service.cluster.line import SILENCE_S, Line, Lost
-from torchkiln.service.cluster.link import BrokerLink
-from torchkiln.service.cluster.resident import RemoteResident, node_lost
-from torchkiln.service.jobs.executor import Execution, Interrupted, Resident
+from torchkiln.service.cluster.broker_client import BrokerClient
+from torchkiln.service.cluster.persistent import RemotePersistentWorker, node_lost
+from torchkiln.service.cluster.transport import IO_TIMEOUT_S, ConnectionLost, MessageSocket
+from torchkiln.service.core.schemas import Protections
+from torchkiln.service.jobs.executor import Execution, Interrupted, PersistentWorker
 from torchkiln.service.jobs.kinds import LOWERING, RUN
 from torchkiln.service.jobs.protocol import Task
-from torchkiln.service.schemas import Protections
 
 # A job that was running each time a node died may be what killed it.
 MAX_NODES = 3
@@ -24,11 +24,11 @@ _log = structlog.get_logger()
 
 
 class ClusterExecutor:
-    def __init__(self, broker: BrokerLink) -> None:
+    def __init__(self, broker: BrokerClient) -> None:
         self._broker = broker
 
     def start(self) -> Protections:
-        """Those that every node has."""
+        """Joins the cluster, and returns the protections that all nodes have."""
         nodes = self._broker.start().protections
         return Protections(
             seccomp=all(node.seccomp for node in nodes),
@@ -38,48 +38,52 @@ class ClusterExecutor:
         )
 
     def execute(self, task: Task, execution: Execution) -> None:
-        def on(door: messages.Door) -> None:
+        def on(host_address: messages.HostAddress) -> None:
             for leftover in task.folder.made.iterdir():  # from a node that was lost as it sent them
                 leftover.unlink()
-            with closing(Line.through(door)) as line:
-                _send(line, task, stays=False)
-                _follow(line, task, execution)
+            with closing(MessageSocket.connect_to(host_address)) as peer:
+                _send(peer, task, persistent=False)
+                _follow(peer, task, execution)
 
-        self._somewhere(on, task.threads if _is_timed(task) else 1, task, execution)
+        self._run_on_a_node(on, task.threads if _is_timed(task) else 1, task, execution)
 
-    def reside(self, task: Task, execution: Execution) -> Resident:
-        def on(door: messages.Door) -> Resident:
-            with ExitStack() as unsettled:
-                line = unsettled.enter_context(closing(Line.through(door)))
-                _send(line, task, stays=True)
-                if (settled := _follow(line, task, execution)) is None:
-                    raise Lost("it stopped the worker unasked")
-                channel = unsettled.enter_context(closing(Line.through(door)))
-                channel.send(messages.Attach(key=settled.key))
-                unsettled.pop_all()
-            return RemoteResident(line, channel.socket, settled.memory_bytes)
+    def start_persistent(self, task: Task, execution: Execution) -> PersistentWorker:
+        def on(host_address: messages.HostAddress) -> PersistentWorker:
+            with ExitStack() as on_failure:
+                peer = on_failure.enter_context(closing(MessageSocket.connect_to(host_address)))
+                _send(peer, task, persistent=True)
+                if (ready := _follow(peer, task, execution)) is None:
+                    raise ConnectionLost("it stopped the worker unasked")
+                channel = on_failure.enter_context(closing(MessageSocket.connect_to(host_address)))
+                channel.send(messages.Attach(key=ready.key))
+                on_failure.pop_all()
+            return RemotePersistentWorker(peer, channel.socket, ready.memory_bytes)
 
-        return self._somewhere(on, 0, task, execution)
+        return self._run_on_a_node(on, 0, task, execution)
 
     def close(self) -> None:
         self._broker.close()
 
-    def _somewhere(
-        self, on: Callable[[messages.Door], _Result], cores: int, task: Task, execution: Execution
+    def _run_on_a_node(
+        self, on: Callable[[messages.HostAddress], _Result], cores: int, task: Task, execution: Execution
     ) -> _Result:
-        """Only the loss of a node is tried again. A worker's death is an answer, as it is on one machine."""
+        """Calls `on` with a node, and retries on another only if that node is lost."""
         lost: list[str] = []
         while True:
-            wish = messages.Wish(cores=cores, memory_bytes=task.memory_bytes, avoid=lost)
-            with self._broker.placed(wish, execution.interrupt) as door:
-                _log.info("placed", node=door.ip, node_id=door.node_id, cores=cores)
+            request = messages.PlacementRequest(cores=cores, memory_bytes=task.memory_bytes, avoid=lost)
+            with self._broker.placed(request, execution.interrupt) as host_address:
+                _log.info("placed", node=host_address.ip, node_id=host_address.node_id, cores=cores)
                 try:
-                    return on(door)
-                except Lost as loss:
-                    _log.warning("node lost", node=door.ip, node_id=door.node_id, cause=str(loss))
-                    lost.append(door.node_id)
+                    return on(host_address)
+                except ConnectionLost as loss:
+                    _log.warning(
+                        "node lost", node=host_address.ip, node_id=host_address.node_id, cause=str(loss)
+                    )
+                    lost.append(host_address.node_id)
                     if len(lost) == MAX_NODES:
-                        finding = f"The job lost its node {MAX_NODES} times, the last at {door.ip}: {loss}."
+                        finding = (
+                            f"The job lost its node {MAX_NODES} times, the last at {host_address.ip}: {loss}."
+                        )
                         raise node_lost(finding, execution.stage) from None
 
 
@@ -87,42 +91,42 @@ def _is_timed(task: Task) -> bool:
     return task.kind in (RUN, LOWERING) and (task.lowering or task.options).timing_budget_s > 0
 
 
-def _send(line: Line, task: Task, *, stays: bool) -> None:
-    line.send(messages.Order(task=task, stays=stays))
+def _send(peer: MessageSocket, task: Task, *, persistent: bool) -> None:
+    peer.send(messages.TaskRequest(task=task, persistent=persistent))
     for path in task.folder.given.iterdir():
-        line.send_file("given", path)
+        peer.send_file("given", path)
     for path in task.folder.cache.iterdir():
-        line.send_file("cache", path)
-    line.send(messages.Sent())
+        peer.send_file("cache", path)
+    peer.send(messages.EndOfFiles())
 
 
-def _follow(line: Line, task: Task, execution: Execution) -> messages.Settled | None:
+def _follow(peer: MessageSocket, task: Task, execution: Execution) -> messages.WorkerReady | None:
     while True:
-        match _next(line, execution):
-            case messages.Stage(stage=stage):
+        match _next(peer, execution):
+            case messages.StageUpdate(stage=stage):
                 execution.begin(stage)
             case messages.File(folder="made" | "cache") as file:
-                line.receive_file(file, task.folder)
-            case messages.Settled() as settled:
-                return settled
-            case messages.Ended() as ended:
+                peer.receive_file(file, task.folder)
+            case messages.WorkerReady() as ready:
+                return ready
+            case messages.TaskEnded() as ended:
                 execution.inputs_are_data = ended.inputs_are_data
                 if ended.failure:
                     raise ended.failure.as_error()
                 return None
-            case messages.Pulse():
+            case messages.Heartbeat():
                 pass
             case _:
-                raise Lost("its message came out of order")
+                raise ConnectionLost("its message came out of order")
 
 
-def _next(line: Line, execution: Execution) -> messages.Message:
-    deadline = time.monotonic() + SILENCE_S
+def _next(peer: MessageSocket, execution: Execution) -> messages.Message:
+    deadline = time.monotonic() + IO_TIMEOUT_S
     while not execution.interrupt.is_set():
-        if line.readable(0.05):
-            return line.receive()
+        if peer.readable(0.05):
+            return peer.receive()
         if time.monotonic() > deadline:
-            raise Lost(f"it was silent for {SILENCE_S} s")
-    line.hang_up()
-    line.drain()  # the host closes the line once the worker is dead
+            raise ConnectionLost(f"it was silent for {IO_TIMEOUT_S} s")
+    peer.hang_up()
+    peer.drain()  # the host closes the connection once the worker is dead
     raise Interrupted

@@ -1,4 +1,4 @@
-"""The Ray actor on each node. It forks confined workers as a lone server does, and never loads a model.
+"""The Ray actor on each node. It runs jobs with the local executor, and never loads a model.
 
 Every server on the cluster shares it, so that a job that is timed can pause the others on its node.
 """
@@ -14,13 +14,13 @@ from importlib.metadata import version
 
 from torchkiln.service.cluster import messages
 from torchkiln.service.cluster.host_folders import claim_folder
-from torchkiln.service.cluster.line import SILENCE_S, Line, Lost
-from torchkiln.service.cluster.session import Awaited, Session
-from torchkiln.service.jobs.folders import remove_tree
+from torchkiln.service.cluster.session import HostSession, PendingChannels
+from torchkiln.service.cluster.transport import IO_TIMEOUT_S, ConnectionLost, MessageSocket
+from torchkiln.service.core.resources import available_resources
+from torchkiln.service.core.trees import remove_tree
 from torchkiln.service.jobs.local import LocalExecutor
-from torchkiln.service.resources import available_resources
 
-_FORSAKEN_S = 300  # a broker calls far more often
+_IDLE_EXIT_S = 300  # a broker calls far more often
 
 
 class Host:
@@ -30,51 +30,51 @@ class Host:
         self._listener = socket.create_server(
             (ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET
         )
-        self._door = messages.Door(
+        self._address = messages.HostAddress(
             node_id=node_id,
             ip=ip,
             port=self._listener.getsockname()[1],
             secret=secrets.token_hex(32),
             version=version("torchkiln"),
             protections=self._executor.start(),
-            residents=0,
+            persistent_workers=0,
         )
-        self._awaited: Awaited = {}
-        self._lines: set[Line] = set()
+        self._pending: PendingChannels = {}
+        self._peers: set[MessageSocket] = set()
         self._called = time.monotonic()
-        threading.Thread(target=self._listen, name="door", daemon=True).start()
+        threading.Thread(target=self._listen, name="listener", daemon=True).start()
 
-    def door(self) -> str:
-        """As JSON, which unlike a pickle can be read by another release."""
+    def address(self) -> str:
+        """This host's `HostAddress` as JSON, which unlike a pickle can be read by another release."""
         self._called = time.monotonic()
-        return self._door.model_copy(update={"residents": len(self._awaited)}).model_dump_json()
+        return self._address.model_copy(update={"persistent_workers": len(self._pending)}).model_dump_json()
 
     def _listen(self) -> None:
         self._listener.settimeout(10)
-        while self._lines or time.monotonic() - self._called < _FORSAKEN_S:
+        while self._peers or time.monotonic() - self._called < _IDLE_EXIT_S:
             with suppress(OSError):
-                line = Line(self._listener.accept()[0])
-                threading.Thread(target=self._answer, args=(line,), name="session", daemon=True).start()
+                peer = MessageSocket(self._listener.accept()[0])
+                threading.Thread(target=self._answer, args=(peer,), name="session", daemon=True).start()
         self._executor.close()
         remove_tree(self._work)
         os._exit(0)  # the cluster may have other uses for its memory
 
-    def _answer(self, line: Line) -> None:
-        secret = self._door.secret.encode()
-        with closing(line), suppress(Lost):
-            if not hmac.compare_digest(line.read(len(secret)), secret):
+    def _answer(self, peer: MessageSocket) -> None:
+        secret = self._address.secret.encode()
+        with closing(peer), suppress(ConnectionLost):
+            if not hmac.compare_digest(peer.read(len(secret)), secret):
                 return
-            match line.receive():
-                case messages.Attach(key=key) if arrival := self._awaited.get(key):
-                    arrival.put(line.socket.dup())
-                case messages.Order() as order:
-                    self._serve(line, order)
+            match peer.receive():
+                case messages.Attach(key=key) if arrival := self._pending.get(key):
+                    arrival.put(peer.socket.dup())
+                case messages.TaskRequest() as order:
+                    self._serve(peer, order)
 
-    def _serve(self, line: Line, order: messages.Order) -> None:
-        # Pulses then go unacknowledged if the server's machine has dropped off the network.
-        line.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_S)
-        self._lines.add(line)
+    def _serve(self, peer: MessageSocket, order: messages.TaskRequest) -> None:
+        # Heartbeats then go unacknowledged if the server's machine has dropped off the network.
+        peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * IO_TIMEOUT_S)
+        self._peers.add(peer)
         try:
-            Session(line, self._executor, self._awaited).serve(order, self._work)
+            HostSession(peer, self._executor, self._pending).serve(order, self._work)
         finally:
-            self._lines.remove(line)
+            self._peers.remove(peer)

@@ -1,4 +1,4 @@
-"""Each host keeps its jobs' files in a temporary folder, which is locked for as long as it lives."""
+"""A host's temporary folder, which stays locked while the host lives."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.service.jobs.folders import remove_tree
+from torchkiln.service.core.trees import remove_tree
 
 _PREFIX = "torchkiln-host-"
 
@@ -20,7 +20,7 @@ def claim_folder() -> Path:
 
 
 def remove_dead_folders() -> None:
-    """Ray ends a host without warning, and uploads may be left in its folder."""
+    """Removes the folders of dead hosts: Ray kills one without warning, leaving uploads."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if not folder.is_symlink() and folder.stat().st_uid == os.getuid():

@@ -9,9 +9,9 @@ import time
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.host_folders import remove_dead_folders
-from torchkiln.service.cluster.network import QUIET, Route, reach, require_ray, unreachable
-from torchkiln.service.resources import available_resources
-from torchkiln.service.settings import split_address
+from torchkiln.service.cluster.network import QUIET, HeadRoute, reach, require_ray, unreachable
+from torchkiln.service.core.resources import available_resources
+from torchkiln.service.core.settings import split_address
 
 _OWN_MEMORY_MB = 1024  # Ray, the host and the workers' parent
 
@@ -89,7 +89,7 @@ def _run(address: str, head: bool, cores: int, memory_mb: int) -> None:
         remove_dead_folders()
 
 
-def _as_head(address: str) -> Route:
+def _as_head(address: str) -> HeadRoute:
     try:
         family, _, _, _, place = socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)[0]
         if place[0] in ("0.0.0.0", "::"):
@@ -101,7 +101,7 @@ def _as_head(address: str) -> Route:
             code=Code.CANNOT_LISTEN,
             hint="Give one of this machine's own addresses, and a free port.",
         ) from None
-    return Route.to(str(place[0]), int(place[1]), str(place[0]))
+    return HeadRoute.to(str(place[0]), int(place[1]), str(place[0]))
 
 
 if __name__ == "__main__":

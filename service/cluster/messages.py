@@ -1,37 +1,38 @@
-"""What the server, its broker and the hosts say to each other."""
+"""The messages between the server, its broker and the hosts."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from torchkiln.service.core.schemas import Protections, Schema
 from torchkiln.service.jobs.protocol import Task
-from torchkiln.service.schemas import Protections, Schema
 from torchkiln.service.store.records import Failure
 
 # A worker chooses the names of its files. None of these can lead out of a folder.
 FILE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
 
 
-class Door(Schema):
-    """The way to a host. Only those who can call on Ray learn the secret."""
+class HostAddress(Schema):
+    """How to connect to a host. Only members of the Ray cluster learn the secret."""
 
-    type: Literal["door"] = "door"
+    type: Literal["host"] = "host"
     node_id: str
     ip: str
     port: int
     secret: str = Field(repr=False)
     version: str
     protections: Protections
-    residents: int
+    persistent_workers: int
 
 
-class Wish(Schema):
-    """To the broker, which answers with a `Door` or `Ended`, and holds the place until the line closes.
+class PlacementRequest(Schema):
+    """Asks the broker for a node, which stays reserved until the socket closes.
 
-    A resident asks for no cores, and is reserved nothing. `avoid` is heeded if there are other nodes.
+    The reply is `HostAddress` or `TaskEnded`. A persistent worker asks for no cores, and reserves nothing.
+    Nodes in `avoid` are used only if there are no others.
     """
 
-    type: Literal["wish"] = "wish"
+    type: Literal["placement"] = "placement"
     cores: int
     memory_bytes: int
     avoid: list[str]
@@ -44,16 +45,16 @@ class Joined(Schema):
     protections: list[Protections]
 
 
-class Order(Schema):
-    """To a host, after the secret. Then come its files, and `Sent`."""
+class TaskRequest(Schema):
+    """Asks a host to run a task. It follows the secret, and is followed by files and `EndOfFiles`."""
 
-    type: Literal["order"] = "order"
+    type: Literal["task"] = "task"
     task: Task
-    stays: bool
+    persistent: bool
 
 
 class File(Schema):
-    """Its bytes follow."""
+    """The header of a file, whose bytes follow."""
 
     type: Literal["file"] = "file"
     folder: Literal["given", "cache", "made"]
@@ -61,26 +62,26 @@ class File(Schema):
     size: int = Field(ge=0)
 
 
-class Sent(Schema):
-    type: Literal["sent"] = "sent"
+class EndOfFiles(Schema):
+    type: Literal["end_of_files"] = "end_of_files"
 
 
-class Stage(Schema):
+class StageUpdate(Schema):
     type: Literal["stage"] = "stage"
     stage: str
 
 
-class Pulse(Schema):
-    """From a host, each second. A node that is silent for long is lost."""
+class Heartbeat(Schema):
+    """Sent by a host each second. A node that stops sending them counts as lost."""
 
-    type: Literal["pulse"] = "pulse"
+    type: Literal["heartbeat"] = "heartbeat"
     memory_bytes: int
 
 
-class Settled(Schema):
-    """A resident is ready. A second connection that sends `Attach` with this key becomes its channel."""
+class WorkerReady(Schema):
+    """A persistent worker is ready. A connection that sends `Attach` with this key becomes its channel."""
 
-    type: Literal["settled"] = "settled"
+    type: Literal["ready"] = "ready"
     key: str
     memory_bytes: int
 
@@ -90,11 +91,23 @@ class Attach(Schema):
     key: str
 
 
-class Ended(Schema):
+class TaskEnded(Schema):
     type: Literal["ended"] = "ended"
     failure: Failure | None = None
     inputs_are_data: bool = False
 
 
-Message = Door | Wish | Joined | Order | File | Sent | Stage | Pulse | Settled | Attach | Ended
+Message = (
+    HostAddress
+    | PlacementRequest
+    | Joined
+    | TaskRequest
+    | File
+    | EndOfFiles
+    | StageUpdate
+    | Heartbeat
+    | WorkerReady
+    | Attach
+    | TaskEnded
+)
 AnyMessage = Annotated[Message, Field(discriminator="type")]

@@ -1,4 +1,4 @@
-"""Finds the cluster's head, and keeps Ray from calling on anyone else."""
+"""Finds the cluster's head, and keeps Ray from contacting anything outside the cluster."""
 
 import socket
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from typing import Self
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.settings import split_address
+from torchkiln.service.core.settings import split_address
 
-_PATIENCE_S = 5
+_CONNECT_TIMEOUT_S = 5
 
 # To be set before Ray is imported.
 QUIET = {
@@ -26,8 +26,8 @@ def require_ray() -> None:
 
 
 @dataclass(frozen=True)
-class Route:
-    """In numbers, as Ray writes addresses."""
+class HeadRoute:
+    """This machine's IP address and the head's address, both numeric, as Ray wants them."""
 
     own_ip: str
     head: str
@@ -37,12 +37,12 @@ class Route:
         return cls(own_ip, f"[{head_ip}]:{port}" if ":" in head_ip else f"{head_ip}:{port}")
 
 
-def reach(address: str) -> Route:
-    """Also checks that the head listens, which Ray would take minutes to doubt."""
+def reach(address: str) -> HeadRoute:
+    """Connects to the head, which Ray would take minutes to find unreachable."""
     try:
-        with socket.create_connection(split_address(address), _PATIENCE_S) as connection:
+        with socket.create_connection(split_address(address), _CONNECT_TIMEOUT_S) as connection:
             head_ip, port = connection.getpeername()[:2]
-            return Route.to(head_ip, port, connection.getsockname()[0])
+            return HeadRoute.to(head_ip, port, connection.getsockname()[0])
     except (OSError, UnicodeError) as error:
         raise unreachable(address, getattr(error, "strerror", None) or str(error)) from None
 

@@ -18,15 +18,15 @@ from ray._private.services import find_gcs_addresses
 from ray.exceptions import AuthenticationError
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.cluster.network import Route
-from torchkiln.service.settings import MB, split_address
+from torchkiln.service.cluster.network import HeadRoute
+from torchkiln.service.core.settings import MB, split_address
 
 _CONFIG = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
 }
-_OBJECT_STORE_BYTES = 80 * MB  # Ray's least. Files do not pass through it.
+_OBJECT_STORE_BYTES = 80 * MB  # Ray's minimum. Files do not pass through it.
 
 
 class _QuietNode(Node):  # type: ignore[misc]
@@ -50,7 +50,7 @@ def require_token() -> None:
         ) from None
 
 
-def start_node(route: Route, *, head: bool, cores: int, memory_mb: int) -> Node:
+def start_node(route: HeadRoute, *, head: bool, cores: int, memory_mb: int) -> Node:
     """Its processes die with the thread that calls this."""
     role = (
         {"gcs_server_port": split_address(route.head)[1], "_system_config": dict(_CONFIG)}
@@ -73,5 +73,5 @@ def start_node(route: Route, *, head: bool, cores: int, memory_mb: int) -> Node:
     return _QuietNode(parameters, head=head, shutdown_at_exit=False, spawn_reaper=True)
 
 
-def has_node_here(route: Route) -> bool:
+def has_node_here(route: HeadRoute) -> bool:
     return route.head in find_gcs_addresses()

@@ -1,4 +1,4 @@
-"""A host's side of one order: take the files, run the confined worker, and send back what it left."""
+"""A host's side of one task: receives the files, runs the worker, and sends back the results."""
 
 import queue
 import re
@@ -12,119 +12,119 @@ from pathlib import Path
 
 from torchkiln._errors import TorchKilnError
 from torchkiln.service.cluster import messages
-from torchkiln.service.cluster.line import SILENCE_S, Line, Lost
-from torchkiln.service.faults import explain
-from torchkiln.service.jobs.executor import Execution, Executor, Interrupted, Resident
+from torchkiln.service.cluster.transport import IO_TIMEOUT_S, ConnectionLost, MessageSocket
+from torchkiln.service.core.errors import explain
+from torchkiln.service.jobs.executor import Execution, Executor, Interrupted, PersistentWorker
 from torchkiln.service.jobs.folders import job_folder, plain_files
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.jobs.supervisor import over_scratch
 from torchkiln.service.store.records import Failure
 
-Awaited = dict[str, queue.SimpleQueue[socket.socket]]
+PendingChannels = dict[str, queue.SimpleQueue[socket.socket]]
 
 
 @dataclass
-class _Reported(Execution):
-    line: Line = field(kw_only=True)
+class _ReportedExecution(Execution):
+    peer: MessageSocket = field(kw_only=True)
 
     def begin(self, stage: str) -> None:
         super().begin(stage)
-        self.line.send(messages.Stage(stage=stage))
+        self.peer.send(messages.StageUpdate(stage=stage))
 
 
-class Session:
-    """`awaited` has the key of each resident here, and takes the connection that is to be its channel."""
+class HostSession:
+    """Serves one task. `pending` maps each persistent worker's key to a queue for its channel."""
 
-    def __init__(self, line: Line, executor: Executor, awaited: Awaited) -> None:
-        self._line = line
+    def __init__(self, peer: MessageSocket, executor: Executor, pending: PendingChannels) -> None:
+        self._peer = peer
         self._executor = executor
-        self._awaited = awaited
-        self._execution = _Reported(line=line)
-        self._resident: Resident | None = None
+        self._pending = pending
+        self._execution = _ReportedExecution(peer=peer)
+        self._persistent: PersistentWorker | None = None
 
-    def serve(self, order: messages.Order, work: Path) -> None:
+    def serve(self, order: messages.TaskRequest, work: Path) -> None:
         with job_folder(work, {}) as folder:
-            while isinstance(file := self._line.receive(), messages.File):
-                self._line.receive_file(file, folder)
+            while isinstance(file := self._peer.receive(), messages.File):
+                self._peer.receive_file(file, folder)
             task = order.task.model_copy(update={"folder": folder})
-            with self._pulsing():
-                failure = self._attempt(task, stays=order.stays)
-        # Last, so that once the server knows of the ending, nothing of the job is left here.
-        self._line.send(messages.Ended(failure=failure, inputs_are_data=self._execution.inputs_are_data))
+            with self._heartbeats():
+                failure = self._attempt(task, persistent=order.persistent)
+        # Last, so that once the server knows of the outcome, nothing of the job is left here.
+        self._peer.send(messages.TaskEnded(failure=failure, inputs_are_data=self._execution.inputs_are_data))
 
-    def _attempt(self, task: Task, *, stays: bool) -> Failure | None:
+    def _attempt(self, task: Task, *, persistent: bool) -> Failure | None:
         try:
-            self._house(task) if stays else self._execute(task)
+            self._run_persistent(task) if persistent else self._execute(task)
         except Interrupted:
             return None
-        except Lost:
+        except ConnectionLost:
             raise
         except Exception as fault:
             return Failure.of(explain(fault, self._execution.stage))
         return None
 
     def _execute(self, task: Task) -> None:
-        lent = {name: _stamp(path) for name, path in plain_files(task.folder.cache).items()}
+        restored = {name: _stamp(path) for name, path in plain_files(task.folder.cache).items()}
         try:
             self._executor.execute(task, self._execution)
         except TorchKilnError:
             if task.lowering:  # its steps so far are kept
-                self._send_back(task, lent)
+                self._send_back(task, restored)
             raise
-        self._send_back(task, lent)
+        self._send_back(task, restored)
 
-    def _send_back(self, task: Task, lent: dict[str, tuple[int, int]]) -> None:
+    def _send_back(self, task: Task, restored: dict[str, tuple[int, int]]) -> None:
         made = _sendable(task.folder.made)
-        compiled = [path for path in _sendable(task.folder.cache) if lent.get(path.name) != _stamp(path)]
+        compiled = [path for path in _sendable(task.folder.cache) if restored.get(path.name) != _stamp(path)]
         # A sparse file is large without having been written.
         if sum(path.stat().st_size for path in (*made, *compiled)) > task.scratch_bytes:
             raise over_scratch(task, self._execution.stage)
         for path in made:
-            self._line.send_file("made", path)
+            self._peer.send_file("made", path)
         for path in compiled:
-            self._line.send_file("cache", path)
+            self._peer.send_file("cache", path)
 
-    def _house(self, task: Task) -> None:
+    def _run_persistent(self, task: Task) -> None:
         key, arrival = secrets.token_hex(16), queue.SimpleQueue[socket.socket]()
-        self._awaited[key] = arrival
+        self._pending[key] = arrival
         try:
-            self._resident = resident = self._executor.reside(task, self._execution)
+            self._persistent = persistent = self._executor.start_persistent(task, self._execution)
             try:
-                self._line.send(messages.Settled(key=key, memory_bytes=resident.memory_bytes))
-                with closing(arrival.get(timeout=SILENCE_S)) as outside:
-                    _relay(outside, resident, self._execution.interrupt)
+                self._peer.send(messages.WorkerReady(key=key, memory_bytes=persistent.memory_bytes))
+                with closing(arrival.get(timeout=IO_TIMEOUT_S)) as outside:
+                    _relay(outside, persistent, self._execution.interrupt)
             except queue.Empty:
-                raise Lost("the server never came for its resident") from None
+                raise ConnectionLost("the server never attached to its worker") from None
             finally:
-                ending = resident.stop()
+                exit_error = persistent.stop()
         finally:
-            del self._awaited[key]
-        if ending:
-            raise ending
+            del self._pending[key]
+        if exit_error:
+            raise exit_error
 
     @contextmanager
-    def _pulsing(self) -> Iterator[None]:
-        """Shows the server that this node lives, and interrupts the job when the server hangs up or dies."""
-        ended, bell = socket.socketpair()
+    def _heartbeats(self) -> Iterator[None]:
+        """Sends heartbeats, and interrupts the job when the server disconnects."""
+        ended, stop_signal = socket.socketpair()
 
-        def pulse() -> None:
-            with suppress(Lost):
-                while not self._line.readable(1, unless=ended):
-                    used = self._resident.memory_bytes if self._resident else 0
-                    self._line.send(messages.Pulse(memory_bytes=used))
+        def send_heartbeats() -> None:
+            with suppress(ConnectionLost):
+                while not self._peer.readable(1, unless=ended):
+                    used = self._persistent.memory_bytes if self._persistent else 0
+                    self._peer.send(messages.Heartbeat(memory_bytes=used))
             self._execution.interrupt.set()
 
-        thread = threading.Thread(target=pulse, name="pulse", daemon=True)
+        thread = threading.Thread(target=send_heartbeats, name="heartbeat", daemon=True)
         thread.start()
         try:
             yield
         finally:
-            bell.close()
+            stop_signal.close()
             thread.join()
             ended.close()
 
 
-def _relay(outside: socket.socket, resident: Resident, over: threading.Event) -> None:
+def _relay(outside: socket.socket, persistent: PersistentWorker, over: threading.Event) -> None:
     """Copies both ways until the worker ends or `over` is set."""
 
     def replies() -> None:
@@ -132,12 +132,12 @@ def _relay(outside: socket.socket, resident: Resident, over: threading.Event) ->
         over.set()
 
     outside.settimeout(None)
-    with resident.channel.dup() as inside:
+    with persistent.channel.dup() as inside:
         pumps = [threading.Thread(target=replies), threading.Thread(target=_pump, args=(outside, inside))]
         for pump in pumps:
             pump.start()
         over.wait()
-        resident.stop()
+        persistent.stop()
         with suppress(OSError):
             outside.shutdown(socket.SHUT_RDWR)
         for pump in pumps:

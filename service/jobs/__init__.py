@@ -1,1 +1,1 @@
-"""The queue, and the executors that run its jobs. Nothing here trusts a worker."""
+"""The job queue, and the executors that run jobs in confined workers. Nothing here trusts a worker."""

@@ -1,7 +1,7 @@
-"""Compiled code between jobs, kept apart by upload.
+"""The cache of compiled code, partitioned by uploaded model.
 
-A model can make its worker write anything, so what a worker leaves is given only to later jobs on the
-same model file. Inputs that are a pickle could do the same; then the entries are kept for that pair.
+A model can make its worker write anything, so what a worker leaves is given only to later jobs on the same
+model file. Inputs that are a pickle could do the same; then the entries are kept for that pair.
 """
 
 import filecmp
@@ -12,28 +12,28 @@ from pathlib import Path
 
 from torchkiln.service.jobs.folders import plain_files
 
-_ENTRIES_LENT = 64
+_ENTRIES_RESTORED = 64
 
 
 class UploadCaches:
-    """A cache is an extra: where the disk refuses something, the job goes on without."""
+    """Copies entries to and from job folders. Disk errors are ignored, since the cache is optional."""
 
     def __init__(self, root: Path, max_bytes: float) -> None:
         self._root = root
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
 
-    def lend(self, model_id: str, inputs_id: str | None, target: Path) -> None:
+    def restore(self, model_id: str, inputs_id: str | None, target: Path) -> None:
         scopes = [self._root / model_id, *([self._root / model_id / inputs_id] if inputs_id else [])]
         with self._lock, suppress(OSError):
             for scope in filter(Path.is_dir, scopes):
                 entries = sorted(plain_files(scope).values(), key=lambda entry: entry.stat().st_mtime)
-                for entry in entries[-_ENTRIES_LENT:]:
+                for entry in entries[-_ENTRIES_RESTORED:]:
                     shutil.copyfile(entry, target / entry.name)
             if scopes[0].exists():
                 scopes[0].touch()
 
-    def keep(self, model_id: str, untrusted_inputs_id: str | None, source: Path) -> None:
+    def save(self, model_id: str, untrusted_inputs_id: str | None, source: Path) -> None:
         scope = self._root / model_id / (untrusted_inputs_id or "")
         with self._lock, suppress(OSError):
             new = {

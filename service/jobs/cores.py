@@ -1,4 +1,4 @@
-"""Keeps timing honest: while a job holds a lease, jobs that do not fit beside it are paused."""
+"""Gives a job exclusive cores while it is timed, by pausing the jobs that do not fit beside it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ class Tenant:
     holding: bool = False
 
 
-class Cores:
+class CoreAllocator:
     def __init__(self, count: int) -> None:
         self._count = count
         self._lock = threading.Lock()

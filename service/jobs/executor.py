@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.schemas import Progress, Protections
 from torchkiln.service.jobs.protocol import Task
-from torchkiln.service.schemas import Progress, Protections
 
 
 @dataclass
@@ -32,19 +32,19 @@ class Interrupted(Exception):
     """The job was cancelled, or the server is stopping."""
 
 
-class Resident(Protocol):
-    """A confined worker that stays, as a served model's does. A job that is timed never pauses it."""
+class PersistentWorker(Protocol):
+    """A long-lived confined worker, as for a served model. Timed jobs never pause it."""
 
     @property
     def channel(self) -> socket.socket:
-        """A stream to the worker, which is as little to be trusted as any. It ends when the worker does."""
+        """The socket to the worker, which is untrusted. It closes when the worker exits."""
 
     @property
     def memory_bytes(self) -> int:
-        """What the worker used at the last look, beyond the loaded libraries."""
+        """The worker's memory at the last check, beyond the loaded libraries."""
 
     def stop(self) -> TorchKilnError | None:
-        """Returns once the worker is gone. Gives the reason if it had ended by itself. May be repeated."""
+        """Kills the worker and waits. Returns the reason if it had already exited. Idempotent."""
 
 
 class Executor(Protocol):
@@ -56,8 +56,8 @@ class Executor(Protocol):
         The results are left in `task.folder.made`, unchecked. Raises `TorchKilnError` or `Interrupted`.
         """
 
-    def reside(self, task: Task, execution: Execution) -> Resident:
-        """As `execute`, but only until the worker says that it is ready. Its folder must outlast it."""
+    def start_persistent(self, task: Task, execution: Execution) -> PersistentWorker:
+        """Like `execute`, but returns once the worker is ready. Its folder must outlive it."""
 
     def close(self) -> None: ...
 

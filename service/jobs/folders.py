@@ -1,4 +1,4 @@
-"""Makes, reads and removes a job's folder. A worker has had its way with it, so nothing in it is trusted."""
+"""Creates and reads a job's folder. A worker can write anything there, so nothing in it is trusted."""
 
 import os
 import uuid
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+from torchkiln.service.core.trees import remove_tree
 from torchkiln.service.jobs.protocol import JobFolder
 
 _MAX_FILES = 1000
@@ -21,7 +22,9 @@ def job_folder(work: Path, given: Mapping[str, Path]) -> Iterator[JobFolder]:
             each.mkdir()
         for role, path in given.items():
             try:
-                (folder.given / role).hardlink_to(path)  # a remote store's mirror may drop its own name
+                (folder.given / role).hardlink_to(
+                    path
+                )  # a link survives eviction from a remote store's mirror
             except OSError:
                 (folder.given / role).symlink_to(path)
         yield folder
@@ -30,7 +33,7 @@ def job_folder(work: Path, given: Mapping[str, Path]) -> Iterator[JobFolder]:
 
 
 def plain_files(folder: Path) -> dict[str, Path]:
-    """Leaves out links, which could lead to the server's own files, and pipes, which would hang it."""
+    """A folder's regular files. Links could lead to the server's own files, and pipes would block."""
     if folder.is_symlink() or not folder.is_dir():
         return {}
     folder.chmod(0o700)
@@ -43,20 +46,3 @@ def plain_files(folder: Path) -> dict[str, Path]:
     for path in found.values():
         path.chmod(0o600)
     return found
-
-
-def remove_tree(root: Path) -> None:
-    """Unlike `shutil.rmtree`, copes with folders made unreadable, or nested deeper than a path can say."""
-    pending = [root]
-    while pending:
-        folder = pending.pop()
-        for entry in list(folder.iterdir()):
-            if entry.is_symlink() or not entry.is_dir():
-                entry.unlink()
-                continue
-            entry.chmod(0o700)
-            deep = len(entry.parts) > len(root.parts) + 8
-            pending += [folder, entry.rename(root / uuid.uuid4().hex) if deep else entry]
-            break
-        else:
-            folder.rmdir()

@@ -1,4 +1,4 @@
-"""The server's end of `torchkiln.service.worker.parent`, the process that workers fork from."""
+"""Client of the fork server (`torchkiln.service.worker.parent`), from which workers are forked."""
 
 import os
 import select
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.service.schemas import Protections
+from torchkiln.service.core.schemas import Protections
 
 # The parent gets these and no others, so a worker's memory never held the key or the database's URL.
 PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "OMP_WAIT_POLICY")
@@ -32,24 +32,24 @@ class Worker:
             self.control.send(bytes([number]))
 
     def receive_number(self) -> int | None:
-        """None once the parent has no more to say, or has died."""
+        """Reads the process id or the exit code. None once the control socket has closed."""
         try:
             return int(self.control.recv(32))
         except (ValueError, ConnectionError):
             return None
 
     def hung_up(self) -> bool:
-        """Known sooner than its exit code: whoever reads the end of the channel finds this true."""
+        """Whether either socket has closed, which is known before the exit code is."""
         return any(hung_up(each) for each in (self.channel, self.control))
 
     def close(self) -> None:
-        """The parent kills a worker whose control socket closes."""
+        """Closes both sockets, which makes the fork server kill the worker."""
         self.channel.close()
         self.control.close()
 
 
-class Forker:
-    """Starts the parent again whenever it has died. Workers can read nothing under `private`."""
+class ForkServerClient:
+    """Starts the fork server, and restarts it if it dies. Workers cannot read `private`."""
 
     def __init__(self, home: Path, private: list[Path]) -> None:
         self._home = home
@@ -80,7 +80,7 @@ class Forker:
         self._launcher.shutdown()
 
     def _listening(self) -> bool:
-        """Goes by the socket, which closes well before a large process has finished dying."""
+        """Checks the socket, which closes well before a large process has exited."""
         return self._parent is not None and not hung_up(self._parent[1])
 
     def _restart(self) -> Protections:

@@ -1,4 +1,4 @@
-"""What each kind of job must leave behind. A new kind is a line here and a line in `worker.tasks`."""
+"""The kinds of job, and the files that each must produce. `worker.tasks` has the other half."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from torchkiln._check.report import Check
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._schemas.report import IR_STAGES, Report
 from torchkiln._workbench.report import LoweringReport
+from torchkiln.service.core.settings import MB
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files
-from torchkiln.service.settings import MB
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.records import Job, Summary
 
@@ -31,7 +31,7 @@ _HEADER_BYTES = 8 * MB
 
 @dataclass(frozen=True)
 class _Kind:
-    """Roles map to their largest size, or to None where the scratch limit is enough."""
+    """Maps each file's role to its largest size, or to None where the scratch limit is enough."""
 
     required: Mapping[str, int | None]
     optional: Mapping[str, int | None]
@@ -39,7 +39,7 @@ class _Kind:
 
 
 def collect(job: Job, made: Path) -> tuple[Summary, dict[str, StagedFile]]:
-    """Checks a dead worker's files. Their names come from the table below, never from the worker."""
+    """Validates and stages a finished worker's files. Only the roles in `_KINDS` are taken."""
     kind = _KINDS[job.kind]
     required = {**kind.required, **({} if job.model_id else {"model": None})}
     found = plain_files(made)

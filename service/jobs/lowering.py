@@ -1,4 +1,4 @@
-"""What the server does with a lowering whose worker died: it keeps the steps that were recorded."""
+"""Keeps the steps that a lowering recorded before its worker died."""
 
 from pathlib import Path
 
@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._workbench.journal import DOING, RESULT, after_crash
 from torchkiln._workbench.report import LoweringReport
+from torchkiln.service.core.settings import MB
 from torchkiln.service.jobs.folders import plain_files
-from torchkiln.service.settings import MB
 
 _ENDINGS = (Code.WORKER_CRASHED, Code.TIMEOUT, Code.MEMORY_LIMIT, Code.JOB_FAILED)
 _READ_BYTES = 32 * MB

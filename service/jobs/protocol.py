@@ -1,4 +1,4 @@
-"""What crosses between the server and a worker: lines of JSON, and files in the job's folder."""
+"""The messages between the server and a worker, as lines of JSON, and the layout of a job's folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 
 @dataclass(frozen=True)
 class JobFolder:
-    """A worker may read what `given` links to, and write under `scratch`."""
+    """A job's folder. The worker may read `given`, and write under `scratch`."""
 
     root: Path
 
@@ -48,7 +48,7 @@ class _Message(BaseModel):
 
 
 class Task(_Message):
-    """The server's one message to a worker, but for the newline that grants a lease."""
+    """The job's description, sent to the worker once. Later the server sends only newlines, as grants."""
 
     kind: str
     folder: JobFolder
@@ -64,7 +64,7 @@ class Task(_Message):
 
 
 class Confined(_Message):
-    """A worker's first message. It alone can be believed: no upload has been loaded yet."""
+    """A worker's first message, and the only trusted one, since no upload has been loaded yet."""
 
     type: Literal["confined"] = "confined"
     inputs_are_data: bool
@@ -76,7 +76,7 @@ class StageBegan(_Message):
 
 
 class Lease(_Message):
-    """Asks for the job's cores to itself, or gives them back."""
+    """Requests exclusive cores for timing, or releases them."""
 
     type: Literal["lease"] = "lease"
     wanted: bool
@@ -92,7 +92,7 @@ class Failed(_Message):
 
 
 class Exhausted(_Message):
-    """The kernel refused the worker something. The server knows the setting to name."""
+    """The worker ran out of a resource. The server names the setting in the error."""
 
     type: Literal["exhausted"] = "exhausted"
     resource: Literal["memory", "scratch", "disk"]
@@ -103,7 +103,7 @@ class Done(_Message):
 
 
 class Ready(_Message):
-    """A resident's last message. Once a newline has answered it, the channel is its user's."""
+    """A persistent worker's last message. After the server's newline, the channel carries frames."""
 
     type: Literal["ready"] = "ready"
 

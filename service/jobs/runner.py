@@ -1,4 +1,4 @@
-"""Takes one claimed job to its ending, and records that."""
+"""Runs one claimed job and records its outcome."""
 
 import threading
 import time
@@ -9,11 +9,11 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.faults import explain
-from torchkiln.service.jobs.attempt import Attempts
+from torchkiln.service.core.errors import explain
+from torchkiln.service.core.metrics import Metrics
 from torchkiln.service.jobs.executor import Interrupted
-from torchkiln.service.jobs.tickets import Claim
-from torchkiln.service.metrics import Metrics
+from torchkiln.service.jobs.handles import Claim
+from torchkiln.service.jobs.launcher import Launcher
 from torchkiln.service.store.database import is_database_away
 from torchkiln.service.store.records import Failure
 
@@ -21,31 +21,31 @@ _log = structlog.get_logger()
 
 
 class Runner:
-    def __init__(self, attempts: Attempts, metrics: Metrics, stopping: threading.Event) -> None:
-        self._attempts = attempts
-        self._store = attempts.store
+    def __init__(self, launcher: Launcher, metrics: Metrics, stopping: threading.Event) -> None:
+        self._launcher = launcher
+        self._store = launcher.store
         self._metrics = metrics
         self._stopping = stopping
         self.typical_s = 2.0
 
-    def run(self, claim: Claim, tell: Callable[[TorchKilnError], None]) -> None:
-        """Waiters learn the ending from the store. `tell` is for a failure that it cannot take yet."""
+    def run(self, claim: Claim, notify: Callable[[TorchKilnError], None]) -> None:
+        """Runs the job. Waiters read the outcome from the store; `notify` is for when that is down."""
         job, execution = claim.job, claim.execution
         execution.started = time.monotonic()
         with structlog.contextvars.bound_contextvars(request_id=claim.request_id, job=job.id, kind=job.kind):
             try:
-                if summary := self._attempts.make(job, execution):
+                if summary := self._launcher.run(job, execution):
                     self._count(claim, "done", verdict=summary.verdict)
             except Interrupted:
-                with suppress(sa.exc.DBAPIError):  # the scheduler finds it, or its lease runs out
+                with suppress(sa.exc.DBAPIError):  # the scheduler releases it later, or the lease expires
                     self._store.queue.release(job.id, job.attempts)
             except Exception as fault:
                 if is_database_away(fault):  # no fault of the job's: the scheduler queues it again
-                    tell(explain(fault, execution.stage))
+                    notify(explain(fault, execution.stage))
                 else:
-                    self._fail(claim, explain(fault, execution.stage), tell)
+                    self._fail(claim, explain(fault, execution.stage), notify)
 
-    def _fail(self, claim: Claim, error: TorchKilnError, tell: Callable[[TorchKilnError], None]) -> None:
+    def _fail(self, claim: Claim, error: TorchKilnError, notify: Callable[[TorchKilnError], None]) -> None:
         job, progress = claim.job, claim.execution.progress
         while True:
             try:
@@ -56,7 +56,7 @@ class Runner:
                 return
             except sa.exc.SQLAlchemyError as fault:
                 _log.warning("the failure cannot be recorded yet", cause=type(fault).__name__)
-                tell(error)
+                notify(error)
             if self._stopping.wait(1):
                 return
 

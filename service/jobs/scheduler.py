@@ -1,7 +1,7 @@
-"""The bounded queue. A job is in the database before it is acknowledged, and always gets an ending.
+"""The bounded job queue. A job is in the database before it is acknowledged, and always ends.
 
-The database is the queue, and every server on it takes jobs from there. One thread compares it with what
-this server runs and waits for: at once after any change made here, and otherwise by the clock.
+The database is the queue, and every server on it claims jobs from there. One thread reconciles it with what
+this server runs and waits for: at once after a local change, and otherwise by polling.
 """
 
 import math
@@ -13,62 +13,63 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.jobs.attempt import Attempts
+from torchkiln.service.core.errors import stopping
+from torchkiln.service.core.metrics import Metrics
+from torchkiln.service.core.periodic import Periodic
+from torchkiln.service.core.schemas import Progress
 from torchkiln.service.jobs.executor import Execution
+from torchkiln.service.jobs.handles import Claim, JobHandle
+from torchkiln.service.jobs.launcher import Launcher
 from torchkiln.service.jobs.runner import Runner
-from torchkiln.service.jobs.tickets import Claim, Ticket
-from torchkiln.service.metrics import Metrics
-from torchkiln.service.periodic import Periodic
-from torchkiln.service.schemas import Progress
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.queue import QueueState
 from torchkiln.service.store.records import Failure, Job
 from torchkiln.service.store.store import has_sibling
 
-__all__ = ["MAX_ATTEMPTS", "Duplicate", "Scheduler", "Ticket"]
-
 # A job that was running each time a server died may be what killed it.
 MAX_ATTEMPTS = 3
 
-_LOOK_S = 0.2
-_LONE_LOOK_S = 1.0  # only to notice that another server has come
+_POLL_S = 0.2
+_POLL_ALONE_S = 1.0  # only to notice that another server has come
 
 
-class Duplicate(Exception):
-    """The job's parent has one of its kind, under way or done."""
+class DuplicateJob(Exception):
+    """The job's parent already has a child of this kind, active or done."""
 
 
 class Scheduler:
-    def __init__(self, attempts: Attempts, metrics: Metrics) -> None:
-        self._store = attempts.store
-        self._settings = attempts.settings
+    def __init__(self, launcher: Launcher, metrics: Metrics) -> None:
+        self._store = launcher.store
+        self._settings = launcher.settings
         self._metrics = metrics
         self._stopping = threading.Event()
-        self._runner = Runner(attempts, metrics, self._stopping)
+        self._runner = Runner(launcher, metrics, self._stopping)
         self._pool = ThreadPoolExecutor(self._settings.workers, "job")
-        self._watch = Periodic("scheduler", self._look, _LONE_LOOK_S)
+        self._poller = Periodic("scheduler", self._poll, _POLL_ALONE_S)
         self._lock = threading.RLock()
-        self._tickets: dict[str, Ticket] = {}
+        self._handles: dict[str, JobHandle] = {}
         self._claims: dict[str, Claim] = {}
         self._seen = QueueState()
 
     def start(self) -> None:
-        """Takes up at once what is waiting, such as what an earlier process accepted and did not finish."""
-        self._watch.turn()
-        self._watch.start()
+        """Starts polling, and at once claims waiting jobs, such as those left by an earlier process."""
+        self._poller.run_once()
+        self._poller.start()
 
     def check_room(self) -> None:
-        """By the last look, so that it never waits for the database. `submit` has the last word."""
+        """Refuses early if the queue was full at the last poll. `submit` checks again."""
         if self._stopping.is_set():
-            raise _stopped("The server is stopping, and takes no more jobs.")
+            raise stopping("The server is stopping, and takes no more jobs.")
         self._check_depth(self._seen)
 
-    def submit(self, job: Job, uses: Mapping[str, StagedFile | str], *, only_child: bool = False) -> Ticket:
-        """With `only_child`, may raise `Duplicate`."""
+    def submit(
+        self, job: Job, uses: Mapping[str, StagedFile | str], *, only_child: bool = False
+    ) -> JobHandle:
+        """Stores and queues a job. With `only_child`, may raise `DuplicateJob`."""
 
         def admit(connection: sa.Connection) -> None:
             if only_child and has_sibling(connection, job):
-                raise Duplicate
+                raise DuplicateJob
             self._check_depth(self._store.queue.state(connection))
 
         self.check_room()
@@ -76,28 +77,28 @@ class Scheduler:
         self._store.add(job, uses, request_id=request_id, admit=admit)
         return self._follow(job)
 
-    def ticket(self, job_id: str) -> Ticket | None:
-        """None if the job has ended. May read the database."""
-        if ticket := self._tickets.get(job_id):
-            return ticket
+    def handle(self, job_id: str) -> JobHandle | None:
+        """The handle of an active job, or None if it has ended. May read the database."""
+        if handle := self._handles.get(job_id):
+            return handle
         job = self._store.get(job_id) if job_id.isalnum() else None
         return self._follow(job) if job and job.active else None
 
     def progress(self, job_id: str) -> list[Progress] | None:
-        """Of a job that runs here, which is ahead of what the store has."""
+        """The live progress of a job that runs here, which is ahead of the store's."""
         claim = self._claims.get(job_id)
         return list(claim.execution.progress) if claim else None
 
     def cancel(self, job_id: str) -> None:
-        """Returns once the job's worker is dead, unless another server has it. That one soon notices."""
-        ticket = self.ticket(job_id)
-        if ticket and self._store.finish(job_id, "cancelled", progress=self.progress(job_id)):
-            self._metrics.jobs.labels(ticket.job.kind, "cancelled").inc()
-        self._watch.wake()
-        wait([ticket.ending] if ticket else [], timeout=10)
+        """Cancels a job and waits for its worker to die, unless another server runs it."""
+        handle = self.handle(job_id)
+        if handle and self._store.finish(job_id, "cancelled", progress=self.progress(job_id)):
+            self._metrics.jobs.labels(handle.job.kind, "cancelled").inc()
+        self._poller.wake()
+        wait([handle.outcome] if handle else [], timeout=10)
 
     def counts(self) -> tuple[int, int]:
-        """Running here, and queued for any server. Takes no lock, so that it never waits for the disk."""
+        """The jobs running here, and those queued for any server. Never blocks."""
         claims, entries = self._claims.copy(), self._seen.entries
         return len(claims), sum(not (each.server_id or job_id in claims) for job_id, each in entries.items())
 
@@ -108,11 +109,11 @@ class Scheduler:
     def stop(self) -> None:
         """Kills the workers. Their jobs stay queued, for another server or the next start."""
         self._stopping.set()
-        self._watch.stop()
+        self._poller.stop()
         with self._lock:
             self._interrupt_all()
         self._pool.shutdown()
-        for job_id in list(self._tickets):
+        for job_id in list(self._handles):
             self._end(job_id, _resumes())
 
     def _workers(self, state: QueueState) -> int:
@@ -123,29 +124,29 @@ class Scheduler:
             finding = "The queue is full"
             raise self._settings.exceeded("max_queue", finding, code=Code.QUEUE_FULL)
 
-    def _follow(self, job: Job) -> Ticket:
+    def _follow(self, job: Job) -> JobHandle:
         with self._lock:
-            ticket = self._tickets.setdefault(job.id, Ticket(job, Execution(progress=list(job.progress))))
+            handle = self._handles.setdefault(job.id, JobHandle(job, Execution(progress=list(job.progress))))
             if self._stopping.is_set():
                 self._end(job.id, _resumes())
-        self._watch.turn()
-        return ticket
+        self._poller.run_once()
+        return handle
 
-    def _look(self) -> float:
+    def _poll(self) -> float:
         with self._lock:
             if self._stopping.is_set():
-                return _LONE_LOOK_S
+                return _POLL_ALONE_S
             if self._cut_off():
                 self._interrupt_all()  # before another server starts the same jobs
             with self._store.engine.connect() as connection:
                 self._seen = state = self._store.queue.state(connection)
-            self._mind_claims(state)
-            for job_id in self._tickets.keys() - self._claims.keys():
-                self._mind_ticket(job_id, state)
+            self._sync_claims(state)
+            for job_id in self._handles.keys() - self._claims.keys():
+                self._sync_handle(job_id, state)
             self._take_jobs(state)
-        return _LOOK_S if state.peers else _LONE_LOOK_S
+        return _POLL_S if state.peers else _POLL_ALONE_S
 
-    def _mind_claims(self, state: QueueState) -> None:
+    def _sync_claims(self, state: QueueState) -> None:
         own = self._store.membership.server.id
         ours = {job_id: entry for job_id, entry in state.entries.items() if entry.server_id == own}
         for job_id, claim in self._claims.items():
@@ -155,16 +156,16 @@ class Scheduler:
             elif state.peers and len(progress) > claim.published:
                 self._store.queue.publish(claim.job, progress)
                 claim.published = len(progress)
-        for job_id in ours.keys() - self._claims.keys():  # the database was away when it should have been
+        for job_id in ours.keys() - self._claims.keys():  # not released earlier, as the database was down
             self._store.queue.release(job_id, ours[job_id].attempts)
 
-    def _mind_ticket(self, job_id: str, state: QueueState) -> None:
+    def _sync_handle(self, job_id: str, state: QueueState) -> None:
         if job_id in state.entries and not state.entries[job_id].server_id:
             return
         job = self._store.get(job_id)
         if job and job.active:
-            self._tickets[job_id].execution.progress = job.progress
-        elif job_id not in state.entries:  # or its waiter could still be told that the queue is full
+            self._handles[job_id].execution.progress = job.progress
+        elif job_id not in state.entries:  # else its client's next job could find the queue still full
             self._end(job_id, job.problem.as_error() if job and job.problem else None)
 
     def _take_jobs(self, state: QueueState) -> None:
@@ -180,11 +181,11 @@ class Scheduler:
         return len(self._claims) < self._settings.workers and not self._cut_off()
 
     def _cut_off(self) -> bool:
-        return bool(self._seen.peers) and self._store.membership.lapsing
+        return bool(self._seen.peers) and self._store.membership.lease_expiring
 
     def _start(self, claim: Claim) -> None:
         self._claims[claim.job.id] = claim
-        self._tickets.setdefault(claim.job.id, Ticket(claim.job)).execution = claim.execution
+        self._handles.setdefault(claim.job.id, JobHandle(claim.job)).execution = claim.execution
         self._pool.submit(self._run, claim)
 
     def _run(self, claim: Claim) -> None:
@@ -193,7 +194,7 @@ class Scheduler:
         finally:
             with self._lock:
                 del self._claims[claim.job.id]
-            self._watch.wake()
+            self._poller.wake()
 
     def _interrupt_all(self) -> None:
         for claim in self._claims.values():
@@ -201,20 +202,12 @@ class Scheduler:
 
     def _end(self, job_id: str, error: TorchKilnError | None) -> None:
         with self._lock:
-            if ticket := self._tickets.pop(job_id, None):
-                ticket.ending.set_result(error)
-
-
-def _stopped(message: str) -> TorchKilnError:
-    return TorchKilnError(
-        message,
-        code=Code.STOPPING,
-        hint="Ask again once it is back.",
-    )
+            if handle := self._handles.pop(job_id, None):
+                handle.outcome.set_result(error)
 
 
 def _resumes() -> TorchKilnError:
-    return _stopped("The server is stopping. The job is stored, and resumes with it or on another.")
+    return stopping("The server is stopping. The job is stored, and resumes with it or on another.")
 
 
 def _abandoned(attempts: int) -> TorchKilnError:

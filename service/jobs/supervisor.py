@@ -1,4 +1,4 @@
-"""Watches one worker from birth to death: checks what it says, and holds it to its limits."""
+"""Supervises one worker: validates its messages and enforces its limits."""
 
 import os
 import select
@@ -12,15 +12,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.settings import MB, exceeded
 from torchkiln.service.jobs import protocol
-from torchkiln.service.jobs.cores import Cores, Tenant
+from torchkiln.service.jobs.cores import CoreAllocator, Tenant
 from torchkiln.service.jobs.executor import Execution, Interrupted, invalid_reply
 from torchkiln.service.jobs.forker import Worker
-from torchkiln.service.settings import MB, exceeded
 from torchkiln.service.store.database import disk_full
 
 _TICK_S = 0.05
-_RESIDENT_TICK_MS = 200  # each look takes the interpreter from requests
+_PERSISTENT_TICK_MS = 200  # each check takes the GIL from requests
 _MAX_MESSAGES = 500
 _MAX_LEASE_S = 60  # in all; after it the job times beside the others, so that it cannot starve them
 _OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "annot allocate memory")
@@ -33,7 +33,7 @@ class Supervisor:
         pid: int,
         task: protocol.Task,
         execution: Execution,
-        cores: Cores,
+        cores: CoreAllocator,
     ) -> None:
         self._worker = worker
         self._proc = Path("/proc", str(pid))
@@ -52,28 +52,28 @@ class Supervisor:
         self.memory_bytes = 0
 
     def watch(self, goal: type[protocol.Done | protocol.Ready]) -> None:
-        """Follows the worker up to its last message. It lives on only if that is the `Ready` asked for."""
+        """Handles messages until `goal` arrives. The worker is then killed, unless that is `Ready`."""
         exit_code = None
         with self._cores.shared_with(self._tenant):
             try:
                 self._follow()
             finally:
-                # Only a dead worker's files are safe to read, and its cores safe to lend.
+                # Its files are safe to read, and its cores free, only once it is dead.
                 if goal is protocol.Done or not isinstance(self._last, goal):
                     exit_code = self._kill()
         if self._last is None:
             raise self._death(exit_code)
         if not isinstance(self._last, goal):
             raise invalid_reply("it came out of order", self._execution.stage)
-        self._set_paused(False)  # it may have been paused just as it spoke
+        self._set_paused(False)  # it may have been paused just as it sent its last message
         self._grant()
 
     def guard(self) -> TorchKilnError:
-        """Holds a resident to its limits until it is dead, and gives the reason."""
+        """Enforces a persistent worker's limits until it exits, and returns the reason."""
         ended = select.poll()
         ended.register(self._worker.control, select.POLLIN)
         try:
-            while not ended.poll(_RESIDENT_TICK_MS):
+            while not ended.poll(_PERSISTENT_TICK_MS):
                 self._enforce_use(("write_bytes",))  # wchar would count its replies
         except TorchKilnError as excess:
             self._kill()
@@ -196,14 +196,14 @@ class Supervisor:
         return exceeded(setting, limit, finding, code=code, stage=self._execution.stage)
 
     def _death(self, exit_code: int | None) -> TorchKilnError:
-        last_words = ""
+        log_tail = ""
         with suppress(OSError), self._task.folder.log.open("rb") as log:
             log.seek(max(0, log.seek(0, 2) - 600))
-            last_words = log.read().decode(errors="replace").strip()
-        if any(sign in last_words for sign in _OUT_OF_MEMORY):
+            log_tail = log.read().decode(errors="replace").strip()
+        if any(sign in log_tail for sign in _OUT_OF_MEMORY):
             return self._exhausted("memory")
         return _worker_died(
-            -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, last_words
+            -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, log_tail
         )
 
 
@@ -216,7 +216,7 @@ def _resident_bytes(status: dict[str, int]) -> int:
     return 1024 * sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
 
-def _worker_died(exit_code: int, stage: str, last_words: str) -> TorchKilnError:
+def _worker_died(exit_code: int, stage: str, log_tail: str) -> TorchKilnError:
     how = f"exited with status {exit_code}"
     if exit_code < 0:
         how = f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
@@ -224,7 +224,7 @@ def _worker_died(exit_code: int, stage: str, last_words: str) -> TorchKilnError:
     if exit_code == -signal.SIGKILL:
         hint = "The machine may have run out of memory. Try again, or serve with fewer --workers."
     return TorchKilnError(
-        f"The worker {how} in the stage {stage}." + (f" It last printed: {last_words}" if last_words else ""),
+        f"The worker {how} in the stage {stage}." + (f" It last printed: {log_tail}" if log_tail else ""),
         code=Code.WORKER_CRASHED,
         stage=stage,
         hint=hint,

@@ -1,4 +1,4 @@
-"""A model's queue. Nothing waits for company: a batch is whatever arrived during the call before it."""
+"""A model's request queue. A batch is whatever arrived during the previous call, so batching adds no wait."""
 
 import asyncio
 import functools
@@ -8,33 +8,34 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.faults import explain
+from torchkiln.service.core.errors import explain
+from torchkiln.service.core.schemas import ModelInterface
+from torchkiln.service.core.settings import MB
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.answers import AnswerReader
+from torchkiln.service.serving.results import ResultReader
 from torchkiln.service.serving.statistics import Statistics
-from torchkiln.service.serving.tensors import Tensor, expectation, shapes_of
-from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost
-from torchkiln.service.settings import MB
+from torchkiln.service.serving.tensors import RawTensor, expectation, shapes_of
+from torchkiln.service.serving.workers import WarmWorker, WorkerLost, WorkerPool
 
-_WAITING_BYTES = 8  # in requests of the largest size
+_WAITING_BYTES = 8  # the queue's capacity, in requests of the largest size
 _BAD_INPUT = (Code.BAD_INPUT, Code.CHECK_FAILED, Code.MODEL_RAISED)
-_SHARE_OF_TIMEOUT = 0.1  # that a batch is meant to take at most
+_SHARE_OF_TIMEOUT = 0.1  # the most of the time limit that one batch should use
 
 
 @dataclass(eq=False, slots=True)
-class _Request:
-    inputs: Sequence[Tensor]
+class _QueuedRequest:
+    inputs: Sequence[RawTensor]
     shapes: frames.Shapes
     rows: int
     size: int
-    answer: asyncio.Future[list[Tensor]]
+    answer: asyncio.Future[list[RawTensor]]
     arrived: float
-    suspect: bool = False  # it was in a call that lost its worker
+    retried: bool = False  # it was in a call that lost its worker
 
     @property
-    def company(self) -> Hashable:
-        """Equal for requests that may share a call. None for one that must go alone."""
-        if self.suspect or not self.rows or any(shape[0] != self.rows for shape in self.shapes):
+    def batch_key(self) -> Hashable:
+        """Equal for requests that may share a call. None for one that must run alone."""
+        if self.retried or not self.rows or any(shape[0] != self.rows for shape in self.shapes):
             return None
         return tuple(shape[1:] for shape in self.shapes)
 
@@ -42,9 +43,9 @@ class _Request:
 class Batcher:
     def __init__(
         self,
-        pool: Pool,
+        pool: WorkerPool,
         worker: WarmWorker,
-        interface: frames.Interface,
+        interface: ModelInterface,
         max_rows: int,
         statistics: Statistics,
     ) -> None:
@@ -53,35 +54,35 @@ class Batcher:
         self._interface = interface
         self._max_rows = max_rows
         self._statistics = statistics
-        self._waiting: deque[_Request] = deque()
-        self._reader = AnswerReader(interface.outputs)
-        self._held_bytes = 0
+        self._waiting: deque[_QueuedRequest] = deque()
+        self._reader = ResultReader(interface.outputs)
+        self._queued_bytes = 0
         self._max_bytes = _WAITING_BYTES * pool.settings.max_request_mb * MB
         self._max_waiting = pool.settings.max_waiting_requests
         self._batch_rows = max_rows
         self._batch_s = _SHARE_OF_TIMEOUT * pool.settings.infer_timeout_s
-        self._pumping = False
+        self._dispatching = False
 
-    def infer(self, inputs: Sequence[Tensor]) -> asyncio.Future[list[Tensor]]:
-        """The inputs' memory must stay as it is until the answer comes."""
+    def infer(self, inputs: Sequence[RawTensor]) -> asyncio.Future[list[RawTensor]]:
+        """Queues a request. The inputs' memory must not change until the future resolves."""
         shapes, size = shapes_of(inputs), sum([len(tensor.data) for tensor in inputs])
         rows = shapes[0][0] if self._max_rows > 1 else 1
-        request = _Request(inputs, shapes, rows, size, asyncio.Future(), time.perf_counter())
+        request = _QueuedRequest(inputs, shapes, rows, size, asyncio.Future(), time.perf_counter())
         if len(self._waiting) >= self._max_waiting:
             request.answer.set_exception(self._full("max_waiting_requests", ""))
-        elif self._held_bytes + size > self._max_bytes:
+        elif self._queued_bytes + size > self._max_bytes:
             request.answer.set_exception(
                 self._full("max_request_mb", f", at {_WAITING_BYTES} times a request")
             )
         else:
             self._waiting.append(request)
-            self._held_bytes += size
-            if not self._pumping:
-                self._pumping = True
-                self._pool.spawn(self._pump())
+            self._queued_bytes += size
+            if not self._dispatching:
+                self._dispatching = True
+                self._pool.spawn(self._dispatch())
         return request.answer
 
-    async def _pump(self) -> None:
+    async def _dispatch(self) -> None:
         while self._waiting:
             batch = self._take()
             try:
@@ -91,16 +92,16 @@ class Batcher:
             except Exception as fault:
                 error = explain(fault, "serve")
                 for request in batch:
-                    self._settle(request, error)
-        self._pumping = False
+                    self._resolve(request, error)
+        self._dispatching = False
 
-    def _take(self) -> list[_Request]:
-        """The oldest request, and those behind it that fit beside it."""
+    def _take(self) -> list[_QueuedRequest]:
+        """Removes the oldest request and those that can be batched with it."""
         batch = [self._waiting.popleft()]
         room = self._batch_rows - batch[0].rows
-        if room > 0 and self._waiting and (company := batch[0].company) is not None:
+        if room > 0 and self._waiting and (batch_key := batch[0].batch_key) is not None:
             for request in self._waiting:
-                if request.rows <= room and request.company == company:
+                if request.rows <= room and request.batch_key == batch_key:
                     batch.append(request)
                     if not (room := room - request.rows):
                         break
@@ -108,29 +109,31 @@ class Batcher:
                 self._waiting.remove(request)
         return batch
 
-    async def _call(self, batch: list[_Request]) -> None:
+    async def _call(self, batch: list[_QueuedRequest]) -> None:
         header = frames.infer_header(tuple([request.shapes for request in batch]))
         data = [request.inputs[at].data for at in range(len(batch[0].inputs)) for request in batch]
         read = functools.partial(self._reader.read, len(batch))
         sent = time.perf_counter()
         outcomes, batched, seconds = await self._worker.exchange(frames.frame(header, data), read)
         for request, outcome in zip(batch, outcomes, strict=True):
-            self._settle(request, self._refused(outcome) if isinstance(outcome, frames.Refusal) else outcome)
+            self._resolve(
+                request, self._refused(outcome) if isinstance(outcome, frames.CallError) else outcome
+            )
         waited_s = sum([sent - request.arrived for request in batch])
         rows = [request.rows for request in batch]
         self._statistics.count_call(rows, batched, waited_s, seconds)
         self._batch_rows = min(self._max_rows, int(sum(rows) * self._batch_s / (seconds or 1e-9)))
 
-    def _retry(self, batch: list[_Request], error: TorchKilnError) -> None:
-        """Each is tried once more, alone, on a new worker: only one that brings that down too is to blame."""
+    def _retry(self, batch: list[_QueuedRequest], error: TorchKilnError) -> None:
+        """Requeues each request to run alone. One that has already been retried gets the error."""
         for request in reversed(batch):
-            if request.suspect or (error.code == Code.TIMEOUT and len(batch) == 1):
-                self._settle(request, error)
+            if request.retried or (error.code == Code.TIMEOUT and len(batch) == 1):
+                self._resolve(request, error)
             else:
-                request.suspect = True
+                request.retried = True
                 self._waiting.appendleft(request)
 
-    def _refused(self, refusal: frames.Refusal) -> TorchKilnError:
+    def _refused(self, refusal: frames.CallError) -> TorchKilnError:
         return TorchKilnError(
             f"{refusal.error} {expectation(self._interface.inputs)}",
             code=refusal.code,
@@ -143,8 +146,8 @@ class Batcher:
         finding = f"The model's queue is full{detail}"
         return self._pool.settings.exceeded(setting, finding, code=Code.QUEUE_FULL)
 
-    def _settle(self, request: _Request, outcome: list[Tensor] | TorchKilnError) -> None:
-        self._held_bytes -= request.size
+    def _resolve(self, request: _QueuedRequest, outcome: list[RawTensor] | TorchKilnError) -> None:
+        self._queued_bytes -= request.size
         if request.answer.done():  # cancelled, as the server stops
             return
         if isinstance(outcome, TorchKilnError):

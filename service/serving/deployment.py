@@ -1,4 +1,4 @@
-"""One version of a served model in this process: its workers, its queue and its figures."""
+"""One version of a served model in this process: its workers, queue and statistics."""
 
 import asyncio
 from collections.abc import Iterator
@@ -7,28 +7,26 @@ from contextlib import contextmanager
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.served import Batching, ServedModel, State
-from torchkiln.backend.options import PIPELINES
+from torchkiln.service.core.settings import MB
 from torchkiln.service.serving.batching import Batcher
 from torchkiln.service.serving.sampling import Sampler
 from torchkiln.service.serving.statistics import Statistics
-from torchkiln.service.serving.workers import Pool, WarmWorker
-from torchkiln.service.settings import MB
-from torchkiln.service.store.records import Job, JobRequest
+from torchkiln.service.serving.workers import WarmWorker, WorkerPool
+from torchkiln.service.store.records import Job, JobRequest, pipeline_label
 from torchkiln.service.store.served import ServedRecord
 
 _SERVE = "serve"
 
 
-def worker_for(pool: Pool, record: ServedRecord, *, serves: bool = True) -> WarmWorker:
-    """One that does not serve checks samples, on one thread."""
+def worker_for(pool: WorkerPool, record: ServedRecord, *, serves: bool = True) -> WarmWorker:
+    """A worker for the model. With `serves` false it checks samples, on one thread."""
     definition = record.definition
-    pipeline = definition.serve_options.pipeline
     options = {name: value for name, value in definition.options.items() if name in RunOptions.model_fields}
     job = Job(
         kind=_SERVE,
         name=record.name,
         model_id=record.model_id,
-        pipeline=pipeline if pipeline in PIPELINES else "custom",
+        pipeline=pipeline_label(definition.serve_options.pipeline),
         threads=definition.threads if serves else 1,
         request=JobRequest(options=options, model_filename=definition.model_filename),
     )
@@ -36,9 +34,9 @@ def worker_for(pool: Pool, record: ServedRecord, *, serves: bool = True) -> Warm
 
 
 class Deployment:
-    """A request holds it from finding it to being answered, and `rest` waits for those."""
+    """A served model. It counts the requests in flight, so that `drain` can wait for them."""
 
-    def __init__(self, pool: Pool, record: ServedRecord, worker: WarmWorker | None = None) -> None:
+    def __init__(self, pool: WorkerPool, record: ServedRecord, worker: WarmWorker | None = None) -> None:
         definition, options = record.definition, record.definition.serve_options
         assert definition.interface
         self.record = record
@@ -51,7 +49,7 @@ class Deployment:
         self._requests = 0
         self._unused = asyncio.Event()
 
-    def hold(self) -> None:
+    def acquire(self) -> None:
         self._requests += 1
 
     def release(self) -> None:
@@ -60,8 +58,8 @@ class Deployment:
             self._unused.set()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        self.hold()
+    def in_use(self) -> Iterator[None]:
+        self.acquire()
         try:
             yield
         finally:
@@ -86,15 +84,15 @@ class Deployment:
             )
 
     def require_ready(self) -> None:
-        """One that is asleep is ready: it takes requests, and the first wakes it."""
+        """Raises unless it takes requests. A model that is asleep does: the first wakes it."""
         self.require_loaded()
         if self.state == "loading":
             raise self._not_ready("is loading", "Ask again shortly. Requests to it wait until it has loaded.")
         if failure := self.worker.failure:
             raise self._not_ready(f"cannot be loaded: {failure.message.removesuffix('.')}", failure.hint)
 
-    async def rest(self) -> None:
-        """Stops its workers, once it has answered the requests that it has taken."""
+    async def drain(self) -> None:
+        """Waits for the requests in flight, then stops the workers."""
         if self._requests:
             self._unused.clear()
             await self._unused.wait()

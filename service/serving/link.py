@@ -1,18 +1,18 @@
-"""The server's end of the frames. It believes no length that a worker gives until it has checked it."""
+"""The server's end of a worker's channel. It validates every length that the worker sends."""
 
 import asyncio
 import socket
 from collections.abc import Sequence
 from typing import Self
 
-from torchkiln.service.serving.frames import MAX_HEADER_BYTES, PREFIX, Frame
+from torchkiln.service.serving.frames import MAX_HEADER_BYTES, PREFIX, ReplyFrame
 from torchkiln.service.serving.tensors import Bytes
 
 _SEND_BUFFER_BYTES = 2**22  # so that a request goes over in one write, where the kernel allows this much
 
 
-class Link(asyncio.Protocol):
-    """One frame is awaited at a time, at first the worker's greeting.
+class WorkerLink(asyncio.Protocol):
+    """Exchanges one frame at a time with a worker, starting with the worker's first.
 
     A wait ends in `ConnectionError` if the worker has gone, and in `ValueError` if it broke the rules.
     """
@@ -23,7 +23,7 @@ class Link(asyncio.Protocol):
         self._max_bytes = max_bytes
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
-        self.reply: asyncio.Future[Frame] = self._loop.create_future()
+        self.reply: asyncio.Future[ReplyFrame] = self._loop.create_future()
 
     @classmethod
     async def over(cls, channel: socket.socket, max_bytes: int) -> Self:
@@ -70,5 +70,7 @@ class Link(asyncio.Protocol):
         elif len(received) == start + tensor_bytes:
             self._received = bytearray()
             whole = memoryview(received)
-            self.reply.set_result(Frame(bytes(whole[PREFIX.size : start]), whole[start:], nanoseconds / 1e9))
+            self.reply.set_result(
+                ReplyFrame(bytes(whole[PREFIX.size : start]), whole[start:], nanoseconds / 1e9)
+            )
         return None

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.faults import bad_request, not_found
-from torchkiln.service.jobs.attempt import Attempts
+from torchkiln.service.core.errors import bad_request, not_found
+from torchkiln.service.jobs.launcher import Launcher
 from torchkiln.service.serving.deployment import Deployment, worker_for
-from torchkiln.service.serving.workers import Pool
+from torchkiln.service.serving.workers import WorkerPool
 from torchkiln.service.store.served import ServedRecord, ServedTable
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
@@ -32,12 +32,12 @@ def check_name(name: str) -> None:
 
 
 class Registry:
-    """Used only from the event loop, and only inside `running`."""
+    """The deployments of this process. Use it only from the event loop, inside `running`."""
 
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, launcher: Launcher) -> None:
         self.deployments: dict[str, Deployment] = {}
-        self._pool = Pool(attempts)
-        self._table = ServedTable(attempts.store)
+        self._pool = WorkerPool(launcher)
+        self._table = ServedTable(launcher.store)
         # What the store last said. A replacement gets into `deployments` only once it is warm.
         self._newest: dict[str, Deployment] = {}
         self._changing = asyncio.Lock()
@@ -45,14 +45,14 @@ class Registry:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.refresh()
-        self._pool.spawn(self._tend_forever())
+        self._pool.spawn(self._maintain_forever())
         try:
             yield
         finally:
             await self._pool.close()
 
     async def find(self, name: str, version: str | None = None) -> Deployment:
-        """Asks the store only if this process has no such model loaded."""
+        """Looks a model up, reading the store only if this process does not have it loaded."""
         found = self._match(name, version)
         if found is None or not found.record.loaded:
             await self.refresh()
@@ -76,7 +76,7 @@ class Registry:
         return [self.deployments[name] for name in sorted(self.deployments)]
 
     async def put(self, record: ServedRecord) -> Deployment:
-        """Warms the model, and only then stores it and lets it take over from the version before."""
+        """Starts the model's worker, then stores the model and switches requests to it."""
         worker = worker_for(self._pool, record)
         try:
             await worker.warm()
@@ -99,18 +99,18 @@ class Registry:
 
     async def load(self, name: str) -> None:
         deployment = await self._set_loaded(name, True)
-        with deployment.held():
+        with deployment.in_use():
             await deployment.worker.warm()
         await self._pool.trim()
 
     async def unload(self, name: str) -> None:
-        await (await self._set_loaded(name, False)).rest()
+        await (await self._set_loaded(name, False)).drain()
 
     async def delete(self, name: str) -> None:
         deployment = await self.find(name)
         await asyncio.to_thread(self._table.delete, name)
         await self.refresh()
-        await deployment.rest()
+        await deployment.drain()
 
     async def refresh(self) -> None:
         async with self._changing:
@@ -121,7 +121,7 @@ class Registry:
             for name in known.keys() - {record.name for record in records}:
                 del self._newest[name]
                 if removed := self.deployments.pop(name, None):
-                    self._pool.spawn(removed.rest())
+                    self._pool.spawn(removed.drain())
             for record in records:
                 if known.get(record.name) != (record.run_id, record.loaded):
                     self._follow(record)
@@ -135,14 +135,14 @@ class Registry:
         if not record.loaded:
             self.deployments[record.name] = deployment
             for each in {before, deployment}:
-                self._pool.spawn(each.rest())
+                self._pool.spawn(each.drain())
         elif before is not deployment and before.worker.running:
             self._pool.wanted.add(deployment.worker)
             self._pool.spawn(self._take_over(deployment))
         else:
             self.deployments[record.name] = deployment
             if before is not deployment:
-                self._pool.spawn(before.rest())
+                self._pool.spawn(before.drain())
             if self._has_room_for(record):
                 self._pool.wanted.add(deployment.worker)
                 self._pool.spawn(deployment.worker.try_warming())
@@ -155,7 +155,7 @@ class Registry:
             before, self.deployments[name] = self.deployments.get(name), deployment
             leaving = None if before is deployment else before
         if leaving:
-            await leaving.rest()
+            await leaving.drain()
 
     async def _set_loaded(self, name: str, loaded: bool) -> Deployment:
         await self.find(name)
@@ -173,10 +173,10 @@ class Registry:
         warm = (each.record for each in self.deployments.values() if each.worker.wanted)
         return sum(each.definition.memory_bytes for each in (*warm, record)) <= self._pool.bound_bytes
 
-    async def _tend_forever(self) -> None:
+    async def _maintain_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._pool.tend()
+            self._pool.maintain()
             try:
                 await self.refresh()
             except (sa.exc.SQLAlchemyError, TorchKilnError) as fault:

@@ -10,10 +10,10 @@ import structlog
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.report import Verdict
 from torchkiln._schemas.served import LiveChecks, LiveFinding
+from torchkiln.service.core.settings import MB
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.tensors import Bytes, Tensor, shapes_of
-from torchkiln.service.serving.workers import Pool, WarmWorker, WorkerLost
-from torchkiln.service.settings import MB
+from torchkiln.service.serving.tensors import Bytes, RawTensor, shapes_of
+from torchkiln.service.serving.workers import WarmWorker, WorkerLost, WorkerPool
 
 _BACKLOG = 256
 _BACKLOG_BYTES = 64 * MB
@@ -22,9 +22,9 @@ _log = structlog.get_logger()
 
 
 class Sampler:
-    """Samples that eager has not kept up with are skipped, and counted, once the backlog is full."""
+    """Queues sampled requests for checking. Once the backlog is full, samples are counted as skipped."""
 
-    def __init__(self, pool: Pool, worker: WarmWorker, rate: float) -> None:
+    def __init__(self, pool: WorkerPool, worker: WarmWorker, rate: float) -> None:
         self.worker = worker
         self.counts: Counter[str] = Counter(dict.fromkeys(("pass", "fail", "inconclusive", "skipped"), 0))
         self._pool = pool
@@ -35,15 +35,15 @@ class Sampler:
         self._max_abs_error: float | None = None
         self._finding: LiveFinding | None = None
 
-    def offer(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def offer(self, inputs: Sequence[RawTensor], outputs: Sequence[RawTensor]) -> None:
         if random.random() >= self._rate:
             return
         if len(self._backlog) >= _BACKLOG or self._backlog_bytes >= _BACKLOG_BYTES:
             self.counts["skipped"] += 1
             return
-        order = frames.Check(inputs=shapes_of(inputs), outputs=shapes_of(outputs))
+        request = frames.CheckRequest(inputs=shapes_of(inputs), outputs=shapes_of(outputs))
         # Copies, since the next request may arrive in the same memory.
-        frame = frames.frame(frames.header_of(order), [bytes(each.data) for each in (*inputs, *outputs)])
+        frame = frames.frame(frames.header_of(request), [bytes(each.data) for each in (*inputs, *outputs)])
         self._backlog.append(frame)
         self._backlog_bytes += sum(map(len, frame))
         if not self._checking:
@@ -74,7 +74,7 @@ class Sampler:
             frame = self._backlog.popleft()
             self._backlog_bytes -= sum(map(len, frame))
             try:
-                self._record(await self.worker.exchange(frame, _read_judgement))
+                self._record(await self.worker.exchange(frame, _read_check_reply))
             except (WorkerLost, TorchKilnError) as fault:
                 error = fault.error if isinstance(fault, WorkerLost) else fault
                 self.counts["skipped"] += 1
@@ -82,18 +82,18 @@ class Sampler:
                     self._note("inconclusive", f"A sampled request could not be checked. {error.message}")
         self._checking = False
 
-    def _record(self, judgement: frames.Judgement) -> None:
-        self.counts[judgement.verdict] += 1
-        self._max_abs_error = max(self._max_abs_error or 0.0, judgement.max_abs_error)
-        if judgement.verdict == "fail":
+    def _record(self, reply: frames.CheckReply) -> None:
+        self.counts[reply.verdict] += 1
+        self._max_abs_error = max(self._max_abs_error or 0.0, reply.max_abs_error)
+        if reply.verdict == "fail":
             _log.warning("a live request differs from eager", model=self.worker.name)
-        if judgement.verdict != "pass":
-            self._note(judgement.verdict, judgement.reason)
+        if reply.verdict != "pass":
+            self._note(reply.verdict, reply.reason)
 
     def _note(self, verdict: Verdict, reason: str) -> None:
         if verdict == "fail" or not self.counts["fail"]:
             self._finding = LiveFinding(at=datetime.now(UTC), verdict=verdict, reason=reason)
 
 
-def _read_judgement(frame: frames.Frame) -> frames.Judgement:
-    return frames.Judgement.model_validate_json(frame.header)
+def _read_check_reply(frame: frames.ReplyFrame) -> frames.CheckReply:
+    return frames.CheckReply.model_validate_json(frame.header)

@@ -1,4 +1,4 @@
-"""What one version of a model has been asked. Counting is on every request's path, so it only adds up."""
+"""Request counts and latencies of one version of a model."""
 
 import bisect
 import time

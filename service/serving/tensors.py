@@ -1,4 +1,4 @@
-"""Tensors as the Open Inference Protocol describes them. The server sees only their bytes."""
+"""Tensors as shapes and raw bytes, which is all that the server's own process handles."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ Bytes = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
-    """`data` is row-major and little-endian."""
+class RawTensor:
+    """A shape and its row-major, little-endian bytes."""
 
     shape: Shape
     data: Bytes
 
 
-def shapes_of(tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
+def shapes_of(tensors: Sequence[RawTensor]) -> tuple[Shape, ...]:
     return tuple([tensor.shape for tensor in tensors])
 
 

@@ -1,4 +1,4 @@
-"""Workers that stay warm: started when wanted, again when they die, and stopped at the memory bound."""
+"""Served models' workers: started on demand, restarted when they die, and stopped at the memory limit."""
 
 import asyncio
 import time
@@ -11,36 +11,37 @@ import structlog
 from pydantic import ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.faults import explain
-from torchkiln.service.jobs.attempt import Attempts
-from torchkiln.service.jobs.executor import Execution, Interrupted, Resident, invalid_reply
-from torchkiln.service.serving.frames import Frame, Interface
-from torchkiln.service.serving.link import Link
+from torchkiln.service.core.errors import explain, stopping
+from torchkiln.service.core.schemas import ModelInterface
+from torchkiln.service.core.settings import MB
+from torchkiln.service.jobs.executor import Execution, Interrupted, PersistentWorker, invalid_reply
+from torchkiln.service.jobs.launcher import Launcher
+from torchkiln.service.serving.frames import ReplyFrame
+from torchkiln.service.serving.link import WorkerLink
 from torchkiln.service.serving.tensors import Bytes
-from torchkiln.service.settings import MB
 from torchkiln.service.store.records import Job
 
 Reply = TypeVar("Reply")
 
 _MAX_RETRY_S = 60
-_COPIED_BYTES = 36 * MB  # of its parent's pages, which a worker writes to and its own figure leaves out
+_COPIED_BYTES = 36 * MB  # copy-on-write pages of the parent, which the worker's own count leaves out
 
 _log = structlog.get_logger()
 
 
 class WorkerLost(Exception):
-    """The worker died, hung or talked nonsense during an exchange. The next one starts another."""
+    """The worker died, hung or broke the protocol. The next exchange starts another."""
 
     def __init__(self, error: TorchKilnError) -> None:
         self.error = error
 
 
-class Pool:
+class WorkerPool:
     """All the warm workers of this process."""
 
-    def __init__(self, attempts: Attempts) -> None:
-        self.attempts = attempts
-        self.settings = attempts.settings
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self.settings = launcher.settings
         self.bound_bytes = self.settings.serving_memory_mb * MB
         self.wanted: set[WarmWorker] = set()
         self.starters = ThreadPoolExecutor(self.settings.workers, "serve")
@@ -49,12 +50,12 @@ class Pool:
         self._trimming = asyncio.Lock()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """The event loop would hold the task only weakly."""
+        """Starts a background task, and keeps a reference, since the event loop's is weak."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         for worker in self.wanted:
             if worker.due:
                 self.spawn(worker.try_warming())
@@ -79,10 +80,16 @@ class Pool:
 
 
 class WarmWorker:
-    """Does one thing at a time. `interface` is what its model must take and give, once that is known."""
+    """A model's worker, used by one caller at a time. `interface` is what it must report, once known."""
 
     def __init__(
-        self, pool: Pool, job: Job, uses: dict[str, str], interface: Interface | None, *, serves: bool
+        self,
+        pool: WorkerPool,
+        job: Job,
+        uses: dict[str, str],
+        interface: ModelInterface | None,
+        *,
+        serves: bool,
     ) -> None:
         self.name = job.name
         self.serves = serves
@@ -91,10 +98,10 @@ class WarmWorker:
         self.losses = 0
         self.last_used = 0.0
         self._pool, self._job, self._uses = pool, job, uses
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._execution = Execution()
-        self._resident: Resident | None = None
-        self._link: Link | None = None
+        self._persistent: PersistentWorker | None = None
+        self._link: WorkerLink | None = None
         self._retry_at, self._retry_s = 0.0, 1.0
 
     @property
@@ -107,7 +114,7 @@ class WarmWorker:
 
     @property
     def due(self) -> bool:
-        return not (self.running or self._turn.locked()) and time.monotonic() >= self._retry_at
+        return not (self.running or self._lock.locked()) and time.monotonic() >= self._retry_at
 
     @property
     def stateful(self) -> bool:
@@ -115,55 +122,57 @@ class WarmWorker:
 
     @property
     def memory_bytes(self) -> int:
-        return self._resident.memory_bytes + _COPIED_BYTES if self._resident and self.running else 0
+        return self._persistent.memory_bytes + _COPIED_BYTES if self._persistent and self.running else 0
 
     async def warm(self) -> None:
-        """Tries at once, even if the last start has only just failed."""
-        async with self._turn:
+        """Starts the worker now, ignoring the back-off after a failed start."""
+        async with self._lock:
             self._retry_at = 0
             await self._connected()
 
     async def try_warming(self) -> None:
-        """Leaves the error in `failure`."""
-        async with self._turn:
+        """Starts the worker if it is wanted. An error is left in `failure`."""
+        async with self._lock:
             with suppress(TorchKilnError):
                 if self.wanted:
                     await self._connected()
 
-    async def exchange(self, frame: Sequence[Bytes], read: Callable[[Frame], Reply]) -> Reply:
-        """`read` raises `ValueError` to refuse the reply. Raises `TorchKilnError` if no worker will start."""
-        async with self._turn:
+    async def exchange(self, frame: Sequence[Bytes], read: Callable[[ReplyFrame], Reply]) -> Reply:
+        """Sends a frame and parses the reply with `read`, which raises `ValueError` to reject it."""
+        async with self._lock:
             link = await self._connected()
             link.send(frame)
             return await self._reply(link, read)
 
     async def stop(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._pool.wanted.discard(self)
             self.failure, self._retry_at = None, 0
             await self._reap()
 
     async def abandon(self) -> None:
-        """As `stop`, but waits for no start or call."""
+        """Like `stop`, but interrupts a start or call in progress."""
         self._execution.interrupt.set()
         if self._link:
             self._link.close()
         await self.stop()
 
-    async def _connected(self) -> Link:
+    async def _connected(self) -> WorkerLink:
         self.last_used = time.monotonic()
         if self._link is not None and self._link.open:
             return self._link
         if self.failure and self.last_used < self._retry_at:
             raise self.failure.with_traceback(None)
         self._pool.wanted.add(self)
-        if self._resident:
+        if self._persistent:
             await self._lose(None)
         try:
             link = await self._start()
         except Exception as fault:
             await self._reap()
-            self.failure = _stopping() if isinstance(fault, Interrupted) else explain(fault, "serve")
+            self.failure = (
+                stopping(stage="serve") if isinstance(fault, Interrupted) else explain(fault, "serve")
+            )
             self._retry_at = time.monotonic() + self._retry_s
             self._retry_s = min(2 * self._retry_s, _MAX_RETRY_S)
             _log.warning("a model cannot be loaded", model=self.name, code=self.failure.code)
@@ -171,35 +180,35 @@ class WarmWorker:
         self.failure, self._retry_s, self.last_used = None, 1.0, time.monotonic()
         return link
 
-    async def _start(self) -> Link:
+    async def _start(self) -> WorkerLink:
         pool, settings = self._pool, self._pool.settings
         if pool.closed:
             raise Interrupted
         self._execution = Execution(started=time.monotonic())
-        self._resident = resident = await asyncio.get_running_loop().run_in_executor(
-            pool.starters, pool.attempts.reside, self._job, self._uses, self._execution
+        self._persistent = persistent = await asyncio.get_running_loop().run_in_executor(
+            pool.starters, pool.launcher.start_persistent, self._job, self._uses, self._execution
         )
-        if (needed := resident.memory_bytes + _COPIED_BYTES) > pool.bound_bytes:
+        if (needed := persistent.memory_bytes + _COPIED_BYTES) > pool.bound_bytes:
             finding = f"The model needs {needed / MB:,.0f} MB to stay loaded"
             raise settings.exceeded(
                 "serving_memory_mb",
                 finding,
                 code=Code.MEMORY_LIMIT,
             )
-        self._link = await Link.over(resident.channel, int(settings.job_memory_mb * MB))
+        self._link = await WorkerLink.over(persistent.channel, int(settings.job_memory_mb * MB))
         try:
             self.interface = await self._reply(self._link, self._read_interface)
         except WorkerLost as lost:
             raise lost.error from None
         return self._link
 
-    def _read_interface(self, frame: Frame) -> Interface:
-        found, known = Interface.model_validate_json(frame.header), self.interface
+    def _read_interface(self, frame: ReplyFrame) -> ModelInterface:
+        found, known = ModelInterface.model_validate_json(frame.header), self.interface
         if known and (found.inputs, found.outputs) != (known.inputs, known.outputs):
             raise ValueError("the model no longer has the inputs and outputs that it was served with")
         return found
 
-    async def _reply(self, link: Link, read: Callable[[Frame], Reply]) -> Reply:
+    async def _reply(self, link: WorkerLink, read: Callable[[ReplyFrame], Reply]) -> Reply:
         settings = self._pool.settings
         alarm = asyncio.get_running_loop().call_later(settings.infer_timeout_s, link.close, TimeoutError())
         error = None
@@ -219,23 +228,14 @@ class WarmWorker:
         raise WorkerLost(await self._lose(error))
 
     async def _lose(self, error: TorchKilnError | None) -> TorchKilnError:
-        ending = await self._reap()
-        error = error or ending or invalid_reply("it hung up", "serve")
+        exit_error = await self._reap()
+        error = error or exit_error or invalid_reply("it hung up", "serve")
         self.losses += 1
         _log.warning("a model's worker was lost", model=self.name, code=error.code)
         return error
 
     async def _reap(self) -> TorchKilnError | None:
-        link, resident, self._link, self._resident = self._link, self._resident, None, None
+        link, persistent, self._link, self._persistent = self._link, self._persistent, None, None
         if link:
             link.close()
-        return await asyncio.to_thread(resident.stop) if resident else None
-
-
-def _stopping() -> TorchKilnError:
-    return TorchKilnError(
-        "The server is stopping.",
-        code=Code.STOPPING,
-        stage="serve",
-        hint="Ask again once it is back.",
-    )
+        return await asyncio.to_thread(persistent.stop) if persistent else None

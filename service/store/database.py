@@ -1,6 +1,5 @@
-"""Opens SQLite or PostgreSQL, brings its schema up to date, and lets one writer in at a time."""
+"""Opens SQLite or PostgreSQL, migrates its schema, and serialises writers."""
 
-import errno
 import sqlite3
 import threading
 import time
@@ -16,28 +15,27 @@ from alembic.util import CommandError
 from torchkiln._errors import Code, TorchKilnError
 
 _SQLITE_CONNECTIONS = 15
-_SQLITE_PATIENCE_S = 30
-_POSTGRES_DISK_FULL = "53100"
+_SQLITE_TIMEOUT_S = 30
 _POSTGRES_WRITERS_LOCK = int.from_bytes(b"kiln")
 # Without these, a database that has dropped off the network holds its callers for a quarter of an hour.
-_POSTGRES_PATIENCE = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+_POSTGRES_TIMEOUTS = {"connect_timeout": 10, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 
 
-class Writer:
+class DatabaseWriter:
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
-        self._turn = threading.Lock()  # or this server's own threads would wait by SQLite's slow polling
+        self._lock = threading.Lock()  # or this server's own threads would wait by SQLite's slow polling
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        with self._turn, _alone(self.engine) as connection:
+        with self._lock, _exclusive(self.engine) as connection:
             if self.engine.name == "postgresql":  # a server that freezes here must not stop the others
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
             yield connection
 
 
 @contextmanager
-def _alone(engine: sa.Engine) -> Iterator[sa.Connection]:
+def _exclusive(engine: sa.Engine) -> Iterator[sa.Connection]:
     with engine.connect().execution_options(begin="BEGIN IMMEDIATE") as connection, connection.begin():
         if engine.name == "postgresql":
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRES_WRITERS_LOCK)))
@@ -71,52 +69,24 @@ def open_database(url: str) -> sa.Engine:
 
 
 def _fill_pool(engine: sa.Engine) -> None:
-    """Opened at the start, so that the server's descriptors stay the same under any load."""
+    """Opens every connection now, so that the number of descriptors is constant under load."""
     with ExitStack() as held:
         for _ in range(_SQLITE_CONNECTIONS):
             held.enter_context(engine.connect())
-
-
-def is_disk_full(error: BaseException) -> bool:
-    cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
-    return (
-        getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        or getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-        or getattr(cause, "sqlstate", None) == _POSTGRES_DISK_FULL
-    )
-
-
-def is_database_away(error: BaseException) -> bool:
-    """No connection, or a broken one. The driver gives those no code, or one of the classes 08 and 57."""
-    if not isinstance(error, sa.exc.DBAPIError):
-        return False
-    state = getattr(error.orig, "sqlstate", "SQLite") or "08"
-    return error.connection_invalidated or (
-        isinstance(error, sa.exc.OperationalError) and state.startswith(("08", "57"))
-    )
-
-
-def disk_full(stage: str) -> TorchKilnError:
-    return TorchKilnError(
-        "The server's disk is full, so this could not be stored.",
-        code=Code.DISK_FULL,
-        stage=stage,
-        hint="Delete runs that are no longer needed, or give the data folder more space.",
-    )
 
 
 def _engine(url: sa.URL) -> sa.Engine:
     if url.drivername in ("postgres", "postgresql"):
         url = url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
-        patience = {name: value for name, value in _POSTGRES_PATIENCE.items() if name not in url.query}
+        timeouts = {name: value for name, value in _POSTGRES_TIMEOUTS.items() if name not in url.query}
         libpq = url.get_driver_name().startswith("psycopg")
         return sa.create_engine(
-            url, connect_args=patience if libpq else {}, pool_pre_ping=True, hide_parameters=True
+            url, connect_args=timeouts if libpq else {}, pool_pre_ping=True, hide_parameters=True
         )
     engine = sa.create_engine(
         url,
-        connect_args={"timeout": _SQLITE_PATIENCE_S},
+        connect_args={"timeout": _SQLITE_TIMEOUT_S},
         hide_parameters=True,
         pool_size=_SQLITE_CONNECTIONS,
         max_overflow=0,
@@ -138,8 +108,8 @@ def _engine(url: sa.URL) -> sa.Engine:
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:
-    """When two servers both find a new database, SQLite refuses one of them this without waiting."""
-    deadline = time.monotonic() + _SQLITE_PATIENCE_S
+    """Switches to WAL, with retries: if two servers try at once, SQLite fails one without waiting."""
+    deadline = time.monotonic() + _SQLITE_TIMEOUT_S
     while True:
         try:
             connection.execute("PRAGMA journal_mode=WAL")
@@ -153,7 +123,7 @@ def _use_wal(connection: sqlite3.Connection) -> None:
 def _migrate(engine: sa.Engine) -> None:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    with _alone(engine) as connection:
+    with _exclusive(engine) as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
 

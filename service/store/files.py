@@ -1,4 +1,4 @@
-"""Files under their SHA-256. One is either whole or absent."""
+"""Content-addressed files, named by SHA-256 and written atomically."""
 
 import errno
 import hashlib
@@ -27,35 +27,35 @@ class StagedFile:
 
 
 class Files(Protocol):
-    """Each server that shares them has a desk among them, for its half-written files.
+    """A file store. Each server that shares it has a staging folder there, for partial files.
 
-    To find another's desk is also the proof that the two have the same files.
+    Finding another server's staging folder also proves that the two share the same store.
     """
 
     def path(self, sha256: str) -> Path:
-        """On this machine. Nothing is there if the store lacks the file."""
+        """The file's path on this machine. Nothing is there if the store lacks the file."""
 
     def put(self, staged: StagedFile) -> None:
-        """May move the staged file away."""
+        """Stores the file, possibly by moving it."""
 
     def copy_in(self, source: Path, sha256: str) -> None: ...
 
     def remove(self, sha256: str) -> None: ...
 
-    def open_desk(self) -> None: ...
+    def create_staging(self) -> None: ...
 
-    def has_desk(self, server_id: str) -> bool: ...
+    def has_staging(self, server_id: str) -> bool: ...
 
-    def clear_desk(self, server_id: str) -> None: ...
+    def remove_staging(self, server_id: str) -> None: ...
 
 
 class FileStore:
-    """A folder. Without `server_id` it is this server's alone, and on the disk that files are staged on."""
+    """Files in a folder. Without `server_id` it is private, and on the same disk as staged files."""
 
     def __init__(self, root: Path, server_id: str | None = None) -> None:
         self.root = root
-        self._desks = root / "servers"
-        self._desk = self._desks / server_id if server_id else None
+        self._staging_root = root / "servers"
+        self._staging = self._staging_root / server_id if server_id else None
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def path(self, sha256: str) -> Path:
@@ -69,16 +69,16 @@ class FileStore:
         try:
             staged.path.replace(target)
         except OSError as error:
-            if error.errno != errno.EXDEV or self._desk is None:
+            if error.errno != errno.EXDEV or self._staging is None:
                 raise
             self.copy_in(staged.path, staged.sha256)
         for folder in (target.parent, self.root):
             _sync(folder)
 
     def copy_in(self, source: Path, sha256: str) -> None:
-        assert self._desk is not None
-        self.open_desk()
-        target, partial = self.path(sha256), self._desk / uuid.uuid4().hex
+        assert self._staging is not None
+        self.create_staging()
+        target, partial = self.path(sha256), self._staging / uuid.uuid4().hex
         target.parent.mkdir(exist_ok=True)
         try:
             _sync(shutil.copyfile(source, partial))
@@ -89,15 +89,15 @@ class FileStore:
     def remove(self, sha256: str) -> None:
         self.path(sha256).unlink(missing_ok=True)
 
-    def open_desk(self) -> None:
-        if self._desk:
-            self._desk.mkdir(parents=True, exist_ok=True)
+    def create_staging(self) -> None:
+        if self._staging:
+            self._staging.mkdir(parents=True, exist_ok=True)
 
-    def has_desk(self, server_id: str) -> bool:
-        return self._desk is not None and (self._desks / server_id).is_dir()
+    def has_staging(self, server_id: str) -> bool:
+        return self._staging is not None and (self._staging_root / server_id).is_dir()
 
-    def clear_desk(self, server_id: str) -> None:
-        shutil.rmtree(self._desks / server_id, ignore_errors=True)
+    def remove_staging(self, server_id: str) -> None:
+        shutil.rmtree(self._staging_root / server_id, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -16,9 +16,9 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.store.database import Writer
+from torchkiln.service.store.database import DatabaseWriter
 from torchkiln.service.store.files import Files, StagedFile
-from torchkiln.service.store.membership import Membership, struck_off
+from torchkiln.service.store.membership import Membership, of_expired_server
 from torchkiln.service.store.tables import file_holds, files, metadata, totals
 
 _BATCH = 200
@@ -26,17 +26,21 @@ _STALLED = "This server stalled for so long that the others took it for dead."
 
 
 class Ledger:
-    """`check_total` is given the bytes that a write would bring the store to, and raises to refuse it."""
+    """Adds and removes files with their rows. `check_total` raises if a new total size is too large."""
 
     def __init__(
-        self, writer: Writer, file_store: Files, membership: Membership, check_total: Callable[[int], None]
+        self,
+        writer: DatabaseWriter,
+        file_store: Files,
+        membership: Membership,
+        check_total: Callable[[int], None],
     ) -> None:
         self._writer = writer
         self._files = file_store
         self._membership = membership
         self._check_total = check_total
         self._holds: set[str] = set()
-        self.untidy = True  # a sweep may find something
+        self.needs_sweep = True  # a sweep may find something
 
     @contextmanager
     def using(self, uses: Collection[StagedFile | str]) -> Iterator[sa.Connection]:
@@ -45,10 +49,10 @@ class Ledger:
         try:
             with self._hold() as hold:
                 if staged:
-                    self._take_in(staged, hold)
+                    self._upload(staged, hold)
                 with self._writer.writing() as connection:
                     if connection.execute(_drop(hold)).rowcount != len(staged):
-                        raise _held_up(_STALLED)
+                        raise _busy(_STALLED)
                     stored = {use for use in uses if isinstance(use, str)} - staged.keys()
                     if stored and _count(connection, files.c.sha256.in_(stored), _used()) != len(stored):
                         raise deleted("file")
@@ -58,26 +62,28 @@ class Ledger:
                 self.free(staged)
 
     def free(self, among: Collection[str]) -> None:
-        """Removes those that no row refers to. What cannot be removed now is left to a sweep."""
+        """Removes those of the files that no row refers to. Failures are left to the next sweep."""
         try:
             self._remove(among)
         except (sa.exc.DBAPIError, TorchKilnError):
-            self.untidy = True
+            self.needs_sweep = True
 
     def sweep(self) -> None:
-        """Frees what dead servers, and writes that failed, have left."""
-        self.untidy = False
+        """Removes the holds and files left by dead servers and failed writes."""
+        self.needs_sweep = False
         try:
             with self._writer.writing() as connection:
                 ours = file_holds.c.server_id == self._membership.server.id
-                stale = struck_off(file_holds.c.server_id) | ours & file_holds.c.id.not_in(list(self._holds))
+                stale = of_expired_server(file_holds.c.server_id) | ours & file_holds.c.id.not_in(
+                    list(self._holds)
+                )
                 connection.execute(file_holds.delete().where(stale))
             with self._writer.engine.connect() as connection:
                 unused = list(connection.scalars(sa.select(files.c.sha256).where(~_used())))
             for start in range(0, len(unused), _BATCH):
                 self._remove(unused[start : start + _BATCH])
         except BaseException:
-            self.untidy = True
+            self.needs_sweep = True
             raise
 
     def recount(self) -> None:
@@ -96,21 +102,21 @@ class Ledger:
                 with self._writer.writing() as connection:
                     connection.execute(_drop(hold))
             except sa.exc.DBAPIError:
-                self.untidy = True
+                self.needs_sweep = True
             raise
         finally:
             self._holds.remove(hold)
 
-    def _take_in(self, staged: Mapping[str, StagedFile], hold: str) -> None:
+    def _upload(self, staged: Mapping[str, StagedFile], hold: str) -> None:
         deadline = time.monotonic() + 2 * self._membership.server.lease_s
-        while not self._enter(staged, hold):
+        while not self._try_hold(staged, hold):
             if time.monotonic() > deadline:
-                raise _held_up("An earlier copy of this file is still being removed.")
+                raise _busy("An earlier copy of this file is still being removed.")
             time.sleep(0.05)
         for file in staged.values():
             self._files.put(file)
 
-    def _enter(self, staged: Mapping[str, StagedFile], hold: str) -> bool:
+    def _try_hold(self, staged: Mapping[str, StagedFile], hold: str) -> bool:
         """Gives each file a row and a hold. False while one of them is being removed."""
         with self._writer.writing() as connection:
             removing = sa.exists().where(file_holds.c.sha256.in_(list(staged)), file_holds.c.removing)
@@ -122,7 +128,7 @@ class Ledger:
                 connection.execute(
                     files.insert(), [{"sha256": file.sha256, "size": file.size} for file in new]
                 )
-            self._place(connection, hold, staged, removing=False)
+            self._add_holds(connection, hold, staged, removing=False)
         return True
 
     def _remove(self, among: Collection[str]) -> None:
@@ -130,33 +136,35 @@ class Ledger:
         spare = sa.select(files.c.sha256).where(files.c.sha256.in_(list(among)), ~_used(), ~held)
         with self._hold() as hold:
             with self._writer.writing() as connection:
-                if not (doomed := list(connection.scalars(spare))):
+                if not (unused := list(connection.scalars(spare))):
                     return
-                self._place(connection, hold, doomed, removing=True)
-            for sha256 in doomed:
+                self._add_holds(connection, hold, unused, removing=True)
+            for sha256 in unused:
                 self._check_held(hold)
                 self._files.remove(sha256)
             with self._writer.writing() as connection:
                 if connection.execute(_drop(hold)).rowcount:
-                    gone = files.c.sha256.in_(doomed) & ~_used()
+                    gone = files.c.sha256.in_(unused) & ~_used()
                     _add_to_total(connection, -sum(connection.scalars(sa.select(files.c.size).where(gone))))
                     connection.execute(files.delete().where(gone))
 
     def _check_held(self, hold: str) -> None:
         with self._writer.writing() as connection:
             if not connection.scalar(sa.select(sa.exists().where(file_holds.c.id == hold))):
-                raise _held_up(_STALLED)
-            if self._membership.lapsing:
-                self._membership.enrol(connection)
+                raise _busy(_STALLED)
+            if self._membership.lease_expiring:
+                self._membership.register(connection)
 
-    def _place(self, connection: sa.Connection, hold: str, on: Collection[str], *, removing: bool) -> None:
-        self._membership.enrol(connection)
+    def _add_holds(
+        self, connection: sa.Connection, hold: str, on: Collection[str], *, removing: bool
+    ) -> None:
+        self._membership.register(connection)
         row = {"id": hold, "server_id": self._membership.server.id, "removing": removing}
         connection.execute(file_holds.insert(), [row | {"sha256": sha256} for sha256 in on])
 
 
 def _used() -> sa.ColumnElement[bool]:
-    """A table that refers to a file keeps it, with no more to be said here."""
+    """The condition that any table's foreign key refers to the file."""
     keys = (
         key for table in metadata.tables.values() if table is not file_holds for key in table.foreign_keys
     )
@@ -176,7 +184,7 @@ def _add_to_total(connection: sa.Connection, growth: int) -> int:
     return int(connection.execute(totals.select()).scalar_one())
 
 
-def _held_up(message: str) -> TorchKilnError:
+def _busy(message: str) -> TorchKilnError:
     return TorchKilnError(message, code=Code.STORE_BUSY, hint="Try again.")
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pydantic import AfterValidator, AwareDatetime, Field, FiniteFloat, TypeAdapter
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.schemas import RunFilter, SortKey
+from torchkiln.service.core.schemas import RunFilter, SortKey
 from torchkiln.service.store.records import Job
 from torchkiln.service.store.tables import jobs
 
@@ -28,7 +28,7 @@ _SORTS: dict[SortKey, tuple[sa.Column[Any], TypeAdapter[Any]]] = {
 def list_jobs(
     engine: sa.Engine, kind: str, wanted: RunFilter, limit: int, cursor: str = ""
 ) -> tuple[list[Job], str | None]:
-    """Up to `limit` jobs, without their documents, and the cursor of the page after."""
+    """Up to `limit` jobs, without `request` and `progress`, and the next page's cursor."""
     column, codec = _SORTS[wanted.sort]
     last = _decode(cursor, codec) if cursor else None
     slim = (each for each in jobs.c if each.name not in ("request", "progress"))

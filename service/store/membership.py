@@ -1,7 +1,8 @@
-"""This server's place among those that share a store.
+"""This server's lease among the servers that share a store.
 
-It holds a lease, which covers its jobs and its holds on files. Once that has run out, any other may strike
-it off and take them. Nothing relies on its knowing so in time: each write checks that it still has its claim.
+The lease covers the server's claims on jobs and its holds on files. Once it has expired, any other server may
+remove its row and take those over. Each write checks its own claim, so nothing depends on the server noticing
+in time.
 """
 
 import time
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from torchkiln.service.store.database import Writer, clock
+from torchkiln.service.store.database import DatabaseWriter, clock
 from torchkiln.service.store.tables import servers
 
 
@@ -19,47 +20,47 @@ def _half_id() -> str:
 
 
 @dataclass(frozen=True)
-class Server:
-    """One life of a server. It has the data folder's lock, so earlier lives in that folder are over."""
+class ServerIdentity:
+    """One server process. It locks its data folder, so earlier ones with that `folder_id` are dead."""
 
     workers: int = 1
     lease_s: float = 30
     folder_id: str = field(default_factory=_half_id)
-    life_id: str = field(default_factory=_half_id)
+    process_id: str = field(default_factory=_half_id)
 
     @property
     def id(self) -> str:
-        return self.folder_id + self.life_id
+        return self.folder_id + self.process_id
 
 
 class Membership:
-    def __init__(self, writer: Writer, server: Server) -> None:
+    def __init__(self, writer: DatabaseWriter, server: ServerIdentity) -> None:
         self._writer = writer
         self.server = server
         self._renewed = time.monotonic()
         self._new = True
 
     @property
-    def lapsing(self) -> bool:
-        """True a while before another server may strike this one off."""
+    def lease_expiring(self) -> bool:
+        """Whether two thirds of the lease have passed without a renewal."""
         return time.monotonic() - self._renewed > 2 / 3 * self.server.lease_s
 
     def renew(self) -> list[str]:
-        """Also strikes off the dead, and gives their ids."""
+        """Renews the lease, removes the servers whose leases expired, and returns their ids."""
         began = time.monotonic()
         with self._writer.writing() as connection:
-            self.enrol(connection)
+            self.register(connection)
             dead = servers.c.lease_ends < clock(connection)
-            if self._new:  # only then, or servers on two copies of a folder would strike each other for ever
+            if self._new:  # only once, or servers on two copies of a folder would keep expiring each other
                 dead |= servers.c.id.startswith(self.server.folder_id)
             others = sa.select(servers.c.id).where(servers.c.id != self.server.id)
-            struck = list(connection.scalars(others.where(dead)))
-            connection.execute(servers.delete().where(servers.c.id.in_(struck)))
+            expired = list(connection.scalars(others.where(dead)))
+            connection.execute(servers.delete().where(servers.c.id.in_(expired)))
         self._renewed, self._new = began, False
-        return struck
+        return expired
 
-    def enrol(self, connection: sa.Connection) -> None:
-        """Comes before taking anything on: it may have been struck off while it was stalled."""
+    def register(self, connection: sa.Connection) -> None:
+        """Extends the lease, or inserts the row again if it expired. Precedes any new claim."""
         lease = {"lease_ends": clock(connection) + self.server.lease_s}
         if not connection.execute(
             servers.update().where(servers.c.id == self.server.id).values(lease)
@@ -78,5 +79,5 @@ class Membership:
         return {row.id: row.workers for row in connection.execute(others)}
 
 
-def struck_off(server_id: sa.Column[str]) -> sa.ColumnElement[bool]:
+def of_expired_server(server_id: sa.Column[str]) -> sa.ColumnElement[bool]:
     return server_id.is_not(None) & ~sa.exists().where(servers.c.id == server_id)

@@ -10,29 +10,31 @@ from pathlib import Path
 import structlog
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.jobs.folders import remove_tree
-from torchkiln.service.settings import MB, Settings
+from torchkiln.service.core.settings import MB, Settings
+from torchkiln.service.core.trees import remove_tree
 from torchkiln.service.store.database import open_database
 from torchkiln.service.store.files import Files, FileStore
-from torchkiln.service.store.membership import Server
+from torchkiln.service.store.maintenance import maintained
+from torchkiln.service.store.membership import ServerIdentity
 from torchkiln.service.store.remote import open_files
-from torchkiln.service.store.store import Store
-from torchkiln.service.store.upkeep import kept_up
+from torchkiln.service.store.store import JobStore
 
 
 @contextmanager
-def open_store(settings: Settings) -> Iterator[Store]:
+def open_store(settings: Settings) -> Iterator[JobStore]:
     with ExitStack() as cleanup:
-        server = Server(settings.workers, settings.lease_s, _claim_folder(settings, cleanup))
+        server = ServerIdentity(settings.workers, settings.lease_s, _claim_folder(settings, cleanup))
         engine = open_database(settings.database)
         cleanup.callback(engine.dispose)
-        store = Store(engine, _files(settings, server), lambda total: _check_stored(total, settings), server)
-        cleanup.enter_context(kept_up(store))
-        _hand_over(settings.data / "files", store)
+        store = JobStore(
+            engine, _files(settings, server), lambda total: _check_stored(total, settings), server
+        )
+        cleanup.enter_context(maintained(store))
+        _copy_to_url(settings.data / "files", store)
         yield store
 
 
-def private_paths(settings: Settings, store: Store) -> list[Path]:
+def private_paths(settings: Settings, store: JobStore) -> list[Path]:
     """What no worker on this machine may read, even if it lies among Python's packages."""
     private = [settings.data, settings.cache]
     if isinstance(store.files, FileStore):
@@ -43,7 +45,7 @@ def private_paths(settings: Settings, store: Store) -> list[Path]:
 
 
 def _claim_folder(settings: Settings, cleanup: ExitStack) -> str:
-    """Gives the folder's id, which its lock file keeps from one start to the next."""
+    """Locks the data folder and returns its id, which the lock file keeps across restarts."""
     try:
         settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = cleanup.enter_context((settings.data / "torchkiln.lock").open("a+b", buffering=0))
@@ -67,22 +69,22 @@ def _claim_folder(settings: Settings, cleanup: ExitStack) -> str:
     return folder_id.decode()
 
 
-def _files(settings: Settings, server: Server) -> Files:
+def _files(settings: Settings, server: ServerIdentity) -> Files:
     if settings.files_url is None:
         return FileStore(settings.data / "files")
     url = settings.files_url.get_secret_value()
     return open_files(url, server.id, settings.work / "mirror", settings.max_mirror_mb * MB)
 
 
-def _hand_over(folder: Path, store: Store) -> None:
-    """Once a URL is set, copies there what the data folder had. The originals stay, marked as copied."""
+def _copy_to_url(folder: Path, store: JobStore) -> None:
+    """Copies the data folder's files to a newly set URL. The originals stay, marked as copied."""
     copied = folder / "copied"
     if isinstance(store.files, FileStore) and folder.exists() and store.files.root.samefile(folder):
         copied.unlink(missing_ok=True)
     elif folder.is_dir() and not copied.exists():
         structlog.get_logger().info("copying the data folder's files to TORCHKILN_FILES_URL")
         for path in folder.glob("??/*"):
-            if store.holds(path.name):
+            if store.has_file(path.name):
                 store.files.copy_in(path, path.name)
         copied.touch()
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from torchkiln.service.schemas import Progress
-from torchkiln.service.store.database import Writer
-from torchkiln.service.store.membership import Membership, struck_off
+from torchkiln.service.core.schemas import Progress
+from torchkiln.service.store.database import DatabaseWriter
+from torchkiln.service.store.membership import Membership, of_expired_server
 from torchkiln.service.store.records import Job
 from torchkiln.service.store.tables import jobs, queue
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueueEntry:
     server_id: str | None
     attempts: int
     request_id: str | None
@@ -23,14 +23,14 @@ class Entry:
 class QueueState:
     """`entries` are by job, oldest first. `peers` gives each other server's number of workers."""
 
-    entries: Mapping[str, Entry] = field(default_factory=dict)
+    entries: Mapping[str, QueueEntry] = field(default_factory=dict)
     peers: Mapping[str, int] = field(default_factory=dict)
 
 
 class Queue:
-    """A claim is the `Job` that `claim` gave: its count of attempts tells it from any later one."""
+    """Claims on jobs. A claim is identified by the job's `attempts` at the time that it was made."""
 
-    def __init__(self, writer: Writer, membership: Membership) -> None:
+    def __init__(self, writer: DatabaseWriter, membership: Membership) -> None:
         self._writer = writer
         self._membership = membership
 
@@ -41,7 +41,7 @@ class Queue:
             for column in (jobs.c.attempts, jobs.c.seq)
         )
         rows = connection.execute(sa.select(queue, attempts.label("attempts")).order_by(seq))
-        entries = {row.job_id: Entry(row.server_id, row.attempts, row.request_id) for row in rows}
+        entries = {row.job_id: QueueEntry(row.server_id, row.attempts, row.request_id) for row in rows}
         return QueueState(entries, self._membership.peers(connection))
 
     def claim(self, job_id: str) -> Job | None:
@@ -50,7 +50,7 @@ class Queue:
             waiting = queue.update().where(queue.c.job_id == job_id, queue.c.server_id.is_(None))
             if not connection.execute(waiting.values(server_id=self._membership.server.id)).rowcount:
                 return None
-            self._membership.enrol(connection)
+            self._membership.register(connection)
             this = jobs.c.id == job_id
             connection.execute(
                 jobs.update().where(this).values(status="running", attempts=jobs.c.attempts + 1)
@@ -58,7 +58,7 @@ class Queue:
             return Job.model_validate(dict(connection.execute(jobs.select().where(this)).mappings().one()))
 
     def claimed(self, job_id: str, attempts: int) -> sa.ColumnElement[bool]:
-        """Picks the job's row for as long as this claim stands."""
+        """The condition that selects the job's row only while this claim is valid."""
         ours = sa.exists().where(queue.c.job_id == job_id, queue.c.server_id == self._membership.server.id)
         return (jobs.c.id == job_id) & (jobs.c.attempts == attempts) & ours
 
@@ -70,7 +70,7 @@ class Queue:
             )
 
     def release(self, job_id: str, attempts: int) -> None:
-        """Gives a claim back, which costs the job no attempt."""
+        """Returns a claimed job to the queue, without counting the attempt."""
         with self._writer.writing() as connection:
             claimed = jobs.update().where(self.claimed(job_id, attempts))
             if connection.execute(
@@ -78,9 +78,9 @@ class Queue:
             ).rowcount:
                 connection.execute(queue.update().where(queue.c.job_id == job_id).values(server_id=None))
 
-    def take_back(self) -> int:
-        """Queues again the jobs of servers that were struck off, and counts them."""
-        lost = struck_off(queue.c.server_id)
+    def requeue_orphans(self) -> int:
+        """Queues again the jobs of expired servers, and counts them."""
+        lost = of_expired_server(queue.c.server_id)
         with self._writer.writing() as connection:
             theirs = jobs.c.id.in_(sa.select(queue.c.job_id).where(lost))
             connection.execute(jobs.update().where(theirs).values(status="queued", progress=[]))

@@ -1,4 +1,4 @@
-"""A job as it is stored. Documents stay readable: a new field needs a default, and none is renamed."""
+"""Stored job records. To keep old rows readable, a new field needs a default, and none is renamed."""
 
 import json
 import uuid
@@ -10,8 +10,9 @@ from pydantic_core import PydanticSerializationError
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.report import ModelFormat, Verdict
-from torchkiln.service.faults import bad_request
-from torchkiln.service.schemas import Problem, Progress, Schema, Status
+from torchkiln.backend.options import PIPELINES
+from torchkiln.service.core.errors import bad_request
+from torchkiln.service.core.schemas import Problem, Progress, Schema, Status
 
 
 class JobRequest(Schema):
@@ -36,7 +37,7 @@ class Summary(Schema):
 
 
 class Failure(Problem):
-    """With its status, so that any server can answer whoever waits for the job."""
+    """A stored error with its HTTP status, so that any server can answer a waiting client."""
 
     status: int = 422
 
@@ -76,3 +77,8 @@ def as_posted(options: BaseModel) -> dict[str, Any]:
         return dict(json.loads(options.model_dump_json(exclude_unset=True)))
     except PydanticSerializationError:
         raise bad_request("The options hold half of a surrogate pair.", "Send valid Unicode.") from None
+
+
+def pipeline_label(pipeline: str) -> str:
+    """What a job's row says of its pipeline: a built-in one's name, or `custom`."""
+    return pipeline if pipeline in PIPELINES else "custom"

@@ -28,12 +28,12 @@ def open_files(url: str, server_id: str, mirror: Path, mirror_bytes: float) -> F
             files: Files = FileStore(Path(root).resolve(), server_id)
         else:
             files = RemoteFiles(url, server_id, _Mirror(mirror, mirror_bytes))
-        files.open_desk()
+        files.create_staging()
     return files
 
 
 class _Mirror:
-    """Past its size, the files that were used longest ago go."""
+    """Local copies of remote files, evicted least recently used first."""
 
     def __init__(self, root: Path, max_bytes: float) -> None:
         root.mkdir(exist_ok=True)
@@ -99,7 +99,7 @@ class RemoteFiles:
             if _protocols(filesystem) & _OBJECT_STORES:
                 filesystem.put_file(str(source), target)
                 return
-            partial = f"{self._desk(self._server_id)}/{uuid.uuid4().hex}"
+            partial = f"{self._staging(self._server_id)}/{uuid.uuid4().hex}"
             try:
                 for name in (partial, target):
                     _make_folder(filesystem, name.rpartition("/")[0])
@@ -116,20 +116,20 @@ class RemoteFiles:
         with self._connected() as filesystem, _unless_missing(filesystem, self._name(sha256)):
             filesystem.rm(self._name(sha256))
 
-    def open_desk(self) -> None:
-        desk = self._desk(self._server_id)
+    def create_staging(self) -> None:
+        staging = self._staging(self._server_id)
         with self._connected() as filesystem:
             if not _protocols(filesystem) & _OBJECT_STORES:  # there it would make a mistyped bucket
-                _make_folder(filesystem, desk)
-            filesystem.pipe_file(f"{desk}/here", b"\n")
+                _make_folder(filesystem, staging)
+            filesystem.pipe_file(f"{staging}/here", b"\n")
 
-    def has_desk(self, server_id: str) -> bool:
+    def has_staging(self, server_id: str) -> bool:
         with self._connected() as filesystem:
-            return bool(filesystem.exists(f"{self._desk(server_id)}/here"))
+            return bool(filesystem.exists(f"{self._staging(server_id)}/here"))
 
-    def clear_desk(self, server_id: str) -> None:
-        with self._connected() as filesystem, _unless_missing(filesystem, self._desk(server_id)):
-            filesystem.rm(self._desk(server_id), recursive=True)
+    def remove_staging(self, server_id: str) -> None:
+        with self._connected() as filesystem, _unless_missing(filesystem, self._staging(server_id)):
+            filesystem.rm(self._staging(server_id), recursive=True)
 
     def _fetch(self, sha256: str) -> None:
         partial = self._mirror.root / f"{uuid.uuid4().hex}.partial"
@@ -154,7 +154,7 @@ class RemoteFiles:
     def _name(self, sha256: str) -> str:
         return f"{self._root}/{sha256[:2]}/{sha256}"
 
-    def _desk(self, server_id: str) -> str:
+    def _staging(self, server_id: str) -> str:
         return f"{self._root}/servers/{server_id}"
 
 
@@ -165,14 +165,14 @@ def _protocols(filesystem: AbstractFileSystem) -> set[str]:
 def _make_folder(filesystem: AbstractFileSystem, folder: str) -> None:
     try:
         filesystem.makedirs(folder, exist_ok=True)
-    except Exception:  # another server may have made it, or one above it, between the look and the making
+    except Exception:  # another server may have made it, or one above it, after fsspec checked for it
         filesystem.invalidate_cache()
         filesystem.makedirs(folder, exist_ok=True)
 
 
 @contextmanager
 def _unless_missing(filesystem: AbstractFileSystem, name: str) -> Iterator[None]:
-    """Each protocol has its own error for a missing file, and `exists` takes any error for one."""
+    """Ignores an error if the file is missing. Protocols differ in which error that is."""
     try:
         yield
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Disk space held back for deletions: SQLite must write to delete, which a full disk would refuse."""
+"""Disk space reserved for deletions: SQLite must write to delete, which fails on a full disk."""
 
 import os
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ _BYTES = 2**19
 class Reserve:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._hold()
+        self._allocate()
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def released(self) -> Iterator[None]:
         self._path.unlink(missing_ok=True)
         try:
             yield
         finally:
-            self._hold()
+            self._allocate()
 
-    def _hold(self) -> None:
+    def _allocate(self) -> None:
         with suppress(OSError), self._path.open("ab") as file:
             os.posix_fallocate(file.fileno(), 0, _BYTES)

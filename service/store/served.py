@@ -7,9 +7,8 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from torchkiln._schemas.served import ServeOptions
-from torchkiln.service.schemas import Schema
-from torchkiln.service.serving.frames import Interface
-from torchkiln.service.store.store import Store
+from torchkiln.service.core.schemas import ModelInterface, Schema
+from torchkiln.service.store.store import JobStore
 from torchkiln.service.store.tables import served_models
 
 
@@ -20,7 +19,7 @@ class Definition(Schema):
     options: dict[str, Any] = Field(description="Only those that were posted.")
     model_filename: str
     threads: int
-    interface: Interface | None = Field(default=None, description="Known once a worker has loaded it.")
+    interface: ModelInterface | None = Field(default=None, description="Known once a worker has loaded it.")
     memory_bytes: int = 0
 
     @property
@@ -44,7 +43,7 @@ class ServedRecord(Schema):
 
 
 class ServedTable:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store = store
 
     def all(self) -> list[ServedRecord]:
@@ -54,7 +53,7 @@ class ServedTable:
             return [ServedRecord.model_validate(dict(row)) for row in rows.mappings()]
 
     def outline(self) -> dict[str, tuple[str, bool]]:
-        """Each name's run, and whether it is loaded: all that can change, and cheap to ask for often."""
+        """Each model's run id and `loaded` flag: enough to detect a change, and cheap to poll."""
         query = sa.select(served_models.c.name, served_models.c.run_id, served_models.c.loaded)
         with self._store.engine.connect() as connection:
             return {row.name: (row.run_id, row.loaded) for row in connection.execute(query)}

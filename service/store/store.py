@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from torchkiln.service.schemas import Progress, Status
-from torchkiln.service.store.database import Writer
+from torchkiln.service.core.schemas import Progress, Status
+from torchkiln.service.store.database import DatabaseWriter
 from torchkiln.service.store.files import Files, StagedFile
 from torchkiln.service.store.ledger import Ledger, deleted
-from torchkiln.service.store.membership import Membership, Server
+from torchkiln.service.store.membership import Membership, ServerIdentity
 from torchkiln.service.store.queue import Queue
 from torchkiln.service.store.records import Failure, Job, Summary
 from torchkiln.service.store.tables import files, job_files, jobs, queue, totals
@@ -18,25 +18,25 @@ from torchkiln.service.store.tables import files, job_files, jobs, queue, totals
 _ACTIVE = jobs.c.status.in_(("queued", "running"))
 
 
-class Store:
-    """`check_total` is given the bytes that a write would bring the store to, and raises to refuse it."""
+class JobStore:
+    """Jobs and their files. `check_total` raises if a new total size of the files is too large."""
 
     def __init__(
         self,
         engine: sa.Engine,
         file_store: Files,
         check_total: Callable[[int], None],
-        server: Server | None = None,
+        server: ServerIdentity | None = None,
     ) -> None:
         self.engine = engine
         self.files = file_store
-        self._writer = Writer(engine)
-        self.membership = Membership(self._writer, server or Server())
+        self._writer = DatabaseWriter(engine)
+        self.membership = Membership(self._writer, server or ServerIdentity())
         self.queue = Queue(self._writer, self.membership)
         self.ledger = Ledger(self._writer, file_store, self.membership, check_total)
 
     def writing(self) -> AbstractContextManager[sa.Connection]:
-        """A transaction that no other writer, of any server, runs beside. Keep it short, and unnested."""
+        """A transaction that excludes all other writers, on any server. Keep it short and unnested."""
         return self._writer.writing()
 
     def add(
@@ -47,7 +47,7 @@ class Store:
         request_id: str | None = None,
         admit: Callable[[sa.Connection], None] = lambda connection: None,
     ) -> None:
-        """`uses` gives each role a new file, or the hash of a stored one. `admit` raises to refuse."""
+        """Stores a job. `uses` maps roles to new files or stored hashes. `admit` raises to refuse."""
         with self.ledger.using(uses.values()) as connection:
             if job.parent_id and not connection.scalar(
                 sa.select(sa.exists().where(jobs.c.id == job.parent_id))
@@ -70,9 +70,9 @@ class Store:
         summary: Summary | None = None,
         made: Mapping[str, StagedFile] | None = None,
     ) -> bool:
-        """The first to finish a job wins: for any other this changes nothing, and gives False.
+        """Records a job's outcome. Returns False, changing nothing, if it has already ended.
 
-        With `attempt`, so it does unless this server still has the claim of that number.
+        With `attempt`, it also returns False unless this server still has that claim.
         """
         made = made or {}
         values = (summary or Summary()).model_dump() | {
@@ -114,16 +114,13 @@ class Store:
     def children(self, job_id: str) -> list[Job]:
         return self._select(jobs.c.parent_id == job_id)
 
-    def unfinished(self) -> list[Job]:
-        return self._select(jobs.c.id.in_(sa.select(queue.c.job_id)))
-
     def first_with_model(self, kind: str, model_id: str) -> Job | None:
         query = jobs.select().where(jobs.c.kind == kind, jobs.c.model_id == model_id)
         with self.engine.connect() as connection:
             row = connection.execute(query.order_by(jobs.c.created_at).limit(1)).mappings().first()
         return None if row is None else Job.model_validate(dict(row))
 
-    def holds(self, sha256: str) -> bool:
+    def has_file(self, sha256: str) -> bool:
         with self.engine.connect() as connection:
             return bool(connection.scalar(sa.select(sa.exists().where(files.c.sha256 == sha256))))
 

@@ -100,7 +100,7 @@ served_models = sa.Table(
     sa.Column("definition", sa.JSON, nullable=False),
 )
 
-# A `server_id` is no foreign key: whatever names a server that is not here is left over, and is taken back.
+# A `server_id` is no foreign key: rows that name an expired server stay until they are reclaimed.
 servers = sa.Table(
     "servers",
     metadata,

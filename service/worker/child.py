@@ -1,4 +1,4 @@
-"""A worker's whole life: read the task, confine itself, do the task, say how it went."""
+"""A worker's main function: reads the task, confines itself, runs the task and reports the outcome."""
 
 import errno
 import os
@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.schemas import Protections
 from torchkiln.service.jobs import protocol
-from torchkiln.service.schemas import Protections
 from torchkiln.service.worker.confine import confine
 from torchkiln.service.worker.tasks import TASKS, inputs_are_data
 
@@ -26,14 +26,14 @@ _SIGNS: dict[str, protocol.Exhausted] = {
 }
 
 
-class _Server:
+class _ServerChannel:
     """The worker's end of the channel."""
 
     def __init__(self) -> None:
         self._incoming = open(_CHANNEL, "rb", closefd=False)  # noqa: SIM115
         self._outgoing = open(_CHANNEL, "wb", closefd=False)  # noqa: SIM115
         self.stage = "start"
-        self.resident = False
+        self.persistent = False
 
     def receive_task(self) -> protocol.Task:
         return protocol.Task.model_validate_json(self._incoming.readline())
@@ -57,7 +57,7 @@ class _Server:
 
     def ready(self) -> int:
         self.send(protocol.Ready())
-        self.resident = True
+        self.persistent = True
         os.read(_CHANNEL, 1)  # unbuffered, since a request may follow at once
         return _CHANNEL
 
@@ -65,16 +65,16 @@ class _Server:
 def work(channel: int, libraries: list[Path], promised: Protections) -> None:
     os.dup2(channel, _CHANNEL)
     os.closerange(_CHANNEL + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-    server = _Server()
+    server = _ServerChannel()
     task = server.receive_task()
     try:
         _enter(task, libraries, promised)
         server.send(protocol.Confined(inputs_are_data=inputs_are_data(task)))
         TASKS[task.kind](task, server)
-        if not server.resident:
+        if not server.persistent:
             server.send(protocol.Done())
     except BaseException as error:  # a pickle can raise SystemExit
-        if server.resident:
+        if server.persistent:
             traceback.print_exception(error)  # the server quotes the end of the log
         else:
             server.send(_exhaustion(error) or _failure(error, server.stage))
@@ -100,7 +100,7 @@ def _enter(task: protocol.Task, libraries: list[Path], promised: Protections) ->
 
 
 def _exhaustion(error: BaseException) -> protocol.Exhausted | None:
-    """Looks through the causes, since the layers above explain whatever a model raises in their own terms."""
+    """Finds a lack of memory or disk anywhere in the chain of causes, which other errors may wrap."""
     causes: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in causes:

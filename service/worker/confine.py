@@ -1,4 +1,4 @@
-"""Takes from a process, for good, all that a job does not need. None of it takes a privilege."""
+"""Confines a process irreversibly with resource limits, Landlock and seccomp. It needs no privilege."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from torchkiln.service.schemas import Protections
+from torchkiln.service.core.schemas import Protections
 
 _PR_SET_PDEATHSIG = 1
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -50,7 +50,7 @@ def library_paths(private: Sequence[Path]) -> list[Path]:
 
 
 def _around(root: Path, private: Sequence[Path]) -> Iterator[Path]:
-    """Landlock can only allow, so a folder with a private one inside is allowed piece by piece."""
+    """The paths that cover `root` but no private one, since Landlock has no deny rules."""
     if root in private:
         return
     if not any(path.is_relative_to(root) for path in private):
@@ -81,7 +81,7 @@ def confine(
 
 def _limit_resources(memory_bytes: int, file_bytes: int, threads: int) -> None:
     # The server stops a worker by the memory that it really uses. This bound is on memory asked for, much
-    # of which is never touched, so it is looser: it stops what would fill the machine between two looks.
+    # of which is never touched, so it is looser: it stops what would fill the machine between two checks.
     asked = psutil.Process().memory_info().data + 2 * memory_bytes + (threads + 4) * _THREAD_STACKS_BYTES
     for limit, value in (
         (resource.RLIMIT_DATA, asked),
@@ -93,7 +93,7 @@ def _limit_resources(memory_bytes: int, file_bytes: int, threads: int) -> None:
         allowed = value if hard == resource.RLIM_INFINITY else min(value, hard)
         resource.setrlimit(limit, (allowed, allowed))
     with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this and not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")  # the OOM killer picks this, not the server
 
 
 def _restrict_files(readable: Iterable[Path], scratch: Path) -> None:
@@ -121,7 +121,7 @@ def _restrict_syscalls() -> None:
 
 
 def _drop_capabilities() -> None:
-    """As root, even an allowed call such as madvise can do harm. Root keeps the right to read Python."""
+    """Drops all capabilities but reading. As root, even an allowed call could do harm."""
     libc = ctypes.CDLL(None, use_errno=True)
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     held = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: low words, then high

@@ -1,7 +1,7 @@
-"""The process that workers fork from, so that no job waits for PyTorch to import.
+"""The fork server: it imports PyTorch once, and forks a worker for each job.
 
-It has one thread, a clean environment and none of the server's descriptors. It never sees a task:
-a worker reads its own after the fork, and so holds nothing of any other job.
+It has one thread, a clean environment and none of the server's descriptors. It never sees a task: a worker
+reads its own after the fork, and so holds nothing of any other job.
 """
 
 import gc
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.service.schemas import Protections
+from torchkiln.service.core.schemas import Protections
 from torchkiln.service.worker.confine import confine, die_with_parent, library_paths
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     warm_up()
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
     gc.enable()
-    _Nursery(requests, lambda channel: work(channel, libraries, protections)).serve()
+    _ForkServer(requests, lambda channel: work(channel, libraries, protections)).serve()
 
 
 def _try_confining(libraries: list[Path]) -> Protections:
@@ -56,7 +56,7 @@ def _try_confining(libraries: list[Path]) -> Protections:
     return protections
 
 
-class _Nursery:
+class _ForkServer:
     """Forks on request, passes signals on, and reports exits. See `jobs.forker.Worker` for the other end."""
 
     def __init__(self, requests: socket.socket, work: Callable[[int], None]) -> None:
@@ -64,17 +64,17 @@ class _Nursery:
         self._work = work
         self._controls: dict[int, socket.socket] = {}
         self._selector = selectors.PollSelector()
-        self._deaths, self._bell = socket.socketpair()
+        self._exits, self._wakeup = socket.socketpair()
 
     def serve(self) -> None:
-        self._bell.setblocking(False)
-        signal.set_wakeup_fd(self._bell.fileno())
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno())
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         self._selector.register(self._requests, selectors.EVENT_READ)
-        self._selector.register(self._deaths, selectors.EVENT_READ)
+        self._selector.register(self._exits, selectors.EVENT_READ)
         while True:
             key, _ = self._selector.select()[0]
-            if key.fileobj is self._deaths:
+            if key.fileobj is self._exits:
                 self._reap()
             elif key.fileobj is not self._requests:
                 self._pass_signal(key.data)
@@ -110,7 +110,7 @@ class _Nursery:
         os.kill(pid, request[0] if request else signal.SIGKILL)
 
     def _reap(self) -> None:
-        self._deaths.recv(4096)
+        self._exits.recv(4096)
         for pid, control in list(self._controls.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if not ended:

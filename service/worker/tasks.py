@@ -17,17 +17,19 @@ from torchkiln.service.worker.lowering import lower
 from torchkiln.service.worker.serving.loop import serve
 
 
-class Server(Protocol):
+class ServerCalls(Protocol):
+    """What a task can ask of the server."""
+
     def begin(self, stage: str) -> None: ...
 
     def lease(self) -> AbstractContextManager[None]: ...
 
     def ready(self) -> int:
-        """Makes the worker a resident. Gives the descriptor of its channel, for `os.read` and `os.write`."""
+        """Makes the worker persistent, and returns its channel's descriptor."""
 
 
 def inputs_are_data(task: Task) -> bool:
-    """False if reading the inputs may unpickle, which could put the worker in their author's hands."""
+    """False if reading the inputs may unpickle, which can run their author's code."""
     inputs = _inputs(task)
     if inputs is None:
         return True
@@ -47,7 +49,7 @@ def _inputs(task: Task) -> Path | None:
     return path if os.path.lexists(path) else None
 
 
-def _run(task: Task, server: Server) -> None:
+def _run(task: Task, server: ServerCalls) -> None:
     made, model = task.folder.made, task.folder.given / "model"
     if task.example:
         server.begin("export")
@@ -70,7 +72,7 @@ def _run(task: Task, server: Server) -> None:
         (made / f"ir.{stage}").write_text(result.ir(stage), errors="replace")
 
 
-def _diagnose(task: Task, server: Server) -> None:
+def _diagnose(task: Task, server: ServerCalls) -> None:
     folder = task.folder
     diagnosis = diagnose_files(
         folder.given / "model",
@@ -85,7 +87,7 @@ def _diagnose(task: Task, server: Server) -> None:
         diagnosis.save_subgraph(folder.made / "subgraph")
 
 
-def _artifact(task: Task, server: Server) -> None:
+def _artifact(task: Task, server: ServerCalls) -> None:
     folder = task.folder
     result = run_files(
         folder.given / "model",
@@ -98,7 +100,7 @@ def _artifact(task: Task, server: Server) -> None:
     result.save_artifact(folder.made / "artifact")
 
 
-def _check(task: Task, server: Server) -> None:
+def _check(task: Task, server: ServerCalls) -> None:
     check = check_files(
         task.folder.given / "model",
         _inputs(task),
@@ -110,7 +112,7 @@ def _check(task: Task, server: Server) -> None:
     (task.folder.made / "result").write_text(check.model_dump_json())
 
 
-TASKS: dict[str, Callable[[Task, Server], None]] = {
+TASKS: dict[str, Callable[[Task, ServerCalls], None]] = {
     "run": _run,
     "diagnosis": _diagnose,
     "check": _check,

@@ -1,4 +1,4 @@
-"""Does once, in the workers' parent, the importing that would otherwise be left to every job."""
+"""Imports and exercises, in the fork server, what every job would otherwise load on first use."""
 
 import importlib
 import os
@@ -19,7 +19,7 @@ _ON_FIRST_USE = (
 
 
 def warm_up() -> None:
-    """Starts no thread and makes no MLIR context: neither survives a fork."""
+    """Warms up without starting a thread or making an MLIR context: neither survives a fork."""
     torch.set_num_threads(1)
     compiler = (module.name for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}."))
     for name in (*_ON_FIRST_USE, *compiler):

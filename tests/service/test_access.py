@@ -3,7 +3,7 @@ from starlette.datastructures import Headers
 
 from tests.service.server import refusal
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.api.access import check_source
+from torchkiln.service.http.access import check_source
 
 
 @pytest.mark.parametrize(

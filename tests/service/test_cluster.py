@@ -258,7 +258,7 @@ def test_a_killed_nodes_job_and_served_model_go_on_elsewhere(site, mlp_file):
     site.a.client.put("/v1/models/mlp", files={"model": mlp_file.read_bytes()}).raise_for_status()
     answers = [infer(server).raise_for_status().json()["outputs"] for server in site.servers]
     assert answers[0] == answers[1]
-    residents = workers(site)
+    served = workers(site)
     assert [len(node.workers()) for node in site.nodes] == [1, 1]
 
     # Each takes a whole node.
@@ -273,7 +273,7 @@ def test_a_killed_nodes_job_and_served_model_go_on_elsewhere(site, mlp_file):
     def all_ended():
         for worker in head.workers():
             with suppress(psutil.NoSuchProcess, OSError):
-                if worker not in residents and waits_at_gate(worker):
+                if worker not in served and waits_at_gate(worker):
                     worker.send_signal(signal.SIGUSR1)
         return all(site.b.run(job)["status"] != "running" for job in jobs)
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.service import probes
 from tests.service.server import eventually
-from torchkiln.service.jobs.cores import Cores, Tenant
+from torchkiln.service.jobs.cores import CoreAllocator, Tenant
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def join():
 
 
 def test_only_jobs_that_fit_run_beside_a_lease(join):
-    cores = Cores(4)
+    cores = CoreAllocator(4)
     timer, wide, narrow = join(cores, 2), join(cores, 4), join(cores, 2)
     cores.request(timer)
     late = join(cores, 1)
@@ -37,7 +37,7 @@ def test_only_jobs_that_fit_run_beside_a_lease(join):
 
 
 def test_leases_go_in_order_and_side_by_side_where_they_fit(join):
-    cores = Cores(2)
+    cores = CoreAllocator(2)
     tenants = [join(cores, threads) for threads in (8, 1, 1, 2)]
     for tenant in tenants:
         cores.request(tenant)
@@ -47,7 +47,7 @@ def test_leases_go_in_order_and_side_by_side_where_they_fit(join):
 
 
 def test_a_holder_that_dies_frees_the_others(join):
-    cores = Cores(1)
+    cores = CoreAllocator(1)
     other, holder = join(cores, 1), Tenant(1, lambda paused: None, lambda: None)
     with cores.shared_with(holder):
         cores.request(holder)

@@ -8,10 +8,10 @@ import safetensors.numpy
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.report import Report
-from torchkiln.service.api.openapi import EXAMPLES
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.folders import job_folder, plain_files
 from torchkiln.service.jobs.kinds import collect
+from torchkiln.service.routes.openapi import EXAMPLES
 from torchkiln.service.store.records import Job
 
 
@@ -53,6 +53,6 @@ def test_the_cache_drops_its_oldest_uploads_and_nothing_else(tmp_path):
     (left / "entry").write_bytes(bytes(100))
     caches = UploadCaches(root, max_bytes=400)
     for age, digit in enumerate("012345"):
-        caches.keep(digit * 64, None, left)
+        caches.save(digit * 64, None, left)
         os.utime(root / (digit * 64), (age, age))
     assert sorted(path.name[0] for path in root.iterdir()) == [*"2345n"]

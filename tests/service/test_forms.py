@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.api.forms import FormReader
-from torchkiln.service.settings import Settings
+from torchkiln.service.core.settings import Settings
+from torchkiln.service.http.forms import FormReader
 
 SETTINGS = Settings()
 BOUNDARY = b"frontier"

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from torchkiln._diagnosis.report import Diagnosis
-from torchkiln.service.api.openapi import EXAMPLES
-from torchkiln.service.schemas import FinishedRun, Problem, RunPage, UnfinishedRun
+from torchkiln.service.core.schemas import FinishedRun, Problem, RunPage, UnfinishedRun
+from torchkiln.service.routes.openapi import EXAMPLES
 
 
 @pytest.mark.parametrize(

@@ -16,17 +16,18 @@ from alembic.config import Config
 from tests.service.ftp import PASSWORD, Ftp
 from tests.service.postgres import new_database
 from tests.service.server import eventually
+from tests.service.stores import queued_ids
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.faults import explain
-from torchkiln.service.settings import Settings
+from torchkiln.service.core.errors import explain
+from torchkiln.service.core.settings import Settings
 from torchkiln.service.store import migrations, tables
 from torchkiln.service.store.database import open_database
 from torchkiln.service.store.files import FileStore
-from torchkiln.service.store.membership import Server
+from torchkiln.service.store.membership import ServerIdentity
 from torchkiln.service.store.opening import open_store
 from torchkiln.service.store.records import Job
 from torchkiln.service.store.remote import open_files
-from torchkiln.service.store.store import Store
+from torchkiln.service.store.store import JobStore
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -44,7 +45,9 @@ def join(database, tmp_path):
         def joined(**server):
             engine = open_database(database)
             cleanup.callback(engine.dispose)
-            store = Store(engine, FileStore(tmp_path / "files"), lambda total: None, Server(**server))
+            store = JobStore(
+                engine, FileStore(tmp_path / "files"), lambda total: None, ServerIdentity(**server)
+            )
             store.membership.renew()
             return store
 
@@ -94,9 +97,9 @@ def test_each_job_is_claimed_once(join):
 def test_a_server_that_lost_its_lease_can_write_nothing(join, stage, tmp_path):
     stalled, other = join(), join()
     first = stalled.queue.claim(add(stalled).id)
-    assert other.membership.renew() == [] and other.queue.take_back() == 0
+    assert other.membership.renew() == [] and other.queue.requeue_orphans() == 0
     let_lapse(stalled)
-    assert other.membership.renew() == [stalled.membership.server.id] and other.queue.take_back() == 1
+    assert other.membership.renew() == [stalled.membership.server.id] and other.queue.requeue_orphans() == 1
 
     def late():
         stalled.queue.release(first.id, first.attempts)
@@ -114,7 +117,7 @@ def test_a_restart_on_the_same_folder_takes_back_its_jobs_at_once_and_no_others(
     killed, bystander = join(folder_id="a" * 16), join()
     mine, theirs = (store.queue.claim(add(store).id) for store in (killed, bystander))
     restarted = join(folder_id="a" * 16)
-    restarted.queue.take_back()
+    restarted.queue.requeue_orphans()
     assert [restarted.get(job.id).status for job in (mine, theirs)] == ["queued", "running"]
 
 
@@ -301,8 +304,8 @@ def test_servers_that_start_together_upgrade_a_first_releases_store_whole(databa
         assert [starter.wait() for starter in starters] == [0, 0, 0]
 
     with opened(tmp_path, "data", database) as store:
-        eventually(lambda: not store.ledger.untidy)
-        assert [job.id for job in store.unfinished()] == [running, queued]
+        eventually(lambda: not store.ledger.needs_sweep)
+        assert queued_ids(store) == [running, queued]
         assert store.queue.claim(running).attempts == 2
         assert (store.get(done).status, store.get(failed).problem.error) == ("done", "e")
         assert store.files.path(store.files_of(done)["model"]).read_bytes() == b"model"

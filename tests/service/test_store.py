@@ -9,14 +9,15 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from tests.service.stores import queued_ids
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.schemas import Progress, RunFilter
+from torchkiln.service.core.schemas import Progress, RunFilter
 from torchkiln.service.store import tables
 from torchkiln.service.store.database import open_database
 from torchkiln.service.store.files import FileStore
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Failure, Job, JobRequest, Summary
-from torchkiln.service.store.store import Store
+from torchkiln.service.store.store import JobStore
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -33,7 +34,7 @@ def engine(request, tmp_path):
 
 @pytest.fixture
 def reopen(engine, tmp_path):
-    return lambda check_total=lambda total: None: Store(engine, FileStore(tmp_path / "files"), check_total)
+    return lambda check_total=lambda total: None: JobStore(engine, FileStore(tmp_path / "files"), check_total)
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_failure_keeps_its_reason(store):
     job, problem = add(store), Failure(error="nul \0 inside", code="c", stage="s", hint="h", status=413)
     store.finish(job.id, "failed", problem=problem)
     assert store.get(job.id).problem == problem
-    assert store.unfinished() == []
+    assert queued_ids(store) == []
 
 
 def test_deleting_frees_only_what_no_other_job_uses(store, stage, tmp_path):
@@ -102,7 +103,7 @@ def test_a_deleted_file_or_parent_cannot_be_used(store):
     for uses, fields in (({"model": "0" * 64}, {}), ({}, {"parent_id": "0" * 32})):
         with pytest.raises(TorchKilnError, match="deleted"):
             add(store, uses, **fields)
-    assert store.unfinished() == []
+    assert queued_ids(store) == []
 
 
 def test_a_refused_write_leaves_nothing(reopen, stage, tmp_path):
@@ -115,7 +116,7 @@ def test_a_refused_write_leaves_nothing(reopen, stage, tmp_path):
     add(store, {"model": stage(b"12345")})  # the same file takes no more room
     with pytest.raises(TorchKilnError, match="full"):
         add(store, {"model": stage(b"6")})
-    assert (on_disk(tmp_path), len(store.unfinished())) == ([b"12345"], 2)
+    assert (on_disk(tmp_path), len(queued_ids(store))) == ([b"12345"], 2)
 
 
 def test_a_sweep_frees_what_a_crash_left_but_no_unknown_file(store, stage, engine, tmp_path):

@@ -194,7 +194,7 @@ def _run_path(run_id: str) -> str:
 
 
 def _segment(text: str) -> str:
-    """A name as one part of a path. Left as they are, `..` and an empty name would lead to another route."""
+    """Escapes a name as one path segment. Unescaped, `..` or an empty name would reach another route."""
     if not isinstance(text, str) or not text:
         raise TorchKilnError(f"Expected a name or an id, got {text!r:.60}.", code=Code.INVALID_REQUEST)
     escaped = quote(text, safe="", errors="replace")

@@ -10,12 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from torchkiln._client.connection import Connection
 from torchkiln._client.parts import as_array
 from torchkiln._client.replies import Reply
-from torchkiln._dtypes import BY_DATATYPE, Datatype
+from torchkiln._dtypes import BY_DATATYPE, BY_NAME
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.served import TensorSpec
 
 _JSON_BYTES = "Inference-Header-Content-Length"
-_KINDS = {"f": "FP", "i": "INT", "u": "UINT"}
 
 
 class _Answer(Reply):
@@ -43,7 +42,7 @@ def infer(connection: Connection, path: str, inputs: Mapping[str, ArrayLike]) ->
     try:
         start = int(response.headers.get(_JSON_BYTES, len(response.content)))
         for spec in connection.parse(_Answer, response, start).outputs:
-            stored = np.ndarray(spec.shape, _stored_type(spec.datatype), response.content, start)
+            stored = np.ndarray(spec.shape, BY_DATATYPE[spec.datatype].numpy, response.content, start)
             start += stored.nbytes
             outputs[spec.name] = _widened(stored) if spec.datatype == "BF16" else stored.copy()
     except (TypeError, ValueError):
@@ -56,11 +55,8 @@ def _encoded(name: str, value: Any) -> tuple[str, NDArray[Any]]:
         wide = as_array(name, value.float() if hasattr(value, "float") else value.astype(np.float32))
         return "BF16", np.asarray(wide.view(np.uint32) >> 16, np.uint16)
     array = as_array(name, value)
-    return "BOOL" if array.dtype == bool else f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}", array
-
-
-def _stored_type(datatype: Datatype) -> str:
-    return BY_DATATYPE[datatype].numpy
+    known = BY_NAME.get(array.dtype.name)  # of any other, the server says what the model expects
+    return known.datatype if known else array.dtype.name.upper(), array
 
 
 def _widened(bits: NDArray[Any]) -> NDArray[Any]:

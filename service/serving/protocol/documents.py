@@ -1,15 +1,19 @@
-"""What the protocol and Triton's extensions of it say about a server and its models."""
+"""The metadata, configuration and statistics documents of the protocol and Triton's extensions."""
 
 from typing import Literal, Self
 
 from pydantic import Field
 
 from torchkiln._schemas.served import TensorSpec
-from torchkiln.service.schemas import Schema
+from torchkiln.service.core.schemas import Schema
 from torchkiln.service.serving.deployment import Deployment
 from torchkiln.service.serving.statistics import Total
 
 PLATFORM = "torchkiln"
+
+IndexState = Literal["READY", "LOADING", "UNAVAILABLE"]
+# A model that is asleep takes requests, so it is ready.
+_INDEX_STATES: dict[str, IndexState] = {"ready": "READY", "asleep": "READY", "loading": "LOADING"}
 
 
 class ServerMetadata(Schema):
@@ -74,21 +78,16 @@ class ModelConfig(Schema):
 class IndexEntry(Schema):
     name: str
     version: str
-    state: Literal["READY", "LOADING", "UNAVAILABLE"]
+    state: IndexState
     reason: str
 
     @classmethod
     def of(cls, model: Deployment) -> Self:
-        """A model that is asleep takes requests, so it is ready."""
         state, failure = model.state, model.worker.failure
         return cls(
             name=model.record.name,
             version=str(model.record.version),
-            state="READY"
-            if state in ("ready", "asleep")
-            else "LOADING"
-            if state == "loading"
-            else "UNAVAILABLE",
+            state=_INDEX_STATES.get(state, "UNAVAILABLE"),
             reason="unloaded" if state == "unloaded" else failure.message if failure else "",
         )
 

@@ -1,4 +1,4 @@
-"""Tensor data as JSON has it. A value that its datatype cannot hold is refused, never wrapped or cut."""
+"""Converts tensor data to and from JSON lists. A value out of range is refused, never wrapped."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 def to_bytes(data: Any, datatype: Datatype, shape: Shape) -> bytes:
-    """`data` is flat, or nested as `shape`. A `ValueError` says what it has instead."""
+    """Packs `data`, which is flat or nested as `shape`. Raises `ValueError` if it does not fit."""
     values = _flat(data if isinstance(data, list) else [data], shape)
     if len(values) != math.prod(shape):
         raise ValueError(f"has {len(values):,} values, but its shape {list(shape)} has {math.prod(shape):,}")

@@ -9,8 +9,8 @@ from pydantic_core import to_json
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.serving.protocol import numbers
-from torchkiln.service.serving.protocol.requests import Request
-from torchkiln.service.serving.tensors import Tensor
+from torchkiln.service.serving.protocol.requests import ParsedRequest
+from torchkiln.service.serving.tensors import RawTensor
 
 JSON_BYTES = b"inference-header-content-length"
 
@@ -24,7 +24,7 @@ def content_headers(json_bytes: int | None) -> list[tuple[bytes, bytes]]:
 
 
 def write_reply(
-    name: str, version: int, request: Request, specs: Sequence[TensorSpec], outputs: Sequence[Tensor]
+    name: str, version: int, request: ParsedRequest, specs: Sequence[TensorSpec], outputs: Sequence[RawTensor]
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     described, binary = [], []
@@ -43,7 +43,7 @@ def write_reply(
     return (b"".join([text, *binary]), len(text)) if binary else (text, None)
 
 
-def _check_size(spec: TensorSpec, tensor: Tensor) -> None:
+def _check_size(spec: TensorSpec, tensor: RawTensor) -> None:
     if math.prod(tensor.shape) > _MAX_JSON_ELEMENTS:
         raise TorchKilnError(
             f"{spec.name} is {list(tensor.shape)}, but JSON may have {_MAX_JSON_ELEMENTS:,} elements.",

@@ -1,4 +1,4 @@
-"""Reads an inference request, and holds it to what the model takes and gives."""
+"""Parses an inference request, and validates it against the model's inputs and outputs."""
 
 import codecs
 import math
@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.served import ANY_SIZE, TensorSpec
-from torchkiln.service.serving.frames import Interface
+from torchkiln.service.core.schemas import ModelInterface
 from torchkiln.service.serving.protocol import numbers
-from torchkiln.service.serving.tensors import Tensor, admits, byte_size, expectation, listed
+from torchkiln.service.serving.tensors import RawTensor, admits, byte_size, expectation, listed
 
 _MAX_ELEMENTS = 2**48  # even where another size is 0
 # Parameters of extensions that we lack. To ignore one would give another answer than was asked for.
@@ -57,21 +57,21 @@ class InferenceRequest(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    """`inputs` are in the model's order. `outputs` has each wanted one's number, and whether it is binary."""
+class ParsedRequest:
+    """A valid request. `inputs` are in the model's order; `outputs` are (index, is binary) pairs."""
 
     id: str | None
-    inputs: list[Tensor]
+    inputs: list[RawTensor]
     outputs: list[tuple[int, bool]]
     spans: list[slice] | None  # of the inputs in the body, if all are binary
 
 
-def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> Request:
-    """`json_bytes` is the header Inference-Header-Content-Length."""
+def read_request(body: bytes, json_bytes: int | None, interface: ModelInterface) -> ParsedRequest:
+    """Parses a body. `json_bytes` is the header Inference-Header-Content-Length."""
     try:
         if json_bytes == 0:
             every = [(number, True) for number in range(len(interface.outputs))]
-            return Request(None, [_raw_input(memoryview(body), interface.inputs)], every, [slice(None)])
+            return ParsedRequest(None, [_raw_input(memoryview(body), interface.inputs)], every, [slice(None)])
         if json_bytes is not None and json_bytes > len(body):
             raise ValueError(
                 f"Inference-Header-Content-Length is {json_bytes:,}, but the body has {len(body):,} bytes"
@@ -79,7 +79,7 @@ def read_request(body: bytes, json_bytes: int | None, interface: Interface) -> R
         text = body[:json_bytes]
         request = _parse(text, json_bytes)
         inputs, spans = _inputs(request.inputs, memoryview(body), len(text), interface.inputs)
-        return Request(request.id, inputs, _outputs(request, interface.outputs), spans)
+        return ParsedRequest(request.id, inputs, _outputs(request, interface.outputs), spans)
     except ValueError as finding:
         raise TorchKilnError(
             f"{finding}. {expectation(interface.inputs)}",
@@ -112,9 +112,9 @@ def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
 
 def _inputs(
     given: list[RequestInput], body: memoryview, start: int, specs: Sequence[TensorSpec]
-) -> tuple[list[Tensor], list[slice] | None]:
+) -> tuple[list[RawTensor], list[slice] | None]:
     by_name = {spec.name: spec for spec in specs}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, RawTensor] = {}
     spans: dict[str, slice] = {}
     for each in given:
         if each.name not in by_name:
@@ -137,7 +137,7 @@ def _inputs(
     return [tensors[name] for name in by_name], [spans[name] for name in by_name] if all_binary else None
 
 
-def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: memoryview) -> Tensor:
+def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: memoryview) -> RawTensor:
     shape = given.shape
     if given.datatype != spec.datatype:
         raise ValueError(f"has the datatype {given.datatype[:20]!r}, not {spec.datatype}")
@@ -146,17 +146,17 @@ def _tensor(given: RequestInput, spec: TensorSpec, size: int | None, binary: mem
     if (size is None) == (given.data is None):
         raise ValueError("needs either `data` or the parameter `binary_data_size`, and not both")
     if size is None:
-        return Tensor(shape, numbers.to_bytes(given.data, spec.datatype, shape))
+        return RawTensor(shape, numbers.to_bytes(given.data, spec.datatype, shape))
     if size != (needed := byte_size(spec, shape)):
         raise ValueError(
             f"has a binary_data_size of {size}, but {spec.datatype} {list(shape)} is {needed} bytes"
         )
     if size > len(binary):
         raise ValueError(f"needs {size} bytes, but only {len(binary)} are left in the body")
-    return Tensor(shape, binary[:size])
+    return RawTensor(shape, binary[:size])
 
 
-def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> Tensor:
+def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> RawTensor:
     """A body with no JSON is the only input's bytes, whose count gives the one size that may vary."""
     if len(specs) != 1 or specs[0].shape.count(ANY_SIZE) > 1:
         raise ValueError("A body with no JSON suits only a model with one input and at most one dynamic size")
@@ -165,7 +165,7 @@ def _raw_input(data: memoryview, specs: Sequence[TensorSpec]) -> Tensor:
     shape = tuple(free if size == ANY_SIZE else size for size in spec.shape)
     if byte_size(spec, shape) != len(data):
         raise ValueError(f"The body's {len(data)} bytes do not make up the input {spec.name!r}")
-    return Tensor(shape, data)
+    return RawTensor(shape, data)
 
 
 def _outputs(request: InferenceRequest, specs: Sequence[TensorSpec]) -> list[tuple[int, bool]]:

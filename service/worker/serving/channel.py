@@ -12,7 +12,7 @@ _BUFFERS_AT_ONCE = 1024  # IOV_MAX
 
 
 class Channel:
-    """Raises `EOFError` once the server has closed its end."""
+    """Blocking reads and writes of frames. Raises `EOFError` once the server has closed its end."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

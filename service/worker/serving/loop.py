@@ -1,4 +1,4 @@
-"""A served model's worker: load the model, then answer the server's frames until it hangs up."""
+"""A served model's worker: loads the model, then answers the server's frames until the channel closes."""
 
 import gc
 import math
@@ -22,9 +22,9 @@ from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving import frames
 from torchkiln.service.worker.serving.channel import Channel, bytes_of
 from torchkiln.service.worker.serving.model import FlatModel, Tensors
-from torchkiln.service.worker.serving.team import Team
+from torchkiln.service.worker.serving.threads import ThreadPolicy
 
-_Result = Tensors | frames.Refusal
+_Result = Tensors | frames.CallError
 
 
 def serve(task: Task, inputs: Path | None, on_stage: OnStage, ready: Callable[[], int]) -> None:
@@ -34,7 +34,7 @@ def serve(task: Task, inputs: Path | None, on_stage: OnStage, ready: Callable[[]
     )
     model = FlatModel(job, task, on_stage)
     gc.collect()
-    gc.freeze()  # or a request would now and then wait for a walk over the whole graph
+    gc.freeze()  # else a full collection would now and then delay a request
     release_compiler()
     keep_heap()
     channel = Channel(ready())
@@ -45,7 +45,7 @@ def serve(task: Task, inputs: Path | None, on_stage: OnStage, ready: Callable[[]
 
 @dataclass
 class _Plan:
-    """For one header of `Infer`. Its memory is used again for as long as that header repeats."""
+    """Input buffers for one request header, reused while that header repeats."""
 
     header: bytes
     rows: list[int]  # of each call, if there are several
@@ -59,18 +59,18 @@ class _Responder:
         self._model = model
         self._channel = channel
         self._limits = task.limits
-        self._team = Team(task.threads)
+        self._threads = ThreadPolicy(task.threads)
 
     def respond_forever(self) -> None:
         plan = None
         while True:
             header = self._channel.receive_header()
             if plan is None or plan.header != header:
-                order = frames.ORDERS.validate_json(header)
-                if isinstance(order, frames.Check):
-                    self._check(order)
+                request = frames.REQUESTS.validate_json(header)
+                if isinstance(request, frames.CheckRequest):
+                    self._check(request)
                     continue
-                plan = self._plan(header, order.calls)
+                plan = self._plan(header, request.calls)
             self._infer(plan)
 
     def _plan(self, header: bytes, calls: Sequence[frames.Shapes]) -> _Plan:
@@ -79,54 +79,54 @@ class _Responder:
             rows = [call[0][0] for call in calls]
             shapes = tuple((sum(rows), *shape[1:]) for shape in shapes)
         inputs = _empty(self._model.interface.inputs, shapes)
-        self._team.expect(shapes)
+        self._threads.expect(shapes)
         return _Plan(header, rows, inputs, [*map(bytes_of, inputs)], _flags(inputs))
 
     def _infer(self, plan: _Plan) -> None:
         self._channel.fill(plan.buffers)
         _normalise(plan.flags)
         started = time.perf_counter_ns()
-        results, batched = self._together(plan) if plan.rows else ([self._alone(plan.inputs)], False)
+        results, batched = self._run_batch(plan) if plan.rows else ([self._run_single(plan.inputs)], False)
         nanoseconds = time.perf_counter_ns() - started
-        calls: list[frames.Shapes | frames.Refusal] = []
+        calls: list[frames.Shapes | frames.CallError] = []
         outputs: list[torch.Tensor] = []
         for result in results:
-            if isinstance(result, frames.Refusal):
+            if isinstance(result, frames.CallError):
                 calls.append(result)
             else:
                 calls.append(tuple([tensor.shape for tensor in result]))
                 outputs += result
-        self._channel.send(frames.answers_header(tuple(calls), batched), outputs, nanoseconds)
+        self._channel.send(frames.reply_header(tuple(calls), batched), outputs, nanoseconds)
         if outputs:
-            self._team.learn(nanoseconds)
+            self._threads.learn(nanoseconds)
 
-    def _together(self, plan: _Plan) -> tuple[Sequence[_Result], bool]:
-        """One call for all if that works. If not, each is made alone, and only the faulty ones fail."""
+    def _run_batch(self, plan: _Plan) -> tuple[Sequence[_Result], bool]:
+        """Runs the batch in one call. If that fails, runs each request alone."""
         calls = list(_split(plan.inputs, [0] * len(plan.inputs), plan.rows))
         if self._model.axes is not None:
             with suppress(Exception):
                 for inputs in calls:
-                    self._model.check_sizes(inputs)  # company must not get a request past a guard
+                    self._model.check_sizes(inputs)  # a batch must not let a request evade a guard
                 return list(_split(self._run(plan.inputs), self._model.axes, plan.rows)), True
-        return [self._alone([tensor.clone() for tensor in inputs]) for inputs in calls], False
+        return [self._run_single([tensor.clone() for tensor in inputs]) for inputs in calls], False
 
-    def _alone(self, inputs: Tensors) -> _Result:
+    def _run_single(self, inputs: Tensors) -> _Result:
         try:
             return self._run(inputs)
         except TorchKilnError as error:
-            return frames.Refusal(error=frames.sendable(error.message), code=error.code)
+            return frames.CallError(error=frames.sendable(error.message), code=error.code)
         except Exception as error:
             message = f"The model could not run on these inputs: {reason(error)}"
-            return frames.Refusal(error=frames.sendable(message), code=Code.INFERENCE_FAILED)
+            return frames.CallError(error=frames.sendable(message), code=Code.INFERENCE_FAILED)
 
     def _run(self, inputs: Tensors) -> Tensors:
         outputs = self._model(inputs)
         self._limits.check_tensor("The result", sum([output.nbytes for output in outputs]))
         return outputs
 
-    def _check(self, order: frames.Check) -> None:
+    def _check(self, request: frames.CheckRequest) -> None:
         interface = self._model.interface
-        inputs, outputs = _empty(interface.inputs, order.inputs), _empty(interface.outputs, order.outputs)
+        inputs, outputs = _empty(interface.inputs, request.inputs), _empty(interface.outputs, request.outputs)
         self._channel.fill([bytes_of(tensor) for tensor in (*inputs, *outputs)])
         _normalise(_flags(inputs))
         try:
@@ -135,8 +135,8 @@ class _Responder:
         except TorchKilnError as raised:
             verdict, finding, error = "fail", f"The request was answered. {raised.message}", 0.0
         error = error if math.isfinite(error) else sys.float_info.max
-        judgement = frames.Judgement(verdict=verdict, reason=frames.sendable(finding), max_abs_error=error)
-        self._channel.send(frames.header_of(judgement))
+        reply = frames.CheckReply(verdict=verdict, reason=frames.sendable(finding), max_abs_error=error)
+        self._channel.send(frames.header_of(reply))
 
 
 def _empty(specs: Sequence[TensorSpec], shapes: frames.Shapes) -> Tensors:
@@ -151,7 +151,7 @@ def _flags(tensors: Tensors) -> Tensors:
 
 
 def _normalise(flags: Tensors) -> None:
-    """Any byte but 0 is true. Compiled code would read only its lowest bit."""
+    """Clamps boolean bytes to 0 or 1, since compiled code reads only the lowest bit."""
     for each in flags:
         each.clamp_(max=1)
 

@@ -22,15 +22,15 @@ from torchkiln.frontend.lowering.steps.independence import NotBatchable, batch_a
 from torchkiln.frontend.program import structure
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Program
-from torchkiln.frontend.program.structure import Call
+from torchkiln.service.core.schemas import ModelInterface
 from torchkiln.service.jobs.protocol import Task
-from torchkiln.service.serving.frames import Interface, sendable
+from torchkiln.service.serving.frames import sendable
 
 Tensors = Sequence[torch.Tensor]
 
 
 class FlatModel:
-    """`axes` gives each output's batch axis. It is None unless rows are proven to be independent."""
+    """A compiled model. `axes` has each output's batch axis, or is None if it cannot be batched."""
 
     def __init__(self, job: RunRequest, task: Task, on_stage: OnStage) -> None:
         options = task.options
@@ -51,7 +51,7 @@ class FlatModel:
             self.axes = _output_axes(program, inputs, outputs, batch_axes(program, built.lowered.steps))
         except NotBatchable as reason:
             why_unbatched = sendable(str(reason))
-        self.interface = Interface(
+        self.interface = ModelInterface(
             inputs=[_spec(spec.name, value) for spec, value in zip(program.signature.inputs, inputs)],  # noqa: B905
             outputs=[_spec(output_name(index), value) for index, value in enumerate(outputs)],
             stateful=bool(program.state),
@@ -77,7 +77,7 @@ class FlatModel:
         return self._checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
 
     def _require_parity(self, call: Call) -> None:
-        """The code may be newly compiled, for another CPU or by another release than the one that passed."""
+        """Checks parity again: the code may be for another CPU or release than the run's."""
         checker = self._checker
         parity = checker.judge(call, checker.run_compiled(call), checker.run_eager(call), summarise=False)
         if parity.verdict != "pass":
@@ -89,7 +89,7 @@ class FlatModel:
 
 
 def _call_maker(program: Program, example: Call) -> Callable[[Tensors], Call]:
-    """Puts tensors where the example has its own. Its other arguments are built into the code."""
+    """A function that builds a call from flat tensors, with the example's other arguments."""
     example = copy_call(example)  # so that no tensor is in it twice
     tensors = program.signature.flatten(example.args, example.kwargs)
     if not example.kwargs and [*map(id, example.args)] == [*map(id, tensors)]:

@@ -70,7 +70,7 @@ def test_a_failing_request_does_not_affect_its_batch(server, words):
         torch.testing.assert_close(output_of(replies[at]), model(requests[at])[0])
 
 
-def test_company_gets_no_request_past_the_range_and_none_is_lost_with_a_worker(server):
+def test_a_batch_gets_no_request_past_the_range_and_none_is_lost_with_a_worker(server):
     model, rows = torch.nn.Linear(2, 2), {0: torch.export.Dim("rows", min=3, max=16)}
     worker = serve_and_find_worker(server, "least", exported(model, torch.ones(3, 2), dynamic=rows))
     requests = [{"input": torch.randn(count, 2)} for count in (3, 4, 1)]

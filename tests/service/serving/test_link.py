@@ -7,24 +7,26 @@ import pytest
 
 from torchkiln._schemas.served import TensorSpec
 from torchkiln.service.serving import frames
-from torchkiln.service.serving.answers import AnswerReader
-from torchkiln.service.serving.link import Link
+from torchkiln.service.serving.link import WorkerLink
+from torchkiln.service.serving.results import ResultReader
 
 OUTPUTS = [TensorSpec(name="output_0", datatype="FP32", shape=(-1, 2))]
 
 
 def answers(calls, size):
-    return b"".join(frames.frame(frames.header_of(frames.Answers(calls=calls, batched=False)), [bytes(size)]))
+    return b"".join(
+        frames.frame(frames.header_of(frames.InferReply(calls=calls, batched=False)), [bytes(size)])
+    )
 
 
 async def received(sent):
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        link = await Link.over(ours, max_bytes=1000)
+        link = await WorkerLink.over(ours, max_bytes=1000)
         theirs.sendall(sent)
         theirs.shutdown(socket.SHUT_WR)
         try:
-            return AnswerReader(OUTPUTS).read(1, await link.reply)[0]
+            return ResultReader(OUTPUTS).read(1, await link.reply)[0]
         finally:
             link.close()
 

@@ -1,1 +1,0 @@
-"""The HTTP layer: thin routes over `torchkiln.service.runs`."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing: access checks, bodies, forms, error replies and the inference fast path."""

@@ -1,0 +1,84 @@
+"""Middleware for every request: request id, source check, last-resort error handling, logs and metrics."""
+
+import functools
+import os
+import re
+import time
+from http import HTTPMethod
+
+import structlog
+from prometheus_client import Counter, Histogram
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from torchkiln.service.core.errors import explain
+from torchkiln.service.core.metrics import Metrics
+from torchkiln.service.http.access import check_source
+from torchkiln.service.http.errors import error_response
+from torchkiln.service.operations.service import Service
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+# Asked for so often that only their failures are logged.
+_FREQUENT = ("/healthz", "/metrics", "/v2/health/live", "/v2/health/ready", "/v2/models/{name}/infer")
+
+_log = structlog.get_logger()
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        # Static files would answer a bad range in plain text. A server is free to ignore the header.
+        scope["headers"] = [header for header in scope["headers"] if header[0] != b"range"]
+        headers = Headers(scope=scope)
+        offered = headers.get("x-request-id", "")
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else new_request_id()
+        started, status = time.monotonic(), 0
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *standard_headers(request_id)]
+            await send(message)
+
+        with structlog.contextvars.bound_contextvars(request_id=request_id):
+            try:
+                check_source(headers, keyed=self._service.settings.api_key is not None)
+                await self._app(scope, receive, send_with_headers)
+            except Exception as fault:
+                if status:
+                    raise  # the reply has begun, and can only be cut short
+                await error_response(explain(fault, "request"))(scope, receive, send_with_headers)
+            finally:
+                record(self._service.metrics, scope, status, time.monotonic() - started, request_id)
+        return None
+
+
+def new_request_id() -> str:
+    return os.urandom(8).hex()
+
+
+def standard_headers(request_id: str) -> list[tuple[bytes, bytes]]:
+    """The headers added to every reply."""
+    return [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+
+
+def record(metrics: Metrics, scope: Scope, status: int, seconds: float, request_id: str) -> None:
+    route = getattr(scope.get("route"), "path", "other")
+    method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+    requests, request_seconds = _series(metrics, method, route, status)
+    requests.inc()
+    request_seconds.observe(seconds)
+    if route not in _FREQUENT or status != 200:
+        ms = round(seconds * 1000, 1)
+        _log.info("request", method=method, path=scope["path"], status=status, ms=ms, request_id=request_id)
+
+
+@functools.lru_cache(1024)
+def _series(metrics: Metrics, method: str, route: str, status: int) -> tuple[Counter, Histogram]:
+    return metrics.requests.labels(method, route, status), metrics.request_seconds.labels(route)

@@ -1,0 +1,1 @@
+"""The routes: thin functions over `torchkiln.service.operations`."""

@@ -1,0 +1,145 @@
+"""The Open Inference Protocol's routes and Triton's extensions. Inference itself is in `http.inference`."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, ValidationError
+
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.errors import not_found
+from torchkiln.service.http.dependencies import TheRegistry
+from torchkiln.service.http.forms import small_body
+from torchkiln.service.serving.deployment import Deployment
+from torchkiln.service.serving.protocol.documents import (
+    AllStatistics,
+    IndexEntry,
+    ModelConfig,
+    ModelMetadata,
+    ModelStatistics,
+    ServerMetadata,
+)
+
+router = APIRouter(prefix="/v2", tags=["open inference protocol"])
+# Mounted twice: for a model, and for one version of it.
+_of_model = APIRouter()
+
+_LACKING = (
+    "/systemsharedmemory/{rest:path}",
+    "/cudasharedmemory/{rest:path}",
+    "/trace/setting",
+    "/models/{name}/trace/setting",
+    "/logging",
+)
+
+
+class _RepositoryRequest(BaseModel):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+async def _model(name: str, request: Request, registry: TheRegistry) -> Deployment:
+    await registry.refresh()
+    return await registry.find(name, request.path_params.get("version"))
+
+
+async def _repository_request(request: Request) -> _RepositoryRequest:
+    """Parses the body by hand, since clients send no Content-Type, and often no body."""
+    try:
+        return _RepositoryRequest.model_validate_json((await small_body(request)).strip() or b"{}")
+    except ValidationError as error:
+        message = f"The request's body cannot be used: {error.errors()[0]['msg']}."
+        raise TorchKilnError(
+            message, code=Code.INVALID_REQUEST, hint="Send {} or nothing.", status=400
+        ) from None
+
+
+_TheModel = Annotated[Deployment, Depends(_model)]
+_TheRequest = Annotated[_RepositoryRequest, Depends(_repository_request)]
+
+
+@router.get("/", include_in_schema=False)
+@router.get("")
+async def server_metadata(request: Request) -> ServerMetadata:
+    return ServerMetadata(version=request.app.version)
+
+
+@router.get("/health/live", response_class=Response)
+async def server_live() -> Response:
+    return Response()
+
+
+@router.get("/health/ready", response_class=Response)
+async def server_ready(registry: TheRegistry) -> Response:
+    """400 while a model is loading. One that cannot be loaded does not hold the others back."""
+    for model in registry.deployments.values():
+        if model.state == "loading":
+            model.require_ready()
+    return Response()
+
+
+@router.get("/models/stats")
+async def all_statistics(registry: TheRegistry) -> AllStatistics:
+    return AllStatistics(model_stats=[ModelStatistics.of(model) for model in await registry.current()])
+
+
+@_of_model.get("")
+async def model_metadata(model: _TheModel) -> ModelMetadata:
+    return ModelMetadata.of(model)
+
+
+@_of_model.get("/ready", response_class=Response)
+async def model_ready(model: _TheModel) -> Response:
+    """400 if it is loading, unloaded or cannot be loaded."""
+    model.require_ready()
+    return Response()
+
+
+@_of_model.get("/config")
+async def model_config(model: _TheModel) -> ModelConfig:
+    return ModelConfig.of(model)
+
+
+@_of_model.get("/stats")
+async def model_statistics(model: _TheModel) -> AllStatistics:
+    return AllStatistics(model_stats=[ModelStatistics.of(model)])
+
+
+router.include_router(_of_model, prefix="/models/{name}")
+router.include_router(_of_model, prefix="/models/{name}/versions/{version}", include_in_schema=False)
+
+
+@router.post("/repository/index")
+async def repository_index(wanted: _TheRequest, registry: TheRegistry) -> list[IndexEntry]:
+    """With the body `{"ready": true}`, only the models that take requests."""
+    entries = map(IndexEntry.of, await registry.current())
+    return [entry for entry in entries if entry.state == "READY" or not wanted.ready]
+
+
+@router.post("/repository/models/{name}/load", response_class=Response)
+async def load_model(name: str, wanted: _TheRequest, registry: TheRegistry) -> Response:
+    """InferReply once the model is warm."""
+    if wanted.parameters:
+        raise TorchKilnError(
+            f"A model is loaded as it was put, but the parameter {min(wanted.parameters)[:60]!r} came.",
+            code=Code.INVALID_REQUEST,
+            hint="To change a model or its options, PUT /v1/models/{name}, which checks its parity.",
+            status=400,
+        )
+    await registry.load(name)
+    return Response()
+
+
+@router.post("/repository/models/{name}/unload", response_class=Response)
+async def unload_model(name: str, _: _TheRequest, registry: TheRegistry) -> Response:
+    """Frees its workers, and refuses its requests until it is loaded again, even after a restart."""
+    await registry.unload(name)
+    return Response()
+
+
+async def _lacking(request: Request) -> None:
+    message = f"This server lacks the protocol's extension for {request.scope['path'][:200]!r}."
+    raise not_found(message, "GET /v2 lists the extensions that it has.")
+
+
+for _path in _LACKING:
+    router.add_api_route(_path, _lacking, methods=["GET", "POST"], include_in_schema=False)
