@@ -34,4 +34,4 @@ def test_an_earlier_upload_is_checked_by_its_id(server, mlp_file):
 
 def test_a_bad_request_is_an_error(server):
     refusal(server.client.post("/v1/checks", files={"model": b"not a model"}), 422, "bad_model")
-    assert "model" in refusal(server.client.post("/v1/checks", files={"options": (None, "{}")}), 422)
+    assert "neither came" in refusal(server.client.post("/v1/checks", files={"options": (None, "{}")}), 422)

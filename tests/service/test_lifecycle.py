@@ -44,7 +44,7 @@ def test_no_job_is_lost_and_no_worker_is_left(tmp_path, mlp_file):
         refusal(waiting.result(), 503, "stopping")
 
     with server:
-        assert server.run(waiting.result().json()["id"])["status"] in ("queued", "running")
+        eventually(lambda: server.run(waiting.result().json()["id"])["stage"] == "load")
 
 
 def test_examples_run_on_an_empty_store_only(tmp_path):

@@ -71,8 +71,8 @@ def test_unusable_sources_and_inputs_give_422(server):
     assert "is 3" in message
     assert "is 5" in message
     assert "line 1, column" in refusal(post(server, "func.func @f( {"), 422, "invalid_mlir")
-    assert "source" in refusal(post(server), 422)
-    assert "pipeline" in refusal(post(server, SUM, pipline="cse"), 422)
+    assert "Expected a `source` part" in refusal(post(server), 422)
+    assert "did you mean 'pipeline'" in refusal(post(server, SUM, pipline="cse"), 422)
     refusal(post(server, resume="0" * 32), 404)
 
 

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,14 @@ from torchkiln.service.routes.openapi import EXAMPLES
 def test_examples_fit_their_schemas(name, schema):
     """They are replies of the first release, so this also shows that its stored results still open."""
     assert schema.model_validate(EXAMPLES[name]).model_dump().keys() >= EXAMPLES[name].keys()
+
+
+def test_every_released_schema_keeps_its_name(server):
+    released = Path(__file__).with_name("released_schemas.txt").read_text().split()
+    reply = server.client.get("/openapi.json")
+    schemas = reply.json()["components"]["schemas"]
+    assert set(released) - schemas.keys() == set()
+    assert set(re.findall(r'#/components/schemas/([^"]+)', reply.text)) - schemas.keys() == set()
 
 
 def test_the_docs_load_nothing_from_elsewhere(server):

@@ -3,12 +3,15 @@
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import numpy as np
 import psutil
 import pytest
 import torch
+import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.service.server import Server, all_dead, eventually, refusal
@@ -131,6 +134,7 @@ def test_a_key_limits_a_restart_and_the_memory_bound(tmp_path, twice):
         serve(server, "second", model_id=first["model_id"])
         serve(server, "spare", model_id=first["model_id"])
         check_key(server)
+        check_access_on_the_fast_path(server)
 
         hung, waiting, crowding = send_together(server, "first", worker, [{"x": X}] * 3, lambda _: None)
         assert "TORCHKILN_INFER_TIMEOUT_S" in refusal(hung, 422, "timeout")
@@ -184,3 +188,25 @@ def check_key(server):
             client.infer("first", inputs, headers={"Authorization": "Bearer other"})
         result = client.infer("first", inputs, headers={"Authorization": f"Bearer {KEY}"})
         np.testing.assert_array_equal(result.as_numpy("output_0"), 2 * X)
+
+
+def check_access_on_the_fast_path(server):
+    """A connection that has been let in any number of times is checked again at the first changed byte."""
+    body, length = triton.InferenceServerClient.generate_request_body([triton_input("x", X)])
+    plain = {"Inference-Header-Content-Length": length}
+    keyed = plain | {"Authorization": f"Bearer {KEY}"}
+    url = server.client.base_url
+    with closing(HTTPConnection(url.host, url.port)) as connection:
+
+        def status(headers):
+            connection.request("POST", "/v2/models/first/infer", body, headers)
+            with connection.getresponse() as reply:
+                reply.read()
+                return reply.status
+
+        for headers, refused in (
+            (plain, 401),
+            (keyed | {"Authorization": f"Bearer {KEY[:-1]}!"}, 401),
+            (keyed | {"Origin": "https://elsewhere.example"}, 403),
+        ):
+            assert [status(each) for each in [keyed] * 4 + [headers] * 4] == [200] * 4 + [refused] * 4
