@@ -9,18 +9,17 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.core.errors import explain
+from torchkiln.service.core.errors import explain, is_database_away
 from torchkiln.service.core.metrics import Metrics
 from torchkiln.service.jobs.executor import Interrupted
 from torchkiln.service.jobs.handles import Claim
 from torchkiln.service.jobs.launcher import Launcher
-from torchkiln.service.store.database import is_database_away
 from torchkiln.service.store.records import Failure
 
 _log = structlog.get_logger()
 
 
-class Runner:
+class JobRunner:
     def __init__(self, launcher: Launcher, metrics: Metrics, stopping: threading.Event) -> None:
         self._launcher = launcher
         self._store = launcher.store

@@ -20,7 +20,7 @@ from torchkiln.service.core.schemas import Progress
 from torchkiln.service.jobs.executor import Execution
 from torchkiln.service.jobs.handles import Claim, JobHandle
 from torchkiln.service.jobs.launcher import Launcher
-from torchkiln.service.jobs.runner import Runner
+from torchkiln.service.jobs.runner import JobRunner
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.queue import QueueState
 from torchkiln.service.store.records import Failure, Job
@@ -43,7 +43,7 @@ class Scheduler:
         self._settings = launcher.settings
         self._metrics = metrics
         self._stopping = threading.Event()
-        self._runner = Runner(launcher, metrics, self._stopping)
+        self._runner = JobRunner(launcher, metrics, self._stopping)
         self._pool = ThreadPoolExecutor(self._settings.workers, "job")
         self._poller = Periodic("scheduler", self._poll, _POLL_ALONE_S)
         self._lock = threading.RLock()

@@ -12,12 +12,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.errors import disk_full
 from torchkiln.service.core.settings import MB, exceeded
 from torchkiln.service.jobs import protocol
 from torchkiln.service.jobs.cores import CoreAllocator, Tenant
 from torchkiln.service.jobs.executor import Execution, Interrupted, invalid_reply
 from torchkiln.service.jobs.forker import Worker
-from torchkiln.service.store.database import disk_full
 
 _TICK_S = 0.05
 _PERSISTENT_TICK_MS = 200  # each check takes the GIL from requests

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.errors import is_disk_full
 from torchkiln.service.core.periodic import Periodic
-from torchkiln.service.store.database import is_disk_full
 from torchkiln.service.store.store import JobStore
 
 _SWEEP_RETRY_S = 10

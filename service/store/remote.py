@@ -13,7 +13,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.store.database import is_disk_full
+from torchkiln.service.core.errors import is_disk_full
 from torchkiln.service.store.files import Files, FileStore, StagedFile
 
 # These show an object only once it is whole, and can rename one only by copying it.

@@ -85,8 +85,8 @@ class JobStore:
             values["model_id"] = made["model"].sha256
         this = jobs.c.id == job_id if attempt is None else self.queue.claimed(job_id, attempt)
         with self.ledger.using(made.values()) as connection:
-            ending = jobs.update().where(this, _ACTIVE).values(finished_at=datetime.now(UTC), **values)
-            if won := connection.execute(ending).rowcount > 0:
+            update = jobs.update().where(this, _ACTIVE).values(finished_at=datetime.now(UTC), **values)
+            if won := connection.execute(update).rowcount > 0:
                 connection.execute(queue.delete().where(queue.c.job_id == job_id))
                 _link(connection, job_id, made)
         return won

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torchkiln._bound import BoundModel
 from torchkiln._build import OnStage, build
-from torchkiln._compiled import CompiledModel
 from torchkiln._dtypes import BY_NAME, dtype_name
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.snapshots import copy_call
@@ -22,6 +22,7 @@ from torchkiln.frontend.lowering.steps.independence import NotBatchable, batch_a
 from torchkiln.frontend.program import structure
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.structure import Call
 from torchkiln.service.core.schemas import ModelInterface
 from torchkiln.service.jobs.protocol import Task
 from torchkiln.service.serving.frames import sendable
@@ -34,10 +35,10 @@ class FlatModel:
 
     def __init__(self, job: RunRequest, task: Task, on_stage: OnStage) -> None:
         options = task.options
-        backend = CompileOptions(pipeline=options.pipeline, cache_dir=task.folder.cache)
+        backend = CompileOptions(pipeline=options.pipeline, cache_dir=task.folder.cache, threads=task.threads)
         built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
         self._program = program = built.program
-        self._compiled = CompiledModel(built, task.threads)
+        self._compiled = BoundModel(built, task.threads)
         self._checker = ParityChecker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
         self._call = _call_maker(program, job.call)
         on_stage("parity")
