@@ -36,3 +36,4 @@ def configure_logs(secrets: Iterable[str]) -> None:
     handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("torchkiln").setLevel(logging.INFO)
+    logging.captureWarnings(True)

@@ -55,7 +55,7 @@ async def list_models(registry: TheRegistry) -> ServedModels:
 
 
 @router.get("/{name}")
-async def get_model(name: str, registry: TheRegistry) -> ServedModel:
+async def get_served_model(name: str, registry: TheRegistry) -> ServedModel:
     await registry.refresh()
     return (await registry.find(name)).describe()
 

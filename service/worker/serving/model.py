@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchkiln._bound import BoundModel
 from torchkiln._build import OnStage, build
+from torchkiln._compiled import CompiledModel
 from torchkiln._dtypes import BY_NAME, dtype_name
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.snapshots import copy_call
@@ -38,7 +38,7 @@ class FlatModel:
         backend = CompileOptions(pipeline=options.pipeline, cache_dir=task.folder.cache, threads=task.threads)
         built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
         self._program = program = built.program
-        self._compiled = BoundModel(built, task.threads)
+        self._compiled = CompiledModel(built, task.threads)
         self._checker = ParityChecker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
         self._call = _call_maker(program, job.call)
         on_stage("parity")
