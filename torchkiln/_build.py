@@ -19,7 +19,6 @@ from torchkiln.backend.workbench.custom import compile_with_pipeline
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.lowering.pipeline import Lowered, lower
-from torchkiln.frontend.program.binding import Binder
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.structure import Call
@@ -34,6 +33,7 @@ class Build:
     executable: Executable
     stages: tuple[StageTime, ...]
     notes: tuple[str, ...]
+    options: CompileOptions = dataclasses.field(default_factory=CompileOptions)
 
     def ir(self, stage: str) -> str:
         if stage not in IR_STAGES:
@@ -42,11 +42,6 @@ class Build:
                 code=Code.UNKNOWN_STAGE,
             )
         return self.lowered.ir(stage) if stage in ("torch", "tosa") else self.executable.ir(stage)
-
-    @property
-    def binder(self) -> Binder:
-        assert self.program.signature.binder, "only a piece of a model lacks one"
-        return self.program.signature.binder
 
     @property
     def counts(self) -> Lowering:
@@ -85,7 +80,7 @@ def build(
         executable = compile_lowered(lowered, options, clock.step)
         clock.lap("load from cache" if executable.cached else "other")
         return Build(
-            program, lowered, executable, clock.stages(), (*program.notes, *executable.notes, *notes)
+            program, lowered, executable, clock.stages(), (*program.notes, *executable.notes, *notes), options
         )
 
     on_stage("capture")
@@ -93,7 +88,8 @@ def build(
     try:
         return compiled(program)
     except TorchKilnError as error:
-        if not any(isinstance(size, str) for spec in program.signature.inputs for size in spec.shape):
+        is_dynamic = any(isinstance(size, str) for spec in program.signature.inputs for size in spec.shape)
+        if error.code == Code.INTERNAL_ERROR or not is_dynamic:
             raise
         clock.lap("dynamic attempt")
         cause = " ".join(error.message.split())[:300]

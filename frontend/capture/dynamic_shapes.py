@@ -14,11 +14,11 @@ Axes = dict[int, Any]
 
 
 def dynamic_axes(
-    shapes: Any, layout: CallStructure, leaves: Sequence[Any], variadic: str | None = None
+    shapes: Any, structure: CallStructure, leaves: Sequence[Any], variadic: str | None = None
 ) -> list[Axes]:
     """One entry for each tensor among `leaves`. `variadic` is the name of the model's `*args`."""
-    names = layout.leaf_names
-    entries = dict(zip(names, _by_leaf(shapes, layout, variadic), strict=True))
+    names = structure.leaf_names
+    entries = dict(zip(names, _by_leaf(shapes, structure, variadic), strict=True))
     return [
         _axes(name, entries[name], leaf)
         for name, leaf in zip(names, leaves, strict=True)
@@ -31,13 +31,13 @@ def _refuse(message: str) -> TorchKilnError:
     return TorchKilnError(message, code=Code.BAD_OPTION, hint=hint)
 
 
-def _by_leaf(shapes: Any, layout: CallStructure, variadic: str | None) -> list[Any]:
-    names = layout.leaf_names
-    starred = [name for name in layout.arguments if variadic and name.removeprefix("args_").isdigit()]
+def _by_leaf(shapes: Any, structure: CallStructure, variadic: str | None) -> list[Any]:
+    names = structure.leaf_names
+    starred = [name for name in structure.arguments if variadic and name.removeprefix("args_").isdigit()]
     if shapes is None:
         return [None] * len(names)
     if isinstance(shapes, list | tuple):
-        order = list(layout.arguments)
+        order = list(structure.arguments)
         if (
             starred
             and len(shapes) == len(order) - len(starred) + 1
@@ -52,13 +52,13 @@ def _by_leaf(shapes: Any, layout: CallStructure, variadic: str | None) -> list[A
     if not isinstance(shapes, Mapping):
         raise _refuse(f"Expected dynamic_shapes to be a dict or a tuple, got {type(shapes).__name__}.")
     shapes = dict(shapes)
-    if variadic in shapes and variadic not in layout.arguments:
+    if variadic in shapes and variadic not in structure.arguments:
         shapes.update(zip(starred, shapes.pop(variadic) or (), strict=False))
-    if unknown := [name for name in shapes if name not in layout.arguments and name not in names]:
+    if unknown := [name for name in shapes if name not in structure.arguments and name not in names]:
         raise _refuse(f"Expected dynamic_shapes to name inputs among {names}, got {unknown}.")
-    nested = [e for name, spec in layout.arguments.items() for e in _spread(shapes.get(name), spec, name)]
+    nested = [e for name, spec in structure.arguments.items() for e in _spread(shapes.get(name), spec, name)]
     return [
-        entry if name in layout.arguments else shapes.get(name, entry)
+        entry if name in structure.arguments else shapes.get(name, entry)
         for name, entry in zip(names, nested, strict=True)
     ]
 
@@ -100,14 +100,3 @@ def _axes(name: str, entry: Any, tensor: torch.Tensor) -> Axes:
     return {
         a % rank: dim for a, dim in entry.items() if not isinstance(dim, int | None) and dim != Dim.STATIC
     }
-
-
-def enlarged(leaves: Sequence[Any], dims: Sequence[Axes]) -> list[Any]:
-    """Export fixes an axis whose example has size 0 or 1, so those are traced at size 2."""
-    axes = iter(dims)
-
-    def enlarge(tensor: torch.Tensor, dynamic: Axes) -> torch.Tensor:
-        shape = [max(size, 2) if axis in dynamic else size for axis, size in enumerate(tensor.shape)]
-        return tensor if shape == list(tensor.shape) else tensor.new_zeros(shape)
-
-    return [enlarge(leaf, next(axes)) if torch.is_tensor(leaf) else leaf for leaf in leaves]

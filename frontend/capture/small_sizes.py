@@ -12,8 +12,10 @@ import torch
 from torchkiln._errors import TorchKilnError
 from torchkiln.frontend.calling.contract import Contract, Shape, SmallSizes
 from torchkiln.frontend.calling.sizes import evaluate_rule, small_sizes, untested_small_sizes
-from torchkiln.frontend.capture.agreement import Agreement
-from torchkiln.frontend.capture.size_rules import InputSizes
+from torchkiln.frontend.capture.agreement import agrees
+from torchkiln.frontend.capture.example import ExampleCall
+from torchkiln.frontend.normalising.size_rules import InputSizes
+from torchkiln.frontend.program.program import Program
 
 # Each pattern costs two runs in eager. Those with the fewest small sizes come first.
 _MOST_PATTERNS = 32
@@ -22,15 +24,19 @@ _MOST_CANDIDATES = 20_000
 
 @dataclass
 class SmallSizeCheck:
-    agreement: Agreement
-    contract: Contract
+    program: Program
+    example: ExampleCall
     sizes: InputSizes
     _passed: set[SmallSizes] = field(default_factory=lambda: {()}, init=False)
+
+    @property
+    def contract(self) -> Contract:
+        return self.program.binder.contract
 
     def check(self, tensors: Sequence[torch.Tensor]) -> None:
         small = small_sizes(self.contract.inputs, [tensor.shape for tensor in tensors])
         if small not in self._passed:
-            if not self.agreement.holds(tensors):
+            if not agrees(self.program, self.example.with_tensors(tensors)):
                 raise untested_small_sizes(self.contract.inputs, small)
             self._passed.add(small)
 

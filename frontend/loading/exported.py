@@ -20,7 +20,7 @@ from torchkiln.frontend.program.structure import Call, CallStructure
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-def layout_of(program: ExportedProgram) -> CallStructure:
+def structure_of(program: ExportedProgram) -> CallStructure:
     signature = program.module_call_graph[0].signature
     assert signature is not None
     positional, keyword = signature.in_spec.children()
@@ -68,7 +68,7 @@ def guard_scope(
     program: ExportedProgram, weights: Mapping[int, Weight]
 ) -> Callable[[Sequence[Any]], Mapping[str, Any]]:
     """Gives the `L` of export's guards, which spell an argument in several ways, from a call's tensors."""
-    layout = layout_of(program)
+    structure = structure_of(program)
     values = user_values(program)
     first = len(program.graph_signature.input_specs) - len(values)
     values = [weights.get(first + index, value) for index, value in enumerate(values)]
@@ -79,7 +79,7 @@ def guard_scope(
             next(rest) if isinstance(v, torch.Tensor) else v.read() if isinstance(v, Weight) else v
             for v in values
         ]
-        return _Scope(layout.records(leaves), flat_args=leaves)
+        return _Scope(structure.records(leaves), flat_args=leaves)
 
     return scope
 
@@ -117,28 +117,28 @@ def runner(program: ExportedProgram, *, keep_origins: bool = False) -> Callable[
 
 
 def model_of(program: ExportedProgram, notes: tuple[str, ...] = ()) -> Model:
-    layout, run = layout_of(program), runner(program)
+    structure, run = structure_of(program), runner(program)
     values = dict(enumerate(user_values(program)))
-    names = layout.leaf_names
+    names = structure.leaf_names
     weights = [weight.read() for weight in weights_of(program).values()]
-    plain_count = len(names) if layout.is_plain else -1
+    plain_count = len(names) if structure.is_plain else -1
     arguments = {i: a for i, value in values.items() if (a := _argument(names[i], value)) is not None}
 
     def eager(*args: Any, **kwargs: Any) -> Any:
         return run(
-            *weights, *(args if len(args) == plain_count and not kwargs else layout.leaves(args, kwargs))
+            *weights, *(args if len(args) == plain_count and not kwargs else structure.leaves(args, kwargs))
         )
 
     def assemble(given: Mapping[str, Any]) -> Call:
         wanted = [argument.name for argument in arguments.values()]
         if not set(wanted) <= set(given) <= set(names):
             raise bad_input(f"Expected inputs named {wanted}, got {list(given)}.")
-        return layout.call([given.get(names[index], value) for index, value in values.items()])
+        return structure.call([given.get(names[index], value) for index, value in values.items()])
 
     examples = None
     if program.example_inputs is not None:
         try:
-            examples = layout.call(layout.leaves(*program.example_inputs))
+            examples = structure.call(structure.leaves(*program.example_inputs))
         except TorchKilnError:
             notes += ("The example inputs saved in the model could not be read.",)
     return Model(

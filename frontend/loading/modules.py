@@ -12,8 +12,7 @@ from torchkiln._errors import Code, TorchKilnError, bad_input
 from torchkiln._torch.modules import has_hooks, script_methods, traced_inputs
 from torchkiln.frontend.loading import expected_types
 from torchkiln.frontend.loading.model import Argument, Format, Model
-from torchkiln.frontend.program import structure
-from torchkiln.frontend.program.structure import Call, CallStructure
+from torchkiln.frontend.program.structure import Call, CallStructure, flatten
 
 _KINDS: dict[Any, Any] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}
 
@@ -27,7 +26,7 @@ class Parameters:
     variadic: str | None = None
     any_keyword: bool = False
 
-    def layout(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallStructure:
+    def structure(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallStructure:
         names = [argument.name for argument in self.positional]
         if self.variadic:
             names += [f"args_{index}" for index in range(len(args) - len(names))]
@@ -45,9 +44,7 @@ class Parameters:
                 f"Expected the inputs ({', '.join(wanted)}), got {len(args)} by position{by_name}."
             )
         given |= {name: kwargs[name] for name in (*names, *kwargs) if name in kwargs}
-        return CallStructure(
-            {name: structure.flatten(v)[1] for name, v in given.items()}, tuple(names), len(args)
-        )
+        return CallStructure({name: flatten(v)[1] for name, v in given.items()}, tuple(names), len(args))
 
     def assemble(self, values: Mapping[str, Any]) -> Call:
         rest, args = dict(values), []
@@ -57,7 +54,7 @@ class Parameters:
             args.append(rest.pop(argument.name))
         while self.variadic and (name := f"args_{len(args) - len(self.positional)}") in rest:
             args.append(rest.pop(name))
-        self.layout(args, rest)
+        self.structure(args, rest)
         return Call(tuple(args), rest)
 
 

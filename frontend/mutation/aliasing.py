@@ -1,4 +1,4 @@
-"""What a branch or loop does to memory: the operands that it writes to, and those that its results may be."""
+"""Alias analysis for branches and loops: the operands that they write to, and those that they may return."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from torchkiln.frontend.program import control
 
 
 class Aliases:
-    """It speaks of roots, the nodes that are no views. Each may be any of its `sources`."""
+    """May-alias sets for roots, the nodes that are not views. A root may be any of its `sources`."""
 
     def __init__(self, root_of: Callable[[fx.Node], fx.Node]) -> None:
         self._root_of = root_of
@@ -41,7 +41,7 @@ class Aliases:
 
 @dataclass(frozen=True)
 class Effects:
-    """Of one body. A placeholder goes by its place; any other source is memory that the body made."""
+    """The writes and aliases of one body. A source is a placeholder's index, or memory that the body made."""
 
     changed: dict[int, fx.Node]
     listed: set[int]
@@ -65,7 +65,7 @@ class Effects:
         )
 
     def repeats_safely(self, carried: int) -> bool:
-        """Whether what one turn of a loop writes to is, in the next, known under one name only."""
+        """Whether what one iteration writes to is, in the next, known under one name only."""
         for place in self.changed:
             mine = self.results[place] - {place} if place < carried else set()
             others = set().union(*self.results[:place], *self.results[place + 1 :])
@@ -78,7 +78,7 @@ class Effects:
 def result_sources(
     effects: Sequence[Effects], given: Sequence[set[Hashable]], carried: int
 ) -> list[set[Hashable]]:
-    """`given` has the sources of what goes in. A loop may run no turn, or pass a tensor from slot to slot."""
+    """`given` has the operands' sources. A loop may run zero times, or pass a tensor from slot to slot."""
     found = [set().union(*each) for each in zip(*(effect.results for effect in effects), strict=True)]
     for _ in range(carried):
         found = [

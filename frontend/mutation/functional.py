@@ -1,6 +1,6 @@
 """Makes a graph functional without tracing it again, which would take seconds.
 
-An in-place operation becomes its out-of-place twin. Its result is written back through the views that led
+An in-place operation becomes its out-of-place variant. Its result is written back through the views that led
 to its target, and any other view of that memory is taken afresh when it is next read. Where that cannot be
 done, the caller turns to PyTorch's own functionalisation.
 """
@@ -24,8 +24,8 @@ from torchkiln.frontend.program.views import arguments_by_name
 aten = torch.ops.aten
 
 
-class Unsure(Exception):
-    """What the write at `node` does cannot be followed. The graph is spoilt."""
+class UntrackedWrite(Exception):
+    """The effect of the write at `node` cannot be tracked. The graph is left unusable."""
 
     def __init__(self, node: fx.Node) -> None:
         super().__init__(node.name)
@@ -47,16 +47,18 @@ def remove_mutations(graph: fx.Graph) -> Mapping[fx.Node, fx.Node]:
     nodes = list(control.every_node(graph))
     for node in nodes:
         if updates_running_statistics(node) and "functional" not in str(node.target):
-            raise Unsure(node)
+            raise UntrackedWrite(node)
     first = next(filter(views.mutates, nodes), None)
     if first is None:
         return {}
-    if any("as_strided" in str(node.target) for node in nodes):  # A twin may choose other strides.
-        raise Unsure(first)
+    if any(
+        "as_strided" in str(node.target) for node in nodes
+    ):  # An out-of-place variant may choose other strides.
+        raise UntrackedWrite(first)
     try:
-        return _Memory(graph).changed()
+        return _Functionaliser(graph).changed()
     except views.UnknownAliasing:
-        raise Unsure(first) from None
+        raise UntrackedWrite(first) from None
 
 
 def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
@@ -76,14 +78,14 @@ def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
     return functional
 
 
-class _Memory:
-    """Follows what each node of the original graph holds, as the writes go by."""
+class _Functionaliser:
+    """Rewrites a graph node by node, tracking the current value of each original node."""
 
     def __init__(self, graph: fx.Graph) -> None:
         nodes = list(graph.nodes)
         self._graph, self._bases = graph, {node: base for node in nodes if (base := views.base_of(node))}
         self._written: dict[fx.Node, int] = {}  # How often each root, a node that is no view, was written.
-        self._held: dict[fx.Node, tuple[int, fx.Node | None]] = {}  # As of that count. None: not known.
+        self._values: dict[fx.Node, tuple[int, fx.Node | None]] = {}  # As of that count. None: not known.
         self._same_as: dict[fx.Node, fx.Node] = {}  # An in-place operation returns its target.
         self._last_write = self._visiting = nodes[0]
         self._aliases = Aliases(lambda node: self._root(self._same_as.get(node, node)))
@@ -105,11 +107,11 @@ class _Memory:
         with self._graph.inserting_before(node):
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         if not views.mutates(node):
-            self._hold(node, node)
+            self._set_value(node, node)
             if control.bodies_of(node):
                 self._visit_control(node, *original[1:])
         elif not original or not isinstance(target := original[0], fx.Node):
-            raise Unsure(node)
+            raise UntrackedWrite(node)
         else:
             self._same_as[node] = self._same_as.get(target, target)
             with self._graph.inserting_before(node.next):
@@ -119,7 +121,7 @@ class _Memory:
         """An operand that a body writes to becomes one more result, which is then written to it here."""
         carried = head if node.target is control.loop else ()
         bodies, given = control.bodies_of(node), [*carried, *operands]
-        inner = [_Memory(body.graph) for body in bodies]
+        inner = [_Functionaliser(body.graph) for body in bodies]
         effects = [
             Effects.of(body, memory.changed(), memory._listed, memory._result_sources)
             for body, memory in zip(bodies, inner, strict=True)
@@ -133,7 +135,7 @@ class _Memory:
             or (carried and not effects[1].repeats_safely(len(carried)))
             or (carried and effects[0].changed)
         ):
-            raise Unsure(self._visiting)
+            raise UntrackedWrite(self._visiting)
         outer = [self._aliases.sources(value) for value in given]
         self._aliases.merge(node, result_sources(effects[bool(carried) :], outer, len(carried)))
         with self._graph.inserting_before(node.next):
@@ -143,13 +145,13 @@ class _Memory:
 
     def read(self, node: fx.Node) -> fx.Node:
         node = self._same_as.get(node, node)
-        count, value = self._held[node]
+        count, value = self._values[node]
         if count != self._written.get(self._root(node), 0):
             base = self.read(self._bases[node])
             value = views.add_like(self._graph, node, node.target, base, *node.args[1:], **node.kwargs)
-            self._hold(node, value)
+            self._set_value(node, value)
         if value is None:
-            raise Unsure(self._last_write)
+            raise UntrackedWrite(self._last_write)
         return value
 
     def _base(self, node: fx.Node) -> fx.Node | None:
@@ -161,8 +163,8 @@ class _Memory:
             node = base
         return node
 
-    def _hold(self, node: fx.Node, value: fx.Node | None) -> None:
-        self._held[node] = self._written.get(self._root(node), 0), value
+    def _set_value(self, node: fx.Node, value: fx.Node | None) -> None:
+        self._values[node] = self._written.get(self._root(node), 0), value
 
     def _write(self, node: fx.Node, value: fx.Node | None) -> None:
         values, self._last_write = {node: value}, self._visiting
@@ -171,42 +173,46 @@ class _Memory:
             node = base
             values[node] = value
         if not self._listed.isdisjoint(self._aliases.sources(node)):
-            raise Unsure(self._last_write)
+            raise UntrackedWrite(self._last_write)
         unknown = dict.fromkeys(self._aliases.others(node))  # These may or may not have changed with it.
         for root in (node, *unknown):
             self._written[root] = self._written.get(root, 0) + 1
         values |= unknown
-        for view, held in values.items():
-            self._hold(view, held)
+        for view, current in values.items():
+            self._set_value(view, current)
 
     def _out_of_place(self, node: fx.Node) -> fx.Node:
         assert isinstance(node.target, OpOverload)
-        twin, before = _twin(node.target), node.meta.get("val")
-        if twin is None or not isinstance(before, torch.Tensor):
-            raise Unsure(node)
-        node.target = twin
-        if twin is aten.copy.default or (after := views.fake_result(node)).dtype == before.dtype:
+        variant, before = _out_of_place_variant(node.target), node.meta.get("val")
+        if variant is None or not isinstance(before, torch.Tensor):
+            raise UntrackedWrite(node)
+        node.target = variant
+        if variant is aten.copy.default or (after := views.fake_result(node)).dtype == before.dtype:
             return node
         cast = views.add_like(self._graph, node, aten._to_copy.default, node, dtype=before.dtype)
         node.meta["val"] = after
         return cast
 
 
-def _twin(op: OpOverload) -> OpOverload | None:
+def _out_of_place_variant(op: OpOverload) -> OpOverload | None:
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
     name = op_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(aten, name, None)
     for overload in packet.overloads() if packet else ():
-        twin: OpOverload = getattr(packet, overload)
-        if not schema_of(twin).is_mutable and _takes_tensor(twin) and _parameters(twin) == _parameters(op):
-            return twin
+        variant: OpOverload = getattr(packet, overload)
+        if (
+            not schema_of(variant).is_mutable
+            and _takes_tensor(variant)
+            and _parameters(variant) == _parameters(op)
+        ):
+            return variant
     return None
 
 
 def _parameters(op: OpOverload) -> list[tuple[Any, ...]]:
-    """All but the first, which twins may name differently."""
+    """All but the first, which the two variants may name differently."""
     return [(a.name, str(a.type), a.kwarg_only, a.default_value) for a in schema_of(op).arguments[1:]]
 
 

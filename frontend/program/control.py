@@ -1,7 +1,7 @@
 """The nodes of a Program's graph that are not ATen operations: branches, loops and their helpers.
 
-Each target here is also its meaning, so the graph runs in Python once each `Body` is made a function. A body
-reads nothing but its placeholders. What goes in and out is tensors and numbers.
+Each target is a Python function that does what the node means, so the graph runs once each `Body` is made a
+function. A body reads nothing but its placeholders. What goes in and out is tensors and numbers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ Function = Callable[..., Sequence[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Its nodes' names are unique in the whole program."""
+    """The graph inside a branch or loop. Its nodes' names are unique in the whole program."""
 
     graph: fx.Graph
 

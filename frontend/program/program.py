@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from torchkiln.frontend.program.binding import Binder
 from torchkiln.frontend.program.signature import Signature
 
 
@@ -65,6 +66,11 @@ class Program:
     state: tuple[Weight, ...]
     signature: Signature
     notes: tuple[str, ...] = ()
+
+    @property
+    def binder(self) -> Binder:
+        assert self.signature.binder, "only a piece of a model lacks one"
+        return self.signature.binder
 
     @property
     def placeholders(self) -> list[fx.Node]:

@@ -29,10 +29,10 @@ def _shapes(cell: str, projected: Tensor, state: list[Tensor], *_: Any) -> list[
     return [outputs, *(projected.new_empty(part.shape) for part in state)]
 
 
-def _sweep(
+def _run_direction(
     cell: str, x: Tensor, state: list[Tensor], weights: list[Tensor], biased: bool, back: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """One direction of one layer. An LSTM may have one more weight, which narrows its output."""
+    """One direction of one layer. An LSTM may have one more weight, which projects its output."""
     input_bias, state_bias = weights[2:4] if biased else (None, None)
     narrowing = weights[-1] if len(weights) % 2 else None
     projected = linear(x, weights[0], input_bias)
@@ -54,7 +54,7 @@ def _network(cell: str) -> Callable[..., tuple[Tensor, ...]]:
             x, outputs = torch.dropout(x, dropout, train and layer > 0), []
             for n in range(layer * directions, (layer + 1) * directions):
                 state = [part[n] for part in ([initial] if isinstance(initial, Tensor) else initial)]
-                output, state = _sweep(
+                output, state = _run_direction(
                     cell, x, state, weights[n * each : (n + 1) * each], biased, n % directions == 1
                 )
                 outputs.append(output)

@@ -23,7 +23,7 @@ def _tables(root: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], bool]]
 
 
 class Assignments:
-    """Made just before the model is traced. `settle` is called just after, while the tracer still runs."""
+    """A snapshot of the attributes. Take it before `forward`, and call `settle` after, inside the trace."""
 
     def __init__(self, root: torch.nn.Module) -> None:
         self._before = [(prefix, table, dict(table), is_buffer) for prefix, table, is_buffer in _tables(root)]

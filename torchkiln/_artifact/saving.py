@@ -25,7 +25,7 @@ def save_artifact(path: FilePath, build: Build, instance: Instance, state: Seque
 def _describe(build: Build, state: Sequence[torch.Tensor]) -> Description:
     program = build.program
     with torch.random.fork_rng(devices=[]):
-        is_random, contract = bool(build.lowered.seeds()), build.binder.stored_contract()
+        is_random, contract = bool(build.lowered.seeds()), program.binder.stored_contract()
     return Description(
         **dict(contract),
         made_by=f"torchkiln {metadata.version('torchkiln')}",

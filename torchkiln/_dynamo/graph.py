@@ -1,4 +1,4 @@
-"""What Dynamo calls in place of one of its graphs."""
+"""The callable that replaces one of Dynamo's graphs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from torch import fx
 from torchkiln._dynamo.modes import Gradients, gradients_refused
 from torchkiln._dynamo.operands import Operand, read_operands
 from torchkiln._dynamo.outputs import Outputs
-from torchkiln._dynamo.replay import Replay, ReplayPlan
+from torchkiln._dynamo.replay import ReplayModule, ReplayPlan
 from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import BackendOptions, parse_into
@@ -68,7 +68,7 @@ class CompiledGraph:
                 check_plain_tensor(each.node.name, arguments[each.index])
         while True:
             plan = self._plan(arguments, options.pack_weights)
-            replay = Replay(self._module, self._operands, plan, self._outputs.computed)
+            replay = ReplayModule(self._module, self._operands, plan, self._outputs.computed)
             try:
                 variant = Variant(replay, plan, arguments, options.threads or torch.get_num_threads())
             except TorchKilnError:
@@ -106,9 +106,9 @@ class CompiledGraph:
         """A buffer that changes on every call is state, and packing all the weights for it is a waste."""
         is_update = any(each.is_parameter for each in changed)
         self._changes = Counter({} if is_update else {each: self._changes[each] + 1 for each in changed})
-        if restless := [each for each, count in self._changes.items() if count >= _CHANGES_IN_A_ROW]:
+        if volatile := [each for each, count in self._changes.items() if count >= _CHANGES_IN_A_ROW]:
             with EXPORT_LOCK:
-                self._unpacked.update(restless)
+                self._unpacked.update(volatile)
                 self._variants = []
 
 

@@ -31,7 +31,7 @@ def passed_tensor(operand: Operand, argument: Any) -> torch.Tensor:
     return tensor
 
 
-class Replay(torch.nn.Module):
+class ReplayModule(torch.nn.Module):
     """Takes the tensors of `plan.passed`, and gives the values of `computed`."""
 
     def __init__(

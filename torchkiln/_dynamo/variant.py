@@ -13,8 +13,8 @@ import torch
 from torchkiln._bound import BoundModel
 from torchkiln._build import build
 from torchkiln._dynamo.operands import Operand
-from torchkiln._dynamo.replay import Replay, ReplayPlan, passed_tensor
-from torchkiln._dynamo.watching import Watch
+from torchkiln._dynamo.replay import ReplayModule, ReplayPlan, passed_tensor
+from torchkiln._dynamo.watching import WriteWatcher
 from torchkiln._errors import TorchKilnError
 from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
@@ -32,12 +32,14 @@ class _Packed:
     """`lifetimes` drop it when one of the weights is freed, and so before that address can be used again."""
 
     model: BoundModel
-    watch: Watch
+    watch: WriteWatcher
     lifetimes: list[weakref.ref[torch.UntypedStorage]]
 
 
 class Variant:
-    def __init__(self, replay: Replay, plan: ReplayPlan, arguments: Sequence[Any], threads: int) -> None:
+    def __init__(
+        self, replay: ReplayModule, plan: ReplayPlan, arguments: Sequence[Any], threads: int
+    ) -> None:
         self.plan = plan
         self._replay, self._threads = replay, threads
         self._places = [each.index for each in plan.packed]
@@ -71,7 +73,7 @@ class Variant:
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes in self._accepted:
             return True
-        contract = self._build.binder.contract
+        contract = self._build.program.binder.contract
         try:
             check_sizes(contract, shapes)
         except TorchKilnError:
@@ -97,7 +99,7 @@ class Variant:
             self._packed.pop(addresses, None)
             forget = functools.partial(_forget, weakref.ref(self), addresses)
             lifetimes = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-            watch = Watch(weights)
+            watch = WriteWatcher(weights)
             model = BoundModel(self._build, self._threads)
             self._packed[addresses] = _Packed(model, watch, lifetimes)
         return model, [self.plan.packed[place] for place in changed]

@@ -40,25 +40,25 @@ _contents: weakref.WeakKeyDictionary[torch.UntypedStorage, _Contents] = weakref.
 _marking = threading.Lock()
 
 
-class Watch:
-    """Made before the weights are read. Holds no reference to them, so each question passes them again."""
+class WriteWatcher:
+    """Detects writes to weights. Make it before reading them. It keeps no reference to them."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         with _marking:
             self._contents = [_mark(weight.detach()) for weight in weights]
-        self._foreign = [
+        self._sampled = [
             (index, _sample(weight))
             for index, (weight, contents) in enumerate(zip(weights, self._contents, strict=True))
             if weight.numel() and not (contents.can_be_marked and weight.untyped_storage().resizable())
         ]
         self._marks = [contents.can_be_marked for contents in self._contents]
-        self._seen = self._look(weights)
-        if self._foreign:
+        self._seen = self._snapshot(weights)
+        if self._sampled:
             _follow_optimisers()
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """The places of those that may have changed. `weights` must lie at the same addresses as before."""
-        marks, seen = list(map(is_copy_on_write, weights)), self._look(weights)
+        marks, seen = list(map(is_copy_on_write, weights)), self._snapshot(weights)
         if marks == self._marks and seen == self._seen and all(map(_is_current, self._contents)):
             return []
         return [
@@ -69,8 +69,8 @@ class Watch:
             or not contents.is_current
         ]
 
-    def _look(self, weights: Sequence[torch.Tensor]) -> dict[int, tuple[int, bytes]]:
-        return {index: (write_count(weights[index]), sample.tobytes()) for index, sample in self._foreign}
+    def _snapshot(self, weights: Sequence[torch.Tensor]) -> dict[int, tuple[int, bytes]]:
+        return {index: (write_count(weights[index]), sample.tobytes()) for index, sample in self._sampled}
 
 
 def _mark(weight: torch.Tensor) -> _Contents:

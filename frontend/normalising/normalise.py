@@ -13,12 +13,12 @@ from torchkiln._torch.graphs import guards_of, rename_node
 from torchkiln._torch.shapes import detect_fake_mode
 from torchkiln.frontend.calling.contract import MemoryLayout, Tree
 from torchkiln.frontend.calling.trees import constant_tree
-from torchkiln.frontend.capture.copying import Copier, inner_constants, varies
-from torchkiln.frontend.capture.outlining import is_marked, outlined
-from torchkiln.frontend.capture.size_rules import InputSizes, take_conditions
-from torchkiln.frontend.capture.strides import resolve_strides
 from torchkiln.frontend.loading import exported
-from torchkiln.frontend.mutation.functional import Unsure, functionalised_by_pytorch, remove_mutations
+from torchkiln.frontend.mutation.functional import UntrackedWrite, functionalised_by_pytorch, remove_mutations
+from torchkiln.frontend.normalising.copying import Copier, inner_constants, varies
+from torchkiln.frontend.normalising.outlining import is_marked, outlined
+from torchkiln.frontend.normalising.size_rules import InputSizes, take_conditions
+from torchkiln.frontend.normalising.strides import resolve_strides
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.program.program import Weight, origin_of
 from torchkiln.frontend.program.signature import InputType
@@ -125,7 +125,7 @@ class _Copy:
         """The last value of each changed placeholder, or None if PyTorch has to do this."""
         try:
             return None if self._needs_retracing else remove_mutations(self.graph)
-        except Unsure as error:
+        except UntrackedWrite as error:
             if not self._is_marked:
                 return None
             raise TorchKilnError(

@@ -106,8 +106,8 @@ def inner_constants(root: fx.GraphModule) -> list[tuple[torch.Tensor, Any]]:
         if isinstance(m, fx.GraphModule)
         for n in m.graph.find_nodes(op="get_attr", sort=False)
     ]
-    held = [(operator.attrgetter(str(node.target))(module), node.meta.get("val")) for module, node in nodes]
-    return [(tensor, fake) for tensor, fake in held if isinstance(tensor, torch.Tensor)]
+    found = [(operator.attrgetter(str(node.target))(module), node.meta.get("val")) for module, node in nodes]
+    return [(tensor, fake) for tensor, fake in found if isinstance(tensor, torch.Tensor)]
 
 
 def _examples(module: fx.GraphModule) -> list[Any]:
@@ -173,20 +173,20 @@ def _over_rows(
         with mode.shape_env.ignore_fresh_unbacked_symbols():
             counter = inner.placeholder(mode.shape_env.create_unbacked_symint())
         groups = examples[: len(state)], whole, [_value_of(each) for each in outer]
-        held, filled, given = ([*map(inner.placeholder, group)] for group in groups)
+        carried, filled, given = ([*map(inner.placeholder, group)] for group in groups)
         inner.take_constants(copier)
-        return inner, counter, held, filled, given
+        return inner, counter, carried, filled, given
 
     test, counter, _, _, given = begin()
     length = test.call(origin, sequences[0].meta["val"].shape[0], aten.sym_size.int, given[0], 0)
     more = test.call(origin, counter.meta["val"] < length.meta["val"], operator.lt, counter, length)
 
-    step, counter, held, filled, given = begin()
+    step, counter, carried, filled, given = begin()
     rows = [
         step.call(origin, example, aten.select.int, sequence, 0, counter)
         for sequence, example in zip(given[: len(sequences)], examples[len(state) :], strict=False)
     ]
-    results = _listed(step.inline(module, [*held, *rows, *given[len(sequences) :]]))
+    results = _listed(step.inline(module, [*carried, *rows, *given[len(sequences) :]]))
     filled = [
         step.call(origin, stack.meta["val"], aten.select_scatter.default, stack, row, 0, counter)
         for stack, row in zip(filled, results[len(results) - len(filled) :], strict=True)
