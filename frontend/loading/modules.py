@@ -18,7 +18,7 @@ _KINDS: dict[Any, Any] = {"Tensor": "tensor", "int": "int", "float": "float", "b
 
 
 @dataclass(frozen=True)
-class Parameters:
+class ForwardParameters:
     """`variadic` is the name of `*args`, and `any_keyword` tells of a `**kwargs`."""
 
     positional: tuple[Argument, ...]
@@ -58,7 +58,7 @@ class Parameters:
         return Call(tuple(args), rest)
 
 
-def parameters_of(module: torch.nn.Module) -> Parameters:
+def parameters_of(module: torch.nn.Module) -> ForwardParameters:
     if isinstance(module, torch.jit.ScriptModule):
         return _script_parameters(module)
     declared = inspect.signature(module.forward).parameters.values()
@@ -75,7 +75,7 @@ def parameters_of(module: torch.nn.Module) -> Parameters:
         )
 
     kind = inspect.Parameter
-    return Parameters(
+    return ForwardParameters(
         of_kind(kind.POSITIONAL_ONLY, kind.POSITIONAL_OR_KEYWORD),
         of_kind(kind.KEYWORD_ONLY),
         next((argument.name for argument in of_kind(kind.VAR_POSITIONAL)), None),
@@ -83,7 +83,7 @@ def parameters_of(module: torch.nn.Module) -> Parameters:
     )
 
 
-def _script_parameters(module: Any) -> Parameters:
+def _script_parameters(module: Any) -> ForwardParameters:
     methods = script_methods(module)
     if "forward" not in methods:
         raise TorchKilnError(
@@ -97,7 +97,7 @@ def _script_parameters(module: Any) -> Parameters:
         kind = _KINDS.get(str(declared.type).removeprefix("Optional[").removesuffix("]"), "any")
         argument = Argument(declared.name, kind, required=not declared.has_default_value())
         (keyword_only if declared.kwarg_only else positional).append(argument)
-    return Parameters(tuple(positional), tuple(keyword_only))
+    return ForwardParameters(tuple(positional), tuple(keyword_only))
 
 
 def model_of(module: torch.nn.Module, traced_types: Sequence[torch.dtype | None] = ()) -> Model:
