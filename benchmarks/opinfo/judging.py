@@ -1,5 +1,7 @@
-"""Compile an OpInfo entry's samples and compare them with eager."""
+"""Compile an entry's samples and compare them with eager."""
 
+import contextlib
+import copy
 import multiprocessing
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -7,6 +9,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.opinfo.entries import Entry, Sample
+from benchmarks.opinfo.guard_pages import guard_pages
+from benchmarks.opinfo.resizing import resized_inputs
 from benchmarks.opinfo.samples import Calls, can_be_exported, chosen_samples, kind_left_out
 from torchkiln import TorchKilnError
 from torchkiln._build import build
@@ -26,37 +31,47 @@ class Plan:
     samples: int = 20
     seed: int = 0
     pipeline: str = "tuned"
+    suite: str = "operators"
+    sizes: str = "fixed"  # or "dynamic", or "edges": dynamic down to 0, with guard pages
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`passed` counts samples. "failed" is any error but a refusal that names the operation."""
+    """ "failed" is any error but a refusal that names the operation.
+
+    `passed` counts samples. `other_sizes` counts the calls with other sizes that matched eager, and
+    `refused_sizes` those that eager takes and that got an error.
+    """
 
     outcome: str
     detail: str = ""
     passed: int = 0
     samples: int = 0
+    other_sizes: int = 0
+    refused_sizes: int = 0
 
 
-def judge(entry: Any, dtype: torch.dtype, plan: Plan) -> Verdict:
+def judge(entry: Entry, plan: Plan) -> Verdict:
     """The worst of the samples' outcomes. Those beside one that is left out must still not be wrong."""
-    samples = chosen_samples(entry, dtype, plan.samples, plan.seed)
+    samples = chosen_samples(entry, plan.samples, plan.seed)
     kinds = [kind_left_out(entry, sample) for sample in samples]
     kept = [sample for sample, kind in zip(samples, kinds, strict=True) if kind is None]
-    verdicts = [Verdict("left out", kind) for kind in kinds if kind] + _judge_all(entry, kept, plan)
+    verdicts = [Verdict("left out", kind) for kind in kinds if kind] + _judge_all(kept, plan)
     if not verdicts:
         return Verdict("left out", "no samples")
     worst = min(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.outcome))
     passed = sum(verdict.outcome == "passed" for verdict in verdicts)
-    return Verdict(worst.outcome, " ".join(worst.detail.split()), passed, len(samples))
+    sizes = sum(each.other_sizes for each in verdicts), sum(each.refused_sizes for each in verdicts)
+    detail = worst.detail or next((each.detail for each in verdicts if each.detail), "")
+    return Verdict(worst.outcome, " ".join(detail.split()), passed, len(samples), *sizes)
 
 
-def judge_apart(entry: Any, dtype: torch.dtype, plan: Plan) -> Verdict:
+def judge_apart(entry: Entry, plan: Plan) -> Verdict:
     """In a fork of this process, so that a crash is one line of the report."""
 
     def child(reply: Connection) -> None:
         try:
-            reply.send(judge(entry, dtype, plan))
+            reply.send(judge(entry, plan))
         except Exception as error:
             reply.send(Verdict("crashed", repr(error)))
 
@@ -75,48 +90,83 @@ def judge_apart(entry: Any, dtype: torch.dtype, plan: Plan) -> Verdict:
         process.join()
 
 
-def compiled(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], plan: Plan) -> CompiledModel:
+def compiled(model: Calls, inputs: tuple[torch.Tensor, ...], plan: Plan) -> CompiledModel:
     """As `torchkiln.compile`, but it leaves the cache alone and the compiler in memory."""
-    return CompiledModel(build(adopt(model), Call(inputs, {}), CompileOptions(plan.pipeline)), threads=1)
+    axes = tuple(dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) or None for x in inputs)
+    shapes = (axes,) if plan.sizes != "fixed" and any(axes) else None
+    return CompiledModel(build(adopt(model), Call(inputs, {}), CompileOptions(plan.pipeline), shapes), 1)
 
 
-def _judge_all(entry: Any, samples: list[Any], plan: Plan) -> list[Verdict]:
+def _judge_all(samples: list[Sample], plan: Plan) -> list[Verdict]:
     """One program holds all the samples, which is several times quicker. If it fails, each gets its own."""
-    if not samples:
-        return []
-    model = Calls(entry, samples)
+    if len(samples) != 1 and (not samples or plan.sizes != "fixed"):
+        return [verdict for sample in samples for verdict in _judge_all([sample], plan)]
+    model = Calls(samples)
     ours, eagers = model.inputs(), model.inputs()
     expected = model(*eagers)
     try:
-        actual = compiled(model, model.inputs(), plan)(*ours)
+        code = compiled(model, model.inputs(), plan)
+        actual = code(*ours)
     except TorchKilnError as error:
         if len(samples) > 1:
-            return [verdict for sample in samples for verdict in _judge_all(entry, [sample], plan)]
+            return [verdict for sample in samples for verdict in _judge_all([sample], plan)]
         if not can_be_exported(model):
             return [Verdict("left out", "not exportable")]
         refused = error.code in ("unsupported_operation", "unsupported_model")
         return [Verdict("refused" if refused else "failed", error.message)]
     if difference := _difference(ours, eagers):
         return [Verdict("wrong", f"an input after the call: {difference}")] * len(samples)
-    return [_verdict(entry, *each) for each in zip(samples, actual, expected, strict=True)]
+    verdicts = []
+    for sample, found, wanted in zip(samples, actual, expected, strict=True):
+        alone = Calls([sample])
+        difference = _inexact(alone, alone.inputs(), found, wanted)
+        verdicts.append(Verdict("wrong", f"{difference} {sample}") if difference else Verdict("passed"))
+    if plan.sizes == "fixed" or verdicts[0].outcome != "passed":
+        return verdicts
+    return [_at_other_sizes(samples[0], code, plan.sizes == "edges")]
 
 
-def _verdict(entry: Any, sample: Any, actual: list[Any], expected: list[Any]) -> Verdict:
-    """Where eager's own rounding exceeds the tolerance, its result in float64 decides."""
-    if (difference := _difference(actual, expected)) and _difference(actual, _exact(entry, sample, expected)):
-        return Verdict("wrong", f"{difference} {sample.summary()}")
-    return Verdict("passed")
+def _at_other_sizes(sample: Sample, code: CompiledModel, edges: bool) -> Verdict:
+    """A size may be refused, but not be wrong. Where eager raises, the code must only not crash."""
+    model, built = Calls([sample]), code._bound.build
+    if note := next((note for note in built.notes if "sizes were fixed" in note), None):
+        return Verdict("failed" if "has a bug" in note else "refused", note)
+    shapes = [spec.shape for spec in built.program.signature.inputs]
+    dynamic = [[axis for axis, size in enumerate(shape) if not isinstance(size, int)] for shape in shapes]
+    matched, refusals = 0, []
+    for inputs in resized_inputs(model.inputs(), dynamic, edges):
+        eagers, expected = [x.clone() for x in inputs], None
+        with contextlib.suppress(Exception):
+            (expected,) = model(*eagers)
+        where = f"at {[list(x.shape) for x in inputs]} {sample}"
+        try:
+            for at_end in (False, True) if edges else (None,):
+                ours = [x.clone() for x in inputs]
+                with contextlib.nullcontext() if at_end is None else guard_pages(code, at_end):
+                    (actual,) = code(*ours)
+        except TorchKilnError as error:
+            refusals += [] if expected is None else [f"{error.message} {where}"]
+            continue
+        if expected is not None:
+            if difference := _inexact(model, inputs, actual, expected) or _difference(ours, eagers):
+                return Verdict("wrong", f"{difference} {where}")
+            matched += 1
+    return Verdict("passed", "".join(refusals[:1]), other_sizes=matched, refused_sizes=len(refusals))
 
 
-def _exact(entry: Any, sample: Any, expected: list[Any]) -> list[Any]:
-    """Computed in float64, then rounded to the types of `expected`."""
-    model = Calls(entry, [sample])
+def _inexact(model: Calls, inputs: Any, actual: list[Any], expected: list[Any]) -> str:
+    """The difference, if any. Where eager's rounding exceeds the tolerance, its float64 result decides."""
+    if not (difference := _difference(actual, expected)):
+        return ""
     try:
-        (exact,) = model(*(x.double() if x.is_floating_point() else x for x in model.inputs()))
+        (exact,) = copy.deepcopy(model).double()(
+            *(x.double() if x.is_floating_point() else x for x in inputs)
+        )
     except RuntimeError:
-        return expected
+        return difference
     pairs = zip(exact, expected, strict=True)
-    return [x.to(y.dtype) if torch.is_tensor(y) and y.is_floating_point() else y for x, y in pairs]
+    rounded = [x.to(y.dtype) if torch.is_tensor(y) and y.is_floating_point() else y for x, y in pairs]
+    return difference if _difference(actual, rounded) else ""
 
 
 def _difference(actual: Any, expected: Any) -> str:

@@ -21,7 +21,7 @@ class Journal:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / f"{plan.pipeline}-{plan.samples}-{plan.seed}.jsonl"
+        self._path = folder / f"{'-'.join(map(str, dataclasses.astuple(plan)))}.jsonl"
         self._path.touch()
 
     def add(self, dtype: str, name: str, verdict: Verdict) -> None:

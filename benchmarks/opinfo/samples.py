@@ -1,4 +1,4 @@
-"""An OpInfo entry's samples, as models, and the reasons for which one may be left out."""
+"""An entry's samples, as models, and the reasons for which one may be left out."""
 
 import contextlib
 import io
@@ -9,34 +9,36 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.opinfo.entries import Entry, Sample
 
-def chosen_samples(entry: Any, dtype: torch.dtype, most: int, seed: int) -> list[Any]:
+
+def chosen_samples(entry: Entry, most: int, seed: int) -> list[Sample]:
     """Every sample, or `most` seeded ones where there are more."""
     torch.manual_seed(seed)
-    samples = list(entry.sample_inputs("cpu", dtype))
+    samples = list(entry.samples())
     return samples if len(samples) <= most else random.Random(seed).sample(samples, most)
 
 
 class Calls(torch.nn.Module):
-    """Calls one operator on several samples, whose tensors are the module's inputs."""
+    """Makes the calls of several samples, whose tensors are the module's inputs."""
 
-    def __init__(self, entry: Any, samples: list[Any]) -> None:
+    def __init__(self, samples: list[Sample]) -> None:
         super().__init__()
-        self.operator = entry.op
-        self.samples = samples
-        self.leaves, self.structure = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+        self.functions = [sample.function for sample in samples]
+        self.layers = torch.nn.ModuleList(f for f in self.functions if isinstance(f, torch.nn.Module))
+        self.leaves, self.structure = pytree.tree_flatten([(s.args, s.kwargs) for s in samples])
 
     def inputs(self) -> tuple[torch.Tensor, ...]:
-        return tuple(_copy(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor))
+        return tuple(copy_of(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor))
 
     def forward(self, *tensors: torch.Tensor) -> list[list[Any]]:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        calls = pytree.tree_unflatten(leaves, self.structure)
-        return [pytree.tree_leaves(self.operator(first, *args, **kwargs)) for first, args, kwargs in calls]
+        calls = zip(self.functions, pytree.tree_unflatten(leaves, self.structure), strict=True)
+        return [pytree.tree_leaves(function(*args, **kwargs)) for function, (args, kwargs) in calls]
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides and offset, so that a sample that is not contiguous stays so."""
     if tensor.layout != torch.strided:
         return tensor.clone()
@@ -44,21 +46,19 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def kind_left_out(entry: Any, sample: Any) -> str | None:
+def kind_left_out(entry: Entry, sample: Sample) -> str | None:
     """Found by watching eager run the sample, so that no list of names can hide a failure."""
-    if "empty" in entry.name.split("_"):
+    if "empty" in entry.name.partition(".")[0].split("_"):
         return "uninitialised"
-    model = Calls(entry, [sample])
+    model = Calls([sample])
     if any(_is_sparse(leaf) for leaf in model.leaves):
         return "sparse"
     inputs = model.inputs()
     try:
         with _Watch() as watch:
             model(*inputs)
-    except Exception:
-        if can_be_exported(model):
-            raise
-        return "not exportable"  # as with the entries that need a GPU
+    except Exception:  # It needs a GPU, say, or its in-place variant would change a type.
+        return "raises in eager"
     return watch.kind
 
 

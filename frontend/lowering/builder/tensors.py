@@ -4,8 +4,11 @@ A loop index is a sympy symbol, so a rule indexes a tensor with ordinary arithme
 an indexing map, which the backend can schedule; any other becomes a `tensor.extract`.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -13,7 +16,7 @@ import sympy
 import torch
 from torch_mlir import ir
 
-from torchkiln.frontend.lowering.builder.scalars import Scalar, element_type, emit, integer_attribute
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check, element_type, emit, integer_attribute
 from torchkiln.frontend.lowering.builder.sizes import SizeBuilder, from_index
 from torchkiln.frontend.lowering.steps.graph import Shape, Size, Value, plain
 from torchkiln.frontend.lowering.steps.sizes import same_size
@@ -49,6 +52,7 @@ class _GenericOp:
     inputs: list[ir.Value] = field(default_factory=list)
     maps: list[ir.AffineMap] = field(default_factory=list)
     bounded: set[sympy.Symbol] = field(default_factory=set)  # the loops whose extent an operand's shape gives
+    loads: list[tuple[Any, Size]] = field(default_factory=list)  # each position that is read, with its size
 
     def read(self, tensor: Tensor, index: Index) -> ir.Value | None:
         terms = [self._affine(position, size) for position, size in zip(index, tensor.shape, strict=True)]
@@ -118,9 +122,16 @@ class Builder(SizeBuilder):
         return Tensor(empty.shape, dtype, fill.result)
 
     def load(self, tensor: Tensor, index: Sequence[Any]) -> Scalar:
-        """Reads one element. The caller keeps the index in bounds."""
+        """Reads one element.
+
+        Within `tabulate` and `reduce`, an index made of loop indices and dynamic sizes is checked. The caller
+        keeps a Scalar in bounds, and may count on the axis not being empty.
+        """
         index = [plain(position) for position in index]
-        value = self._generic.read(tensor, index) if self._generic else None
+        value = None
+        if self._generic:
+            self._generic.loads += zip(index, tensor.shape, strict=True)
+            value = self._generic.read(tensor, index)
         if value is None:
             value = emit("tensor.extract", element_type(tensor.dtype), tensor.value, *map(self.index, index))
         return Scalar(value, tensor.dtype)
@@ -178,6 +189,7 @@ class Builder(SizeBuilder):
                 new = element(outer, inner).to(initial.dtype)
         finally:
             self._generic = None
+        self._check_bounds(generic)
         if window := [loop for loop in inner if loop not in generic.bounded]:
             generic.read(self.empty([generic.extents[loop] for loop in window], initial.dtype), window)
         with ir.InsertionPoint(generic.body):
@@ -197,6 +209,23 @@ class Builder(SizeBuilder):
         generic.body.append_to(op.regions[0])
         placeholder.erase()
         return Tensor(initial.shape, initial.dtype, op.result)
+
+    def _check_bounds(self, generic: _GenericOp) -> None:
+        """Stops a call whose sizes would take a load out of bounds. Export leaves no guard for 0 and 1."""
+        for position, size in generic.loads:
+            if position in generic.extents and same_size(generic.extents[position], size):
+                continue
+            last = 0 if isinstance(position, Scalar) else _largest(position, generic.extents)
+            if last is None or (isinstance(last, int) and isinstance(size, int) and last < size):
+                continue
+            extents = [extent for extent in generic.extents.values() if not isinstance(extent, int)]
+            key = sympy.Tuple(last, size, *extents)
+            if key not in self.checked_sizes:
+                self.checked_sizes.add(key)
+                reached, limit = self.scalar(last), self.scalar(size)
+                is_idle = [self.scalar(extent).eq(0) for extent in extents]
+                holds = functools.reduce(operator.or_, is_idle, reached < limit)
+                check(holds, "index {0} is out of range for size {1}", reached, limit)
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if tensor.dtype == dtype:
@@ -263,11 +292,25 @@ class Builder(SizeBuilder):
         values = [tensor.value for tensor in tensors]
         return self._tensor("tensor.concat", shape, tensors[0].dtype, *values, dim=integer_attribute(axis))
 
+    def never_empty(self, tensor: Tensor, axis: int) -> Tensor:
+        """The tensor, with a spare last element on an axis that may be empty, for loads that are not used."""
+        size = tensor.shape[axis]
+        spare = int(not isinstance(size, int) or size == 0)
+        return self.pad(tensor, [0] * tensor.rank, replaced([0] * tensor.rank, axis, spare), 0)
+
     def retype(self, tensor: Tensor, shape: Shape) -> Tensor:
         """The same tensor, under other expressions for its sizes."""
         if _static(shape) == _static(tensor.shape):
             return Tensor(shape, tensor.dtype, tensor.value)
         return self._tensor("tensor.cast", shape, tensor.dtype, tensor.value)
+
+    @contextmanager
+    def _unchecked(self) -> Iterator[None]:
+        """A loop within a generic may run no times, so its own bounds must keep its loads safe."""
+        loads = list(self._generic.loads) if self._generic else []
+        yield
+        if self._generic:
+            self._generic.loads = loads
 
     def store(self, tensor: Tensor, index: Sequence[Any], element: Scalar) -> Tensor:
         """`tensor` with one element replaced. For use in `loop`."""
@@ -290,13 +333,29 @@ class Builder(SizeBuilder):
         op = ir.Operation.create("scf.for", types, [*bounds, *values], regions=1)
         block = op.regions[0].blocks.append(ir.IndexType.get(), *types)
         counter, *arguments = block.arguments
-        with ir.InsertionPoint(block):
+        with ir.InsertionPoint(block), self._unchecked():
             first = from_index(counter)
             results = self.loop(
                 extents[1:], with_values(carried, arguments), lambda rest, *c: body([first, *rest], *c)
             )
             ir.Operation.create("scf.yield", [], [item.value for item in results])
         return with_values(carried, op.results)
+
+
+def _largest(position: Size, extents: dict[sympy.Symbol, Size]) -> Size | None:
+    """The position's largest value over the loops. None if it is not monotonic, or a rule's own counter."""
+    if isinstance(position, int):
+        return position
+    ends = {}
+    for symbol in position.free_symbols:
+        if isinstance(symbol, sympy.Dummy):
+            return None
+        if symbol in extents:
+            slope = position.diff(symbol)
+            if slope.is_nonnegative is None and not slope.is_nonpositive:
+                return None
+            ends[symbol] = sympy.sympify(extents[symbol] - 1 if slope.is_nonnegative else 0)
+    return plain(position.xreplace(ends))
 
 
 def with_values(items: Sequence[Any], values: Sequence[ir.Value]) -> list[Any]:

@@ -9,7 +9,8 @@ import sympy
 import torch
 from torch import fx
 
-from torchkiln._torch.ops import HigherOrderOperator, OpOverload, schema_of
+from torchkiln._torch.ops import HigherOrderOperator, OpOverload, op_name, schema_of
+from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.lowering.decompose import data_dependent
 from torchkiln.frontend.lowering.decompose.expand import Expander
 from torchkiln.frontend.lowering.decompose.tracing import ITEMS, SymbolInfo, Tracer, check_step
@@ -28,7 +29,13 @@ from torchkiln.frontend.lowering.steps.graph import (
     map_leaves,
     plain,
 )
-from torchkiln.frontend.lowering.steps.operators import bind, find, without_braces
+from torchkiln.frontend.lowering.steps.operators import (
+    NEAREST_CHANNELS_LAST,
+    bind,
+    find,
+    make_step,
+    without_braces,
+)
 from torchkiln.frontend.program import control
 from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.symbols import from_data, numbers_in
@@ -96,9 +103,21 @@ class _Decomposer:
         step = _step_of(node.target, args, kwargs, declared)
         if step is None:
             return []
-        steps, computed = self._expander.expand(step)
+        steps, computed = self._expander.expand(_for_layout(step, node))
         self._values[node] = _with_results(declared, step, computed)
         return [SourceOperation(node, (*data_dependent.preconditions(step), *steps))]
+
+
+def _for_layout(step: Step, node: fx.Node) -> Step:
+    """Eager resizes a channels-last tensor of over three channels by a kernel that picks other pixels."""
+    if "upsample_nearest" not in op_name(step.op) or "backward" in op_name(step.op):
+        return step
+    image, (x, _, *scales) = node.all_input_nodes[0].meta["val"], step.args.values()
+    if x.rank < 4 or not statically_known_true(image.stride(1) == 1) or optimization_hint(image.shape[1]) < 4:
+        return step
+    if step.op is step.op.overloadpacket.vec:
+        scales = scales[0] or [None] * (x.rank - 2)
+    return make_step(NEAREST_CHANNELS_LAST, x, "exact" in op_name(step.op), scales, results=step.results)
 
 
 def _describe(leaf: Any) -> Any:

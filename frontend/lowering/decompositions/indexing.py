@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln._torch.ops import assert_async
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 from torchkiln.frontend.lowering.steps.dtypes import highest, is_mask, lowest
 
@@ -29,13 +30,11 @@ def _masked_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumul
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    if x.numel() == 0:
-        return x
-    if source.numel() == 0:
-        aten._assert_async.msg(~mask.any(), "the mask selects elements, but the source has none")
-        return x
-    taken = (mask.flatten().cumsum(0) - 1).clamp(min=0)
-    return torch.where(mask, source.flatten().index_select(0, taken).reshape(x.shape), x)
+    assert_async(mask.sum() <= source.numel(), "the mask selects more elements than the source has")
+    # Position 0 is a spare, which is read before the mask's first element, even from an empty source.
+    padded = torch.constant_pad_nd(source.flatten(), [1, 0])
+    taken = mask.flatten().cumsum(0).clamp(max=source.numel())
+    return torch.where(mask, padded.index_select(0, taken).reshape(x.shape), x)
 
 
 def _scatter_reduce(

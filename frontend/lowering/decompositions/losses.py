@@ -61,6 +61,19 @@ def _multilabel_margin(x: Tensor, targets: Tensor, reduction: int) -> tuple[Tens
     return _reduced(losses, reduction), is_target.to(x.dtype).reshape(targets.shape)
 
 
+@in_float32
+def _multi_margin(
+    x: Tensor, targets: Tensor, power: int, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """Eager leaves out a margin that is NaN, and PyTorch's decomposition does not."""
+    scores, chosen = torch.atleast_2d(x), targets.reshape(-1, 1)
+    margins = margin - scores.gather(1, chosen) + scores
+    terms = margins if power == 1 else margins * margins
+    terms = terms if weight is None else terms * weight.flatten()[chosen]
+    counted = (margins > 0) & (torch.arange(scores.shape[1]) != chosen)
+    return _reduced(torch.where(counted, terms, 0).mean(1).reshape(targets.shape), reduction)
+
+
 def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
     for name, numbers in (("input", x), ("target", target)):
         valid = ((numbers >= 0) & (numbers <= 1)).all()
@@ -71,5 +84,6 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.ctc_loss: _ctc_loss,
     aten.multilabel_margin_loss_forward: _multilabel_margin,
+    aten.multi_margin_loss: _multi_margin,
     aten.binary_cross_entropy: _binary_cross_entropy,
 }

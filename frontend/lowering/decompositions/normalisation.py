@@ -32,7 +32,9 @@ def _variance_and_mean(
 ) -> tuple[Tensor, Tensor]:
     mean = x.mean(axes, True)
     centred = x - mean
-    freedom = torch.sym_max(_count(x, axes) - (1 if correction is None else correction), 0)
+    freedom = _count(x, axes) - (1 if correction is None else correction)
+    # Not `sym_max`, which takes a dynamic size to be positive.
+    freedom = max(freedom, 0) if isinstance(freedom, int | float) else x.new_full((), freedom).clamp(min=0)
     variance = (centred * centred).sum(axes, keepdim) / freedom
     return variance, mean.reshape(variance.shape)
 
@@ -120,6 +122,14 @@ def _batch_norm(
     return x * _by_channel(x, scale) + _by_channel(x, shift)
 
 
+@in_float32
+def _weight_norm(v: Tensor, g: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's decomposition takes one norm of a whole vector, where eager takes each element's."""
+    others = [n for n in range(v.dim()) if n != axis % v.dim()]
+    norm = ((v * v).sum(others, True) if others else v * v).sqrt()
+    return v * (g / norm), norm
+
+
 def _evaluation_batch_norm(x: Tensor, *args: Any) -> Any:
     *parameters, momentum, epsilon = args
     return _batch_norm(x, *parameters, False, momentum, epsilon), x.new_empty(0), x.new_empty(0)
@@ -196,6 +206,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm: lambda x, weight, bias, *rest: _group_norm(x, rest[3], weight, bias, rest[4]),
     aten.batch_norm: _batch_norm,
     aten._native_batch_norm_legit_no_training: _evaluation_batch_norm,
+    aten._weight_norm_interface: _weight_norm,
     aten.instance_norm: _instance_norm,
     **dict.fromkeys((aten.softmax.int, aten._softmax), _along_axis(_softmax)),
     **dict.fromkeys((aten.log_softmax.int, aten._log_softmax), _along_axis(_log_softmax)),

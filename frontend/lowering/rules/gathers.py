@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, check, where
-from torchkiln.frontend.lowering.builder.sizes import require
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.pointwise import common_type
 from torchkiln.frontend.lowering.steps.dtypes import is_mask
 from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, Value
-from torchkiln.frontend.lowering.steps.sizes import smaller
 
 aten = torch.ops.aten
 
@@ -35,7 +33,8 @@ def checked(b: Builder, positions: Tensor, size: Size, *, from_end: bool = False
     if size == 0 and positions.static and not positions.empty:
         raise Unsupported("it indexes an axis with no elements")
     if size == 0 or not isinstance(size, int):
-        require(b, smaller(math.prod(positions.shape), 1) - 1, size, "index {0} is out of range for size {1}")
+        is_valid = b.scalar(math.prod(positions.shape)).eq(0) | (b.scalar(size) > 0)
+        check(is_valid, "an index is out of range for size 0")
 
     def element(index: Index) -> Scalar:
         return checked_position(b.load(positions, index), b.scalar(size), from_end=from_end)

@@ -12,7 +12,6 @@ from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor
 from torchkiln.frontend.lowering.rules.gathers import checked_position
 from torchkiln.frontend.lowering.rules.scans import log_add_exp
-from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Value
 
 aten = torch.ops.aten
@@ -30,10 +29,8 @@ def _ctc_loss(
 ) -> Tensor:
     """One loss for each sample. A state is a place in the target, with blanks around each label."""
     assert out.rank == 1, "its decomposition reduces the losses"
-    if targets.empty:
-        raise Unsupported("its targets are empty")
     (longest, samples, classes), room = scores.shape, targets.shape[-1]
-    r = Routine(b)
+    r, targets = Routine(b), b.never_empty(targets, -1)
     losses, paths = r.zeros([samples], torch.float64), r.scratch([2 * room + 1], torch.float64)
     start = r.variable(0)  # of a sample's labels, where all lie in one row
     with r.kernel(samples) as n:
@@ -41,7 +38,7 @@ def _ctc_loss(
         duration = checked_position(b.load(frames, [n]), b.scalar(longest + 1), "input length")
 
         def label(state: Scalar) -> Scalar:
-            place = (start + state.maximum(0) / 2).minimum(b.scalar(room - 1))
+            place = (start + state.maximum(0) / 2).minimum(b.scalar(targets.shape[-1] - 1))
             given = b.load(targets, [n, place][-targets.rank :]).to(torch.int64)
             return checked_position(where((state % 2).eq(1), given, blank), b.scalar(classes), "label")
 

@@ -160,7 +160,7 @@ class _AdaptiveWindows:
         self._b, self._x, self._count = b, x, count
         self._axes = list(zip(x.shape[-count:], out.shape[-count:], strict=True))
         self.extents = [
-            smaller(floor_divide(length, max(parts, 1)) + 2, length) for length, parts in self._axes
+            smaller(floor_divide(length, larger(parts, 1)) + 2, length) for length, parts in self._axes
         ]
 
     def spans(self, index: Index) -> list[tuple[Scalar, Scalar]]:

@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 
+from torchkiln.frontend.lowering.builder.math import cases
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.steps.dtypes import widened
 from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.operators import NEAREST_CHANNELS_LAST
 from torchkiln.frontend.lowering.steps.sizes import floor_divide, larger, smaller
 
 aten = torch.ops.aten
+
+_SMALL_IMAGE = 128  # height plus width
 
 
 def _real_type(x: Tensor) -> torch.dtype:
@@ -29,7 +33,13 @@ def _ratio(b: Builder, length: Size, new_length: Size, scale: float | None, dtyp
 
 
 def _nearest_axis(
-    b: Builder, x: Tensor, axis: int, new_length: Size, scale: float | None, offset: float
+    b: Builder,
+    x: Tensor,
+    axis: int,
+    new_length: Size,
+    scale: float | None,
+    exact: bool,
+    is_channels_last: Any,
 ) -> Tensor:
     length, shape = x.shape[axis], replaced(x.shape, axis, new_length)
     # Repeating each pixel is affine. Other factors are not, because their reciprocals round.
@@ -42,20 +52,35 @@ def _nearest_axis(
             return b.reshape(repeated, shape)
 
     def element(index: Index) -> Scalar:
-        real = _real_type(x)
-        source = (b.scalar(index[axis], real) + offset) * _ratio(b, length, new_length, scale, real)
-        return b.load(x, replaced(index, axis, source.to(torch.int64).minimum(b.scalar(length - 1))))
+        position, old, new = map(b.scalar, (index[axis], length, new_length))
+
+        def source(real: torch.dtype, generic: bool) -> Scalar:
+            place, ratio = position.to(real), _ratio(b, length, new_length, scale, real)
+            if exact and generic:
+                place = (place + 0.5).apply("math.fma", ratio, -0.5).maximum(0) + 0.5
+            else:
+                place = (place + 0.5 if exact else place) * ratio
+            return place.to(torch.float32).to(torch.int64)
+
+        special = source(torch.float32, generic=False)
+        if not exact:
+            special = cases((new.eq(old), position), (new.eq(old * 2), position / 2), otherwise=special)
+        chosen = where(b.scalar(is_channels_last, torch.bool), special, source(_real_type(x), generic=True))
+        return b.load(x, replaced(index, axis, chosen.minimum(old - 1)))
 
     return b.tabulate(shape, x.dtype, element)
 
 
-def _nearest(offset: float) -> Callable[..., Tensor]:
+def _nearest(exact: bool, channels_last: bool = False) -> Callable[..., Tensor]:
+    """Eager has a generic kernel, and a channels-last one that small images take too.
+
+    The second works in float32, and ignores the scale of an axis whose size is kept or doubled.
+    """
+
     def rule(b: Builder, out: Value, x: Tensor, _: Any, *scales: float | None) -> Tensor:
-        # Eager's kernel for small images, and no other, ignores the scale of an axis that is kept or doubled.
-        small = offset == 0 and x.rank == 4 and out.static and sum(out.shape[2:]) <= 128
+        is_channels_last = channels_last or (x.rank == 4 and sum(out.shape[2:]) <= _SMALL_IMAGE)
         for axis, scale in enumerate(scales, 2):
-            ignored = small and out.shape[axis] in (x.shape[axis], 2 * x.shape[axis])
-            x = _nearest_axis(b, x, axis, out.shape[axis], None if ignored else scale, offset)
+            x = _nearest_axis(b, x, axis, out.shape[axis], scale, exact, is_channels_last)
         return x
 
     return rule
@@ -176,8 +201,8 @@ def _with_listed_scales(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 _BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
-    **{getattr(aten, f"upsample_nearest{n}d"): _nearest(0) for n in (1, 2, 3)},
-    **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest(0.5) for n in (1, 2, 3)},
+    **{getattr(aten, f"upsample_nearest{n}d"): _nearest(exact=False) for n in (1, 2, 3)},
+    **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest(exact=True) for n in (1, 2, 3)},
     aten.upsample_linear1d: _blend(_interpolate, LINEAR),
     aten.upsample_bilinear2d: _blend(_interpolate, LINEAR),
     aten.upsample_trilinear3d: _blend(_interpolate, LINEAR),
@@ -188,5 +213,6 @@ _BY_OPERATOR: dict[Any, Callable[..., Tensor]] = {
 }
 RULES: dict[Any, Callable[..., Any]] = {
     **{op.default: rule for op, rule in _BY_OPERATOR.items()},
+    NEAREST_CHANNELS_LAST: lambda b, out, x, exact, scales: _nearest(exact, True)(b, out, x, None, *scales),
     **{op.vec: _with_listed_scales(rule) for op, rule in _BY_OPERATOR.items()},
 }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar
+from torchkiln.frontend.lowering.builder.sizes import require
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.gathers import at_least_1d, checked, select
 from torchkiln.frontend.lowering.steps.graph import Size, Value
@@ -66,6 +67,10 @@ def _scatter(
     x = at_least_1d(b, x)
     safe = checked(b, at_least_1d(b, positions), x.shape[axis])
     values = at_least_1d(b, values) if isinstance(values, Tensor) else values
+    limits = [replaced(x.shape, axis, safe.shape[axis]), values.shape if isinstance(values, Tensor) else ()]
+    for shape in limits:
+        for extent, size in zip(safe.shape, shape, strict=False):
+            require(b, extent - 1, size, "a scatter reaches index {0} of size {1}")
     result = _update(
         b, x, list(safe.shape), lambda i: replaced(i, axis, b.load(safe, i)), values, _COMBINE[reduce]
     )

@@ -64,12 +64,14 @@ def _slice_scatter(
         return x
     if source.shape == x.shape:
         return source
-    first = slice_start(start, x.shape[axis])
+    first, count = slice_start(start, x.shape[axis]), source.shape[axis]
+    require(b, first + (count - 1) * step, x.shape[axis], "a slice reaches index {0} of size {1}")
+    source = b.never_empty(source, axis)
 
     def element(index: Index) -> Scalar:
         offset, stride = b.scalar(index[axis] - first), b.scalar(step)
         place = offset / stride
-        inside = (offset >= 0) & (place < b.scalar(source.shape[axis])) & (offset % stride).eq(0)
+        inside = (offset >= 0) & (place < b.scalar(count)) & (offset % stride).eq(0)
         new = b.load(source, replaced(index, axis, where(inside, place, 0)))
         return where(inside, new.to(x.dtype), b.load(x, index))
 

@@ -97,7 +97,7 @@ _BY_NAME: dict[str, _Mixing] = {
         ("tril triu", lambda args, argument, rank: (rank - 2, rank - 1)),
         ("reflection_pad1d reflection_pad2d reflection_pad3d", _all_but_first),
         ("replication_pad1d replication_pad2d replication_pad3d", _all_but_first),
-        ("grid_sampler grid_sampler_2d grid_sampler_3d", _all_but_first),
+        ("grid_sampler grid_sampler_2d grid_sampler_3d upsample_nearest_channels_last", _all_but_first),
         ("constant_pad_nd", _padded),
         ("convolution", _only_in("input", _convolved)),
         ("recur", _recurred),

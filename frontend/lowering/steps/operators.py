@@ -38,6 +38,9 @@ def _define(schema: str) -> OpOverload:
 EQUATE = _define("equate(Scalar declared, Any actual) -> ()")
 REQUIRE = _define("require(bool condition, str message, SymInt first, SymInt second) -> ()")
 WRITE_ROW = _define("write_row(Tensor self, Tensor row, int dim, SymInt index) -> Tensor")
+NEAREST_CHANNELS_LAST = _define(
+    "upsample_nearest_channels_last(Tensor self, bool exact, Any scales) -> Tensor"
+)
 
 
 def find(table: Mapping[Any, Entry], op: OpOverload) -> Entry | None:

@@ -37,6 +37,15 @@ CASES = {
     "instance_norm": (nn.InstanceNorm1d(6, affine=True), X),
     "batch_norm": (with_statistics(nn.BatchNorm1d(6)), X),
     "batch_statistics": (nn.BatchNorm1d(6, track_running_stats=False), X),
+    "weight_norm": (
+        lambda v: [torch._weight_norm(v[0, 0], v[1, 0]), torch._weight_norm(v, v[:1, :1], 2)],
+        X,
+    ),
+    "margins": (
+        lambda x, y: [F.multi_margin_loss(x, y, 2, 0.5, x[0], reduction=how) for how in ("none", "mean")],
+        TIES[:2],
+        torch.tensor([1, 2]),
+    ),
     "half_norm": (nn.LayerNorm(5).half(), (X * 1000).half()),
     "running": (lambda x: (x.cumsum(1), x.cumprod(-1), (x > 0).cumsum(0), x.logcumsumexp(2)), X),
     "running_extremes": (lambda x: (x.cummax(1), x.cummin(0)), TIES),
