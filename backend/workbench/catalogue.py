@@ -10,8 +10,10 @@ from pydantic import TypeAdapter
 
 LIST = Path(__file__).with_name("passes.json")
 MODULE, FUNCTION, ANY = "builtin.module", "func.func", "any"
-# Upstream offers this only as a transform operation, which pass text cannot name.
+# Our own passes. Upstream offers the first only as a transform operation, which pass text cannot name.
 DECOMPOSE = "torchkiln-decompose-softmax"
+STABLEHLO_TO_SCF = "torchkiln-stablehlo-to-scf"
+OWN_PASSES = (DECOMPOSE, STABLEHLO_TO_SCF)
 INTERPRETER = "transform-interpreter"
 
 
@@ -26,7 +28,8 @@ class PassInfo:
 
 @functools.cache
 def available_passes() -> dict[str, PassInfo]:
-    listed = [*TypeAdapter(list[PassInfo]).validate_json(LIST.read_bytes()), PassInfo(DECOMPOSE, MODULE, {})]
+    listed = TypeAdapter(list[PassInfo]).validate_json(LIST.read_bytes())
+    listed += [PassInfo(name, MODULE, {}) for name in OWN_PASSES]
     return {info.name: info for info in sorted(listed, key=lambda info: info.name)}
 
 

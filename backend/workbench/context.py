@@ -1,14 +1,16 @@
-"""Creates an MLIR context with every supported dialect, and formats locations and diagnostics."""
+"""MLIR helpers for the workbench: a context with every dialect, sizes, locations and diagnostics."""
 
 import io
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo, _torchMlir
+from torch_mlir.dialects import arith, memref, tensor
 from torch_mlir.passmanager import PassManager
 
 from torchkiln.backend import mlir
 
 _MESSAGE_CHARS = 600
+_LOOPS = ("linalg.", "tm_tensor.", "scf.for", "scf.parallel", "scf.while", "affine.for", "affine.parallel")
 
 
 def new_context() -> ir.Context:
@@ -27,6 +29,21 @@ def clone(module: ir.Module) -> ir.Module:
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
     return ir.Module.parse(stream.getvalue(), module.context)
+
+
+def is_loop_nest(op: ir.OpView) -> bool:
+    return bool(op.operation.name.startswith(_LOOPS))
+
+
+def index_constant(number: int) -> ir.Value:
+    return arith.constant(ir.IndexType.get(), number)
+
+
+def size_of(value: ir.Value, axis: int) -> ir.Value:
+    """The size of a tensor or memref along an axis, as an index."""
+    if not value.type.is_dynamic_dim(axis):
+        return index_constant(value.type.shape[axis])
+    return (memref if isinstance(value.type, ir.MemRefType) else tensor).dim(value, index_constant(axis))
 
 
 def file_position(location: ir.Location) -> ir.Location | None:
@@ -51,12 +68,15 @@ def describe_location(location: ir.Location) -> str:
     return f"{position.filename}:{position.start_line}"
 
 
+def first_message(error: ir.MLIRError) -> str:
+    messages = (each.message for each in error.error_diagnostics)
+    return next(messages, str(error)).strip()[:_MESSAGE_CHARS]
+
+
 def first_diagnostic(error: ir.MLIRError) -> str:
-    if not error.error_diagnostics:
-        return str(error)[:_MESSAGE_CHARS]
-    first = error.error_diagnostics[0]
-    where, message = describe_location(_location(first)), first.message.strip()[:_MESSAGE_CHARS]
-    return f"{where}: {message}" if where else message
+    """The first message, after its location."""
+    where = next((describe_location(_location(each)) for each in error.error_diagnostics), "")
+    return f"{where}: {first_message(error)}" if where else first_message(error)
 
 
 def error_line(error: ir.MLIRError) -> int:

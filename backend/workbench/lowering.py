@@ -18,7 +18,7 @@ from torchkiln.backend.steps import Observer, PipelineStep
 from torchkiln.backend.target import find_target
 from torchkiln.backend.workbench import resuming
 from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
-from torchkiln.backend.workbench.context import clone
+from torchkiln.backend.workbench.context import clone, is_loop_nest
 from torchkiln.backend.workbench.native import linking
 from torchkiln.backend.workbench.native.checks import add_size_checks, assertions_to_checks
 from torchkiln.backend.workbench.native.interface import EntryInterface
@@ -35,7 +35,6 @@ from torchkiln.backend.workbench.passes.parsing import Pass
 from torchkiln.backend.workbench.source.reading import MlirSource
 
 _BUILT_IN_READS = {"func", "linalg", "tensor", "arith", "math", "scf", "cf"}
-_LOOPS = ("linalg.", "tm_tensor.", "scf.for", "scf.parallel", "scf.while", "affine.for", "affine.parallel")
 _TO_TOSA = (
     Pass("torchdynamo-export-to-torch-backend-pipeline"),
     Pass("torch-backend-to-tosa-backend-pipeline"),
@@ -136,7 +135,9 @@ class PipelineRun:
         if "linalg.softmax" in unlowered(self.module):
             yield from self._as_steps([Pass(DECOMPOSE)])
         yield from TO_LINALG
-        if has_sign(mlir.functions(self.module)[self._source.entry]):
+        if "tosa.apply_scale" in unlowered(self.module):
+            yield steps.passes("tosa-to-arith{include-apply-rescale}", on_functions=True)
+        if any(map(has_sign, mlir.descendants(self.module.operation))):
             yield steps.passes("stablehlo-convert-to-signless,reconcile-unrealized-casts,canonicalize")
 
     def _inline(self, module: ir.Module) -> None:
@@ -175,7 +176,9 @@ class PipelineRun:
         executable = compiler.build_linalg(self.module, CompileOptions(pipeline), find_target(), observer)
         outcome = PipelineOutcome(self.module, executable)
         if before_native:
-            outcome.resumable = resuming.resumable_text(before_native[0], interface, executable.manifest)
+            outcome.resumable = resuming.resumable_text(
+                before_native[0], self._source.names, interface, executable.manifest
+            )
         return outcome
 
     def _resume_native(self, manifest: Manifest) -> PipelineOutcome:
@@ -196,7 +199,7 @@ class PipelineRun:
             return stopped
         outcome = PipelineOutcome(self.module)
         if self._to:
-            outcome.resumable = resuming.resumable_text(self.module, self._interface)
+            outcome.resumable = resuming.resumable_text(self.module, self._source.names, self._interface)
         if self._interface:
             self._before_step("")
             entry, target = self._source.entry, find_target()
@@ -210,12 +213,15 @@ class PipelineRun:
         found = tuple(
             KernelInfo(op.operation.name, "loops", mlir.node_names(op.location), plain_loops=True)
             for op in (blocks[0].operations if len(blocks) == 1 else ())
-            if op.operation.name.startswith(_LOOPS)
+            if is_loop_nest(op)
         )
         self._kernels = found or self._kernels
 
     def _stopped(self) -> PipelineOutcome:
-        return PipelineOutcome(self.module, resumable=resuming.resumable_text(self.module))
+        entry = mlir.functions(self.module).get(self._source.entry)
+        is_llvm = entry is not None and entry.operation.name == "llvm.func"
+        text = resuming.resumable_text(self.module, self._source.names, self._interface if is_llvm else None)
+        return PipelineOutcome(self.module, resumable=text)
 
     def _as_steps(
         self, passes: Iterable[Pass], schedule: str | None = None

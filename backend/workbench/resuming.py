@@ -19,6 +19,7 @@ _FIRST_PHASE_AFTER = {
 }
 # The LLVM dialect no longer says what a function takes, so its text carries that.
 _INTERFACE, _MANIFEST = "torchkiln.interface", "torchkiln.manifest"
+_NAMES = "torchkiln.argument_names"  # printing renames the arguments, by which inputs bind
 _Embedded = TypeVar("_Embedded")
 
 
@@ -28,14 +29,21 @@ def has_reached(module: ir.Module, stage: str | None) -> bool:
 
 
 def resumable_text(
-    module: ir.Module, interface: EntryInterface | None = None, manifest: Manifest | None = None
+    module: ir.Module,
+    names: tuple[str, ...] = (),
+    interface: EntryInterface | None = None,
+    manifest: Manifest | None = None,
 ) -> str:
     """The module with no constant elided. `manifest` is for the code of the built-in pipelines."""
-    for name, kind, value in ((_INTERFACE, EntryInterface, interface), (_MANIFEST, Manifest, manifest)):
-        if value is not None:
-            text = TypeAdapter(kind).dump_json(value).decode()
+    for name, value in ((_NAMES, names), (_INTERFACE, interface), (_MANIFEST, manifest)):
+        if value:
+            text = TypeAdapter(type(value)).dump_json(value).decode()
             module.operation.attributes[name] = ir.StringAttr.get(text, module.context)
     return str(module.operation.get_asm())
+
+
+def embedded_names(module: ir.Module) -> tuple[str, ...] | None:
+    return _embedded(module, _NAMES, tuple[str, ...])
 
 
 def embedded_interface(module: ir.Module) -> EntryInterface | None:

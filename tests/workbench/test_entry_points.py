@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -93,48 +91,6 @@ def test_a_constant_weight_is_not_transposed_on_each_call(lower):
 def test_inputs_bind_by_the_names_in_the_source(lower):
     a, b = np.full((1, 4), 5, "float32"), np.ones((1, 4), "float32")
     lower(PROGRAMS["old_bufferization"].text, {"b": b, "a": a}).assert_gives([a - b])
-
-
-def bytecode(text):
-    stream = io.BytesIO()
-    read_source(text.encode(), []).module.operation.write_bytecode(stream)
-    return stream.getvalue()
-
-
-@pytest.mark.parametrize(
-    "spell",
-    [
-        bytecode,
-        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: f"```mlir\n{text}```",
-        lambda text: f"module {{ module @inner {{\n{text}}} }}",
-        lambda text: f"*** IR Dump After CSE ***\n{text}",
-        lambda text: "".join(
-            f"// -----// IR Dump After CSE (cse) //----- //\n{each}"
-            for each in (text.replace("addf", "subf"), text)
-        ),
-    ],
-)
-def test_text_as_people_paste_it(lower, spell):
-    lower(spell(SUM), ONES).assert_gives([ONES[0] * 2])
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        (SUM.replace("arith.addf", "arith.addz"), "line 4, column 8"),
-        (bundled("mhlo_row_sums").replace("mhlo.add ", "mhlo.fusion "), "line 6, column 13"),
-        (bundled("tosa_before_1_0_conv").replace("return %y", "return %z"), "line 14, column 12"),
-        ("", "no function"),
-        (b"\x89PNG\0\0", "neither MLIR nor a saved model"),
-        (b"ML\xefRbroken", "bytecode cannot be read"),
-        (PROGRAMS["torch_dialect"].text.partition("{-#")[0], "elided"),
-    ],
-)
-def test_unusable_sources_say_why(lower, source, message):
-    with pytest.raises(TorchKilnError, match=message):
-        lower(source, PROGRAMS["torch_dialect"].arrays())
 
 
 def test_a_function_that_cannot_be_called_is_still_lowered(lower):

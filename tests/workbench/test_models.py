@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import torchkiln
-from tests.workbench.programs import PROGRAMS
+from tests.workbench.programs import PROGRAMS, bundled
+from torchkiln._workbench.cookbook import FOLDER
 
 
 class Net(torch.nn.Module):
@@ -103,3 +106,55 @@ def test_a_users_pipeline_keeps_the_models_checks_and_weights():
     with pytest.raises(torchkiln.TorchKilnError, match="7 is out of range"):
         compiled(torch.tensor([1, 7]))
     torch.testing.assert_close(compiled(ids), model(ids))
+
+
+@pytest.mark.parametrize("stage", ["tosa", "linalg", "loops", "llvm"])
+@pytest.mark.parametrize("name", ["tosa_before_1_0_conv", "mhlo_row_sums", "old_bufferization"])
+def test_a_source_that_needed_a_repair_resumes(lower, name, stage):
+    program = PROGRAMS[name]
+    text = lower(program.text, to=stage).trace.text("resumable")
+    lower(text, program.arrays()).assert_gives(program.wanted(program.arrays()))
+
+
+@pytest.mark.parametrize("stage", ["linalg", "llvm"])
+def test_inputs_bind_by_the_same_names_after_a_stop(lower, stage):
+    a, b = np.full((1, 4), 5, "float32"), np.ones((1, 4), "float32")
+    text = lower(bundled("arith_on_tensors").replace("addf", "subf"), to=stage).trace.text("resumable")
+    lower(text, {"b": b, "a": a}).assert_gives([a - b])
+
+
+@pytest.mark.parametrize("pipeline", ["cse", (FOLDER / "old_pipeline.txt").read_text()], ids=["short", "old"])
+def test_what_a_pipeline_left_unfinished_resumes(lower, pipeline):
+    program = PROGRAMS["softmax_columns"]
+    text = lower(program.text, pipeline=pipeline).trace.text("resumable")
+    lower(text, program.arrays()).assert_gives(program.wanted(program.arrays()))
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "step", "marker"),
+    [
+        ("tuned", "vectorise", r"(?m)^kernel\b"),
+        ("tuned", "write-kernels", r"func\.func "),
+        ("tuned", "llvm-ir", r"(?m)^define "),
+        ("reference", "one-shot-bufferize", r"linalg\.generic"),
+    ],
+)
+def test_narrowing_to_a_kernel_shows_no_other(lower, pipeline, step, marker):
+    """Every operation comes from one line, so only their order tells the kernels apart."""
+    square = "tensor<64x64xf32>"
+    product = f"linalg.matmul ins(%{{0}}, %{{0}} : {square}, {square}) outs(%x : {square}) -> {square}"
+    body = f"%y = {product.format('x')} %z = linalg.softmax dimension(0) ins(%y : {square}) outs(%y : {square}) -> {square}"  # noqa: E501
+    text = f"func.func @f(%x: {square}) -> {square} {{ {body} return %z : {square} }}"
+    lowered = lower(text, pipeline=pipeline)
+    key = step if step == "llvm-ir" else lowered.step(step).index
+    texts = [lowered.trace.text(key, kernel=str(n)) for n in range(len(lowered.report.kernels))]
+    assert len(set(texts)) == len(texts) > 1
+    assert [len(re.findall(marker, each)) for each in texts] == [1] * len(texts)
+
+
+def test_a_kernel_that_is_not_yet_apart_says_so(lower):
+    lowered = lower(bundled("softmax_columns"), pipeline="reference")
+    assert lowered.report.lowering.kernels > 1
+    first, rest = lowered.trace.text(0, kernel="0").split("\n", 1)
+    assert "not apart from the others" in first
+    assert "linalg.softmax" in rest

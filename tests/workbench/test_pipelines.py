@@ -166,7 +166,9 @@ def test_the_list_of_passes_is_that_of_the_installed_build():
     assert named | {name for names in repairs._SUCCESSORS.values() for name in names} <= listed.keys()
     assert not listed.keys() & repairs._SUCCESSORS.keys()
     assert not [
-        name for name in listed.keys() - {catalogue.DECOMPOSE} if repairs.parse_error(f"any({name})", context)
+        name
+        for name in listed.keys() - {*catalogue.OWN_PASSES}
+        if repairs.parse_error(f"any({name})", context)
     ]
 
 

@@ -81,10 +81,10 @@ class JournalReader:
 
     def text(self, key: int | Extra, kernel: str | None = None, line: str | None = None) -> str:
         document = self._document(self._record(key))
-        if kernel is None and line is None:
-            return document.text
-        nodes, functions = self._selection(kernel, line)
-        return document.narrowed(nodes, functions)
+        kernels = self._report.kernels
+        if kernel is not None:
+            return document.of_kernel(self._kernel_number(kernel), kernels)
+        return document.text if line is None else document.of_nodes(self._nodes_of(line), kernels)
 
     def diff(self, step: int, kernel: str | None = None, line: str | None = None) -> str:
         after = self.text(step, kernel, line).splitlines()
@@ -107,22 +107,18 @@ class JournalReader:
             raise _not_found(f"There is no step {key}.", f"The steps are 0 (the source) to {len(steps)}.")
         return str(max((step.index for step in steps[:key] if step.changed), default=0))
 
-    def _selection(self, kernel: str | None, line: str | None) -> tuple[set[str], set[str]]:
-        kernels, lines = self._report.kernels, self._report.lines
-        if kernel is not None:
-            chosen = [each for number, each in enumerate(kernels) if kernel in (str(number), each.name)]
-            if not chosen:
-                raise _not_found(
-                    f"There is no kernel {kernel[:80]!r}.", "Give a name or position in `kernels`."
-                )
-            return {node for each in chosen for node in each.nodes}, {each.name for each in chosen}
+    def _kernel_number(self, kernel: str) -> int:
+        for number, each in enumerate(self._report.kernels):
+            if kernel in (str(number), each.name):
+                return number
+        raise _not_found(f"There is no kernel {kernel[:80]!r}.", "Give a name or position in `kernels`.")
+
+    def _nodes_of(self, line: str) -> set[str]:
+        lines = self._report.lines
         found = [each for each in lines if line in (each.location, each.location.rpartition(":")[2])]
         if not found:
-            raise _not_found(
-                f"No operation comes from line {str(line)[:80]!r}.", "Give a location in `lines`."
-            )
-        nodes = {node for each in found for node in each.nodes}
-        return nodes, {each.name for each in kernels if nodes & set(each.nodes)}
+            raise _not_found(f"No operation comes from line {line[:80]!r}.", "Give a location in `lines`.")
+        return {node for each in found for node in each.nodes}
 
     def _document(self, wanted: str) -> Document:
         with self._path.open("rb") as trace:

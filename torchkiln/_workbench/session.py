@@ -151,6 +151,7 @@ class _LoweringSession:
 
     def _record_native(self, module: ir.Module, executable: Executable) -> None:
         kernels = executable.kernels
+        self._notes += executable.notes
         self._journal.update(
             kernels=[
                 KernelSummary(name=each.name, kind=each.kind, nodes=list(each.nodes)) for each in kernels

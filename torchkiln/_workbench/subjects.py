@@ -19,7 +19,7 @@ from torchkiln._workbench.report import SourceLine
 from torchkiln.backend import mlir
 from torchkiln.backend.workbench.context import new_context
 from torchkiln.backend.workbench.native.interface import EntryInterface, mark_weights, read_interface
-from torchkiln.backend.workbench.resuming import embedded_interface
+from torchkiln.backend.workbench.resuming import embedded_interface, embedded_names
 from torchkiln.backend.workbench.source.reading import MlirSource, line_node, read_source
 from torchkiln.frontend.capture.capture import capture
 from torchkiln.frontend.loading.model import Argument, Model
@@ -73,6 +73,7 @@ def load_source(
     if is_model(files.source):
         return _from_model(files, options, limits, notes)
     source = read_source(files.source.read_bytes(), notes, options.entry)
+    source = replace(source, names=embedded_names(source.module) or source.names)
     entry = source.function
     limits.check_graph(len(entry.regions[0].blocks[0].operations))
     values = _captured(files.model, files.inputs, options, limits, notes)[1] if files.model else None

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith, func, memref, tensor
+from torch_mlir.dialects import arith, func
 
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench.context import describe_location
+from torchkiln.backend.workbench.context import describe_location, index_constant, size_of
 
 _EQUAL, _AT_MOST = arith.CmpIPredicate.eq, arith.CmpIPredicate.sle
 
@@ -42,16 +42,6 @@ def _is_ranked(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType | ir.MemRefType)
 
 
-def _index(number: int) -> ir.Value:
-    return arith.constant(ir.IndexType.get(), number)
-
-
-def _size(value: ir.Value, axis: int) -> ir.Value:
-    if not value.type.is_dynamic_dim(axis):
-        return _index(value.type.shape[axis])
-    return (memref if isinstance(value.type, ir.MemRefType) else tensor).dim(value, _index(axis))
-
-
 def _require(predicate: arith.CmpIPredicate, first: ir.Value, second: ir.Value, message: str) -> None:
     sizes = [arith.index_cast(ir.IntegerType.get_signless(64), size) for size in (first, second)]
     call = func.CallOp([], mlir.CHECK, [arith.cmpi(predicate, first, second), *sizes])
@@ -69,7 +59,7 @@ def _check_generic(op: ir.OpView) -> None:
     loops: dict[int, tuple[ir.Value, str]] = {}
     for number, axis, index in accesses:
         if isinstance(index, ir.AffineDimExpr):
-            size, name = _size(op.operands[number], axis), f"axis {axis} of operand {number}"
+            size, name = size_of(op.operands[number], axis), f"axis {axis} of operand {number}"
             first, first_name = loops.setdefault(index.position, (size, name))
             if first_name != name:
                 _require(
@@ -79,15 +69,17 @@ def _check_generic(op: ir.OpView) -> None:
     for number, axis, index in accesses:
         if isinstance(index, ir.AffineAddExpr | ir.AffineMulExpr) and (last := _largest(index, extents)):
             message = f"a window needs {{0}} elements on axis {axis} of operand {number}, which has {{1}}"
-            _require(_AT_MOST, arith.addi(last, _index(1)), _size(op.operands[number], axis), message)
+            _require(
+                _AT_MOST, arith.addi(last, index_constant(1)), size_of(op.operands[number], axis), message
+            )
 
 
 def _largest(index: ir.AffineExpr, extents: dict[int, ir.Value]) -> ir.Value | None:
     """The value of an index in the last iteration, or None unless it is made of sums and products."""
     if isinstance(index, ir.AffineConstantExpr):
-        return _index(index.value)
+        return index_constant(index.value)
     if isinstance(index, ir.AffineDimExpr):
-        return arith.subi(extents[index.position], _index(1)) if index.position in extents else None
+        return arith.subi(extents[index.position], index_constant(1)) if index.position in extents else None
     if not isinstance(index, ir.AffineAddExpr | ir.AffineMulExpr):
         return None
     left, right = _largest(index.lhs, extents), _largest(index.rhs, extents)
@@ -98,7 +90,7 @@ def _largest(index: ir.AffineExpr, extents: dict[int, ir.Value]) -> ir.Value | N
 def _check_same(first: ir.Value, second: ir.Value, axes: list[int]) -> None:
     for axis in axes:
         message = f"sizes must agree on axis {axis}, but are {{0}} and {{1}}"
-        _require(_EQUAL, _size(first, axis), _size(second, axis), message)
+        _require(_EQUAL, size_of(first, axis), size_of(second, axis), message)
 
 
 def _check_cast(op: ir.OpView) -> None:

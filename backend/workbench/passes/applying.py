@@ -9,9 +9,10 @@ from torch_mlir.passmanager import PassManager
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER
+from torchkiln.backend.workbench.catalogue import DECOMPOSE, INTERPRETER, STABLEHLO_TO_SCF
 from torchkiln.backend.workbench.context import first_diagnostic
 from torchkiln.backend.workbench.passes.parsing import Pass, pipeline_text
+from torchkiln.backend.workbench.passes.stablehlo_to_scf import stablehlo_to_scf
 
 _MAIN = "__transform_main"
 _DECOMPOSITION = """
@@ -36,6 +37,8 @@ def apply_pass(each: Pass, module: ir.Module, schedule: str | None = None) -> No
         if each.name == DECOMPOSE:
             _softmax_on_tensors(module)
             _interpret(_DECOMPOSITION, _MAIN, module)
+        elif each.name == STABLEHLO_TO_SCF:
+            stablehlo_to_scf(module)
         elif each.name == INTERPRETER and schedule:
             settings = dict(setting.partition("=")[::2] for setting in each.options.split())
             _interpret(schedule, settings.get("entry-point", _MAIN), module)

@@ -9,10 +9,11 @@ from enum import IntEnum
 from torch_mlir import ir
 
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench.catalogue import DECOMPOSE
+from torchkiln.backend.workbench.catalogue import DECOMPOSE, STABLEHLO_TO_SCF
 from torchkiln.backend.workbench.context import describe_location
 from torchkiln.backend.workbench.passes.parsing import Pass, read_passes
 from torchkiln.backend.workbench.passes.repairs import BUFFERIZE, nested
+from torchkiln.backend.workbench.passes.stablehlo_to_scf import LOWERINGS
 
 _ROUNDS = 3  # a pass may bring back what an earlier one lowered
 _MOST_LOCATIONS = 3
@@ -73,16 +74,17 @@ def has_sign(op: ir.OpView) -> bool:
     return any(isinstance(element, ir.IntegerType) and not element.is_signless for element in elements)
 
 
+def _owner_name(op: ir.OpView) -> str:
+    """The operation's name, or for a terminator that of the operation whose body it ends."""
+    return str((op.operation.parent if op.operation.name == "stablehlo.return" else op.operation).name)
+
+
 def _has_linalg_form(op: ir.OpView) -> bool:
-    owner = op.operation.parent if op.operation.name == "stablehlo.return" else op.operation
-    return owner.name.removeprefix("stablehlo.") not in (
-        "while",
-        "if",
-        "case",
-        "sort",
-        "scatter",
-        "custom_call",
-    )
+    return _owner_name(op) not in (*LOWERINGS, "stablehlo.custom_call")
+
+
+def _has_scf_form(op: ir.OpView) -> bool:
+    return _owner_name(op) in LOWERINGS
 
 
 def _may_alias(op: ir.OpView) -> bool:
@@ -104,6 +106,7 @@ _VECTOR_LOOPS = r"vector\.transfer_(read|write)"
 RULES = (
     PassRule(Phase.IMPORT, r"torch(_c)?\..*|func\.func", _TORCH, _on_torch_types),
     PassRule(Phase.IMPORT, r"stablehlo\..*", _STABLEHLO, _has_linalg_form, cleanup="canonicalize"),
+    PassRule(Phase.IMPORT, r"stablehlo\..*", STABLEHLO_TO_SCF, _has_scf_form, cleanup="canonicalize"),
     PassRule(
         Phase.IMPORT, r"shape\.(cstr_.*|assuming.*)", "convert-shape-constraints", cleanup="canonicalize"
     ),
@@ -117,7 +120,9 @@ RULES = (
     PassRule(Phase.TOSA, r"tosa\.(reshape|slice|pad|concat)", "tosa-to-tensor"),
     PassRule(Phase.TOSA, r"tosa\.(const|apply_scale)", "tosa-to-arith{include-apply-rescale}"),
     PassRule(Phase.TOSA, r"tosa\.const_shape", "canonicalize"),
-    PassRule(Phase.TENSORS, r"func\.func", "stablehlo-convert-to-signless", has_sign, cleanup=_DROP_CASTS),
+    PassRule(
+        Phase.TENSORS, r"(?!tosa|stablehlo).*", "stablehlo-convert-to-signless", has_sign, cleanup=_DROP_CASTS
+    ),
     PassRule(
         Phase.TENSORS,
         r"linalg\.softmax",

@@ -1,7 +1,12 @@
 """Upgrades text that no longer parses. Every rewrite keeps the lines where they were."""
 
+import html
+import json
+import math
 import re
 from collections.abc import Callable
+
+from torchkiln.backend.workbench.source.pasted import without_comments
 
 _ELEMENT = r"(?:complex<\w+>|\w+)"
 _MEMREF = rf"memref<(?P<body>(?:[\d?]+x)*{_ELEMENT})(?:,(?:[^<>]|->|<(?:[^<>]|->)*>)*)?>"
@@ -12,6 +17,12 @@ _SIZE_LISTS = (
     "known_nonexpanding_dimensions"
 )
 _ARITH = "constant|addf|addi|subf|subi|mulf|muli|divf|negf|cmpf|cmpi|select|index_cast|sitofp|fptosi"
+_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d", '""')
+_EXPAND_SHAPE = (
+    r"(?P<result>%[\w.$-]+)\s*=\s*(?P<dialect>tensor|memref)\.expand_shape\s+(?P<source>%[\w.#$-]+)\s*"
+    r"(?P<groups>\[\s*(?:\[\s*\d+(?:\s*,\s*\d+)*\s*\](?:\s*,\s*(?=\[))?)*\s*\])"
+    r"(?=\s*(?:\{[^{}]*\}\s*)?:\s*(?P<type>[^\n]*?)\s+into\s+\w+<(?P<shape>(?:[\d?]+x)*))"
+)
 
 
 def _size_list(found: re.Match[str]) -> str:
@@ -30,6 +41,23 @@ def _to_tensor(found: re.Match[str]) -> str:
 
 def _to_buffer(found: re.Match[str]) -> str:
     return f"to_buffer{found['operand']}: tensor<{found['body']}> to {found['buffer']}"
+
+
+def _expand_shape(found: re.Match[str]) -> str:
+    """Adds `output_shape`. A group had at most one dynamic size, which is what its other sizes leave."""
+    sizes, prelude = found["shape"].split("x")[:-1], ""
+    for axis, group in enumerate(json.loads(found["groups"])):
+        known = [int(sizes[each]) for each in group if each < len(sizes) and sizes[each].isdecimal()]
+        dynamic = [each for each in group if each < len(sizes) and sizes[each] == "?"]
+        if len(dynamic) == 1:
+            size = sizes[dynamic[0]] = f"%size_{found.start()}_{axis}"
+            prelude += (
+                f"{size}_axis = arith.constant {axis} : index "
+                f"{size}_whole = {found['dialect']}.dim {found['source']}, {size}_axis : {found['type']} "
+                f"{size}_known = arith.constant {math.prod(known)} : index "
+                f"{size} = arith.divui {size}_whole, {size}_known : index "
+            )
+    return f"{prelude}{found[0]} output_shape [{', '.join(sizes)}]"
 
 
 # Each is a note, a pattern and its replacement.
@@ -72,12 +100,26 @@ _UPGRADES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
         rf"(%[\w.]+ *= *)(?:std\.)?({_ARITH})(?= )",
         r"\1arith.\2",
     ),
+    (
+        "`linalg.tensor_expand_shape` and `tensor_collapse_shape` are now in `tensor`.",
+        r"\blinalg\.tensor_((?:expand|collapse)_shape)\b",
+        r"tensor.\1",
+    ),
+    ("`expand_shape` now lists its `output_shape`.", _EXPAND_SHAPE, _expand_shape),
     ("`arith.maxf` and `minf` are now `maximumf` and `minimumf`.", r"\b(arith\.m(?:ax|in))f\b", r"\1imumf"),
 )
 
 
 def upgrade(text: str, notes: list[str]) -> str:
-    text = re.sub(r'("(?:[^"\\\n]|\\.)*")|//.*', lambda found: found[1] or "", text)  # comments prove nothing
+    plain = html.unescape(text).translate(_STRAIGHT_QUOTES)
+    if plain != text:
+        notes.append(
+            "Curly quotes and HTML entities, as web pages write them, were read as plain characters."
+        )
+    text = without_comments(plain)  # a comment must not earn a note
+    if not re.search(r"(?m)^\s*#loc\d* *=", text):
+        text, count = re.subn(r" *\bloc\(#loc\d*\)", "", text)
+        notes += ["Locations whose `#loc` definitions are missing were dropped."] * bool(count)
     for note, pattern, replacement in _UPGRADES:
         if replacement is _size_list and "stablehlo." not in text:
             continue  # Linalg's strides are still dense

@@ -15,6 +15,8 @@ _OLD = "old_tosa."
 _WITH_REGIONS = r"(?!cond_if|while_loop|yield)"
 _DICTIONARY = r"(?:[^{}]|\{[^{}]*\})*"
 _RENAMED = {"div": "intdiv", "int_div": "intdiv", "reduce_prod": "reduce_product", "reluN": "clamp"}
+# TOSA states every scale and zero point in its operations, so a quantised type adds nothing to its storage.
+_QUANTISED = re.compile(r"!quant\.uniform<([iu])(\d+)(?:<[^<>]*>)?[^<>]*>")
 _SIZE_LISTS = ("pad", "stride", "dilation", "kernel", "out_pad")
 _BROADCASTING = re.compile(
     "add|sub|mul|intdiv|pow|m..imum|equal|greater.*|select|(bitwise|logical)_(and|x?or)|.*_shift"
@@ -23,6 +25,7 @@ _BROADCASTING = re.compile(
 
 def as_unregistered(text: str) -> str:
     """Rewrites each TOSA operation in the generic form, under a name that no verifier knows."""
+    text = _QUANTISED.sub(lambda found: f"{'ui' if found[1] == 'u' else 'i'}{found[2]}", text)
     text = re.sub(
         rf'(?<![\w"#!.%@])tosa\.{_WITH_REGIONS}(\w+)((?:\s*,?\s*%[\w.#$-]+)*)', r'"tosa.\1"(\2)', text
     )
@@ -89,10 +92,18 @@ def _upgrade_attributes(state: _OpState) -> None:
 
 
 def _number(element: ir.Type, value: float) -> ir.Attribute:
-    if isinstance(element, ir.IntegerType):
-        limit = 2 ** (element.width - 1)
-        return ir.IntegerAttr.get(element, max(-limit, min(int(value), limit - 1)))
-    return ir.FloatAttr.get(element, float(value))
+    if not isinstance(element, ir.IntegerType):
+        return ir.FloatAttr.get(element, float(value))
+    if value != _saturated(element, value):
+        raise ValueError(f"{value} is no {element}")
+    return ir.IntegerAttr.get(element, int(value))
+
+
+def _saturated(element: ir.Type, value: float) -> float:
+    if not isinstance(element, ir.IntegerType):
+        return value
+    lowest = 0 if element.is_unsigned else -(2 ** (element.width - 1))
+    return max(lowest, min(int(value), lowest + 2**element.width - 1))
 
 
 def _constant(element: ir.Type, *values: float) -> ir.Value:
@@ -177,7 +188,28 @@ def _clamp(state: _OpState) -> None:
     used = "int" if isinstance(state.element(), ir.IntegerType) else "fp"
     for end in ("min", "max"):
         old = {kind: state.attributes.pop(f"{end}_{kind}", None) for kind in ("int", "fp")}[used]
-        state.attributes.setdefault(f"{end}_val", _number(state.element(), 0 if old is None else old.value))
+        bound = _saturated(state.element(), 0 if old is None else old.value)
+        state.attributes.setdefault(f"{end}_val", _number(state.element(), bound))
+
+
+def _rescale(state: _OpState) -> None:
+    """Its multipliers, shifts and zero points were attributes, and its types said what was unsigned."""
+    attributes, integer = state.attributes, ir.IntegerType.get_signless
+    if len(state.operands) == 1:
+        multiplier = integer(32 if attributes["scale32"].value else 16)
+        state.operands.append(_constant(multiplier, *state.sizes("multiplier")))
+        state.operands.append(_constant(integer(8), *state.sizes("shift")))
+    if "double_round" in attributes:
+        mode = "DOUBLE_ROUND" if attributes.pop("double_round").value else "SINGLE_ROUND"
+        attributes["rounding_mode"] = ir.Attribute.parse(f"#tosa.rounding_mode<{mode}>")
+    for side, element in (("input", state.element()), ("output", state.results[0].element_type)):
+        flag = attributes.get(f"{side}_unsigned")
+        unsigned = element.is_unsigned or (flag is not None and flag.value)
+        attributes[f"{side}_unsigned"] = ir.BoolAttr.get(unsigned)
+        if f"{side}_zp" in attributes:
+            point, half = attributes.pop(f"{side}_zp").value, 2 ** (element.width - 1)
+            same_bits = point - 2 * half if unsigned and half <= point < 2 * half else point
+            state.operands.append(_constant(integer(element.width), same_bits))
 
 
 def _fully_connected(state: _OpState) -> None:
@@ -207,5 +239,6 @@ _UPGRADES: dict[str, Callable[[_OpState], None]] = {
     "mul": _mul,
     "pad": _pad,
     "clamp": _clamp,
+    "rescale": _rescale,
     "fully_connected": _fully_connected,
 }

@@ -1,6 +1,7 @@
 """Reads MLIR text or bytecode into a module, and chooses its entry function."""
 
 import codecs
+import contextlib
 import re
 from dataclasses import dataclass
 
@@ -8,12 +9,12 @@ from torch_mlir import ir
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend import mlir
-from torchkiln.backend.workbench.context import error_line, first_diagnostic, new_context
-from torchkiln.backend.workbench.source import old_syntax, old_tosa
+from torchkiln.backend.workbench.context import error_line, first_diagnostic, first_message, new_context
+from torchkiln.backend.workbench.source import old_syntax, old_tosa, pasted
 
 _BYTECODE = b"ML\xefR"
-_BANNER = re.compile(r"^[/* \t-]*IR Dump (?:Before|After).*$", re.MULTILINE)
-_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
+# Errors that are found only once the whole text has been parsed.
+_AFTER_PARSING = re.compile(r"^'[\w.]+' op |undeclared SSA value|never defined")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class MlirSource:
 
 
 def read_source(content: bytes, notes: list[str], entry: str | None = None) -> MlirSource:
-    text = "" if content.startswith(_BYTECODE) else _last_dump(_decode(content), notes)
+    text = "" if content.startswith(_BYTECODE) else pasted.extract_code(_decode(content), notes)
     if content.startswith(_BYTECODE):
         try:
             module = ir.Module.parse(content, new_context())
@@ -51,10 +52,13 @@ def read_source(content: bytes, notes: list[str], entry: str | None = None) -> M
     name = _choose_entry(module, entry, notes)
     _restrict_buffers(module, notes)
     _name_lines(module)
-    header = re.search(rf"func\s+(?:\w+\s+)?@{re.escape(name)}\s*\(((?:[^{{]|\{{[^%{{}}]*\}})*)", text)
-    names = re.findall(r"%([\w.$-]+)\s*:", header[1]) if header else []
-    count = len(mlir.functions(module)[name].regions[0].blocks[0].arguments)
-    return MlirSource(module, name, schedule, tuple(names[:count]), text)
+    return MlirSource(module, name, schedule, _argument_names(module, name, text), text)
+
+
+def _argument_names(module: ir.Module, entry: str, text: str) -> tuple[str, ...]:
+    header = re.search(rf"func\s+(?:\w+\s+)?@{re.escape(entry)}\s*\(((?:[^{{]|\{{[^%{{}}]*\}})*)", text)
+    count = len(mlir.functions(module)[entry].regions[0].blocks[0].arguments)
+    return tuple(re.findall(r"%([\w.$-]+)\s*:", header[1])[:count]) if header else ()
 
 
 def _decode(content: bytes) -> str:
@@ -62,23 +66,16 @@ def _decode(content: bytes) -> str:
     text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise _unusable(f"The source is neither MLIR nor a saved model: it starts with {content[:16]!r}.")
-    return _FENCE.sub("", re.sub(r"\r\n?", "\n", text)).replace("\xa0", " ")
-
-
-def _last_dump(text: str, notes: list[str]) -> str:
-    *earlier, last = _BANNER.split(text)
-    if len(earlier) > 1:
-        notes.append(f"The source holds {len(earlier)} IR dumps. The last one was used.")
-    elif earlier:
-        return earlier[0] + last
-    return "\n" * sum(part.count("\n") for part in earlier) + last
+    return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
 
 
 def _parse_or_upgrade(text: str, notes: list[str]) -> ir.Module:
-    upgrades: list[str] = []
+    with contextlib.suppress(ir.MLIRError):
+        return _as_it_is(text, notes)
+    text = pasted.without_surroundings(text, notes)
     failures: list[ir.MLIRError] = []
     for read in (_as_it_is, _as_old_syntax, *[_as_old_tosa] * ("tosa." in text)):
-        upgrades.clear()
+        upgrades: list[str] = []
         try:
             module = read(text, upgrades)
         except ir.MLIRError as error:
@@ -87,7 +84,9 @@ def _parse_or_upgrade(text: str, notes: list[str]) -> ir.Module:
             notes += upgrades
             return module
     # The reading that got furthest found the fault that no upgrade mends.
-    raise _unusable(f"The MLIR does not parse at {first_diagnostic(max(failures, key=error_line))}.")
+    parsed = [error for error in failures if _AFTER_PARSING.search(first_message(error))]
+    cause = first_diagnostic(parsed[-1] if parsed else max(reversed(failures), key=error_line))
+    raise _unusable(*pasted.find_omission(text, cause) or [f"The MLIR does not parse at {cause}."])
 
 
 def _as_it_is(text: str, notes: list[str]) -> ir.Module:
@@ -106,7 +105,7 @@ def _as_old_tosa(text: str, notes: list[str]) -> ir.Module:
     old_tosa.rebuild(module)
     notes.append(
         "Old syntax was upgraded. TOSA from before 1.0 now has `values` on constants, permutations as "
-        "attributes, shapes as operands, zero points and accumulator types."
+        "attributes, shapes as operands, zero points, accumulator types and no quantised types."
     )
     return ir.Module.parse(module.operation.get_asm(enable_debug_info=True), new_context())
 
@@ -141,7 +140,8 @@ def _choose_entry(module: ir.Module, wanted: str | None, notes: list[str]) -> st
     defined = [name for name, function in mlir.functions(module).items() if len(function.regions[0].blocks)]
     if not defined:
         raise _unusable("The source defines no function.", "Put the operations in a func.func.")
-    if wanted is not None:
+    is_compiled = "torchkiln.manifest" in module.operation.attributes  # its entry points are our own
+    if wanted is not None and not is_compiled:
         if wanted.removeprefix("@") not in defined:
             raise _unusable(f"There is no function @{wanted}.", f"The source has {', '.join(defined[:20])}.")
         return wanted.removeprefix("@")
@@ -153,7 +153,7 @@ def _choose_entry(module: ir.Module, wanted: str | None, notes: list[str]) -> st
         if "callee" in op.attributes
     }
     roots = [name.removeprefix("_mlir_ciface_") for name in defined if name not in called] or defined
-    if len(roots) > 1 and "torchkiln.manifest" not in module.operation.attributes:
+    if len(roots) > 1 and not is_compiled:
         notes.append(
             f"Of several functions, @{roots[0]} is the one that runs. The option `entry` picks another."
         )

@@ -52,7 +52,10 @@ def _attributed(
         is_caller = name.startswith(RUN) or not name.startswith(("torchkiln_", "__"))
         return own.get(name) or (inlined if is_caller else ())
 
-    return tuple(replace(each, nodes=nodes(each.function)) for each in functions)
+    return tuple(
+        replace(each, nodes=nodes(each.function), kernel_nodes=own.get(each.function) or None)
+        for each in functions
+    )
 
 
 def _functions(elf: Any) -> Iterator[Fragment]:

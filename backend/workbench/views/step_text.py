@@ -10,6 +10,7 @@ from torch_mlir import ir
 from torchkiln.backend import mlir
 from torchkiln.backend.loop_ir.printer import Printer, count_operations
 from torchkiln.backend.loop_ir.program import LoopProgram
+from torchkiln.backend.workbench.context import is_loop_nest
 from torchkiln.backend.workbench.views.documents import Document, Fragment
 
 _ELIDED_ABOVE = 64
@@ -31,7 +32,12 @@ class StepPrinter:
     def view(self, code: ir.Module | LoopProgram) -> StepView | None:
         """The IR's text and operation counts, or None if the step changed nothing."""
         if isinstance(code, LoopProgram):
-            parts = [Fragment("", each.nodes, each.text) for each in self._printer.paragraphs(code)]
+            paragraphs = self._printer.paragraphs(code)
+            first_kernel = len(paragraphs) - len(code.kernels)  # those of each call are printed last
+            parts = [
+                Fragment("", each.nodes, each.text, each.nodes if number >= first_kernel else None)
+                for number, each in enumerate(paragraphs)
+            ]
             text = "\n\n".join(part.text for part in parts) + "\n"
         else:
             text = code.operation.get_asm(large_elements_limit=_ELIDED_ABOVE, large_resource_limit=0)
@@ -65,13 +71,14 @@ def _fragments(module: ir.Module, counts: Counter[str]) -> Iterator[Fragment]:
         if not is_function or mlir.node_names(top.location) or name.startswith("torchkiln_"):
             nodes = tuple(dict.fromkeys((*survey(top), *mlir.node_names(top.location))))
             if is_function:
-                yield Fragment(name, nodes, _printed(top, _state(top)))
+                yield Fragment(name, nodes, _printed(top, _state(top)), mlir.node_names(top.location) or None)
             continue
         counts[top.operation.name.partition(".")[0]] += 1
         state = _state(top)
         for op in (op for block in top.regions[0].blocks for op in block.operations):
             if nodes := survey(op):
-                yield Fragment(name, nodes, _printed(op, state))
+                own = mlir.node_names(op.location) if is_loop_nest(op) else None
+                yield Fragment(name, nodes, _printed(op, state), own)
 
 
 def _state(function: ir.OpView) -> ir.AsmState:
