@@ -1,12 +1,12 @@
 """The compilation target: instruction set, caches and thread count."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.cpu import LEVELS, missing_features
+from torchkiln.backend.runtime.resources import available_resources
 
 _KIB = 1024
 
@@ -62,7 +62,7 @@ def find_target(name: str | None = None, threads: int | None = None) -> Target:
         *_INSTRUCTION_SETS[name],
         l1_bytes=_cache_bytes(0, 32 * _KIB),
         l2_bytes=_cache_bytes(2, 512 * _KIB),
-        threads=threads or len(os.sched_getaffinity(0)),
+        threads=threads or available_resources().cores,
     )
 
 

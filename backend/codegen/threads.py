@@ -4,16 +4,23 @@ from torchkiln.backend.runtime.frame import Word
 
 _SPINS_BEFORE_YIELDING = 2000
 _NEIGHBOURS = 4
+_SYS_FUTEX, _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 202, 128, 129
 
 # libgomp's own barrier makes a system call each time. This one spins, and yields if it has to wait long.
+# Where threads outnumber cores it sleeps, since spinning would use up a quota that the others need.
 BARRIER = f"""
 llvm.func @sched_yield() -> i32
+llvm.func @syscall(i64, ...) -> i64
 llvm.func internal @barrier(%frame: !llvm.ptr, %threads: i64) attributes {{no_inline}} {{
   %zero = llvm.mlir.constant(0 : i64) : i64
   %one = llvm.mlir.constant(1 : i64) : i64
   %patience = llvm.mlir.constant({_SPINS_BEFORE_YIELDING} : i64) : i64
   %arrived = llvm.getelementptr %frame[{Word.ARRIVED}] : (!llvm.ptr) -> !llvm.ptr, i64
   %generation = llvm.getelementptr %frame[{Word.GENERATION}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %sleeps_at = llvm.getelementptr %frame[{Word.SLEEPS}] : (!llvm.ptr) -> !llvm.ptr, i64
+  %sleeps_word = llvm.load %sleeps_at : !llvm.ptr -> i64
+  %sleeps = llvm.icmp "ne" %sleeps_word, %zero : i64
+  %futex = llvm.mlir.constant({_SYS_FUTEX} : i64) : i64
   %current = llvm.load %generation atomic acquire {{alignment = 8 : i64}} : !llvm.ptr -> i64
   %before = llvm.atomicrmw add %arrived, %one acq_rel : !llvm.ptr, i64
   %count = llvm.add %before, %one : i64
@@ -23,11 +30,23 @@ llvm.func internal @barrier(%frame: !llvm.ptr, %threads: i64) attributes {{no_in
   llvm.store %zero, %arrived atomic monotonic {{alignment = 8 : i64}} : i64, !llvm.ptr
   %next = llvm.add %current, %one : i64
   llvm.store %next, %generation atomic release {{alignment = 8 : i64}} : i64, !llvm.ptr
+  llvm.cond_br %sleeps, ^wake, ^leave
+^wake:
+  %wake = llvm.mlir.constant({_FUTEX_WAKE_PRIVATE} : i64) : i64
+  %woken = llvm.call @syscall(%futex, %generation, %wake, %threads) vararg(!llvm.func<i64 (i64, ...)>)
+    : (i64, !llvm.ptr, i64, i64) -> i64
   llvm.return
 ^wait(%spins: i64):
   %seen = llvm.load %generation atomic acquire {{alignment = 8 : i64}} : !llvm.ptr -> i64
   %is_open = llvm.icmp "ne" %seen, %current : i64
-  llvm.cond_br %is_open, ^leave, ^spin
+  llvm.cond_br %is_open, ^leave, ^closed
+^closed:
+  llvm.cond_br %sleeps, ^sleep, ^spin
+^sleep:
+  %wait = llvm.mlir.constant({_FUTEX_WAIT_PRIVATE} : i64) : i64
+  %slept = llvm.call @syscall(%futex, %generation, %wait, %current, %zero) vararg(!llvm.func<i64 (i64, ...)>)
+    : (i64, !llvm.ptr, i64, i64, i64) -> i64
+  llvm.br ^wait(%zero : i64)
 ^spin:
   llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()
   %more = llvm.add %spins, %one : i64

@@ -50,6 +50,7 @@ class Word(IntEnum):
     COUNTERS = 18  # the address of a word for each thread and kernel: the parts of its share taken so far
     COUNTER_STRIDE = 19  # words from one thread's counters to the next's
     COUNTER_BYTES = 20
+    SLEEPS = 21  # not 0 if threads outnumber cores, so that one that waits must sleep
     # Threads spin on the barrier, so its words have cache lines of their own.
     ARRIVED = 24
     GENERATION = 32

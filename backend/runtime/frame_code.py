@@ -1,6 +1,7 @@
 """Tuned code with its packed weights, and the frames through which it is called."""
 
 import ctypes
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -16,9 +17,15 @@ from torchkiln.backend.runtime.instance import Array
 from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Probe, Shape
 from torchkiln.backend.runtime.openmp import find_pool
+from torchkiln.backend.runtime.resources import available_resources
 
 _LINE_WORDS = CACHE_LINE // 8
 _WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, and an enum is slow to read
+
+
+@functools.cache
+def _cores() -> int:
+    return available_resources().cores
 
 
 def out_of_memory(size: int) -> TorchKilnError:
@@ -55,6 +62,7 @@ class FrameCode:
         self.manifest = manifest
         self.layout = FrameLayout.of(manifest.signature)
         self.threads = threads
+        self.sleeps = threads > 1 and threads > _cores()
         self.plan, self.run = library.function(PLAN + suffix), library.function(RUN + suffix)
         self.constants = arena.allocate(manifest.constant_bytes)
         self._prepare = library.function(PREPARE + suffix)
@@ -95,6 +103,7 @@ class Frame:
         words[Word.THREADS] = 1
         if code.threads > 1 and (pool := find_pool()):
             words[Word.THREADS] = code.threads
+            words[Word.SLEEPS] = code.sleeps
             words[Word.LAUNCHER] = pool.launch
             words[Word.THREAD_NUMBER] = pool.thread_number
             words[Word.TEAM_SIZE] = pool.team_size

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.runtime.locks import fork_safe_lock
+
+# llvmlite has a lock of its own, which a fork must not find held.
+_linking = fork_safe_lock()
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,12 @@ def load_object(code: bytes, entry_points: Sequence[str]) -> Library:
     from llvmlite import binding
 
     load_support_libraries()
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    linker = binding.create_lljit_compiler()
-    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name in entry_points:
-        builder.export_symbol(f"_mlir_{name}")
-    linked = builder.link(linker, "model")
-    return Library({name: linked[f"_mlir_{name}"] for name in entry_points}, (linked, linker))
+    with _linking:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        linker = binding.create_lljit_compiler()
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in entry_points:
+            builder.export_symbol(f"_mlir_{name}")
+        linked = builder.link(linker, "model")
+        return Library({name: linked[f"_mlir_{name}"] for name in entry_points}, (linked, linker))

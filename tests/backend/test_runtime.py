@@ -80,7 +80,7 @@ def test_tuned_code_allocates_nothing_and_calls_no_library_for_arithmetic(networ
     module = mlir.parse(network[1].ir("llvm"))
     functions = mlir.functions(module)
     external = {name for name, function in functions.items() if len(function.regions[0].blocks) == 0}
-    assert external == {"clock_gettime", "sched_yield"}
+    assert external == {"clock_gettime", "sched_yield", "syscall"}
 
 
 def test_weights_are_a_snapshot(network):

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import os
-import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +17,8 @@ from torchkiln._schemas.options import parse_options
 from torchkiln._system.files import FilePath
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.runtime.instance import Array, Instance
+from torchkiln.backend.runtime.locks import fork_safe_lock
+from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.calling import trees
 from torchkiln.frontend.calling.contract import ArrayType
 from torchkiln.frontend.calling.memory import check_memory
@@ -36,7 +35,7 @@ class LoadedModel:
         self._description = description
         self._instance = instance
         self._state = list(state)
-        self._lock = threading.Lock() if state else contextlib.nullcontext()
+        self._lock = fork_safe_lock() if state else contextlib.nullcontext()
         self._changed_inputs = description.changed_inputs
         self._check_sizes = functools.lru_cache(REMEMBERED_SHAPES)(
             functools.partial(check_sizes, description)
@@ -85,7 +84,7 @@ def load(path: FilePath, *, threads: int | None = None) -> LoadedModel:
 
     `threads` defaults to PyTorch's count if torch is imported, else to `OMP_NUM_THREADS` or all cores.
     """
-    threads = parse_options({"threads": threads}).threads or _default_threads()
+    threads = parse_options({"threads": threads}).threads or default_threads()
     blocks = read_blocks(path)
     try:
         description = Description.model_validate_json(bytes(blocks[0]))
@@ -101,10 +100,3 @@ def load(path: FilePath, *, threads: int | None = None) -> LoadedModel:
 def _state(spec: ArrayType, block: memoryview) -> Array:
     elements = np.frombuffer(block, BY_NAME[spec.dtype].numpy)
     return elements.reshape([size or 0 for size in spec.shape]).copy()
-
-
-def _default_threads() -> int:
-    if torch := sys.modules.get("torch"):
-        return int(torch.get_num_threads())
-    cores, asked = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
