@@ -74,7 +74,7 @@ def _running_mb(name: str, compiled: bool) -> tuple[float, float]:
     with torch.inference_mode():
         for _ in range(3):
             call(*args)
-    packed = call._build.executable.manifest.constant_bytes if compiled else 0
+    packed = call._bound.build.executable.manifest.constant_bytes if compiled else 0
     return status_mb("VmHWM") - loaded, packed / 2**20
 
 

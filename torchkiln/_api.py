@@ -15,7 +15,7 @@ from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.matching import describe_all
-from torchkiln._run import RunRequest, backend_options, open_model, run_job
+from torchkiln._run import RunRequest, backend_options, open_model, run_job, saved_tolerance
 from torchkiln._schemas.options import Limits, RunOptions, TrialKind, parse_options
 from torchkiln._schemas.report import ModelInfo, Report
 from torchkiln._system.cache_dir import default_cache_dir
@@ -109,12 +109,12 @@ def prepare(
     parsed = parse_options(options)
     if isinstance(model, str | os.PathLike):
         loaded, info = open_model(Path(model), Limits())
+        tolerance = saved_tolerance(Path(model), loaded)
     else:
-        loaded = adopt(model)
+        loaded, tolerance = adopt(model), None
         info = ModelInfo(id="", name=type(model).__name__, format=loaded.format)
-    return RunRequest(
-        loaded, info, _example_call(loaded, example_inputs, example_kwargs), dynamic_shapes
-    ), parsed
+    call = _example_call(loaded, example_inputs, example_kwargs)
+    return RunRequest(loaded, info, call, dynamic_shapes, saved_tolerance=tolerance), parsed
 
 
 def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) -> Call:

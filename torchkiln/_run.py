@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 
 from torchkiln._artifact.format import is_artifact
+from torchkiln._bound import BoundModel
 from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import Code, TorchKilnError
@@ -22,8 +23,9 @@ from torchkiln._inputs.generated import variations
 from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._measure.profile import profile_kernels
 from torchkiln._measure.timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
-from torchkiln._parity.check import ParityChecker, output_name, with_trials
+from torchkiln._parity.check import CallResult, ParityChecker, output_name, with_trials
 from torchkiln._parity.judge import Tolerance
+from torchkiln._parity.saved_tolerance import read_tolerance
 from torchkiln._parity.values import inline_output, tensor_info
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
@@ -45,6 +47,18 @@ class RunRequest:
     call: Call
     dynamic_shapes: Any = None
     notes: tuple[str, ...] = ()
+    saved_tolerance: Tolerance | None = None
+
+    def tolerance(self, options: RunOptions) -> Tolerance | None:
+        return Tolerance.given(options.rtol, options.atol) or self.saved_tolerance
+
+    def tolerance_notes(self, options: RunOptions) -> list[str]:
+        saved = self.saved_tolerance
+        if saved is None or self.tolerance(options) is not saved:
+            return []
+        return [
+            f"The verdict uses rtol={saved.rtol:g} and atol={saved.atol:g}, which are saved in the model."
+        ]
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,7 @@ def open_job(
     model, info = open_model(path, limits, name)
     on_stage("inputs")
     call, notes = choose_call(model, inputs, options, limits)
-    return RunRequest(model, info, call, options.dynamic_shapes, tuple(notes))
+    return RunRequest(model, info, call, options.dynamic_shapes, tuple(notes), saved_tolerance(path, model))
 
 
 def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, ModelInfo]:
@@ -136,6 +150,10 @@ def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, Model
     return model, ModelInfo(id=digest, name=name or path.name, format=model.format)
 
 
+def saved_tolerance(path: Path, model: Model) -> Tolerance | None:
+    return read_tolerance(path) if model.format == "export" else None
+
+
 def backend_options(options: RunOptions, cache_dir: Path | None = None) -> CompileOptions:
     threads = options.threads or torch.get_num_threads()
     return CompileOptions(pipeline=options.pipeline, threads=threads, cache_dir=cache_dir)
@@ -154,12 +172,12 @@ def run_job(
         backend = backend_options(options, cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         started = time.perf_counter()
-        compiled = CompiledModel(built, threads)
+        compiled = BoundModel(built, threads)
         stages = [*built.stages, StageTime(stage="pack weights", seconds=time.perf_counter() - started)]
-        notes = [*job.model.notes, *job.notes, *built.notes]
+        notes = [*job.model.notes, *job.notes, *built.notes, *job.tolerance_notes(options)]
 
         on_stage("run")
-        checker = ParityChecker(job.model, compiled, Tolerance.given(options.rtol, options.atol))
+        checker = ParityChecker(job.model, compiled, job.tolerance(options))
         eager = checker.run_eager(job.call)
         ours = checker.run_compiled(job.call)
 
@@ -186,8 +204,8 @@ def run_job(
     report = Report(
         model=job.info,
         inputs=[tensor_info(spec.name, tensor) for spec, tensor in inputs],
-        outputs=_inline(ours.outputs),
-        eager_outputs=_inline(eager.outputs),
+        outputs=_inline(ours),
+        eager_outputs=_inline(eager),
         parity=parity,
         timing=timing,
         lowering=built.counts,
@@ -197,14 +215,15 @@ def run_job(
     return RunResult(report, built, ours.outputs, eager.outputs)
 
 
-def _inline(outputs: Sequence[torch.Tensor]) -> list[Output]:
-    return [inline_output(output_name(index), tensor) for index, tensor in enumerate(outputs)]
+def _inline(result: CallResult) -> list[Output]:
+    outputs = enumerate(zip(result.outputs, result.keys, strict=True))
+    return [inline_output(output_name(index), tensor, key) for index, (tensor, key) in outputs]
 
 
 def _timed(
-    timing: Timing, job: RunRequest, compiled: CompiledModel, budget_s: float, notes: list[str]
+    timing: Timing, job: RunRequest, compiled: BoundModel, budget_s: float, notes: list[str]
 ) -> Timing:
-    program = compiled._build.program
+    program = compiled.build.program
     try:
         samples = _sample(job, compiled, budget_s)
     except Exception as error:
@@ -225,12 +244,12 @@ def _timed(
     return timing.model_copy(update=measured)
 
 
-def _sample(job: RunRequest, compiled: CompiledModel, budget_s: float) -> Samples:
+def _sample(job: RunRequest, compiled: BoundModel, budget_s: float) -> Samples:
     keep_heap()
     ours, theirs = copy_call(job.call), copy_call(job.call)
     sides = [
         functools.partial(compiled, *ours.args, **ours.kwargs),
         functools.partial(job.model.eager, *theirs.args, **theirs.kwargs),
     ]
-    with restoring(compiled._build.program.state), torch.inference_mode():
+    with restoring(compiled.build.program.state), torch.inference_mode():
         return time_in_turns(sides, budget_s)

@@ -114,4 +114,6 @@ def test_diagnose_marks_the_divergence_and_saves_a_subgraph_that_fails_again(run
     strict = ["--rtol", "0", "--pipeline", "reference"]
     assert main(["diagnose", str(long_sum), *strict, "--subgraph", str(tmp_path / "part.pt2")]) == 1
     assert "> sum" in capsys.readouterr().out
-    assert run(tmp_path / "part.pt2", *strict)[0] == 1
+    status, out, _ = run(tmp_path / "part.pt2", "--pipeline", "reference")
+    assert status == 1 and "rtol=0 and atol=0, which are saved in the model" in out
+    assert run(tmp_path / "part.pt2", "--pipeline", "reference", "--atol", "1")[0] == 0

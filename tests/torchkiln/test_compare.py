@@ -9,10 +9,10 @@ from torch import nn
 import torchkiln
 from tests import models
 from tests.models import Fn
-from torchkiln._compiled import CompiledModel
+from torchkiln._bound import BoundModel
 from torchkiln._run import RunRequest, run_job
 from torchkiln._schemas.options import TRIAL_KINDS, parse_options
-from torchkiln._schemas.report import ModelInfo, Report
+from torchkiln._schemas.report import ModelInfo, Parity, Report
 from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.program.structure import Call
 
@@ -32,9 +32,9 @@ def misconverted(eager, converted, *args, **options):
 @pytest.fixture
 def miscompile(monkeypatch):
     """Changes what the native code returns, and nothing else."""
-    run = CompiledModel._run
+    run = BoundModel.run
     return lambda fault: monkeypatch.setattr(
-        CompiledModel, "_run", lambda self, tensors: fault(run(self, tensors))
+        BoundModel, "run", lambda self, tensors: fault(run(self, tensors))
     )
 
 
@@ -63,6 +63,12 @@ def test_the_profile_names_the_layers_of_each_kernel():
     flops = sum(kernel.gflops * kernel.ms * 1e6 for kernel in kernels)
     products = 2 * 2 * (8 * 16 + 16 * 4)
     assert products <= round(flops) <= products + 2 * 2 * (16 + 4)  # with the biases and the ReLU
+
+
+def test_outputs_say_where_they_lie_in_the_result():
+    report = compare(Fn(lambda x: (x + 1, {"a": {"b": x * 2}, "none": None, "states": [x - 1, x - 2]})), X)
+    assert [output.key for output in report.outputs] == [None, "[1].a.b", "[1].states[0]", "[1].states[1]"]
+    assert compare(Fn(lambda x: {"logits": -x}), X).eager_outputs[0].key == "logits"
 
 
 def test_other_weights_come_from_the_cache():
@@ -153,6 +159,17 @@ def test_a_trial_finds_what_the_example_hides():
     parity = misconverted(torch.relu, lambda x: x.clamp(0, 6), X, trials=["zeros", "scaled"])
     assert [trial.verdict for trial in parity.trials] == ["pass", "fail", "pass"]
     assert (parity.outputs[0].verdict, parity.verdict, parity.worst_trial) == ("pass", "fail", "scaled x100")
+    worst = parity.worst
+    assert (worst.trial, worst.name, worst.max_abs_error, worst.elements) == (
+        "scaled x100",
+        "output_0",
+        194,
+        12,
+    )
+    stored_earlier = parity.model_dump(exclude={"worst": True, "trials": {"__all__": {"worst"}}})
+    assert Parity(**stored_earlier).worst == worst.model_copy(
+        update={"name": ""} | dict.fromkeys(["elements", "rtol", "atol"])
+    )
 
 
 def test_a_trial_that_eager_refuses_is_skipped():

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import pickle
@@ -130,7 +131,15 @@ HUGE_HEADER = written(
 )
 REFUSALS = {
     "is empty": b"",
-    "no known format.*1,2,3": "1,2,3\n",
+    "no known format.*hello": "hello\n",
+    "is CSV": "1,2,3\n",
+    "is CSV, which": "größe;wert\r\n1,5;2\r\n".encode("utf-8-sig"),
+    "is CSV, which gives": "1.5\n2e-3\n",
+    "a PNG image": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "a JPEG image": b"\xff\xd8\xff\xe0\0\x10JFIF",
+    "a gzip file": gzip.compress(b"[[1]]"),
+    "datatype 'BYTES'": '{"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}',
+    "needs a .datatype. and its .data.": '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1]}]}',
     "not valid JSON.*line 2": "[1,\n2,]",
     "ragged: along axis 1 it has both a list of 2 and a list of 1": "[[[1, 2], [3]]]",
     'holds "1,5", where a number': '[["1,5"]]',
@@ -178,6 +187,16 @@ def test_a_limit_is_named_with_its_setting(read, limit, content):
 def test_whole_numbers_may_be_written_with_a_point(read):
     (entry,) = read('[{"dtype": "int64", "shape": [2.0], "data": [1.0, 2e3]}]')
     assert entry.value.tolist() == [1, 2000]
+
+
+def test_an_inference_request_is_an_inputs_file(read):
+    ids = {"name": "ids", "datatype": "INT32", "shape": [2, 1], "data": [3, 4], "parameters": {}}
+    x = {"name": "x", "datatype": "FP16", "shape": [1, 2], "data": [[0.5, 2]]}
+    entries = read(json.dumps({"id": "7", "inputs": [ids, x], "outputs": [{"name": "output_0"}]}))
+    assert [(entry.name, entry.value.dtype, entry.value.tolist()) for entry in entries] == [
+        ("ids", torch.int32, [[3], [4]]),
+        ("x", torch.float16, [[0.5, 2]]),
+    ]
 
 
 def test_brackets_in_a_name_are_not_depth(read):

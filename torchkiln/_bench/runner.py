@@ -72,7 +72,7 @@ class Runner:
 
     def profile(self) -> Profile | None:
         if isinstance(self._call, functools.partial) and isinstance(self._call.func, CompiledModel):
-            return profile_kernels(self._call.func, Call(self._args), cache_dir=None)
+            return profile_kernels(self._call.func._bound, Call(self._args), cache_dir=None)
         return None
 
 

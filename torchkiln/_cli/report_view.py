@@ -28,6 +28,11 @@ def show_report(report: Report, with_profile: bool) -> None:
     for note in report.notes:
         say(f"Note: {note}")
     say(f"\nParity: {report.parity.verdict}. {report.parity.reason}", _STYLES[report.parity.verdict])
+    if (worst := report.parity.worst) and worst.verdict != "pass":
+        where = f"{worst.name} on {worst.trial}" if worst.trial else worst.name
+        say(
+            f"Worst: {where}, with {worst.mismatched:,} mismatched and an error of up to {worst.max_abs_error:.3g}"
+        )
 
 
 def _show_outputs(report: Report) -> None:
@@ -38,7 +43,8 @@ def _show_outputs(report: Report) -> None:
         described = (
             [f"{output.dtype}{output.shape}", _first_values(output)] if output else ["changed in place", ""]
         )
-        rows.append([one.name, *described, f"{one.max_abs_error:.2g}", f"{one.mismatched:,}", one.verdict])
+        name = f"{one.name} ({output.key})" if output and output.key else one.name
+        rows.append([name, *described, f"{one.max_abs_error:.2g}", f"{one.mismatched:,}", one.verdict])
     show_table(["Output", "Type", "Values", ">Max error", ">Mismatched", "Parity"], rows)
 
 
@@ -70,7 +76,11 @@ def _show_timing(timing: Timing) -> None:
         ]
         show_table(["Latency (ms)", ">Median", ">5%", ">95%"], rows)
         threads = f"{timing.threads} thread{'s' * (timing.threads != 1)}"
-        say(f"\nSpeed-up: {timing.speedup:.2f}x on {threads}, from {timing.samples:,} calls a side", "bold")
+        doubt = " (uncertain: other work used the cores)" * timing.overlapped
+        say(
+            f"\nSpeed-up: {timing.speedup:.2f}x{doubt} on {threads}, from {timing.samples:,} calls a side",
+            "bold",
+        )
     say(f"Compiled in {timing.compile_s:.2f} s{' from the cache' * timing.cached}")
 
 

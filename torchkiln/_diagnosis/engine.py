@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from torchkiln._bound import BoundModel
 from torchkiln._build import Build, OnStage, build, compile_lowered
-from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis import messages
 from torchkiln._diagnosis.locate import Finding, locate, location_of
 from torchkiln._diagnosis.minimise import Minimiser
@@ -19,7 +19,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.generated import variations
 from torchkiln._measure.timing import torch_threads
 from torchkiln._parity.check import CallResult, ParityChecker
-from torchkiln._parity.judge import Tolerance
+from torchkiln._parity.saved_tolerance import tolerance_files
 from torchkiln._run import RunRequest, backend_options, open_job
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import Parity
@@ -59,16 +59,16 @@ def diagnose_job(
 
 
 def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) -> Diagnosis:
-    backend, tolerance = backend_options(options), Tolerance.given(options.rtol, options.atol)
-    compiled = CompiledModel(built, threads)
+    backend, tolerance = backend_options(options), job.tolerance(options)
+    compiled = BoundModel(built, threads)
     checker = ParityChecker(job.model, compiled, tolerance)
     input_name, call, parity = _choose_input(checker, job.call, options)
-    reference = EagerValues(built.program, call)
+    reference = EagerValues(built.program, call, checker.ties)
     observed = observe(reference, compiled, backend, threads, tolerance)
 
     def model_fails(other: CompileOptions) -> bool:
         rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other))
-        return ParityChecker(job.model, CompiledModel(rebuilt, threads), None).check(call).verdict == "fail"
+        return ParityChecker(job.model, BoundModel(rebuilt, threads), None).check(call).verdict == "fail"
 
     finding = None
     if parity.verdict == "fail":
@@ -85,9 +85,9 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
         method="kernel_boundaries" if only_when_fused else "nodes",
         input=input_name,
         has_subgraph=subgraph is not None,
-        notes=messages.notes(first, nodes, only_when_fused, input_name),
+        notes=[*messages.notes(first, nodes, only_when_fused, input_name), *job.tolerance_notes(options)],
     )
-    diagnosis._subgraph = subgraph.exported() if subgraph else None
+    diagnosis._subgraph = subgraph.exported(tolerance_files(tolerance)) if subgraph else None
     return diagnosis
 
 

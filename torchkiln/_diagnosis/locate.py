@@ -13,7 +13,7 @@ from torchkiln._diagnosis.minimise import Minimiser, blame
 from torchkiln._diagnosis.observe import Observations
 from torchkiln._diagnosis.reference import nearer
 from torchkiln._diagnosis.report import Blame, Divergence, Error, Place
-from torchkiln._diagnosis.subgraph import Subgraph, producer
+from torchkiln._parity.subgraph import Subgraph, producer
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.program.program import origin_of
 

@@ -10,8 +10,8 @@ from torch import fx
 from torchkiln._diagnosis.observe import Tensors
 from torchkiln._diagnosis.reference import EagerValues
 from torchkiln._diagnosis.report import Blame
-from torchkiln._diagnosis.subgraph import Subgraph, extract, operands
 from torchkiln._parity.judge import Tolerance
+from torchkiln._parity.subgraph import Subgraph, extract, operands
 from torchkiln.backend import compiler
 from torchkiln.backend.options import CompileOptions
 

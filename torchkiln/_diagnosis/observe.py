@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from torchkiln._compiled import CompiledModel, as_array
+from torchkiln._bound import BoundModel
 from torchkiln._diagnosis.reference import EagerValues
 from torchkiln._diagnosis.report import Error
-from torchkiln._diagnosis.subgraph import extract, operands, producer
 from torchkiln._parity.judge import Tolerance
+from torchkiln._parity.subgraph import extract, operands, producer
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.program.evaluation import is_random
 
@@ -50,7 +50,7 @@ class Observations:
 
 def observe(
     reference: EagerValues,
-    compiled: CompiledModel,
+    compiled: BoundModel,
     options: CompileOptions,
     threads: int,
     tolerance: Tolerance | None,
@@ -62,7 +62,7 @@ def observe(
         return subgraph.run(options, threads) if reference.nodes else {}
 
     accumulated = functools.partial(reference.accumulated, tolerance=tolerance)
-    owners = {name: kernel.name for kernel in compiled._build.executable.kernels for name in kernel.nodes}
+    owners = {name: kernel.name for kernel in compiled.build.executable.kernels for name in kernel.nodes}
     # The sides draw different random numbers, so what follows from them is compared only in isolation.
     random = {node for node in reference.nodes if is_random(producer(node))}
     after_random = set(random)
@@ -82,15 +82,8 @@ def _without(nodes: set[fx.Node], values: Tensors) -> Tensors:
     return {node: value for node, value in values.items() if node not in nodes}
 
 
-def _fused_values(reference: EagerValues, compiled: CompiledModel) -> Tensors:
-    tensors = (*reference.tensors, *compiled._build.lowered.seeds())
-    inputs = [as_array(tensor.contiguous()) for tensor in tensors]
-    arrays = {
-        name: array for _, values in compiled._instance.trace(*inputs) for name, array in values.items()
-    }
-    arrays.update(
-        zip((node.name for node in reference.program.results), compiled._instance(*inputs), strict=True)
-    )
+def _fused_values(reference: EagerValues, compiled: BoundModel) -> Tensors:
+    arrays = compiled.trace(reference.tensors)
     fused = {node: torch.from_numpy(arrays[node.name]) for node in reference.nodes if node.name in arrays}
     # A node's last reshape or cast may have merged into its reader, and left only an earlier step's value.
     return {

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from torchkiln._diagnosis.report import Distance, Error, Side
-from torchkiln._diagnosis.subgraph import operands, producer
-from torchkiln._diagnosis.unroll import unrolled
 from torchkiln._errors import TorchKilnError
 from torchkiln._parity.errors import ErrorStats, blocks
 from torchkiln._parity.judge import Tolerance, judge_output
+from torchkiln._parity.subgraph import ancestors, producer
+from torchkiln._parity.unspecified import TieFollower
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.evaluation import run_node, walk
 from torchkiln.frontend.program.program import Program
@@ -25,10 +25,10 @@ Exact = Callable[[], torch.Tensor | None]
 class EagerValues:
     """The captured graph, run by PyTorch. `nodes` are the operations that give a tensor, in order."""
 
-    def __init__(self, program: Program, call: Call) -> None:
+    def __init__(self, program: Program, call: Call, ties: TieFollower) -> None:
         inputs = program.signature.flatten(call.args, call.kwargs)
         self.tensors = [t.detach().clone() for t in (*inputs, *(weight.read() for weight in program.state))]
-        self.program = unrolled(program, self.tensors)
+        self.program = ties.program_for(self.tensors)
         self.eager: dict[fx.Node, Any] = dict(walk(self.program, self.tensors))
         self.nodes = [
             n for n, value in self.eager.items() if n.op == "call_function" and torch.is_tensor(value)
@@ -47,12 +47,7 @@ class EagerValues:
         return exact
 
     def ancestors(self, ends: Collection[fx.Node], within: Collection[fx.Node]) -> list[fx.Node]:
-        """`ends` and the nodes of `within` that they depend on, in graph order."""
-        inside, needed = set(within), set(ends)
-        for node in reversed(self.nodes):
-            if node in needed:
-                needed.update(inside.intersection(operands(node)))
-        return [node for node in self.nodes if node in needed]
+        return ancestors(self.nodes, ends, within)
 
     def replay(
         self,

@@ -22,6 +22,14 @@ from torchkiln._schemas.options import Limits
 from torchkiln._torch import pytree
 
 _FORMATS = "Send .npz, .npy, safetensors, JSON, or torch.save of a tensor, tuple, list or dict."
+_OTHER_FORMATS = {
+    b"\x89PNG": ("a PNG image", "Decode and normalise it as the model expects, and save the array as .npy."),
+    b"\xff\xd8\xff": (
+        "a JPEG image",
+        "Decode and normalise it as the model expects, and save the array as .npy.",
+    ),
+    b"\x1f\x8b": ("a gzip file", "Unpack it first."),
+}
 
 
 def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
@@ -32,7 +40,11 @@ def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
         raise invalid_inputs(f"The inputs file {path} cannot be read: {error.strerror}.") from None
     if not head:
         raise invalid_inputs("The inputs file is empty.", _FORMATS)
-    if head[4:9] == b"\0\0\0\0{":
+    for magic, (name, hint) in _OTHER_FORMATS.items():
+        # A safetensors file starts with a length, which may look like any of these.
+        if head.startswith(magic) and not is_safetensors(head):
+            raise invalid_inputs(f"The inputs file is {name}, which holds no tensors.", f"{hint} {_FORMATS}")
+    if is_safetensors(head):
         kind, read = "a safetensors file", _read_safetensors
     elif head.startswith(b"\x93NUMPY"):
         kind, read = "an .npy file", _read_npy
@@ -53,6 +65,10 @@ def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
         ) from error
 
 
+def is_safetensors(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
+
+
 def unpacked_size(path: Path) -> int:
     """The size of a zip archive's members, or of any other file itself."""
     try:
@@ -66,6 +82,11 @@ def _read_text(path: Path, limits: Limits) -> SuppliedInputs:
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content), errors="replace")
     if not text.lstrip().startswith(("[", "{")):
+        if _is_csv(text):
+            raise invalid_inputs(
+                "The inputs file is CSV, which gives no dtype or shape.",
+                f'Convert it, as with np.save("x.npy", np.loadtxt(path, delimiter=",", ndmin=2)). {_FORMATS}',
+            )
         raise invalid_inputs(
             f"The inputs file is in no known format: it starts with {content[:24]!r}.", _FORMATS
         )
@@ -75,6 +96,17 @@ def _read_text(path: Path, limits: Limits) -> SuppliedInputs:
         raise invalid_inputs(
             f"The inputs' JSON must be UTF-8, or UTF-16 with a byte-order mark: {error}."
         ) from None
+
+
+def _is_csv(text: str) -> bool:
+    """Whether the first lines are all numbers, or all have the same number of separators."""
+    lines = text[:100_000].strip().splitlines()[:5]
+    if all(re.fullmatch(r"[-+.\deE ]+", line) for line in lines):
+        return bool(lines)
+    counts = ({line.count(separator) for line in lines} for separator in ",;\t")
+    return "".join(lines).replace("\t", "").isprintable() and any(
+        len(each) == 1 and 0 not in each for each in counts
+    )
 
 
 def _read_safetensors(path: Path, limits: Limits) -> SuppliedInputs:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln._dtypes import BY_DATATYPE
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.entries import (
     DTYPES,
@@ -32,6 +33,8 @@ def read_json(text: str, limits: Limits) -> SuppliedInputs:
         document = json.loads(text, object_pairs_hook=_refuse_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise invalid_inputs(f"The inputs are not valid JSON: {error}.", _FORM) from None
+    if isinstance(document, dict) and _is_inference_request(document):
+        document = [_from_inference_input(entry) for entry in document["inputs"]]
     if isinstance(document, dict) and "data" in document and isinstance(document.get("dtype"), str):
         document = [document]
     if isinstance(document, dict):
@@ -41,6 +44,26 @@ def read_json(text: str, limits: Limits) -> SuppliedInputs:
     return SuppliedInputs(
         tuple(_entry(None, f"Input {i}", value, limits) for i, value in enumerate(document))
     )
+
+
+def _is_inference_request(document: dict[str, Any]) -> bool:
+    """Whether this is the body of a request to /v2/models/NAME/infer."""
+    inputs = document.get("inputs")
+    return isinstance(inputs, list) and any(isinstance(each, dict) and "datatype" in each for each in inputs)
+
+
+def _from_inference_input(entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, dict) or not {"datatype", "data"} <= entry.keys():
+        raise invalid_inputs(
+            f'Each input of an inference request needs a "datatype" and its "data", but one is {entry!r:.100}.',
+            "Data in binary form or in shared memory cannot be read from a file.",
+        )
+    dtype = next((each.name for name, each in BY_DATATYPE.items() if name == entry["datatype"]), None)
+    if dtype is None:
+        raise invalid_inputs(
+            f"An input has the datatype {entry['datatype']!r:.60}; the known ones are {', '.join(BY_DATATYPE)}."
+        )
+    return {key: entry[key] for key in entry.keys() & _TENSOR_KEYS} | {"dtype": dtype}
 
 
 def _depth(text: str) -> int:

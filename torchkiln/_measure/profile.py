@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torchkiln._compiled import CompiledModel, as_array
+from torchkiln._bound import BoundModel
 from torchkiln._measure.timing import cpu_name
 from torchkiln._schemas.report import KernelTime, Layer, Profile
 from torchkiln.backend.native.cache import DiskCache
@@ -19,14 +19,13 @@ from torchkiln.frontend.program.program import origin_of
 from torchkiln.frontend.program.structure import Call
 
 
-def profile_kernels(compiled: CompiledModel, call: Call, cache_dir: Path | None) -> Profile | None:
+def profile_kernels(compiled: BoundModel, call: Call, cache_dir: Path | None) -> Profile | None:
     """Time each kernel. None for a pipeline whose kernels cannot be told apart."""
-    tensors = [*compiled._flatten(call.args, call.kwargs), *compiled._state, *compiled._seeds()]
-    measured = compiled._instance.profile(*map(as_array, tensors))
+    measured = compiled.profile(compiled.flatten(call.args, call.kwargs))
     if not measured:
         return None
-    peak = machine_peak(compiled._threads, cache_dir)
-    layers = _layers(compiled._build.program.graph)
+    peak = machine_peak(compiled.threads, cache_dir)
+    layers = _layers(compiled.build.program.graph)
     total = sum(kernel.seconds for kernel in measured)
     return Profile(
         peak_gflops=peak.gflops,

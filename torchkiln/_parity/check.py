@@ -6,18 +6,21 @@ from dataclasses import dataclass
 
 import torch
 
+from torchkiln._bound import BoundModel
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln._parity.reruns import Reruns
-from torchkiln._schemas.report import OutputParity, Parity, Trial
+from torchkiln._parity.unspecified import TieFollower, unspecified_operations
+from torchkiln._parity.values import output_keys
+from torchkiln._schemas.report import SEVERITY, OutputParity, Parity, Trial, worst_of
+from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
 from torchkiln.frontend.program.structure import Call
 
 SUMMARISED_OUTPUTS = 32
-SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class CallResult:
 
     outputs: list[torch.Tensor]
     tensors: list[torch.Tensor]
+    keys: Sequence[str | None] = ()
 
 
 def output_name(index: int) -> str:
@@ -35,24 +39,29 @@ def output_name(index: int) -> str:
 class ParityChecker:
     """Compares a compiled model with eager. It changes neither the model's state nor a call's inputs."""
 
-    def __init__(self, model: Model, compiled: CompiledModel, tolerance: Tolerance | None) -> None:
+    def __init__(
+        self, model: Model, compiled: BoundModel | CompiledModel, tolerance: Tolerance | None
+    ) -> None:
+        compiled = compiled._bound if isinstance(compiled, CompiledModel) else compiled
         self._model, self._compiled, self._tolerance = model, compiled, tolerance
-        self._program = compiled._build.program
+        self._program = compiled.build.program
+        self.ties = TieFollower(self._program, CompileOptions(threads=compiled.threads), compiled.threads)
 
     def run_eager(self, call: Call) -> CallResult:
         copy = copy_call(call)
         inputs = self._program.signature.flatten(copy.args, copy.kwargs)
         with restoring(self._program.state):
-            outputs = leaves(call_eager(self._model, copy.args, copy.kwargs))
+            result = call_eager(self._model, copy.args, copy.kwargs)
+            outputs = leaves(result)
             if self._program.state:  # an output may be a buffer, which is about to be put back
                 outputs = [output.clone() for output in outputs]
-            return CallResult(
-                outputs, [*inputs, *(weight.read().detach().clone() for weight in self._program.state)]
-            )
+            state = [weight.read().detach().clone() for weight in self._program.state]
+        return CallResult(outputs, [*inputs, *state], output_keys(result))
 
     def run_compiled(self, call: Call) -> CallResult:
         tensors = self._fresh_tensors(call)
-        return CallResult(leaves(self._compiled._run(tensors)), tensors)
+        result = self._compiled.run(tensors)
+        return CallResult(leaves(result), tensors, output_keys(result))
 
     def _fresh_tensors(self, call: Call) -> list[torch.Tensor]:
         inputs = self._program.signature.flatten(call.args, call.kwargs)
@@ -70,15 +79,29 @@ class ParityChecker:
             )
             return Parity(verdict="fail", reason=counts, outputs=[])
         before = self._fresh_tensors(call)
+        ours = compiled.outputs + compiled.tensors
         reruns = Reruns(self._program, before, eager.outputs + eager.tensors)
-        ours, theirs = compiled.outputs + compiled.tensors, eager.outputs + eager.tensors
-        count = len(eager.outputs)
+        parity = self._judge(ours, reruns, summarise)
+        if parity.verdict == "pass" or not (unspecified := unspecified_operations(self._program)):
+            return parity
+        if random_operations(self._program) or not reruns.agrees_with_eager():
+            return parity
+        following = Reruns(self.ties.program_for(before, reruns.graph_results(ours)), before)
+        if all(map(_identical, following.expected, reruns.unchanged)):
+            return parity
+        parity = self._judge(ours, following, summarise)
+        note = f"PyTorch allows several results of {unspecified[0]}, so the nearest was taken as eager's."
+        return parity.model_copy(update={"reason": f"{parity.reason} {note}"})
+
+    def _judge(self, ours: list[torch.Tensor], reruns: Reruns, summarise: bool) -> Parity:
+        theirs, before = reruns.expected, reruns.tensors
+        count = len(theirs) - len(before)
         names = [*map(output_name, range(count)), *(spec.name for spec in self._program.signature.inputs)]
         names += [weight.name for weight in self._program.state]
         changed = [
             count + i
             for i, tensor in enumerate(before)
-            if i in self._program.signature.mutated or not _identical(tensor, eager.tensors[i])
+            if i in self._program.signature.mutated or not _identical(tensor, theirs[count + i])
         ]
         compared = [*range(count), *changed]
         judged = [
@@ -107,7 +130,7 @@ class ParityChecker:
             and any(one.verdict == "fail" for one in judged)
             and reruns.took_other_branch(ours)
         ):
-            reason = "A branch, loop or mask is decided by a near-tie of floats, which rounding turned."
+            reason = "A branch, loop or mask is decided by a near-tie of floats, which rounding flipped."
             judged = [_as_inconclusive(one, reason) for one in judged]
         return combine(judged[:count], judged[count:])
 
@@ -119,20 +142,26 @@ class ParityChecker:
         try:
             compiled = self.run_compiled(call)
         except TorchKilnError as error:
-            return Trial(
-                name=name,
-                verdict="fail",
-                reason=f"Eager runs, but the compiled model raises. {error.message}",
-            )
-        parity = self.judge(call, compiled, eager, summarise=False)
-        return Trial(
-            name=name,
-            verdict=parity.verdict,
-            reason=parity.reason,
-            mismatched=sum(one.mismatched for one in parity.outputs + parity.state),
-            max_abs_error=parity.max_abs_error,
-            max_rel_error=parity.max_rel_error,
-        )
+            return raised_trial(name, error)
+        return as_trial(name, self.judge(call, compiled, eager, summarise=False))
+
+
+def as_trial(name: str, parity: Parity) -> Trial:
+    return Trial(
+        name=name,
+        verdict=parity.verdict,
+        reason=parity.reason,
+        mismatched=sum(one.mismatched for one in parity.outputs + parity.state),
+        max_abs_error=parity.max_abs_error,
+        max_rel_error=parity.max_rel_error,
+        worst=parity.worst and parity.worst.model_copy(update={"trial": name}),
+    )
+
+
+def raised_trial(name: str, error: TorchKilnError) -> Trial:
+    return Trial(
+        name=name, verdict="fail", reason=f"Eager runs, but the compiled model raises. {error.message}"
+    )
 
 
 def _as_inconclusive(output: OutputParity, reason: str) -> OutputParity:
@@ -145,7 +174,7 @@ def _as_inconclusive(output: OutputParity, reason: str) -> OutputParity:
 
 def combine(outputs: Sequence[OutputParity], state: Sequence[OutputParity]) -> Parity:
     judged = [*outputs, *state]
-    worst = max(judged, key=lambda one: (SEVERITY[one.verdict], one.max_rel_error), default=None)
+    worst = worst_of(judged)
     if worst is None or (
         worst.verdict == "pass" and all(one.elements == one.eager_non_finite.nan for one in judged)
     ):

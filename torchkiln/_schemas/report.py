@@ -4,9 +4,10 @@ Stored reports must open in every later release: a new field needs a default, an
 Every float field is finite. Only a `Value` can be NaN or infinite, and then it is a string.
 """
 
+from collections.abc import Iterable
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, computed_field
 
 INLINE_ELEMENTS = 10_000
 
@@ -16,7 +17,7 @@ Stage = Literal["load", "inputs", "capture", "import", "compile", "run", "parity
 IrStage = Literal["torch", "tosa", "linalg", "llvm"]
 Value = StrictBool | StrictInt | float | Literal["NaN", "Infinity", "-Infinity"]
 
-STAGES: tuple[Stage, ...] = get_args(Stage)
+SEVERITY = {"skipped": -1, "pass": 0, "inconclusive": 1, "fail": 2}
 IR_STAGES: tuple[IrStage, ...] = get_args(IrStage)
 
 
@@ -37,6 +38,12 @@ class TensorInfo(FrozenModel):
 
 
 class Output(TensorInfo):
+    key: str | None = Field(
+        default=None,
+        description="Its place in a result that has named fields.",
+        examples=["logits", "hidden_states[2]"],
+        exclude_if=lambda key: key is None,
+    )
     data: list[Value] | None = Field(
         default=None,
         description="Flat and row-major; left out above 10,000 elements.",
@@ -131,6 +138,24 @@ class OutputParity(FrozenModel):
     )
 
 
+class WorstResult(FrozenModel):
+    """The one output or state that decides a verdict. An older report lacks the fields that may be None."""
+
+    trial: str | None = Field(description="The trial or sample; None for the given input.")
+    name: str
+    verdict: Verdict
+    max_abs_error: float
+    max_rel_error: float
+    mismatched: int
+    elements: int | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+
+def worst_of(results: Iterable[OutputParity]) -> OutputParity | None:
+    return max(results, key=lambda one: (SEVERITY[one.verdict], one.max_rel_error), default=None)
+
+
 class Trial(FrozenModel):
     """One more input that was tried."""
 
@@ -140,6 +165,7 @@ class Trial(FrozenModel):
     mismatched: int = 0
     max_abs_error: float = 0.0
     max_rel_error: float = 0.0
+    worst: WorstResult | None = None
 
 
 class Parity(FrozenModel):
@@ -151,6 +177,20 @@ class Parity(FrozenModel):
     state: list[OutputParity] = Field(default=[], description="Inputs and buffers that the call changed.")
     trials: list[Trial] = []
     worst_trial: str | None = None
+    failed_sample: Trial | None = Field(default=None, description="The worst sample that fails, if any does.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def worst(self) -> WorstResult | None:
+        """The result that `reason` is about. None if the compiled model raised, or nothing was compared."""
+        own = worst_of([*self.outputs, *self.state])
+        if self.verdict != "fail" or (own and own.verdict == "fail"):
+            return own and WorstResult(trial=None, **dict(own))
+        failed = [each for each in self.trials if each.name == self.worst_trial and each.verdict == "fail"]
+        trial = failed[0] if failed else self.failed_sample
+        if trial is None or trial.worst or not trial.mismatched:
+            return trial.worst if trial else None
+        return WorstResult(**dict(trial) | {"trial": trial.name, "name": ""})
 
 
 class Latency(FrozenModel):

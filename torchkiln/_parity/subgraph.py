@@ -4,15 +4,15 @@ import functools
 import io
 import operator
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from torchkiln._bound import BoundModel
 from torchkiln._build import Build, compile_lowered
-from torchkiln._compiled import CompiledModel
 from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import FakeTensorMode
@@ -35,16 +35,18 @@ class Subgraph:
     inputs: tuple[torch.Tensor, ...]
     results: tuple[fx.Node, ...]
 
-    def run(self, options: CompileOptions, threads: int) -> dict[fx.Node, torch.Tensor]:
+    def compiled(self, options: CompileOptions, threads: int) -> BoundModel:
         lowered = lower(self.program)
-        built = Build(self.program, lowered, compile_lowered(lowered, options), (), ())
-        return dict(zip(self.results, CompiledModel(built, threads)(*self.inputs), strict=True))
+        return BoundModel(Build(self.program, lowered, compile_lowered(lowered, options), (), ()), threads)
+
+    def run(self, options: CompileOptions, threads: int) -> dict[fx.Node, torch.Tensor]:
+        return dict(zip(self.results, self.compiled(options, threads)(*self.inputs), strict=True))
 
     @property
     def is_exportable(self) -> bool:
         return not any(map(bodies_of, self.program.graph.nodes))
 
-    def exported(self) -> bytes:
+    def exported(self, extra_files: dict[str, str]) -> bytes:
         """As a `torch.export` archive, in which each operation keeps its module path and source line."""
         graph, root = fx.Graph(), torch.nn.Module()
         copies: dict[fx.Node, fx.Node] = {}
@@ -59,7 +61,8 @@ class Subgraph:
         with EXPORT_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in self.inputs)
-            torch.export.save(torch.export.export(fx.GraphModule(root, graph), inputs), stream)
+            exported = torch.export.export(fx.GraphModule(root, graph), inputs)
+            torch.export.save(exported, stream, extra_files=extra_files)
         return stream.getvalue()
 
 
@@ -70,6 +73,17 @@ def producer(node: fx.Node) -> fx.Node:
 
 def operands(node: fx.Node) -> list[fx.Node]:
     return producer(node).all_input_nodes
+
+
+def ancestors(
+    nodes: Sequence[fx.Node], ends: Collection[fx.Node], within: Collection[fx.Node]
+) -> list[fx.Node]:
+    """`ends` and the nodes of `within` that they depend on, in the order of `nodes`."""
+    inside, needed = set(within), set(ends)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(inside.intersection(operands(node)))
+    return [node for node in nodes if node in needed]
 
 
 def _sized_by_data(node: fx.Node) -> bool:
@@ -93,7 +107,7 @@ def extract(
     computed: dict[fx.Node, fx.Node] = {}
 
     def add(kind: str, source: fx.Node, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
-        new = graph.create_node(kind, source.target, args, kwargs, name)
+        new = graph.create_node(kind, source.meta.get("operator", source.target), args, kwargs, name)
         with fake:
             value = pytree.tree_map_only(
                 torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), values[source]
