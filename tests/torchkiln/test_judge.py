@@ -123,6 +123,12 @@ def test_shape_and_dtype_must_match(compiled):
     assert "float32[2, 3]" in parity.reason
 
 
+def test_complex_numbers_are_judged_by_both_parts():
+    eager = torch.complex(normal(20), normal(20, seed=1))
+    assert judged((eager * (1 + 1e-6)).conj(), eager.conj()).verdict == "pass"
+    assert judged(eager.conj(), eager, eager.cdouble()).mismatched == 20
+
+
 def test_a_given_tolerance_alone_decides():
     eager = normal(10)
     assert judged(eager + 0.1, eager, tolerance=Tolerance(atol=0.2)).verdict == "pass"

@@ -92,14 +92,15 @@ class Ranked(torch.nn.Module):
         self.squash = torch.nn.Tanh()
 
     def forward(self, keys, payload):
-        return self.squash(payload.gather(1, keys.relu().topk(30).indices)).cumsum(1)
+        return self.squash(payload.gather(1, keys.argsort())).cumsum(1)
 
 
 def test_what_is_computed_from_a_tie_passes_and_a_fault_after_it_is_still_found():
     generator = torch.Generator().manual_seed(0)
     args = torch.randint(-2, 3, (3, 80), generator=generator).float(), torch.randn(3, 80, generator=generator)
     parity = torchkiln.compare(Ranked(), args, timing_budget_s=0).parity
-    assert (parity.verdict, "several results of aten.topk" in parity.reason) == ("pass", True)
+    eager_is_unstable = not torch.equal(args[0].argsort(), args[0].argsort(stable=True))  # by the CPU
+    assert (parity.verdict, "several results of aten.argsort" in parity.reason) == ("pass", eager_is_unstable)
     with wrong_lowering("squash"):
         diagnosis = torchkiln.diagnose(Ranked(), args)
     assert (diagnosis.verdict, diagnosis.first_divergence.module, diagnosis.notes) == ("fail", "squash", [])

@@ -30,9 +30,7 @@ def show_report(report: Report, with_profile: bool) -> None:
     say(f"\nParity: {report.parity.verdict}. {report.parity.reason}", _STYLES[report.parity.verdict])
     if (worst := report.parity.worst) and worst.verdict != "pass":
         where = f"{worst.name} on {worst.trial}" if worst.trial else worst.name
-        say(
-            f"Worst: {where}, with {worst.mismatched:,} mismatched and an error of up to {worst.max_abs_error:.3g}"
-        )
+        say(f"Worst: {where}, with {worst.mismatched:,} mismatched, by up to {worst.max_abs_error:.3g}")
 
 
 def _show_outputs(report: Report) -> None:

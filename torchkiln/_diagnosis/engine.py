@@ -67,7 +67,7 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
     observed = observe(reference, compiled, backend, threads, tolerance)
 
     def model_fails(other: CompileOptions) -> bool:
-        rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other))
+        rebuilt = dataclasses.replace(built, executable=compile_lowered(built.lowered, other), options=other)
         return ParityChecker(job.model, BoundModel(rebuilt, threads), None).check(call).verdict == "fail"
 
     finding = None

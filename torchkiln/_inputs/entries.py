@@ -48,6 +48,8 @@ class Numbers:
 
     def to(self, dtype: torch.dtype, what: str) -> torch.Tensor:
         """As a tensor. Rounding to a float type is allowed, and any other change of value is an error."""
+        if dtype.is_complex:
+            raise invalid_inputs(f"{what} is complex, which JSON cannot hold.", "Send .npy or torch.save.")
         if dtype.is_floating_point:
             try:
                 wide = torch.tensor(self.values, dtype=torch.float64)

@@ -1,5 +1,6 @@
 """Generate inputs: from `input_specs`, and as variations of a call for trials."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,8 +37,13 @@ def from_specs(model: Model, specs: Sequence[InputSpec], seed: int, limits: Limi
         dtype = DTYPES[spec.dtype] if spec.dtype else expected[index] or torch.float32
         check_shape(what, tuple(spec.shape))
         limits.check_tensor(what, math.prod(spec.shape) * dtype.itemsize)
-        fill = _random_floats if dtype.is_floating_point else _random_integers
-        entries.append(InputEntry(None, fill(what, spec, dtype, random)))
+        if dtype.is_complex:
+            tensor = torch.complex(*(_random_floats(what, spec, dtype.to_real(), random) for _ in range(2)))
+        else:
+            tensor = (_random_floats if dtype.is_floating_point else _random_integers)(
+                what, spec, dtype, random
+            )
+        entries.append(InputEntry(None, tensor))
     return SuppliedInputs(tuple(entries))
 
 
@@ -78,14 +84,22 @@ def _random_integers(
 def variations(call: Call, options: RunOptions) -> Iterator[tuple[str, Call]]:
     """The trials' calls. Integers only ever become zero or values that they held, as they may be indices."""
     leaves = pytree.tree_leaves((call.args, dict(call.kwargs)))
-    has_floats = any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves)
+    has_floats = any(
+        torch.is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex()) for leaf in leaves
+    )
     for name, change in _changes(options, has_floats):
         args, kwargs = pytree.tree_map_only(
             lambda leaf: isinstance(leaf, torch.Tensor) and leaf.numel() > 0,
-            change,
+            functools.partial(_on_real_parts, change),
             (call.args, dict(call.kwargs)),
         )
         yield name, Call(args, kwargs)
+
+
+def _on_real_parts(change: _Transform, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_complex():
+        return change(tensor)
+    return torch.view_as_complex(change(torch.view_as_real(tensor.resolve_conj())).contiguous())
 
 
 def _changes(options: RunOptions, has_floats: bool) -> Iterator[tuple[str, _Transform]]:

@@ -55,13 +55,13 @@ def _is_inference_request(document: dict[str, Any]) -> bool:
 def _from_inference_input(entry: Any) -> dict[str, Any]:
     if not isinstance(entry, dict) or not {"datatype", "data"} <= entry.keys():
         raise invalid_inputs(
-            f'Each input of an inference request needs a "datatype" and its "data", but one is {entry!r:.100}.',
+            f'An inference input needs a "datatype" and its "data", but one is {entry!r:.100}.',
             "Data in binary form or in shared memory cannot be read from a file.",
         )
     dtype = next((each.name for name, each in BY_DATATYPE.items() if name == entry["datatype"]), None)
     if dtype is None:
         raise invalid_inputs(
-            f"An input has the datatype {entry['datatype']!r:.60}; the known ones are {', '.join(BY_DATATYPE)}."
+            f"An input has the datatype {entry['datatype']!r:.60}; expected {', '.join(BY_DATATYPE)}."
         )
     return {key: entry[key] for key in entry.keys() & _TENSOR_KEYS} | {"dtype": dtype}
 

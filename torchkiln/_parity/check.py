@@ -15,7 +15,6 @@ from torchkiln._parity.reruns import Reruns
 from torchkiln._parity.unspecified import TieFollower, unspecified_operations
 from torchkiln._parity.values import output_keys
 from torchkiln._schemas.report import SEVERITY, OutputParity, Parity, Trial, worst_of
-from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
 from torchkiln.frontend.program.structure import Call
@@ -45,7 +44,7 @@ class ParityChecker:
         compiled = compiled._bound if isinstance(compiled, CompiledModel) else compiled
         self._model, self._compiled, self._tolerance = model, compiled, tolerance
         self._program = compiled.build.program
-        self.ties = TieFollower(self._program, CompileOptions(threads=compiled.threads), compiled.threads)
+        self.ties = TieFollower(self._program, compiled.build.options, compiled.threads)
 
     def run_eager(self, call: Call) -> CallResult:
         copy = copy_call(call)

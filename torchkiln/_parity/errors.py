@@ -43,6 +43,11 @@ class ErrorBlock:
     mismatched: Flags
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs along a new last axis, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def matrix_shape(tensor: torch.Tensor) -> tuple[int, int]:
     return (math.prod(tensor.shape[:-1]), tensor.shape[-1]) if tensor.ndim else (1, 1)
 

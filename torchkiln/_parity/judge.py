@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchkiln._dtypes import dtype_name
-from torchkiln._parity.errors import ErrorStats, Tolerance, blocks, relative_error, typical_magnitude
+from torchkiln._parity.errors import ErrorStats, Tolerance, as_real, blocks, relative_error, typical_magnitude
 from torchkiln._parity.summary import SummaryBuilder
 from torchkiln._schemas.report import Float64Errors, NonFinite, OutputParity, Verdict
 
@@ -44,6 +44,7 @@ def judge_output(
             max_rel_error=0.0,
             rms_error=0.0,
         )
+    compiled, eager = as_real(compiled), as_real(eager)
     typical = typical_magnitude(eager)
     rtol = RELATIVE_TOLERANCE.get(eager.dtype, 0.0)
     applied = tolerance or Tolerance(rtol, rtol * typical)
@@ -120,7 +121,7 @@ def _against_float64(
     compiled: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor | None, typical: float, rtol: float
 ) -> tuple[Verdict, str, Float64Errors | None]:
     """Whether the compiled output is about as near to float64 as eager's is."""
-    if exact is None or exact.shape != eager.shape:
+    if exact is None or (exact := as_real(exact)).shape != eager.shape:
         return "fail", "and no float64 result can be had to tell rounding from a fault", None
     if not bool((exact.isfinite() | ~eager.isfinite() | (compiled == eager)).all()):
         return "fail", "and float64 gives NaN or infinity there", None

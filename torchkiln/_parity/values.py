@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchkiln._dtypes import dtype_name
+from torchkiln._parity.errors import as_real
 from torchkiln._schemas.report import INLINE_ELEMENTS, Output, TensorInfo, Value
 from torchkiln._torch import pytree
 from torchkiln.frontend.program.evaluation import leaves
@@ -27,7 +28,7 @@ def tensor_info(name: str, tensor: torch.Tensor) -> TensorInfo:
 
 def inline_output(name: str, tensor: torch.Tensor, key: str | None = None) -> Output:
     small = tensor.numel() <= INLINE_ELEMENTS
-    data = [json_value(number) for number in tensor.reshape(-1).tolist()] if small else None
+    data = [json_value(number) for number in as_real(tensor).reshape(-1).tolist()] if small else None
     return Output(name=name, dtype=dtype_name(tensor.dtype), shape=list(tensor.shape), key=key, data=data)
 
 

@@ -46,7 +46,7 @@ class Output(TensorInfo):
     )
     data: list[Value] | None = Field(
         default=None,
-        description="Flat and row-major; left out above 10,000 elements.",
+        description="Flat and row-major, a complex number as two; left out above 10,000 elements.",
         exclude_if=lambda data: data is None,
     )
 
@@ -185,12 +185,12 @@ class Parity(FrozenModel):
         """The result that `reason` is about. None if the compiled model raised, or nothing was compared."""
         own = worst_of([*self.outputs, *self.state])
         if self.verdict != "fail" or (own and own.verdict == "fail"):
-            return own and WorstResult(trial=None, **dict(own))
+            return WorstResult(trial=None, **dict(own)) if own else None
         failed = [each for each in self.trials if each.name == self.worst_trial and each.verdict == "fail"]
         trial = failed[0] if failed else self.failed_sample
         if trial is None or trial.worst or not trial.mismatched:
             return trial.worst if trial else None
-        return WorstResult(**dict(trial) | {"trial": trial.name, "name": ""})
+        return WorstResult.model_validate(dict(trial) | {"trial": trial.name, "name": ""})
 
 
 class Latency(FrozenModel):
