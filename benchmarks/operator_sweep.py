@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.opinfo.entries import Sample, entries_of
-from benchmarks.opinfo.judging import Plan, compiled, judge_apart
+from benchmarks.opinfo.judging import CPU_SECONDS_PER_ENTRY, Plan, compiled, judge_apart
 from benchmarks.opinfo.results import Journal, Tally, Verdicts, page, summary
 from benchmarks.opinfo.samples import Calls
 from torchkiln.backend.options import PIPELINES
@@ -36,6 +36,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=Plan.seed)
     parser.add_argument("--pipeline", choices=PIPELINES, default=Plan.pipeline)
     parser.add_argument("--slice", type=int, metavar="N", help="only N entries, chosen by the seed")
+    parser.add_argument("--cpu-seconds", type=int, default=CPU_SECONDS_PER_ENTRY, help="for one entry")
     suites, sizes = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     for group, name, choice, meaning in [
         (suites, "suite", "in-place", "the operators' in-place variants"),
@@ -83,7 +84,7 @@ def main() -> int:
         for name in names:
             verdict = earlier[dtype].get(name) if options.resume else None
             if verdict is None or verdict.outcome not in ("passed", "left out"):
-                verdict = judge_apart(entries[name], plan)
+                verdict = judge_apart(entries[name], plan, options.cpu_seconds)
                 journal.add(dtype, name, verdict)
                 print(f"{verdict.outcome:8} {dtype:8} {name}  {verdict.detail[:500]}", flush=True)
             found[name] = verdict

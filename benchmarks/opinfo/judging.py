@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import multiprocessing
+import resource
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,9 +22,10 @@ from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.program.structure import Call
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-SECONDS_PER_ENTRY = 600
+CPU_SECONDS_PER_ENTRY = 600
 FAULTS = ("crashed", "wrong", "failed")
 _WORST_FIRST = (*FAULTS, "left out", "refused", "passed")
+_in_eager = multiprocessing.RawValue("b")  # shared with the fork, to tell whose crash it is
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ def judge(entry: Entry, plan: Plan) -> Verdict:
     return Verdict(worst.outcome, " ".join(detail.split()), passed, len(samples), *sizes)
 
 
-def judge_apart(entry: Entry, plan: Plan) -> Verdict:
-    """In a fork of this process, so that a crash is one line of the report."""
+def judge_apart(entry: Entry, plan: Plan, cpu_seconds: int = CPU_SECONDS_PER_ENTRY) -> Verdict:
+    """Judges in a fork of this process, so that a crash or an endless loop is one line of the report."""
 
     def child(reply: Connection) -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds))
         try:
             reply.send(judge(entry, plan))
         except Exception as error:
@@ -77,13 +80,16 @@ def judge_apart(entry: Entry, plan: Plan) -> Verdict:
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=child, args=(sender,))
+    _in_eager.value = False
     process.start()
     sender.close()
     try:
-        verdict: Verdict = receiver.recv() if receiver.poll(SECONDS_PER_ENTRY) else Verdict("crashed", "hung")
+        verdict: Verdict = receiver.recv() if receiver.poll(10 * cpu_seconds) else Verdict("crashed", "hung")
         return verdict
     except EOFError:
         process.join()
+        if _in_eager.value:
+            return Verdict("left out", "eager crashes or hangs at other sizes")
         return Verdict("crashed", f"exit status {process.exitcode}")
     finally:
         process.kill()
@@ -136,8 +142,10 @@ def _at_other_sizes(sample: Sample, code: CompiledModel, edges: bool) -> Verdict
     matched, refusals = 0, []
     for inputs in resized_inputs(model.inputs(), dynamic, edges):
         eagers, expected = [x.clone() for x in inputs], None
+        _in_eager.value = True
         with contextlib.suppress(Exception):
             (expected,) = model(*eagers)
+        _in_eager.value = False
         where = f"at {[list(x.shape) for x in inputs]} {sample}"
         try:
             for at_end in (False, True) if edges else (None,):

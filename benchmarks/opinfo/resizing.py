@@ -16,7 +16,7 @@ def resized_inputs(
 
     Equal sizes change together, since operators usually need them to stay equal.
     """
-    sizes = sorted({x.shape[axis] for x, axes in zip(inputs, dynamic, strict=True) for axis in axes})
+    sizes = sorted({x.shape[axis] for x, axes in zip(inputs, dynamic, strict=True) for axis in axes} - {0})
     changes = [lambda n: n + 1, lambda n: 2 * n + 15, lambda n: max(n - 1, 2)]
     changes += [lambda n: 2, lambda n: 1, lambda n: 0] if edges else []
     for group in [[size] for size in sizes] + [sizes] * (len(sizes) > 1):
@@ -26,8 +26,10 @@ def resized_inputs(
 
 
 def _resized(x: torch.Tensor, axes: Axes, new: dict[int, int]) -> torch.Tensor:
-    """It repeats its own elements, which keeps them in the operator's domain."""
+    """Repeats the tensor's own elements, which keeps them in the operator's domain."""
     for axis in axes:
         if (size := x.shape[axis]) in new:
             x = x.index_select(axis, torch.arange(new[size]) % size)
+            if x.is_floating_point() and new[size] > size:  # Equal rows would make a matrix singular.
+                x = x * (1 - torch.rand_like(x) / 2)
     return copy_of(x)

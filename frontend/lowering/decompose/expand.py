@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from torchkiln._torch.ops import OpOverload, decomposition_table, is_composite
-from torchkiln._torch.shapes import GuardOnDataDependentSymNode
 from torchkiln.frontend.lowering.decompose import data_dependent
 from torchkiln.frontend.lowering.decompose.tracing import TracedSteps, Tracer, depends_on_data
 from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, data_sizes
 from torchkiln.frontend.lowering.rules import rule_for
 from torchkiln.frontend.lowering.steps.dtypes import DTYPES
 from torchkiln.frontend.lowering.steps.errors import Unsupported
-from torchkiln.frontend.lowering.steps.graph import Step, Value, map_leaves
+from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, map_leaves
 from torchkiln.frontend.lowering.steps.operators import find
 from torchkiln.frontend.program.bugs import raised_by_torchkiln
 
@@ -87,8 +86,7 @@ class Expander:
         except Unsupported:
             raise
         except Exception as error:
-            # PyTorch's decompositions raise many kinds for arguments that they cannot take. Ours may not.
-            if not _is_about_symbols(error) and (is_ours or raised_by_torchkiln(error)):
+            if not _is_pytorchs_limit(error, step, is_ours):
                 raise
             first_line = str(error).partition("\n")[0]
             raise Unsupported(f"decomposing it failed: {first_line}") from error
@@ -107,10 +105,16 @@ class Expander:
         return TracedSteps(trace.operands, tuple(steps), tuple(_substitute(trace.results, replaced)))
 
 
-def _is_about_symbols(error: Exception) -> bool:
-    """Whether PyTorch failed only because a size is symbolic. Its C++ code says so in words alone."""
-    return isinstance(error, GuardOnDataDependentSymNode) or (
-        isinstance(error, RuntimeError) and "symbolic sizes" in str(error)
+def _is_pytorchs_limit(error: Exception, step: Step, is_ours: bool) -> bool:
+    """Whether an error in tracing a decomposition is a reason to refuse, and not a bug of ours.
+
+    PyTorch raises many kinds: in its own decompositions, for arguments that they cannot take, and in ours,
+    where an operation has no shape function for symbolic sizes.
+    """
+    if isinstance(error, RuntimeError) and "symbolic sizes" in str(error):  # from C++, which has no frame
+        return True
+    return not raised_by_torchkiln(error) and (
+        not is_ours or bool(free_symbols(step.args)) or depends_on_data(step.op, step.args)
     )
 
 

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 from tests.frontend.lowering.against_eager import INF, NAN, outcome_of, randn
 
+aten = torch.ops.aten
+
 EDGES = torch.tensor([NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.5, -1.5, 2.5, 1e-3, -7, 30, -100, 3e38])
 FINITE = torch.linspace(-6, 6, 37)
 COLUMN = EDGES[:-1, None]
@@ -21,7 +23,27 @@ def signs_of_zero(x):
     return [result.signbit() for result in (x * 0, x + 0, -x, x.abs(), x * 0.0 - 0)]
 
 
+def fake_quantised(x, scales, zeros):
+    shifted = zeros + 0.5
+    return (
+        aten.fake_quantize_per_tensor_affine_cachemask(x, 0.5, 3, 0, 15),
+        torch.fake_quantize_per_tensor_affine(x, scales[1], zeros[1], -8, 7),
+        aten.fake_quantize_per_channel_affine_cachemask(x, scales, zeros, 0, -8, 7),
+        torch.fake_quantize_per_channel_affine(x.T, scales, shifted, 1, -8, 7),
+        torch._fake_quantize_learnable_per_tensor_affine(x, scales[:1], shifted[:1], -8, 7),
+        torch._fake_quantize_learnable_per_channel_affine(x, scales, shifted, 0, -8, 7),
+    )
+
+
+TIES = torch.cat([torch.arange(-24, 24) / 4, EDGES]).repeat(2, 1)
+QUANTISATION = torch.tensor([0.5, 0.1]), torch.tensor([1, -3], dtype=torch.int32)
+
 CASES = {
+    "fake_quantisation": (fake_quantised, TIES, *QUANTISATION),
+    "fake_quantisation_of_other_types": (
+        lambda x: [torch.fake_quantize_per_tensor_affine(y, 0.1, 3, 0, 255) for y in (x.half(), x.double())],
+        TIES,
+    ),
     "exponentials": (each("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt"), EDGES),
     "trigonometry": (each("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"), EDGES[:-1]),
     "special": (each("asinh", "acosh", "atanh", "erf", "erfc", "sigmoid", "reciprocal"), EDGES[:-1]),
