@@ -26,7 +26,7 @@ from torchkiln.service.routes import (
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPIOffline(
-        lifespan=lambda app: service.registry.running(),
+        lifespan=lambda app: service.models.running(),
         title="TorchKiln",
         version=version("torchkiln"),
         description=openapi.DESCRIPTION,

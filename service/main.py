@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--host", help="default 127.0.0.1; any other than loopback needs an API key")
     parser.add_argument("--port", type=int, help="default 8000; 0 picks a free one")
+    parser.add_argument("--path-prefix", metavar="PATH", help="where a reverse proxy puts the service")
     parser.add_argument(
         "--data", metavar="DIR", help="where runs and files are kept (default ./torchkiln-data)"
     )
@@ -81,7 +82,7 @@ def _serve(settings: Settings) -> None:
             print(f"Warning: workers are not fully confined, so post only models that you trust. No {gap}")
         if made_key:
             print(f"TORCHKILN_API_KEY is not set, so this key lasts until a restart.\nAPI key: {made_key}")
-        _HttpServer(service, _address(listener)).run([listener])
+        _HttpServer(service, _address(listener) + settings.path_prefix).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:

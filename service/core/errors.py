@@ -9,6 +9,7 @@ import structlog
 from torchkiln._errors import Code, TorchKilnError
 
 _POSTGRES_DISK_FULL = "53100"
+_POSTGRES_READ_ONLY = "25006"
 
 
 def explain(fault: Exception, stage: str) -> TorchKilnError:
@@ -19,8 +20,9 @@ def explain(fault: Exception, stage: str) -> TorchKilnError:
         return disk_full(stage)
     if is_database_away(fault):
         structlog.get_logger().warning("the database is away", cause=str(fault))
+        read_only = is_read_only(getattr(fault, "orig", None))
         return TorchKilnError(
-            "The database cannot be reached.",
+            f"The database {'is read-only, so this cannot be stored' if read_only else 'cannot be reached'}.",
             code=Code.DATABASE_UNAVAILABLE,
             stage=stage,
             hint="Try again once it is back. Nothing that was acknowledged is lost.",
@@ -52,13 +54,26 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def is_database_away(error: BaseException) -> bool:
-    """Whether the connection failed or broke: no SQLSTATE, or one of the classes 08 and 57."""
+    """Whether the database cannot do its work for now: it is unreachable, overloaded or read-only."""
     if not isinstance(error, sa.exc.DBAPIError):
-        return False
-    state = getattr(error.orig, "sqlstate", "SQLite") or "08"
-    return error.connection_invalidated or (
-        isinstance(error, sa.exc.OperationalError) and state.startswith(("08", "57"))
-    )
+        return isinstance(error, sa.exc.TimeoutError)  # every pooled connection is stuck
+    if isinstance(error.orig, sqlite3.Error):
+        return is_read_only(error.orig) or _sqlite_code(error.orig) == sqlite3.SQLITE_BUSY
+    # A failed connection has no SQLSTATE, or one of the classes 08 and 57.
+    state = getattr(error.orig, "sqlstate", None) or "08"
+    broken = isinstance(error, sa.exc.OperationalError) and state.startswith(("08", "57"))
+    return broken or error.connection_invalidated or is_read_only(error.orig)
+
+
+def is_read_only(cause: BaseException | None) -> bool:
+    """Whether a driver's error says that the database takes no writes, as a standby does not."""
+    state = getattr(cause, "sqlstate", None)
+    return state == _POSTGRES_READ_ONLY or _sqlite_code(cause) == sqlite3.SQLITE_READONLY
+
+
+def _sqlite_code(cause: BaseException | None) -> int:
+    """The primary result code, without the extended code's upper bits."""
+    return int(getattr(cause, "sqlite_errorcode", 0)) & 0xFF
 
 
 def disk_full(stage: str) -> TorchKilnError:

@@ -29,3 +29,4 @@ class Metrics:
         self.running = Gauge("torchkiln_jobs_running", "Jobs that have a worker.", registry=registry)
         self.queued = Gauge("torchkiln_jobs_queued", "Jobs that wait for a worker.", registry=registry)
         self.stored_bytes = Gauge("torchkiln_stored_bytes", "Size of the stored files.", registry=registry)
+        self.database_up = Gauge("torchkiln_database_up", "1 if the database can be read.", registry=registry)

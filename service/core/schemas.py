@@ -104,6 +104,11 @@ class RunRow(Schema):
     compiled_p95_ms: float | None
     eager_ms: float | None = Field(description="The median.")
     overlapped: bool | None = Field(description="Other work took the cores while timing.")
+    setup: str = Field(
+        default="",
+        description="Equal for runs that may be compared: the same model, inputs, threads and options. "
+        "Runs that were given the same `name` count as the same model.",
+    )
     error: _ErrorText = Field(default=None, description="The start of a failed run's error.")
 
 
@@ -171,3 +176,4 @@ class ModelInterface(Schema):
     max_rows: int = Field(ge=0, description="Of a batch. 0 if requests may not share a call.")
     rows_lead: bool = Field(default=False, description="The first axis of every output is the batch.")
     why_unbatched: WorkerText = ""
+    smallest_shapes: dict[str, list[int]] = Field(default={}, max_length=10_000)

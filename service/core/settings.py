@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, SecretStr, ValidationError, field_validator
+from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from torchkiln._errors import Code, TorchKilnError
@@ -39,6 +40,7 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
+    path_prefix: str = ""
     data: Path = Path("torchkiln-data")
     ray_address: str | None = None
     workers: int = Field(default_factory=_default_workers, ge=1, le=1024)
@@ -72,6 +74,22 @@ class Settings(BaseSettings):
     )
     max_waiting_requests: int = Field(1024, ge=1)
     max_mirror_mb: _Amount = 4096
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, port: object) -> object:
+        """Kubernetes sets NAME_PORT=tcp://IP:PORT for each Service, and one may be named torchkiln."""
+        if isinstance(port, str) and port.startswith(("tcp://", "udp://", "sctp://")):
+            raise PydanticUseDefault
+        return port
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _as_path(cls, prefix: str) -> str:
+        path = "".join(f"/{part}" for part in prefix.strip().split("/") if part)
+        if not re.fullmatch(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*", path):
+            raise ValueError("expected a path such as /torchkiln, of letters, digits, '.', '_', '~' and '-'")
+        return path
 
     @field_validator("data", "cache_dir")
     @classmethod

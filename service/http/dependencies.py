@@ -33,3 +33,7 @@ async def wait_for(handle: JobHandle) -> TorchKilnError | None:
 def json_reply(body: BaseModel, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """A JSON response, serialised in the caller's thread so as not to block the event loop."""
     return Response(body.model_dump_json(), status, headers, media_type="application/json")
+
+
+def location(service: Service, path: str) -> dict[str, str]:
+    return {"Location": service.settings.path_prefix + path}

@@ -39,10 +39,13 @@ class Form:
 
 
 @asynccontextmanager
-async def posted_form(request: Request, file_parts: Collection[str], service: Service) -> AsyncIterator[Form]:
+async def posted_form(
+    request: Request, file_parts: Collection[str], service: Service, *, optional: bool = False
+) -> AsyncIterator[Form]:
     """Reads the request's form. On exit, files that were not moved into the store are removed."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
-    if media_type == b"application/x-www-form-urlencoded":  # what HTTP clients send when there is no file
+    # HTTP clients send a URL-encoded form when there is no file, and no type when there is no body.
+    if media_type == b"application/x-www-form-urlencoded" or (optional and not media_type):
         yield _fields_only(await small_body(request))
         return
     if media_type != b"multipart/form-data" or not parameters.get(b"boundary"):

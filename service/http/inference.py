@@ -32,7 +32,8 @@ class _RouteLabel:
     path: str
 
 
-ROUTE = _RouteLabel("/v2/models/{name}/infer")
+_ROUTE = _RouteLabel("/v2/models/{name}/infer")
+_VERSION_ROUTE = _RouteLabel("/v2/models/{name}/versions/{version}/infer")
 
 
 class InferenceMiddleware:
@@ -43,10 +44,10 @@ class InferenceMiddleware:
         self._metrics = service.metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = _PATH.fullmatch(scope.get("path", ""))
+        path = _PATH.fullmatch(scope.get("path", ""), len(scope.get("root_path", "")))
         if path is None:
             return await self._app(scope, receive, send)
-        scope["route"] = ROUTE
+        scope["route"] = _ROUTE if path[2] is None else _VERSION_ROUTE
         if scope["method"] != "POST":
             message = f"Method Not Allowed: {scope['method']} {scope['path'][:200]!r}."
             error = TorchKilnError(message, code=Code.METHOD_NOT_ALLOWED)

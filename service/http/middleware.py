@@ -19,7 +19,15 @@ from torchkiln.service.operations.service import Service
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
 # Asked for so often that only their failures are logged.
-_FREQUENT = ("/healthz", "/metrics", "/v2/health/live", "/v2/health/ready", "/v2/models/{name}/infer")
+_FREQUENT = (
+    "/healthz",
+    "/metrics",
+    "/v2/health/live",
+    "/v2/health/ready",
+    "/v2/models/{name}/infer",
+    "/v2/models/{name}/versions/{version}/infer",
+)
+_DATA_PATHS = ("/v1", "/v2", "/metrics", "/healthz")  # no browser or proxy may keep their replies
 
 _log = structlog.get_logger()
 
@@ -37,13 +45,15 @@ class RequestMiddleware:
         headers = Headers(scope=scope)
         offered = headers.get("x-request-id", "")
         request_id = offered if _REQUEST_ID.fullmatch(offered) else new_request_id()
+        path = _mount(scope, self._service.settings.path_prefix)
+        added = standard_headers(request_id, cacheable=not path.startswith(_DATA_PATHS))
         started, status = time.monotonic(), 0
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), *standard_headers(request_id)]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         with structlog.contextvars.bound_contextvars(request_id=request_id):
@@ -59,13 +69,23 @@ class RequestMiddleware:
         return None
 
 
+def _mount(scope: Scope, prefix: str) -> str:
+    """Sets the scope's root path, whether or not a proxy stripped it. Returns the path below it."""
+    path: str = scope["path"]
+    if f"{path}/".startswith(f"{prefix}/"):
+        path = path.removeprefix(prefix)
+    scope["root_path"], scope["path"] = prefix, prefix + path
+    return path
+
+
 def new_request_id() -> str:
     return os.urandom(8).hex()
 
 
-def standard_headers(request_id: str) -> list[tuple[bytes, bytes]]:
+def standard_headers(request_id: str, *, cacheable: bool = False) -> list[tuple[bytes, bytes]]:
     """The headers added to every reply."""
-    return [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+    headers = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
+    return headers if cacheable else [*headers, (b"cache-control", b"no-store")]
 
 
 def record(metrics: Metrics, scope: Scope, status: int, seconds: float, request_id: str) -> None:

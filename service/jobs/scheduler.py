@@ -6,7 +6,7 @@ this server runs and waits for: at once after a local change, and otherwise by p
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import sqlalchemy as sa
@@ -63,7 +63,12 @@ class Scheduler:
         self._check_depth(self._seen)
 
     def submit(
-        self, job: Job, uses: Mapping[str, StagedFile | str], *, only_child: bool = False
+        self,
+        job: Job,
+        uses: Mapping[str, StagedFile | str],
+        *,
+        only_child: bool = False,
+        also: Callable[[sa.Connection], None] | None = None,
     ) -> JobHandle:
         """Stores and queues a job. With `only_child`, may raise `DuplicateJob`."""
 
@@ -74,7 +79,7 @@ class Scheduler:
 
         self.check_room()
         request_id = structlog.contextvars.get_contextvars().get("request_id")
-        self._store.add(job, uses, request_id=request_id, admit=admit)
+        self._store.add(job, uses, request_id=request_id, admit=admit, also=also)
         return self._follow(job)
 
     def handle(self, job_id: str) -> JobHandle | None:

@@ -9,7 +9,7 @@ from torchkiln.service.core.schemas import RunFilter
 from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import CHECK
 from torchkiln.service.jobs.scheduler import Scheduler
-from torchkiln.service.operations.runs import Runs, Upload, reading_stored
+from torchkiln.service.operations.runs import Runs, Uploads, reading_stored
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.store import JobStore
 
@@ -23,9 +23,9 @@ class Checks:
         self._scheduler = scheduler
         self._runs = runs
 
-    def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> JobHandle:
+    def submit(self, files: Uploads, options: RunOptions) -> JobHandle:
         self._clear_unclaimed()
-        run, uses = self._runs.prepare(model, inputs, options)
+        run, uses = self._runs.prepare(files, options)
         # An empty pipeline keeps it from reading or writing the compile cache.
         return self._scheduler.submit(run.model_copy(update={"kind": CHECK, "pipeline": ""}), uses)
 

@@ -6,7 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from torchkiln.service.core.schemas import RunRow
 
-_COLUMNS = (*(name for name in RunRow.model_fields if name != "model"), "model_id", "model_format")
+_COLUMNS = (
+    *(name for name in RunRow.model_fields if name not in ("model", "setup")),
+    "model_id",
+    "model_format",
+)
 
 
 def as_csv(batches: Iterable[list[RunRow]]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import LOWERING
 from torchkiln.service.jobs.scheduler import Scheduler
 from torchkiln.service.operations.runs import Upload, reading_stored
-from torchkiln.service.store.files import StagedFile
+from torchkiln.service.store.files import StagedFile, Uses
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Job, JobRequest, as_posted
 from torchkiln.service.store.store import JobStore
@@ -40,7 +40,9 @@ class StoredLowering(LoweringReport, LoweringRow):
     model_config = ConfigDict(title="Lowering")
 
     options: dict[str, Any] = Field(description="As they were posted.")
+    source_filename: str
     inputs_filename: str | None
+    has_weights: bool = Field(description="It holds a model's weights, which `resume` would lend.")
     problem: Problem | None = Field(None, description="Why it failed.", exclude_if=lambda each: each is None)
 
 
@@ -86,6 +88,10 @@ class Lowerings:
         job = self._job(lowering_id)
         report = self._report(job).model_dump() if job.status == "done" else {}
         facts = job.model_dump(include={*LoweringRow.model_fields, "problem"})
+        facts["source_filename"] = job.request.model_filename
+        facts["has_weights"] = report.get("source_format") == "model" or "weights" in self._store.files_of(
+            job.id
+        )
         return StoredLowering.model_validate(report | facts | job.request.model_dump())
 
     def page(self, limit: int, cursor: str) -> LoweringPage:
@@ -93,10 +99,13 @@ class Lowerings:
         rows = [LoweringRow(**job.model_dump(include={*LoweringRow.model_fields})) for job in jobs]
         return LoweringPage(lowerings=rows, next=following)
 
+    def cancel(self, lowering_id: str) -> StoredLowering:
+        self._scheduler.cancel(self._job(lowering_id).id)
+        return self.get(lowering_id)
+
     def cancel_or_delete(self, lowering_id: str) -> StoredLowering | None:
         if self._job(lowering_id).active:
-            self._scheduler.cancel(lowering_id)
-            return self.get(lowering_id)
+            return self.cancel(lowering_id)
         self._store.delete(lowering_id)
         return None
 
@@ -108,12 +117,10 @@ class Lowerings:
         job = self._job(lowering_id)
         return job, self._file(job, "model" if role == "source" and job.request.example else role)
 
-    def _inherited(self, earlier: Job) -> dict[str, StagedFile | str]:
+    def _inherited(self, earlier: Job) -> Uses:
         """The files that a resumed lowering takes over. An example's source has the role `model`."""
         files = self._store.files_of(earlier.id)
-        uses: dict[str, StagedFile | str] = {
-            role: files[role] for role in ("source", "inputs", "weights") if role in files
-        }
+        uses: Uses = {role: files[role] for role in ("source", "inputs", "weights") if role in files}
         if "model" in files:
             uses["source"] = files["model"]
         if earlier.status == "done" and self._report(earlier).source_format == "model":

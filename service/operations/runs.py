@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._examples.catalogue import EXAMPLES
-from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.options import RunOptions, parse_options
 from torchkiln.service.core.errors import bad_request, not_found
 from torchkiln.service.core.schemas import PageQuery, Run, RunFilter, RunPage, RunRow
 from torchkiln.service.core.settings import Settings
@@ -18,7 +19,7 @@ from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
 from torchkiln.service.jobs.scheduler import DuplicateJob, Scheduler
 from torchkiln.service.operations import views
-from torchkiln.service.store.files import StagedFile
+from torchkiln.service.store.files import StagedFile, Uses
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Job, JobRequest, as_posted, pipeline_label
 from torchkiln.service.store.reserve import Reserve
@@ -33,6 +34,12 @@ class Upload:
     file: StagedFile
 
 
+Uploads = Mapping[str, Upload]
+
+# The roles of the files that a run is given, as opposed to those that it makes.
+RUN_PARTS = ("model", "inputs")
+
+
 class Runs:
     def __init__(
         self, store: JobStore, scheduler: Scheduler, caches: UploadCaches, settings: Settings
@@ -43,18 +50,18 @@ class Runs:
         self._settings = settings
         self._reserve = Reserve(settings.data / "torchkiln.reserve")
 
-    def submit(self, model: Upload | None, inputs: Upload | None, options: RunOptions) -> JobHandle:
-        return self._scheduler.submit(*self.prepare(model, inputs, options))
+    def submit(self, files: Uploads, options: RunOptions) -> JobHandle:
+        return self._scheduler.submit(*self.prepare(files, options))
 
-    def prepare(
-        self, model: Upload | None, inputs: Upload | None, options: RunOptions
-    ) -> tuple[Job, dict[str, StagedFile | str]]:
+    def prepare(self, files: Uploads, options: RunOptions) -> tuple[Job, Uses]:
         """Builds the job for a request, and maps roles to its files."""
-        uses: dict[str, StagedFile | str] = {"inputs": inputs.file} if inputs else {}
-        if model and options.model_id not in (None, model.file.sha256):
-            raise bad_request("Both a `model` part and another model's `model_id` came.", "Send only one.")
-        if model:
-            model_id, filename, uses["model"] = model.file.sha256, model.filename, model.file
+        uses: Uses = {role: upload.file for role, upload in files.items()}
+        if model := files.get("model"):
+            model_id, filename = model.file.sha256, model.filename
+            if options.model_id not in (None, model_id):
+                raise bad_request(
+                    "Both a `model` part and another model's `model_id` came.", "Send only one."
+                )
         elif options.model_id is not None:
             uses["model"] = model_id = options.model_id
             filename = self._uploaded(model_id).request.model_filename
@@ -63,12 +70,28 @@ class Runs:
                 "Expected a `model` part or the option `model_id`, but neither came.",
                 "Post a saved model, as in: curl -F model=@model.pt2 http://127.0.0.1:8000/v1/runs",
             )
-        request = JobRequest(
-            options=as_posted(options),
-            model_filename=filename,
-            inputs_filename=inputs.filename if inputs else None,
-        )
+        request = JobRequest(options=as_posted(options), model_filename=filename, **_filenames(files))
         return self._new_run(options, request, model_id), uses
+
+    def repeat(self, run_id: str, files: Uploads, changes: RunOptions) -> JobHandle:
+        return self._scheduler.submit(*self.prepare_repeat(run_id, files, changes))
+
+    def prepare_repeat(self, run_id: str, files: Uploads, changes: RunOptions) -> tuple[Job, Uses]:
+        """Builds a job like an earlier run, with the given files and options in place of its own."""
+        earlier = self.job(run_id)
+        if "model" in files or changes.model_id not in (None, earlier.model_id):
+            raise bad_request("Both a stored run and another model came.", "Send only one.")
+        uses = self._uploads_of(earlier) | {role: upload.file for role, upload in files.items()}
+        kept = {name: value for name, value in earlier.request.options.items() if name != "wait"}
+        filenames = _filenames(files)
+        if "inputs" in files:
+            kept.pop("input_specs", None)
+        elif changes.input_specs is not None:
+            uses.pop("inputs", None)
+            filenames["inputs_filename"] = None
+        options = parse_options(kept | as_posted(changes))
+        request = earlier.request.model_copy(update={"options": as_posted(options), **filenames})
+        return self._new_run(options, request, earlier.model_id), uses
 
     def submit_example(self, name: str, options: RunOptions) -> JobHandle:
         if name not in EXAMPLES:
@@ -80,7 +103,7 @@ class Runs:
 
     def get(self, run_id: str) -> Run:
         live = self._scheduler.progress(run_id)  # read first: once it is gone, the row has the outcome
-        job = self._job(run_id)
+        job = self.job(run_id)
         if job.status != "done":
             return views.unfinished_run(job, live if live and job.status == "running" else job.progress)
         report = json.loads(self._read(self._file(job, "result", "report")))
@@ -88,21 +111,25 @@ class Runs:
 
     def page(self, query: PageQuery) -> RunPage:
         jobs, cursor = list_jobs(self._store.engine, RUN, query, query.limit, query.cursor)
-        return RunPage(runs=[views.row(job) for job in jobs], next=cursor)
+        return RunPage(runs=self._rows(jobs), next=cursor)
 
     def batches(self, wanted: RunFilter) -> Iterator[list[RunRow]]:
         """Yields every matching run in pages, releasing the connection between them."""
         cursor: str | None = ""
         while cursor is not None:
             jobs, cursor = list_jobs(self._store.engine, RUN, wanted, 200, cursor)
-            yield [views.row(job) for job in jobs]
+            yield self._rows(jobs)
+
+    def cancel(self, run_id: str) -> Run:
+        """Cancels the run if it is still active, and returns it."""
+        self._scheduler.cancel(self.job(run_id).id)
+        return self.get(run_id)
 
     def cancel_or_delete(self, run_id: str) -> Run | None:
         """Cancels an active run and returns it, or deletes a finished one and returns None."""
-        job = self._job(run_id)
+        job = self.job(run_id)
         if job.active:
-            self._scheduler.cancel(run_id)
-            return self.get(run_id)
+            return self.cancel(run_id)
         for child in self._store.children(run_id):
             if child.active:
                 self._scheduler.cancel(child.id)
@@ -113,7 +140,7 @@ class Runs:
         return None
 
     def file(self, run_id: str, role: str, what: str) -> tuple[Job, Path]:
-        job = self._job(run_id)
+        job = self.job(run_id)
         return job, self._file(job, role, what)
 
     def diagnose(self, run_id: str) -> JobHandle | None:
@@ -121,16 +148,14 @@ class Runs:
 
     def derive(self, run_id: str, kind: str) -> JobHandle | None:
         """Starts the run's job of that kind, or joins the one under way. None if one is already stored."""
-        run = self._job(run_id)
+        run = self.job(run_id)
         if run.status != "done":
             raise bad_request(
                 f"The {kind} needs a run that is done, but this one's status is {run.status}.",
                 "Wait for it to finish. A failed run's error says where it stopped.",
             )
         inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
-        uses = {
-            role: file for role, file in self._store.files_of(run_id).items() if role in ("model", "inputs")
-        }
+        uses = self._uploads_of(run)
         while True:  # another request, to any server, may start one at the same moment
             under_way = self._child(run_id, kind, "queued", "running")
             if under_way and (handle := self._scheduler.handle(under_way.id)):
@@ -150,10 +175,17 @@ class Runs:
         return self.derived_file(run_id, DIAGNOSIS, role)
 
     def derived_file(self, run_id: str, kind: str, role: str) -> Path:
-        job = self._child(self._job(run_id).id, kind, "done")
+        job = self._child(self.job(run_id).id, kind, "done")
         if job is None:
             raise not_found(f"This run has no {kind} yet.", f"POST /v1/runs/{run_id}/{kind} makes one.")
         return self._file(job, role, role)
+
+    def _rows(self, jobs: list[Job]) -> list[RunRow]:
+        files = self._store.files_of_each([job.id for job in jobs], RUN_PARTS)
+        return [views.row(job, files[job.id]) for job in jobs]
+
+    def _uploads_of(self, run: Job) -> Uses:
+        return {role: file for role, file in self._store.files_of(run.id).items() if role in RUN_PARTS}
 
     def _child(self, run_id: str, kind: str, *statuses: str) -> Job | None:
         children = self._store.children(run_id)
@@ -169,7 +201,7 @@ class Runs:
             request=request,
         )
 
-    def _job(self, run_id: str) -> Job:
+    def job(self, run_id: str) -> Job:
         job = self._store.get(run_id) if _HEX.fullmatch(run_id) else None
         if job is None or job.kind != RUN:
             raise not_found(f"There is no run with the id {run_id[:80]!r}.", "GET /v1/runs lists the runs.")
@@ -192,6 +224,10 @@ class Runs:
     def _read(self, path: Path) -> bytes:
         with reading_stored():
             return path.read_bytes()
+
+
+def _filenames(files: Uploads) -> dict[str, Any]:
+    return {f"{role}_filename": upload.filename for role, upload in files.items() if role != "model"}
 
 
 @contextmanager

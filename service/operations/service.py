@@ -1,9 +1,12 @@
 """Assembles the store, the executor, the scheduler and the model registry over one data folder."""
 
+import asyncio
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import sqlalchemy as sa
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.cluster.broker_client import BrokerClient
@@ -19,9 +22,10 @@ from torchkiln.service.jobs.local import LocalExecutor
 from torchkiln.service.jobs.scheduler import Scheduler
 from torchkiln.service.operations.checks import Checks
 from torchkiln.service.operations.lowerings import Lowerings
+from torchkiln.service.operations.models import Models
 from torchkiln.service.operations.runs import Runs
 from torchkiln.service.serving.collector import ModelsCollector
-from torchkiln.service.serving.registry import Registry
+from torchkiln.service.serving.registry import DATABASE_WAIT_S, Registry
 from torchkiln.service.store.opening import open_store, private_paths
 from torchkiln.service.store.store import JobStore
 
@@ -31,14 +35,23 @@ class Service:
     """What the routes use. `work` is a folder for temporary files, emptied at each start."""
 
     settings: Settings
+    store: JobStore
     runs: Runs
     lowerings: Lowerings
     checks: Checks
+    models: Models
     scheduler: Scheduler
     registry: Registry
     metrics: Metrics
     protections: Protections
     work: Path
+
+    async def update_metrics(self) -> None:
+        """Reads what only the database knows. While that is down or slow, the last value stands."""
+        if self.registry.database_up:
+            with suppress(TimeoutError, sa.exc.SQLAlchemyError):
+                reading = asyncio.to_thread(lambda: self.store.stored_bytes)
+                self.metrics.stored_bytes.set(await asyncio.wait_for(reading, DATABASE_WAIT_S))
 
 
 @contextmanager
@@ -57,16 +70,18 @@ def open_service(settings: Settings) -> Iterator[Service]:
         cleanup.callback(scheduler.stop)
         metrics.running.set_function(lambda: scheduler.counts()[0])
         metrics.queued.set_function(lambda: scheduler.counts()[1])
-        metrics.stored_bytes.set_function(lambda: store.stored_bytes)
+        metrics.database_up.set_function(lambda: registry.database_up)
         scheduler.start()
         registry = Registry(launcher)
         metrics.registry.register(ModelsCollector(registry))
         runs = Runs(store, scheduler, caches, settings)
         yield Service(
             settings,
+            store,
             runs,
             Lowerings(store, scheduler, settings),
             Checks(store, scheduler, runs),
+            Models(store, scheduler, runs, registry),
             scheduler,
             registry,
             metrics,

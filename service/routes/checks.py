@@ -22,8 +22,7 @@ async def check_model(request: Request, service: TheService) -> Response:
     service.scheduler.check_room()
     async with posted_form(request, ("model", "inputs"), service) as form:
         options = parse_options(form.options)
-        model, inputs = form.files.get("model"), form.files.get("inputs")
-        handle = await run_in_threadpool(service.checks.submit, model, inputs, options)
+        handle = await run_in_threadpool(service.checks.submit, form.files, options)
     try:
         if error := await wait_for(handle):
             return error_response(error)

@@ -13,7 +13,7 @@ from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import Extra
 from torchkiln.backend.workbench.catalogue import PassInfo, available_passes
 from torchkiln.service.core.schemas import Schema
-from torchkiln.service.http.dependencies import TheService, json_reply, wait_for
+from torchkiln.service.http.dependencies import TheService, json_reply, location, wait_for
 from torchkiln.service.http.errors import error_response
 from torchkiln.service.http.files import BINARY, stored_file, stored_outputs
 from torchkiln.service.http.forms import posted_form
@@ -51,7 +51,9 @@ async def lower(request: Request, service: TheService) -> Response:
     if options.wait and (error := await wait_for(handle)):
         return error_response(error, handle.job.id)
     lowering = await run_in_threadpool(service.lowerings.get, handle.job.id)
-    return json_reply(lowering, 200 if options.wait else 202, {"Location": f"/v1/lowerings/{lowering.id}"})
+    return json_reply(
+        lowering, 200 if options.wait else 202, location(service, f"/v1/lowerings/{lowering.id}")
+    )
 
 
 @router.get("")
@@ -85,6 +87,12 @@ def cancel_or_delete_lowering(id: str, service: TheService) -> Response:
     return json_reply(lowering) if lowering else Response(status_code=204)
 
 
+@router.post("/{id}/cancel", response_model=StoredLowering)
+def cancel_lowering(id: str, service: TheService) -> Response:
+    """Cancels a queued or running lowering. Any other stays as it is. It never deletes."""
+    return json_reply(service.lowerings.cancel(id))
+
+
 @router.get("/{id}/steps/{n}", response_class=PlainTextResponse)
 def get_step(id: str, n: int, service: TheService, kernel: _Kernel = None, line: _Line = None) -> str:
     """The IR after step n, with large constants elided. Step 0 is the source."""
@@ -112,6 +120,13 @@ def get_lowering_source(id: str, service: TheService) -> Response:
     """The source, as it was posted."""
     job, path = service.lowerings.file(id, "source")
     return stored_file(path, job.request.model_filename)
+
+
+@router.get("/{id}/inputs", response_class=Response, responses=openapi.media(BINARY))
+def get_lowering_inputs(id: str, service: TheService) -> Response:
+    """The inputs, as they were posted."""
+    job, path = service.lowerings.file(id, "inputs")
+    return stored_file(path, job.request.inputs_filename or "inputs")
 
 
 @router.get("/{id}/{text}", response_class=PlainTextResponse)

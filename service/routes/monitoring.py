@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.concurrency import run_in_threadpool
 
 from torchkiln.service.core.schemas import Health
 from torchkiln.service.http.access import require_key
@@ -33,6 +34,8 @@ async def health(request: Request, service: TheService) -> Health:
     response_class=Response,
     responses=openapi.media("text/plain"),
 )
-def metrics(service: TheService) -> Response:
+async def metrics(service: TheService) -> Response:
     """For Prometheus."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    await service.update_metrics()
+    text = await run_in_threadpool(generate_latest, service.metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

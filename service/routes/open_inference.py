@@ -15,13 +15,15 @@ from torchkiln.service.serving.protocol.documents import (
     IndexEntry,
     ModelConfig,
     ModelMetadata,
+    ModelReady,
     ModelStatistics,
+    ServerLive,
     ServerMetadata,
+    ServerReady,
 )
+from torchkiln.service.serving.protocol.requests import refuse_load_parameters
 
 router = APIRouter(prefix="/v2", tags=["open inference protocol"])
-# Mounted twice: for a model, and for one version of it.
-_of_model = APIRouter()
 
 _LACKING = (
     "/systemsharedmemory/{rest:path}",
@@ -38,8 +40,7 @@ class _RepositoryRequest(BaseModel):
 
 
 async def _model(name: str, request: Request, registry: TheRegistry) -> Deployment:
-    await registry.refresh()
-    return await registry.find(name, request.path_params.get("version"))
+    return await registry.latest(name, request.path_params.get("version"))
 
 
 async def _repository_request(request: Request) -> _RepositoryRequest:
@@ -63,18 +64,16 @@ async def server_metadata(request: Request) -> ServerMetadata:
     return ServerMetadata(version=request.app.version)
 
 
-@router.get("/health/live", response_class=Response)
-async def server_live() -> Response:
-    return Response()
+@router.get("/health/live")
+async def server_live() -> ServerLive:
+    return ServerLive()
 
 
-@router.get("/health/ready", response_class=Response)
-async def server_ready(registry: TheRegistry) -> Response:
+@router.get("/health/ready")
+async def server_ready(registry: TheRegistry) -> ServerReady:
     """400 while a model is loading. One that cannot be loaded does not hold the others back."""
-    for model in registry.deployments.values():
-        if model.state == "loading":
-            model.require_ready()
-    return Response()
+    registry.require_ready()
+    return ServerReady()
 
 
 @router.get("/models/stats")
@@ -82,30 +81,30 @@ async def all_statistics(registry: TheRegistry) -> AllStatistics:
     return AllStatistics(model_stats=[ModelStatistics.of(model) for model in await registry.current()])
 
 
-@_of_model.get("")
+@router.get("/models/{name}/versions/{version}", include_in_schema=False)
+@router.get("/models/{name}")
 async def model_metadata(model: _TheModel) -> ModelMetadata:
     return ModelMetadata.of(model)
 
 
-@_of_model.get("/ready", response_class=Response)
-async def model_ready(model: _TheModel) -> Response:
+@router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
+@router.get("/models/{name}/ready")
+async def model_ready(model: _TheModel) -> ModelReady:
     """400 if it is loading, unloaded or cannot be loaded."""
     model.require_ready()
-    return Response()
+    return ModelReady(name=model.record.name)
 
 
-@_of_model.get("/config")
+@router.get("/models/{name}/versions/{version}/config", include_in_schema=False)
+@router.get("/models/{name}/config")
 async def model_config(model: _TheModel) -> ModelConfig:
     return ModelConfig.of(model)
 
 
-@_of_model.get("/stats")
+@router.get("/models/{name}/versions/{version}/stats", include_in_schema=False)
+@router.get("/models/{name}/stats")
 async def model_statistics(model: _TheModel) -> AllStatistics:
     return AllStatistics(model_stats=[ModelStatistics.of(model)])
-
-
-router.include_router(_of_model, prefix="/models/{name}")
-router.include_router(_of_model, prefix="/models/{name}/versions/{version}", include_in_schema=False)
 
 
 @router.post("/repository/index")
@@ -118,13 +117,7 @@ async def repository_index(wanted: _TheRequest, registry: TheRegistry) -> list[I
 @router.post("/repository/models/{name}/load", response_class=Response)
 async def load_model(name: str, wanted: _TheRequest, registry: TheRegistry) -> Response:
     """InferReply once the model is warm."""
-    if wanted.parameters:
-        raise TorchKilnError(
-            f"A model is loaded as it was put, but the parameter {min(wanted.parameters)[:60]!r} came.",
-            code=Code.INVALID_REQUEST,
-            hint="To change a model or its options, PUT /v1/models/{name}, which checks its parity.",
-            status=400,
-        )
+    refuse_load_parameters(wanted.parameters or {})
     await registry.load(name)
     return Response()
 

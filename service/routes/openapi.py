@@ -75,6 +75,8 @@ def _form(options: str, **files: str) -> dict[str, Any]:
 
 
 RUN_FORM = _form("RunOptions", **_RUN_FILES)
+REPEAT_FORM = _form("RunOptions", inputs="In place of the run's own inputs.")
+REPEAT_FORM["requestBody"]["required"] = False
 SERVE_FORM = _form("ServeOptions", **_RUN_FILES)
 LOWERING_FORM = _form(
     "LoweringOptions",

@@ -11,11 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._schemas.options import parse_options
 from torchkiln.service.core.schemas import Example, Examples, ExportQuery, PageQuery, Run, RunPage, Schema
-from torchkiln.service.http.dependencies import TheService, json_reply, wait_for
+from torchkiln.service.http.dependencies import TheService, json_reply, location, wait_for
 from torchkiln.service.http.errors import error_response
 from torchkiln.service.http.forms import posted_form, small_body
 from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.operations import export, views
+from torchkiln.service.operations.runs import RUN_PARTS
 from torchkiln.service.operations.service import Service
 from torchkiln.service.routes import openapi
 
@@ -26,10 +27,9 @@ router = APIRouter(prefix="/v1", tags=["runs"])
 async def compile_and_run(request: Request, service: TheService) -> Response:
     """Compiles a model, runs it beside eager PyTorch, and gives outputs, a parity verdict and timing."""
     service.scheduler.check_room()  # before a byte of the upload is read
-    async with posted_form(request, ("model", "inputs"), service) as form:
+    async with posted_form(request, RUN_PARTS, service) as form:
         options = parse_options(form.options)
-        model, inputs = form.files.get("model"), form.files.get("inputs")
-        handle = await run_in_threadpool(service.runs.submit, model, inputs, options)
+        handle = await run_in_threadpool(service.runs.submit, form.files, options)
     return await _reply(handle, service, wait=options.wait)
 
 
@@ -61,6 +61,24 @@ def cancel_or_delete_run(id: str, service: TheService) -> Response:
     return json_reply(run) if run else Response(status_code=204)
 
 
+@router.post("/runs/{id}/cancel", response_model=Run)
+def cancel_run(id: str, service: TheService) -> Response:
+    """Cancels a queued or running run. Any other stays as it is. It never deletes."""
+    return json_reply(service.runs.cancel(id))
+
+
+@router.post(
+    "/runs/{id}/repeat", response_model=Run, responses=openapi.RUN_REPLIES, openapi_extra=openapi.REPEAT_FORM
+)
+async def repeat_run(id: str, request: Request, service: TheService) -> Response:
+    """A new run of this one's model, inputs and options. A posted part or option replaces its own."""
+    service.scheduler.check_room()
+    async with posted_form(request, RUN_PARTS[1:], service, optional=True) as form:
+        options = parse_options(form.options)
+        handle = await run_in_threadpool(service.runs.repeat, id, form.files, options)
+    return await _reply(handle, service, wait=options.wait)
+
+
 @router.get("/runs/{id}/events", response_class=Response, responses=openapi.media("text/event-stream"))
 async def follow_run(id: str, service: TheService) -> Response:
     """Server-sent events: `stage` as each stage begins, from the first, then `end` with the run."""
@@ -79,7 +97,7 @@ async def follow_run(id: str, service: TheService) -> Response:
             yield _event("stage", step)
         yield _event("end", run)
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    headers = {"X-Accel-Buffering": "no"}
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
 
 
@@ -106,7 +124,7 @@ async def run_example(name: str, request: Request, service: TheService) -> Respo
 async def _reply(handle: JobHandle, service: Service, *, wait: bool) -> Response:
     if not wait:
         return json_reply(
-            views.unfinished_run(handle.job, []), 202, {"Location": f"/v1/runs/{handle.job.id}"}
+            views.unfinished_run(handle.job, []), 202, location(service, f"/v1/runs/{handle.job.id}")
         )
     if error := await wait_for(handle):
         return error_response(error, handle.job.id)

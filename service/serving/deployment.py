@@ -40,6 +40,7 @@ class Deployment:
         definition, options = record.definition, record.definition.serve_options
         assert definition.interface
         self.record = record
+        self.run_stored = True
         self.interface = definition.interface
         self.statistics = Statistics()
         self.worker = worker or worker_for(pool, record)
@@ -110,6 +111,8 @@ class Deployment:
             threads=record.definition.threads,
             inputs=self.interface.inputs,
             outputs=self.interface.outputs,
+            smallest_shapes=(self.worker.interface or self.interface).smallest_shapes,
+            run_stored=self.run_stored,
             batching=Batching(enabled=self.max_rows > 1, max_batch_size=max(self.max_rows, 1), reason=reason),
             memory_mb=round(self.memory_bytes / MB, 1),
             traffic=self.statistics.traffic(self.worker.losses),

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import TorchKilnError
-from torchkiln.service.core.errors import bad_request, not_found
+from torchkiln.service.core.errors import bad_request, is_database_away, not_found
 from torchkiln.service.jobs.launcher import Launcher
 from torchkiln.service.serving.deployment import Deployment, worker_for
 from torchkiln.service.serving.workers import WorkerPool
@@ -18,6 +18,7 @@ from torchkiln.service.store.served import ServedRecord, ServedTable
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 _RESERVED = "stats"  # GET /v2/models/stats is the protocol's
 _TICK_S = 1
+DATABASE_WAIT_S = 5  # for readers that can go on without the database; less than a scrape's usual time limit
 
 _log = structlog.get_logger()
 
@@ -41,6 +42,7 @@ class Registry:
         # What the store last said. A replacement gets into `deployments` only once it is warm.
         self._newest: dict[str, Deployment] = {}
         self._changing = asyncio.Lock()
+        self.database_up = True
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -55,7 +57,7 @@ class Registry:
         """Looks a model up, reading the store only if this process does not have it loaded."""
         found = self._match(name, version)
         if found is None or not found.record.loaded:
-            await self.refresh()
+            await (self._try_refresh() if found else self.refresh())
             found = self._match(name, version)
         if found:
             return found
@@ -71,21 +73,38 @@ class Registry:
             "PUT /v1/models/{name} serves one.",
         )
 
+    async def latest(self, name: str, version: str | None = None) -> Deployment:
+        """Like `find`, but first takes in what other servers have changed, if the database is up."""
+        await self._try_refresh()
+        return await self.find(name, version)
+
+    def require_ready(self) -> None:
+        """Raises while a model is loading. One that cannot be loaded does not hold the others back."""
+        for model in self.deployments.values():
+            if model.state == "loading":
+                model.require_ready()
+
     async def current(self) -> list[Deployment]:
-        await self.refresh()
+        await self._try_refresh()
         return [self.deployments[name] for name in sorted(self.deployments)]
 
-    async def put(self, record: ServedRecord) -> Deployment:
-        """Starts the model's worker, then stores the model and switches requests to it."""
+    async def put(self, record: ServedRecord, *, checks_optional: bool = False) -> Deployment:
+        """Starts the model's worker, then stores the model and switches requests to it.
+
+        A model with state and a `check_rate` is refused, or with `checks_optional` loses that option.
+        """
         worker = worker_for(self._pool, record)
         try:
             await worker.warm()
-            if worker.stateful and record.definition.serve_options.check_rate:
-                raise bad_request(
-                    "The model changes its buffers in each call, so eager cannot check a sample of calls.",
-                    "Leave out `check_rate`.",
-                )
-            found = {"interface": worker.interface, "memory_bytes": worker.memory_bytes}
+            options = dict(record.definition.options)
+            if worker.stateful and options.get("check_rate"):
+                if not checks_optional:
+                    raise bad_request(
+                        "The model changes its buffers in each call, so eager cannot check sampled calls.",
+                        "Leave out `check_rate`.",
+                    )
+                del options["check_rate"]
+            found = {"options": options, "interface": worker.interface, "memory_bytes": worker.memory_bytes}
             record = record.model_copy(update={"definition": record.definition.model_copy(update=found)})
             async with self._changing:
                 record = await asyncio.to_thread(self._table.put, record)
@@ -114,17 +133,33 @@ class Registry:
 
     async def refresh(self) -> None:
         async with self._changing:
+            outline = await asyncio.to_thread(self._table.outline)
             known = {name: (each.record.run_id, each.record.loaded) for name, each in self._newest.items()}
-            if await asyncio.to_thread(self._table.outline) == known:
-                return
-            records = await asyncio.to_thread(self._table.all)
-            for name in known.keys() - {record.name for record in records}:
-                del self._newest[name]
-                if removed := self.deployments.pop(name, None):
-                    self._pool.spawn(removed.drain())
-            for record in records:
-                if known.get(record.name) != (record.run_id, record.loaded):
-                    self._follow(record)
+            if {name: (each.run_id, each.loaded) for name, each in outline.items()} != known:
+                records = await asyncio.to_thread(self._table.all)
+                for name in known.keys() - {record.name for record in records}:
+                    del self._newest[name]
+                    if removed := self.deployments.pop(name, None):
+                        self._pool.spawn(removed.drain())
+                for record in records:
+                    if known.get(record.name) != (record.run_id, record.loaded):
+                        self._follow(record)
+            for name in outline.keys() & self._newest.keys():
+                self._newest[name].run_stored = outline[name].run_stored
+        self.database_up = True
+
+    async def _try_refresh(self) -> None:
+        """Goes on with what is known if the database is down or slow. The periodic refresh sees it return."""
+        if not self.database_up:
+            return
+        try:
+            await asyncio.wait_for(self.refresh(), DATABASE_WAIT_S)
+        except TimeoutError:
+            self.database_up = False
+        except sa.exc.SQLAlchemyError as fault:
+            if not is_database_away(fault):
+                raise
+            self.database_up = False
 
     def _follow(self, record: ServedRecord) -> None:
         deployment = self._newest.get(record.name)
@@ -180,4 +215,5 @@ class Registry:
             try:
                 await self.refresh()
             except (sa.exc.SQLAlchemyError, TorchKilnError) as fault:
+                self.database_up = False
                 _log.warning("the served models cannot be read just now", cause=type(fault).__name__)

@@ -13,6 +13,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.service.core.errors import is_read_only
 
 _SQLITE_CONNECTIONS = 15
 _SQLITE_TIMEOUT_S = 30
@@ -81,9 +82,11 @@ def _engine(url: sa.URL) -> sa.Engine:
     if url.get_backend_name() != "sqlite":
         timeouts = {name: value for name, value in _POSTGRES_TIMEOUTS.items() if name not in url.query}
         libpq = url.get_driver_name().startswith("psycopg")
-        return sa.create_engine(
+        engine = sa.create_engine(
             url, connect_args=timeouts if libpq else {}, pool_pre_ping=True, hide_parameters=True
         )
+        sa.event.listen(engine, "handle_error", _reconnect_if_read_only)
+        return engine
     engine = sa.create_engine(
         url,
         connect_args={"timeout": _SQLITE_TIMEOUT_S},
@@ -105,6 +108,12 @@ def _engine(url: sa.URL) -> sa.Engine:
         connection.exec_driver_sql(connection.get_execution_options().get("begin", "BEGIN"))
 
     return engine
+
+
+def _reconnect_if_read_only(context: sa.engine.ExceptionContext) -> None:
+    """After a failover, pooled connections lead to a standby, while new ones would find the new primary."""
+    if is_read_only(context.original_exception):
+        context.is_disconnect = True
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:

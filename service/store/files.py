@@ -26,6 +26,10 @@ class StagedFile:
         return cls(path, digest.hexdigest(), path.stat().st_size)
 
 
+# A job's files by role: each a new file, or the hash of a stored one.
+Uses = dict[str, StagedFile | str]
+
+
 class Files(Protocol):
     """A file store. Each server that shares it has a staging folder there, for partial files.
 

@@ -28,10 +28,10 @@ _SORTS: dict[SortKey, tuple[sa.Column[Any], TypeAdapter[Any]]] = {
 def list_jobs(
     engine: sa.Engine, kind: str, wanted: RunFilter, limit: int, cursor: str = ""
 ) -> tuple[list[Job], str | None]:
-    """Up to `limit` jobs, without `request` and `progress`, and the next page's cursor."""
+    """Up to `limit` jobs, without `progress`, and the next page's cursor."""
     column, codec = _SORTS[wanted.sort]
     last = _decode(cursor, codec) if cursor else None
-    slim = (each for each in jobs.c if each.name not in ("request", "progress"))
+    slim = (each for each in jobs.c if each.name != "progress")
     matching = sa.select(*slim).where(jobs.c.kind == kind, *_conditions(wanted))
     descending = wanted.order == "desc"
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.core.errors import is_disk_full
+from torchkiln.service.core.errors import is_disk_full, is_read_only
 from torchkiln.service.core.periodic import Periodic
 from torchkiln.service.store.store import JobStore
 
@@ -25,7 +25,9 @@ def maintained(store: JobStore) -> Iterator[None]:
             store.ledger.recount()
             _check_same_files(store)
         except sa.exc.DBAPIError as error:
-            if not is_disk_full(error):  # runs can still be read and deleted
+            if not (
+                is_disk_full(error) or is_read_only(error.orig)
+            ):  # runs can still be read, and models served
                 raise
         for thread in (Periodic("heartbeat", maintenance.heartbeat, 1), maintenance.sweeper):
             thread.start()

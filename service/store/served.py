@@ -1,7 +1,7 @@
 """Which models are served. Every API process on the store follows this table."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from torchkiln._schemas.served import ServeOptions
 from torchkiln.service.core.schemas import ModelInterface, Schema
 from torchkiln.service.store.store import JobStore
-from torchkiln.service.store.tables import served_models
+from torchkiln.service.store.tables import jobs, served_models
 
 
 class Definition(Schema):
@@ -42,6 +42,12 @@ class ServedRecord(Schema):
         return {"model": self.model_id} | ({"inputs": self.inputs_id} if self.inputs_id else {})
 
 
+class ServedOutline(NamedTuple):
+    run_id: str
+    loaded: bool
+    run_stored: bool
+
+
 class ServedTable:
     def __init__(self, store: JobStore) -> None:
         self._store = store
@@ -52,11 +58,18 @@ class ServedTable:
             rows = connection.execute(served_models.select().order_by(served_models.c.created_at.desc()))
             return [ServedRecord.model_validate(dict(row)) for row in rows.mappings()]
 
-    def outline(self) -> dict[str, tuple[str, bool]]:
-        """Each model's run id and `loaded` flag: enough to detect a change, and cheap to poll."""
-        query = sa.select(served_models.c.name, served_models.c.run_id, served_models.c.loaded)
+    def get(self, name: str) -> ServedRecord | None:
         with self._store.engine.connect() as connection:
-            return {row.name: (row.run_id, row.loaded) for row in connection.execute(query)}
+            return _named(connection, name)
+
+    def outline(self) -> dict[str, ServedOutline]:
+        """Enough of each model to detect a change, and cheap to poll."""
+        columns = served_models.c
+        query = sa.select(
+            columns.name, columns.run_id, columns.loaded, sa.exists().where(jobs.c.id == columns.run_id)
+        )
+        with self._store.engine.connect() as connection:
+            return {row.name: ServedOutline._make(row[1:]) for row in connection.execute(query)}
 
     def put(self, record: ServedRecord) -> ServedRecord:
         """Stores it as the next version of its name."""
@@ -83,7 +96,12 @@ class ServedTable:
             self._store.free(list(record.uses.values()))
 
 
-def _remove(connection: sa.Connection, name: str) -> ServedRecord | None:
+def _named(connection: sa.Connection, name: str) -> ServedRecord | None:
     row = connection.execute(served_models.select().where(served_models.c.name == name)).mappings().first()
-    connection.execute(served_models.delete().where(served_models.c.name == name))
     return None if row is None else ServedRecord.model_validate(dict(row))
+
+
+def _remove(connection: sa.Connection, name: str) -> ServedRecord | None:
+    record = _named(connection, name)
+    connection.execute(served_models.delete().where(served_models.c.name == name))
+    return record

@@ -46,8 +46,9 @@ class JobStore:
         *,
         request_id: str | None = None,
         admit: Callable[[sa.Connection], None] = lambda connection: None,
+        also: Callable[[sa.Connection], None] | None = None,
     ) -> None:
-        """Stores a job. `uses` maps roles to new files or stored hashes. `admit` raises to refuse."""
+        """Stores a job. `admit` raises to refuse it, and `also` writes more in the same transaction."""
         with self.ledger.using(uses.values()) as connection:
             if job.parent_id and not connection.scalar(
                 sa.select(sa.exists().where(jobs.c.id == job.parent_id))
@@ -58,6 +59,8 @@ class JobStore:
             if job.active:
                 connection.execute(queue.insert().values(job_id=job.id, request_id=request_id))
             _link(connection, job.id, uses)
+            if also:
+                also(connection)
 
     def finish(
         self,
@@ -129,6 +132,15 @@ class JobStore:
         query = sa.select(job_files.c.role, job_files.c.sha256).where(job_files.c.job_id == job_id)
         with self.engine.connect() as connection:
             return {row.role: row.sha256 for row in connection.execute(query)}
+
+    def files_of_each(self, job_ids: Collection[str], roles: Collection[str]) -> dict[str, dict[str, str]]:
+        """For each job, the hashes of its files in these roles."""
+        found: dict[str, dict[str, str]] = {job_id: {} for job_id in job_ids}
+        query = job_files.select().where(job_files.c.job_id.in_(job_ids), job_files.c.role.in_(roles))
+        with self.engine.connect() as connection:
+            for row in connection.execute(query):
+                found[row.job_id][row.role] = row.sha256
+        return found
 
     def _select(self, condition: sa.ColumnElement[bool]) -> list[Job]:
         with self.engine.connect() as connection:

@@ -100,6 +100,16 @@ served_models = sa.Table(
     sa.Column("definition", sa.JSON, nullable=False),
 )
 
+# Requests to serve a run's model that no client is waiting on. One with a server is being carried out there.
+rollouts = sa.Table(
+    "rollouts",
+    metadata,
+    sa.Column("run_id", sa.ForeignKey("jobs.id", name="rollout_run", ondelete="CASCADE"), primary_key=True),
+    sa.Column("server_id", sa.String(32)),
+    sa.Column("plan", sa.JSON, nullable=False),
+    sa.Column("outcome", sa.JSON(none_as_null=True)),
+)
+
 # A `server_id` is no foreign key: rows that name an expired server stay until they are reclaimed.
 servers = sa.Table(
     "servers",

@@ -50,6 +50,12 @@ def test_a_lowering_has_steps_outputs_and_timing(server, summed):
     ]
 
 
+def test_a_lowering_shows_its_inputs_and_outlasts_a_late_cancel(server, summed):
+    assert get(server, summed, "/inputs").json() == [[[1, 2, 3, 4]], [[10, 20, 30, 40]]]
+    assert (summed["source_filename"], summed["has_weights"]) == ("source.mlir", False)
+    assert server.client.post(f"/v1/lowerings/{summed['id']}/cancel").json() == summed
+
+
 def test_steps_load_on_demand(server, summed):
     step = next(step["index"] for step in summed["steps"] if step["changed"])
     assert "arith.addf" in get(server, summed, "/steps/0").text
@@ -92,6 +98,7 @@ def test_a_model_resumes_with_its_stored_weights(server, mlp_file):
     resumed = (
         post(server, get(server, stopped, "/resumable").text, resume=stopped["id"]).raise_for_status().json()
     )
+    assert get(server, stopped).json()["has_weights"] and resumed["has_weights"]
     eager = server.post(mlp_file).json()["eager_outputs"]
     assert resumed["outputs"][0]["data"] == pytest.approx(eager[0]["data"], abs=1e-5)
     assert server.client.delete(f"/v1/lowerings/{stopped['id']}").status_code == 204

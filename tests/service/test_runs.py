@@ -207,3 +207,63 @@ def test_metrics_and_logs_record_a_request(run, server):
     lines = [json.loads(line) for line in server.stderr.read_text().splitlines()]
     events = [line["event"] for line in lines if line.get("request_id") == reply.headers["X-Request-ID"]]
     assert events == ["job ended", "request"]
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/runs", "/v1/runs/absent", "/v1/runs/export", "/v2", "/metrics", "/healthz"]
+)
+def test_no_reply_with_data_may_be_cached(server, path):
+    assert server.client.get(path).headers["Cache-Control"] == "no-store"
+
+
+def test_cancelling_never_deletes(run, server):
+    active = server.post(probes.sleeping(), wait=False).json()["id"]
+    for run_id, status in ((active, "cancelled"), (active, "cancelled"), (run["id"], "done")):
+        assert server.client.post(f"/v1/runs/{run_id}/cancel").json()["status"] == status
+    assert server.run(run["id"]) == run
+
+
+def test_a_run_is_repeated_with_its_names_and_takes_other_inputs(server, tmp_path):
+    def repeat(run, **parts):
+        return server.client.post(f"/v1/runs/{run['id']}/repeat", files=parts).raise_for_status().json()
+
+    failed = server.post(models.save(*models.mlp(), tmp_path / "mine.pt", "fx"), atol=0.5, wait=False).json()
+    assert server.ended(failed["id"])["code"] == "missing_inputs"
+    given = repeat(failed, inputs=("x.json", probes.INPUTS))
+    again = repeat(given)
+    drawn = repeat(given, options=(None, json.dumps({"input_specs": [{"shape": [3, 8]}]})))
+    assert (again["name"], again["model_filename"], again["inputs_filename"]) == (
+        "mine.pt",
+        "mine.pt",
+        "x.json",
+    )
+    assert (again["outputs"], again["options"]) == (given["outputs"], {"timing_budget_s": 0, "atol": 0.5})
+    assert (drawn["inputs_filename"], drawn["outputs"][0]["shape"][0]) == (None, 3)
+
+
+def test_runs_share_a_setup_only_if_they_can_be_compared(server):
+    def setup(model=b"one", inputs=None, **options):
+        run_id = server.post(model, inputs, **options).json()["id"]
+        return next(
+            row["setup"] for row in server.client.get("/v1/runs").json()["runs"] if row["id"] == run_id
+        )
+
+    plain, named = setup(), setup(name="net")
+    assert (setup(seed=0, timing_budget_s=1), setup(b"two", name="net")) == (plain, named)
+    assert len({plain, named, setup(b"two"), setup(inputs=b"[1]"), setup(rtol=0.1), setup(threads=77)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("method", "route"),
+    [
+        ("GET", "/v2/models/{name}"),
+        ("GET", "/v2/models/{name}/ready"),
+        ("GET", "/v2/models/{name}/versions/{version}/config"),
+        ("POST", "/v2/models/{name}/versions/{version}/infer"),
+        ("GET", "/v1/runs/{id}/diagnosis"),
+        ("GET", "/v1/lowerings/{id}/inputs"),
+    ],
+)
+def test_metrics_label_a_request_with_its_whole_route(server, method, route):
+    server.client.request(method, route.format(name="absent", version=1, id="absent"))
+    assert f'{{method="{method}",route="{route}",status="404"}}' in server.client.get("/metrics").text

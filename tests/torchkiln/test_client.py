@@ -2,6 +2,8 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +86,9 @@ def test_a_served_model_is_called_on_arrays(client, model_file, expected):
         assert_close(client.infer("mlp", {name: x}), {"output_0": expected})
     with pytest.raises(TorchKilnError, match="FP32"):
         client.infer("mlp", {name: torch.from_numpy(X).bfloat16()})
+    with pytest.raises(TorchKilnError, match="shape") as raised:
+        client.serve("mlp", model_file, [X.T])
+    assert (raised.value.code, raised.value.status) == ("wrong_shape", 422)
     client.delete_model("mlp")
     assert client.list_models() == []
 
@@ -163,3 +168,27 @@ def test_an_absent_server_is_explained(run):
         deaf.bind(("127.0.0.1", 0))
         status, reply = run("--server", f"127.0.0.1:{deaf.getsockname()[1]}")
     assert (status, reply["code"]) == (2, "unreachable_server")
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "hint"),
+    [
+        (504, "A proxy at", "time limit"),
+        (413, "A proxy at", "size"),
+        (502, "A proxy at", "down"),
+        (404, "unlike TorchKiln", "path prefix"),
+    ],
+)
+def test_a_proxys_error_page_is_told_from_a_wrong_address(status, message, hint):
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy, ThreadPoolExecutor() as pool:
+        pool.submit(proxy.handle_request)
+        with (
+            torchkiln.Client(f"127.0.0.1:{proxy.server_port}") as client,
+            pytest.raises(TorchKilnError) as raised,
+        ):
+            client.list_models()
+    assert raised.value.status == status and message in raised.value.message and hint in raised.value.hint

@@ -17,7 +17,7 @@ from torchkiln._check.report import Check
 from torchkiln._client.connection import Connection, OnUpload
 from torchkiln._client.inference import infer
 from torchkiln._client.parts import Inputs, RunKeywords, ServingOptions, opened
-from torchkiln._client.replies import Run, RunPage, RunRow, RunState
+from torchkiln._client.replies import RolloutState, Run, RunPage, RunRow, RunState
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import RunOptions, parse_into
@@ -75,7 +75,7 @@ class Client:
             return self.get_run(run_id, on_stage=on_stage)
         except KeyboardInterrupt:
             with contextlib.suppress(TorchKilnError):
-                self.delete_run(run_id)
+                self._connection.request("POST", f"{_run_path(run_id)}/cancel")
             raise
 
     def check(
@@ -93,7 +93,7 @@ class Client:
 
     def get_run(self, run_id: str, *, on_stage: OnStage | None = None) -> Run:
         """Wait for a run to end. One that failed raises its error."""
-        pause, told = _FIRST_POLL_S, None
+        pauses, told = _pauses(), None
         while True:
             response = self._connection.request("GET", _run_path(run_id))
             state = self._connection.parse(RunState, response)
@@ -108,8 +108,7 @@ class Client:
                 )
             if on_stage and (stage := state.stage or state.status) != told:
                 on_stage(told := stage)
-            time.sleep(pause)
-            pause = min(_LAST_POLL_S, pause * 1.2)
+            time.sleep(next(pauses))
 
     def list_runs(self) -> Iterator[RunRow]:
         """Every run, newest first, fetched a page at a time."""
@@ -161,8 +160,16 @@ class Client:
     ) -> NewlyServedModel:
         """Compile a model and, if parity passes, serve it as `name` in place of any other."""
         path = f"/v1/models/{_segment(name)}"
-        reply = self._upload("PUT", path, model, inputs, options, on_upload, ServeOptions)
-        return self._connection.parse(NewlyServedModel, reply)
+        # Polled, since one long request could outlast a proxy's time limit.
+        reply = self._upload("PUT", path, model, inputs, {**options, "wait": False}, on_upload, ServeOptions)
+        rollout, pauses = self._connection.parse(RolloutState, reply), _pauses()
+        while rollout.model is None:
+            if rollout.problem:
+                raise rollout.problem.as_error()
+            time.sleep(next(pauses))
+            reply = self._connection.request("GET", f"{path}/rollouts/{_segment(rollout.id)}")
+            rollout = self._connection.parse(RolloutState, reply)
+        return rollout.model
 
     def infer(self, name: str, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Call a served model on arrays named as in its `forward`. The outputs are `output_0` and so on."""
@@ -187,6 +194,13 @@ class Client:
         checked = parse_into(kind, dict(options)).model_dump_json(exclude_unset=True)
         with opened(model, inputs) as files:
             return self._connection.upload(method, path, files, checked, on_upload)
+
+
+def _pauses() -> Iterator[float]:
+    pause = _FIRST_POLL_S
+    while True:
+        yield pause
+        pause = min(_LAST_POLL_S, pause * 1.2)
 
 
 def _run_path(run_id: str) -> str:

@@ -7,6 +7,7 @@ from typing import IO, Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from torchkiln._client.replies import ErrorReply
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._system.files import FilePath, replacing
 
@@ -14,6 +15,17 @@ OnUpload = Callable[[int, int], None]
 Part = tuple[str, IO[bytes]]
 _Reply = TypeVar("_Reply", bound=BaseModel)
 _CONNECT_TIMEOUT_S = 10
+_PROXY_HINTS = {
+    **dict.fromkeys((401, 403, 407), "The proxy refused access. Check what credentials it wants."),
+    **dict.fromkeys(
+        (408, 504, 524), "The proxy stopped waiting, and the job may still be running. Raise its time limit."
+    ),
+    **dict.fromkeys(
+        (502, 503), "The service behind the proxy is down or starting. Try again, or see its log."
+    ),
+    413: "Raise the proxy's limit on the size of a request, such as nginx's client_max_body_size.",
+    429: "The proxy limits the rate of requests. Try again later.",
+}
 
 
 class Connection:
@@ -72,12 +84,16 @@ class Connection:
             raise self.foreign(response) from None
 
     def foreign(self, response: httpx.Response) -> TorchKilnError:
-        return TorchKilnError(
-            f"{self.url} answered {response.status_code} {response.reason_phrase}, unlike TorchKiln.",
-            code=Code.INVALID_SERVER,
-            hint="Give the service's base address, such as http://127.0.0.1:8000.",
-            status=response.status_code,
-        )
+        """The error for a reply that TorchKiln did not write."""
+        answer = f"{response.status_code} {response.reason_phrase}"
+        message = f"{self.url} answered {answer}, unlike TorchKiln."
+        hint = "Give the service's base address, with any path prefix, such as http://127.0.0.1:8000."
+        if response.status_code in _PROXY_HINTS:
+            message = f"A proxy at {self.url} answered {answer} in place of TorchKiln."
+            hint = _PROXY_HINTS[response.status_code]
+        elif response.has_redirect_location:
+            message = f"{self.url} redirects to {response.headers['Location'][:200]}."
+        return TorchKilnError(message, code=Code.INVALID_SERVER, hint=hint, status=response.status_code)
 
     @contextlib.contextmanager
     def _exchange(self, method: str, path: str, **content: Any) -> Iterator[httpx.Response]:
@@ -101,19 +117,7 @@ class Connection:
             ) from None
 
     def _refusal(self, response: httpx.Response) -> TorchKilnError:
-        problem = self.parse(_Problem, response)
-        unauthorized = response.status_code == httpx.codes.UNAUTHORIZED
-        return TorchKilnError(
-            problem.error,
-            code=problem.code,
-            stage=problem.stage,
-            hint="Set TORCHKILN_API_KEY to the server's key." if unauthorized else problem.hint,
-            status=response.status_code,
-        )
-
-
-class _Problem(BaseModel):
-    error: str
-    code: str = "error"
-    stage: str = "request"
-    hint: str = ""
+        update: dict[str, object] = {"status": response.status_code}
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            update["hint"] = "Set TORCHKILN_API_KEY to the server's key."
+        return self.parse(ErrorReply, response).model_copy(update=update).as_error()

@@ -37,6 +37,7 @@ class RunKeywords(TypedDict, total=False):
 class ServingOptions(RunKeywords, total=False):
     check_rate: float
     max_batch_size: int
+    run_id: str | None
 
 
 @contextlib.contextmanager

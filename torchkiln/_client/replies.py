@@ -4,7 +4,9 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict
 
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.report import Report, Verdict
+from torchkiln._schemas.served import NewlyServedModel
 
 
 class Reply(BaseModel):
@@ -46,3 +48,24 @@ class RunRow(Reply):
 class RunPage(Reply):
     runs: list[RunRow]
     next: str | None
+
+
+class ErrorReply(Reply):
+    error: str
+    code: str = Code.ERROR
+    stage: str = "request"
+    hint: str = ""
+    status: int = 422
+
+    def as_error(self) -> TorchKilnError:
+        return TorchKilnError(
+            self.error, code=self.code, stage=self.stage, hint=self.hint, status=self.status
+        )
+
+
+class RolloutState(Reply):
+    """A request to serve a model. It has ended once it has a model or a problem."""
+
+    id: str
+    model: NewlyServedModel | None
+    problem: ErrorReply | None

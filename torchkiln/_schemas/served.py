@@ -23,6 +23,10 @@ class ServeOptions(RunOptions):
     max_batch_size: int = Field(
         default=32, ge=1, le=4096, description="The most rows that requests are joined into. 1 joins none."
     )
+    run_id: str | None = Field(
+        default=None,
+        description="A stored run, whose model, inputs and options are used unless others are posted.",
+    )
 
 
 class TensorSpec(FrozenModel):
@@ -82,11 +86,15 @@ class ServedModel(FrozenModel):
     )
     created_at: datetime
     run_id: str = Field(description="The run in which it passed parity, which may since have been deleted.")
+    run_stored: bool = Field(default=True, description="False once that run has been deleted.")
     model_id: str
     options: dict[str, Any] = Field(description="As they were posted.")
     threads: int
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    smallest_shapes: dict[str, list[int]] = Field(
+        default={}, description="For each input, small sizes that the model accepts. Empty if not known yet."
+    )
     batching: Batching
     memory_mb: float = Field(description="Of its workers now.")
     traffic: Traffic
@@ -98,6 +106,7 @@ class NewlyServedModel(ServedModel):
 
     parity: Parity
     timing: Timing
+    notes: list[str] = Field(default=[], description="What was and was not kept from the version before.")
 
 
 class ServedModels(FrozenModel):

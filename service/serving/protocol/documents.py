@@ -1,6 +1,6 @@
 """The metadata, configuration and statistics documents of the protocol and Triton's extensions."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -14,6 +14,19 @@ PLATFORM = "torchkiln"
 IndexState = Literal["READY", "LOADING", "UNAVAILABLE"]
 # A model that is asleep takes requests, so it is ready.
 _INDEX_STATES: dict[str, IndexState] = {"ready": "READY", "asleep": "READY", "loading": "LOADING"}
+
+
+class ServerLive(Schema):
+    live: bool = True
+
+
+class ServerReady(Schema):
+    ready: bool = True
+
+
+class ModelReady(Schema):
+    name: str
+    ready: bool = True
 
 
 class ServerMetadata(Schema):
@@ -103,7 +116,22 @@ class Duration(Schema):
 
 class BatchStatistics(Schema):
     batch_size: int
+    compute_input: Duration
     compute_infer: Duration
+    compute_output: Duration
+
+    @classmethod
+    def of(cls, rows: int, total: Total) -> Self:
+        copying = Duration(count=total.count, ns=0)
+        return cls(
+            batch_size=rows, compute_input=copying, compute_infer=Duration.of(total), compute_output=copying
+        )
+
+
+class MemoryUsage(Schema):
+    type: str = "CPU"
+    id: int = 0
+    byte_size: int
 
 
 class ModelStatistics(Schema):
@@ -114,6 +142,8 @@ class ModelStatistics(Schema):
     execution_count: int = Field(description="Calls of the model.")
     inference_stats: dict[str, Duration]
     batch_stats: list[BatchStatistics]
+    memory_usage: list[MemoryUsage]
+    response_stats: dict[str, Any] = Field(default={}, description="Empty: a request has one response.")
 
     @classmethod
     def of(cls, model: Deployment) -> Self:
@@ -125,6 +155,8 @@ class ModelStatistics(Schema):
             "compute_input": Total(figures.computed.count),  # tensors are used where they arrive
             "compute_infer": figures.computed,
             "compute_output": Total(figures.computed.count),
+            "cache_hit": Total(),  # there is no cache of responses
+            "cache_miss": Total(),
         }
         return cls(
             name=model.record.name,
@@ -133,10 +165,8 @@ class ModelStatistics(Schema):
             inference_count=sum(rows * total.count for rows, total in figures.batches.items()),
             execution_count=figures.calls,
             inference_stats={name: Duration.of(total) for name, total in totals.items()},
-            batch_stats=[
-                BatchStatistics(batch_size=rows, compute_infer=Duration.of(figures.batches[rows]))
-                for rows in sorted(figures.batches)
-            ],
+            batch_stats=[BatchStatistics.of(rows, figures.batches[rows]) for rows in sorted(figures.batches)],
+            memory_usage=[MemoryUsage(byte_size=model.memory_bytes)],
         )
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -182,3 +182,13 @@ def _outputs(request: InferenceRequest, specs: Sequence[TensorSpec]) -> list[tup
         binary = each.parameters.binary_data if each.parameters else None
         wanted[numbered[each.name]] = all_binary if binary is None else binary
     return list(wanted.items())
+
+
+def refuse_load_parameters(names: Collection[str]) -> None:
+    if names:
+        raise TorchKilnError(
+            f"A model is loaded as it was put, but the parameter {min(names)[:60]!r} came.",
+            code=Code.INVALID_REQUEST,
+            hint="To change a model or its options, PUT /v1/models/{name}, which checks its parity.",
+            status=400,
+        )

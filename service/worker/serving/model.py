@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -59,6 +60,12 @@ class FlatModel:
             max_rows=min(map(_most_rows, inputs)) if self.axes else 0,
             rows_lead=bool(self.axes) and all(map(_has_rows_first, outputs, itertools.repeat(inputs))),
             why_unbatched=why_unbatched,
+            smallest_shapes={
+                spec.name: shape
+                for spec, shape in zip(
+                    program.signature.inputs, self._smallest_shapes(inputs, job.call), strict=True
+                )
+            },
         )
 
     def __call__(self, tensors: Tensors) -> list[torch.Tensor]:
@@ -77,10 +84,18 @@ class FlatModel:
         eager = self._checker.run_eager(call)
         return self._checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
 
+    def _smallest_shapes(self, inputs: Tensors, example: Call) -> list[list[int]]:
+        """Each dynamic size at the start of its range, or the example's sizes if a guard forbids those."""
+        tensors = self._program.signature.flatten(example.args, example.kwargs)
+        with suppress(TorchKilnError):
+            shapes = [[*map(_least, value.shape)] for value in inputs[: len(tensors)]]
+            self.check_sizes([each.new_empty(shape) for each, shape in zip(tensors, shapes, strict=True)])
+            return shapes
+        return [list(tensor.shape) for tensor in tensors]
+
     def _require_parity(self, call: Call) -> None:
         """Checks parity again: the code may be for another CPU or release than the run's."""
-        checker = self._checker
-        parity = checker.judge(call, checker.run_compiled(call), checker.run_eager(call), summarise=False)
+        parity = self._checker.check(call)
         if parity.verdict != "pass":
             raise TorchKilnError(
                 f"The model does not pass parity on this machine: {parity.reason}",
@@ -126,6 +141,17 @@ def _most_rows(value: torch.Tensor) -> int:
     size = value.shape[0]
     assert isinstance(size, torch.SymInt)
     return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, sys.maxsize))
+
+
+def _least(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    expression, bound = size.node.expr, size.node.shape_env.bound_sympy
+    # PyTorch starts a range at 2 where it also allows 0 and 1.
+    starts = {symbol: bound(symbol).lower for symbol in expression.free_symbols}
+    return max(
+        0, int(expression.subs({symbol: start if start > 2 else 1 for symbol, start in starts.items()}))
+    )
 
 
 def _spec(name: str, value: torch.Tensor) -> TensorSpec:

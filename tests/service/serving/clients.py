@@ -13,9 +13,9 @@ import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
 
 
-def exported(model, *example, dynamic=None):
+def exported(model, *example, dynamic=None, shapes=None):
     """`dynamic` gives the dynamic axes of every input, as export takes them."""
-    shapes = dynamic and tuple(dynamic for _ in example)
+    shapes = tuple(dynamic for _ in example) if dynamic else shapes
     file = io.BytesIO()
     torch.export.save(torch.export.export(model.eval(), example, dynamic_shapes=shapes), file)
     return file.getvalue()

@@ -109,7 +109,7 @@ def test_replacing_drops_no_request_and_a_refused_model_changes_nothing(server, 
     [
         ("a b", {}, "letters, digits"),
         ("stats", {}, "letters, digits"),
-        ("fine", {"wait": False}, "`wait` cannot be false"),
+        ("fine", {"threads": 0}, "threads"),
         ("fine", {"check_rate": 2}, "check_rate"),
     ],
 )
