@@ -25,7 +25,7 @@ import torchkiln
 from tests.service.server import Server
 from tests.service.serving.clients import connect, described, exported, serve, triton_input
 from torchkiln._bench.models import build_model
-from torchkiln.service.core.resources import available_resources
+from torchkiln.backend.runtime.resources import available_resources
 
 CLIENTS = 16
 TURN_S = 0.25

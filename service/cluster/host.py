@@ -12,11 +12,11 @@ import time
 from contextlib import closing, suppress
 from importlib.metadata import version
 
+from torchkiln.backend.runtime.resources import available_resources
 from torchkiln.service.cluster import messages
 from torchkiln.service.cluster.host_folders import claim_folder
 from torchkiln.service.cluster.session import HostSession, PendingChannels
 from torchkiln.service.cluster.transport import IO_TIMEOUT_S, ConnectionLost, MessageSocket
-from torchkiln.service.core.resources import available_resources
 from torchkiln.service.core.trees import remove_tree
 from torchkiln.service.jobs.local import LocalExecutor
 

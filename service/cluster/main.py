@@ -8,9 +8,9 @@ import sys
 import time
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.backend.runtime.resources import available_resources
 from torchkiln.service.cluster.host_folders import remove_dead_folders
 from torchkiln.service.cluster.network import QUIET, HeadRoute, reach, require_ray, unreachable
-from torchkiln.service.core.resources import available_resources
 from torchkiln.service.core.settings import split_address
 
 _OWN_MEMORY_MB = 1024  # Ray, the host and the workers' parent

@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import Limits
-from torchkiln.service.core.resources import available_resources
+from torchkiln.backend.runtime.resources import available_resources
 
 MB = 2**20
 _SERVER_MEMORY_MB = 768  # the server and the workers' parent

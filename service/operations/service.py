@@ -9,10 +9,10 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.backend.runtime.resources import available_resources
 from torchkiln.service.cluster.broker_client import BrokerClient
 from torchkiln.service.cluster.executor import ClusterExecutor
 from torchkiln.service.core.metrics import Metrics
-from torchkiln.service.core.resources import available_resources
 from torchkiln.service.core.schemas import Protections
 from torchkiln.service.core.settings import MB, Settings, is_loopback
 from torchkiln.service.jobs.cache import UploadCaches

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from torchkiln.service.core.resources import Resources, available_resources
+from torchkiln.backend.runtime.resources import Resources, available_resources
 
 HOST = Resources(len(os.sched_getaffinity(0)), psutil.virtual_memory().total // 2**20)
 
