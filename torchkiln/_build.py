@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -16,14 +16,35 @@ from torchkiln.backend.options import PIPELINES, CompileOptions
 from torchkiln.backend.runtime.executable import Executable
 from torchkiln.backend.steps import Observer
 from torchkiln.backend.workbench.custom import compile_with_pipeline
-from torchkiln.frontend.capture.capture import capture
+from torchkiln.frontend.capture.capture import capture, tensors_of_sibling
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.lowering.pipeline import Lowered, lower
 from torchkiln.frontend.program.control import every_node
-from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.program import Program, autocast_dtype
 from torchkiln.frontend.program.structure import Call
 
 OnStage = Callable[[Stage], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildSource:
+    """All that it takes to build the same model for another call."""
+
+    model: Model
+    options: CompileOptions
+    dynamic_shapes: Any
+    limits: Limits | None
+
+    def build(self, call: Call) -> "Build":
+        return build(self.model, call, self.options, self.dynamic_shapes, self.limits)
+
+    def kind_of(self, program: Program, call: Call) -> Hashable | None:
+        """What a version for this call would be specialised to. None if no version may take it."""
+        try:
+            tensors = tensors_of_sibling(program, self.model, call, self.dynamic_shapes)
+        except TorchKilnError:
+            return None
+        return autocast_dtype(), *((t.shape, t.stride(), t.storage_offset()) for t in tensors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +55,7 @@ class Build:
     stages: tuple[StageTime, ...]
     notes: tuple[str, ...]
     options: CompileOptions = dataclasses.field(default_factory=CompileOptions)
+    source: BuildSource | None = None
 
     def ir(self, stage: str) -> str:
         if stage not in IR_STAGES:
@@ -80,7 +102,13 @@ def build(
         executable = compile_lowered(lowered, options, clock.step)
         clock.lap("load from cache" if executable.cached else "other")
         return Build(
-            program, lowered, executable, clock.stages(), (*program.notes, *executable.notes, *notes), options
+            program,
+            lowered,
+            executable,
+            clock.stages(),
+            (*program.notes, *executable.notes, *notes),
+            options,
+            BuildSource(model, options, dynamic_shapes, limits),
         )
 
     on_stage("capture")

@@ -10,6 +10,7 @@ from torchkiln._bound import BoundModel
 from torchkiln._bound import as_array as as_array
 from torchkiln._build import Build
 from torchkiln._system.files import FilePath
+from torchkiln._versions import Versions
 
 
 class CompiledModel:
@@ -19,13 +20,17 @@ class CompiledModel:
     """
 
     def __init__(self, build: Build, threads: int) -> None:
-        self._bound = BoundModel(build, threads)
+        self._versions = Versions(build, threads)
         self._build, self._threads, self._flatten, self._seeds = (
             build,
             threads,
             self._bound.flatten,
             build.lowered.seeds,
         )
+
+    @property
+    def _bound(self) -> BoundModel:
+        return self._versions.first
 
     @property
     def _state(self) -> list[torch.Tensor]:
@@ -39,12 +44,12 @@ class CompiledModel:
         return self._bound.run(tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        bound = self._bound
-        return bound.call(bound.flatten(args, kwargs))
+        bound, inputs = self._versions.bound_for(args, kwargs)
+        return bound.call(inputs)
 
     def refresh(self) -> None:
         """Take the model's current weights and buffers. Nothing is compiled again."""
-        self._bound = BoundModel(self._bound.build, self._bound.threads)
+        self._versions = self._versions.refreshed()
 
     def save(self, path: FilePath) -> None:
         """Write the native code, and the weights and buffers that it holds now, for `torchkiln.load`."""

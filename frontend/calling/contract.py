@@ -48,12 +48,14 @@ class Tree(Stored):
 class MemoryLayout(Stored):
     """How an input must lie in memory, because what `reader` computes depends on it.
 
-    It is dense, with its axes in `order`, outermost first. `offset` is its start in its storage.
+    It has exactly `strides`, or else is dense with its axes in `order`, outermost first. `offset` is its
+    start in its storage.
     """
 
     input: int
     order: tuple[int, ...]
     offset: int | None
+    strides: tuple[int, ...] | None = None
     reader: str = "The model"
 
 

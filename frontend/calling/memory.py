@@ -32,14 +32,17 @@ def check_memory(
     for layout in contract.layouts:
         array, value = arrays[layout.input], values[layout.input]
         offset = value.storage_offset() if hasattr(value, "storage_offset") else layout.offset
-        if layout.offset not in (None, offset) or not array.transpose(layout.order).flags.c_contiguous:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        fits = (
+            strides == layout.strides if layout.strides else array.transpose(layout.order).flags.c_contiguous
+        )
+        if layout.offset not in (None, offset) or not fits:
             raise TorchKilnError(
                 f"{layout.reader} depends on how '{inputs[layout.input].name}' lies in memory, and was not "
-                f"compiled for strides {[stride // array.itemsize for stride in array.strides]} "
-                f"at offset {offset or 0}.",
+                f"compiled for strides {list(strides)} at offset {offset or 0}.",
                 code=layout_code,
                 stage="inputs",
-                hint=f"Pass a dense copy whose axes are in the order {list(layout.order)}, outermost first.",
+                hint="Pass it laid out as the example was. Contiguous tensors are simplest.",
             )
 
 

@@ -39,23 +39,37 @@ def assemble(flat: Normalised, result: pytree.TreeSpec, example: ExampleCall) ->
     )
     binder, rebuild = Binder(contract), rebuilder(result, flat.leaves, flat.mutated)
     signature = Signature(flat.inputs, flat.mutated, binder.flatten, rebuild, binder)
-    return Program(flat.graph, flat.weights, flat.state, signature)
+    return Program(flat.graph, flat.weights, flat.state, signature, layout_reader=flat.layout_reader)
 
 
-def traced(traceable: Traceable, example: ExampleCall) -> tuple[Program, Trace]:
-    with EXPORT_LOCK:
-        trace = export.trace(traceable, example.leaves, example.dims)
+def traced(
+    traceable: Traceable, example: ExampleCall, *, keep_strides: bool = False
+) -> tuple[Program, Trace]:
+    # The trace enters the caller's autocast itself, so that the graph records its casts.
+    with EXPORT_LOCK, torch.autocast("cpu", enabled=False):
+        trace = export.trace(traceable, example.leaves, example.dims, keep_strides=keep_strides)
         try:
-            flat = normalise(trace.program, trace.weights, example.tensor_names, export.PREFIX)
+            flat = normalise(
+                trace.program, trace.weights, example.tensor_names, export.PREFIX, trace.layout_readers
+            )
         except TorchKilnError:
             if traceable.call_apart is None:
                 raise
-            return traced(Traceable(traceable.call_apart, traceable.weights), example)
-    program = replace(assemble(flat, trace.result, example), notes=trace.notes)
+            return traced(replace(traceable, call=traceable.call_apart, call_apart=None), example)
+    has_gaps = (
+        example.tensors[each.input].clone().stride() != example.tensors[each.input].stride()
+        for each in flat.layouts
+    )
+    if not keep_strides and any(has_gaps):
+        return traced(traceable, example.static(), keep_strides=True)
+    program = replace(assemble(flat, trace.result, example), autocast=traceable.autocast)
     if flat.sizes.values:
         # Without the example's own tensors, which may be large.
         hollow = example.with_tensors([torch.empty(0)] * len(flat.inputs))
-        program.binder.small_sizes = SmallSizeCheck(program, hollow, flat.sizes)
+        comparisons = None if trace.measures_unused_values else trace.comparisons
+        program.binder.small_sizes = SmallSizeCheck(
+            program, hollow, flat.sizes, comparisons, lambda small: traced(traceable, small)[0]
+        )
     return program, trace
 
 

@@ -54,6 +54,10 @@ def _by_leaf(shapes: Any, structure: CallStructure, variadic: str | None) -> lis
     shapes = dict(shapes)
     if variadic in shapes and variadic not in structure.arguments:
         shapes.update(zip(starred, shapes.pop(variadic) or (), strict=False))
+    if len(structure.arguments) == 1 and shapes.keys().isdisjoint((*structure.arguments, *names)):
+        ((only, spec),) = structure.arguments.items()
+        if shapes.keys() <= set(field_names(spec.context, spec.num_children)):  # such as a tokenizer's keys
+            shapes = {only: shapes}
     if unknown := [name for name in shapes if name not in structure.arguments and name not in names]:
         raise _refuse(f"Expected dynamic_shapes to name inputs among {names}, got {unknown}.")
     nested = [e for name, spec in structure.arguments.items() for e in _spread(shapes.get(name), spec, name)]

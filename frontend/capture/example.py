@@ -58,3 +58,11 @@ class ExampleCall:
 
     def static(self) -> "ExampleCall":
         return ExampleCall(self.model, self.structure, self.leaves, [{} for _ in self.dims])
+
+    def with_small_axes_fixed(self) -> "ExampleCall":
+        """An axis whose declared range excludes its size stays dynamic, for export to refuse."""
+        dims = [
+            {axis: dim for axis, dim in axes.items() if tensor.size(axis) > 1 or (dim.min or 0) > 2}
+            for tensor, axes in zip(self.tensors, self.dims, strict=True)
+        ]
+        return ExampleCall(self.model, self.structure, self.leaves, dims)

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln.frontend.capture.agreement import run_in_eager
 from torchkiln.frontend.capture.assembling import assemble, check_call, traced
 from torchkiln.frontend.capture.example import ExampleCall
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.normalising.normalise import normalise
-from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.program import Program, autocast_dtype
 from torchkiln.frontend.tracing.export import Traceable
 
 _SPECIALISED = "The model has a dynamic integer argument, so it was specialised to the given inputs."
@@ -24,14 +25,30 @@ def from_export(source: ExportedProgram, example: ExampleCall, static: bool) -> 
         checked = replace(example, model=replace(example.model, eager=source.module()))
         run_in_eager(checked, [weight.read() for weight in weights.values()])
     else:
-        with EXPORT_LOCK:
+        with EXPORT_LOCK, torch.autocast("cpu", enabled=False):
             flat = normalise(source, weights, declared.tensor_names)
         program = assemble(flat, source.call_spec.out_spec, declared)
-        check_call(program, example)
-        if not (static and flat.sizes.values):
+        if _fits_in_memory(program, example) and not autocast_dtype() and not (static and flat.sizes.values):
             return program
+        if not static:
+            dims = [
+                {axis: Dim.AUTO for axis, n in enumerate(spec.shape) if isinstance(n, str)}
+                for spec in flat.inputs
+            ]
+            example = replace(example, dims=dims).with_small_axes_fixed()
     run = exported.runner(source, keep_origins=True)
     program, _ = traced(
         Traceable(lambda tensors, given: run(*tensors, *given), (*weights.values(),)), example
     )
     return replace(program, notes=(_SPECIALISED,) if has_dynamic_number else ())
+
+
+def _fits_in_memory(program: Program, example: ExampleCall) -> bool:
+    """Whether the example is laid out as the program needs. Raises if anything else is wrong with it."""
+    try:
+        check_call(program, example)
+    except TorchKilnError as error:
+        if error.code != Code.UNSUPPORTED_OPERATION:
+            raise
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchkiln._torch.shapes import GuardOnDataDependentSymNode
 from torchkiln.frontend.capture.agreement import agrees, run_in_eager
 from torchkiln.frontend.capture.assembling import check_call, traced
 from torchkiln.frontend.capture.example import ExampleCall
+from torchkiln.frontend.capture.hidden_state import hidden_state_notes
 from torchkiln.frontend.capture.inspection import check_not_quantised, mixes_types
 from torchkiln.frontend.program.binding import check_plain_tensor
 from torchkiln.frontend.program.control import bodies_of, every_node
@@ -56,8 +58,9 @@ def _from_python(module: torch.nn.Module, example: ExampleCall) -> Program:
         with zeroing_padding(module):
             return module(*made.args, **made.kwargs)
 
+    traceable = Traceable(call, module=module)
     try:
-        program, trace = _traced_at_any_size(Traceable(call, module=module), example)
+        program, trace = _traced_at_any_size(traceable, example)
     except Exception as error:
         if not (isinstance(error.__cause__, GuardOnDataDependentSymNode) or _breaks_constraint(error)):
             raise _explained(error, module, example) from error
@@ -69,12 +72,13 @@ def _from_python(module: torch.nn.Module, example: ExampleCall) -> Program:
                 cause = reason(second).partition(" File ")[0]
                 refusal.hint += f" torch.jit.script was tried on it, and failed: {cause}"
             raise refusal from error
+    notes = hidden_state_notes(traceable, example.with_small_axes_fixed(), program, trace)
     if trace.branches_on_sizes:
         with contextlib.suppress(Exception):  # Otherwise the signature checks the side that was taken.
             kept = _through_script(module, example)
             if any(map(bodies_of, kept.graph.nodes)):
                 return kept
-    return program
+    return replace(program, notes=notes)
 
 
 def _through_script(module: torch.nn.Module, example: ExampleCall) -> Program:
@@ -97,7 +101,7 @@ def _traced_at_any_size(traceable: Traceable, example: ExampleCall) -> tuple[Pro
             program, trace = traced(traceable, example.with_tensors(larger))
             check_call(program, example)
             return program, trace
-    program, trace = traced(traceable, example)
+    program, trace = traced(traceable, example.with_small_axes_fixed())
     check_call(program, example)
     return program, trace
 

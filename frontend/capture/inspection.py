@@ -11,7 +11,7 @@ from torchkiln.frontend.capture.dynamic_shapes import Axes
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program, origin_of
-from torchkiln.frontend.program.views import arguments_by_name, share_memory
+from torchkiln.frontend.program.views import arguments_by_name, name_of, share_memory
 
 _QUANTISED_LAYERS = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 _FLOAT_LAYERS = ("FloatFunctional", "FXFloatFunctional")
@@ -19,7 +19,7 @@ _FLOAT_LAYERS = ("FloatFunctional", "FXFloatFunctional")
 
 def mixes_types(node: fx.Node) -> bool:
     """Fake tensors let a layer take an input of the wrong dtype, where eager raises."""
-    name = getattr(node.target, "_opname", "")
+    name = name_of(node)
     if not any(
         part in name for part in ("linear", "conv", "mm", "matmul", "norm", "lstm", "gru", "embedding")
     ):
@@ -89,7 +89,11 @@ def training_notes(program: Program) -> tuple[str, ...]:
 
 
 def fixed_axis_notes(model: Model, program: Program, dims: Sequence[Axes]) -> tuple[str, ...]:
-    why = "it was exported so" if model.format == "export" else "the model's code requires it"
+    why = (
+        "it was exported so"
+        if model.format == "export"
+        else "the model's code depends on it. A call with another size compiles another version"
+    )
     return tuple(
         f"Axis {axis} of '{spec.name}' stays fixed at {spec.shape[axis]}: {why}."
         for spec, axes in zip(program.signature.inputs, dims, strict=True)

@@ -5,6 +5,7 @@ to its target, and any other view of that memory is taken afresh when it is next
 done, the caller turns to PyTorch's own functionalisation.
 """
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Hashable, Mapping
@@ -17,6 +18,7 @@ from torch.export import ExportedProgram
 from torchkiln._torch.graphs import with_module
 from torchkiln._torch.ops import OpOverload, composed_as, native_composite, op_name, schema_of
 from torchkiln.frontend.mutation.aliasing import Aliases, Effects, result_sources, with_written_operands
+from torchkiln.frontend.mutation.scattering import scatter_writes
 from torchkiln.frontend.program import control, views
 from torchkiln.frontend.program.recurrence import NETWORKS
 from torchkiln.frontend.program.views import arguments_by_name
@@ -56,6 +58,8 @@ def remove_mutations(graph: fx.Graph) -> Mapping[fx.Node, fx.Node]:
     ):  # An out-of-place variant may choose other strides.
         raise UntrackedWrite(first)
     try:
+        for each in (graph, *(body.graph for node in nodes for body in control.bodies_of(node))):
+            scatter_writes(each)
         return _Functionaliser(graph).changed()
     except views.UnknownAliasing:
         raise UntrackedWrite(first) from None
@@ -68,6 +72,8 @@ def functionalised_by_pytorch(program: ExportedProgram) -> ExportedProgram:
         # An idle dropout returns its input. PyTorch takes it for a copy, and loses a later write to it.
         if node.target in (aten.dropout.default, aten.feature_dropout.default) and not all(node.args[1:]):
             node.target, node.args = aten.alias.default, node.args[:1]
+    with contextlib.suppress(views.UnknownAliasing):
+        scatter_writes(graph)
     with warnings.catch_warnings(), composed_as(NETWORKS):
         warnings.simplefilter("ignore")
         module = fx.GraphModule(program.graph_module, graph)

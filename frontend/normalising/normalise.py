@@ -1,6 +1,6 @@
 """Turns an ExportedProgram into a Program's graph: flat, functional, with only tensors at its edge."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,9 +18,11 @@ from torchkiln.frontend.mutation.functional import UntrackedWrite, functionalise
 from torchkiln.frontend.normalising.copying import Copier, inner_constants, varies
 from torchkiln.frontend.normalising.outlining import is_marked, outlined
 from torchkiln.frontend.normalising.size_rules import InputSizes, take_conditions
-from torchkiln.frontend.normalising.strides import resolve_strides
+from torchkiln.frontend.normalising.strides import layout_of, resolve_strides
+from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
-from torchkiln.frontend.program.program import Weight, origin_of
+from torchkiln.frontend.program.layouts import drop_idle_contiguous, layout_readers, layout_sources
+from torchkiln.frontend.program.program import Origin, Weight, origin_of
 from torchkiln.frontend.program.signature import InputType
 from torchkiln.frontend.program.symbols import expression_of
 
@@ -40,14 +42,24 @@ class Normalised:
     sizes: InputSizes
     rules: tuple[str, ...]
     layouts: tuple[MemoryLayout, ...]
+    layout_reader: Origin | None  # an operation whose result depends on strides
 
 
 def normalise(
-    program: ExportedProgram, weights: Mapping[int, Weight], names: Sequence[str], prefix: str = ""
+    program: ExportedProgram,
+    weights: Mapping[int, Weight],
+    names: Sequence[str],
+    prefix: str = "",
+    known_readers: Mapping[int, Origin] | None = None,
 ) -> Normalised:
-    """`weights` gives the weights by placeholder index, and `names` names the remaining tensor inputs."""
+    """`weights` gives the weights by placeholder index, and `names` names the remaining tensor inputs.
+
+    `known_readers` gives, by an input's index, a line whose result is known to depend on its strides.
+    """
     scope = exported.guard_scope(program, weights)
     copy = _Copy(program, prefix)
+    readers = {**copy.readers_by_input(weights), **(known_readers or {})}
+    drop_idle_contiguous(copy.graph)
     changed = copy.without_mutations()
     if changed is None:
         functional = functionalised_by_pytorch(program)
@@ -83,7 +95,8 @@ def normalise(
         if node.name != name:
             rename_node(node, name)
         node.target = node.name
-    layouts = resolve_strides(graph, inputs, constant | state)
+    layouts, strided_reader = resolve_strides(graph, inputs, constant | state)
+    layouts += [layout_of(index, inputs[index], reader) for index, reader in readers.items() if index >= 0]
     specs = tuple(_spec(name, node.meta["val"]) for name, node in zip(names, inputs, strict=True))
     return Normalised(
         graph,
@@ -95,6 +108,7 @@ def normalise(
         sizes,
         tuple(dict.fromkeys(rules)),
         tuple(layouts),
+        next(iter(readers.values()), strided_reader),
     )
 
 
@@ -121,6 +135,20 @@ class _Copy:
             self.graph = outlined(self.graph)
             self.placeholders = [node for node in self.graph.nodes if node.op == "placeholder"]
 
+    def readers_by_input(self, weights: Container[int]) -> dict[int, Origin]:
+        """By an input's index, or -1 for a weight, an operation that depends on its strides."""
+        tensors = [
+            n for i, n in enumerate(self.placeholders) if i not in weights and torch.is_tensor(n.meta["val"])
+        ]
+        readers = [(node, node) for node in layout_readers(self.graph)]
+        for outer in self.graph.nodes:
+            readers += [(outer, node) for graph in _inner_graphs(outer) for node in layout_readers(graph)]
+        return {
+            tensors.index(source) if source in tensors else -1: origin_of(reader)
+            for outer, reader in readers
+            for source in layout_sources(outer.all_input_nodes)
+        }
+
     def without_mutations(self) -> Mapping[fx.Node, fx.Node] | None:
         """The last value of each changed placeholder, or None if PyTorch has to do this."""
         try:
@@ -134,6 +162,13 @@ class _Copy:
                 code=Code.UNSUPPORTED_OPERATION,
                 hint="Use the operation that makes a new tensor, as in `x = x + 1` for `x += 1`.",
             ) from None
+
+
+def _inner_graphs(node: fx.Node) -> Iterator[fx.Graph]:
+    for body in bodies_of(node):
+        yield body.graph
+        for inner in body.graph.nodes:
+            yield from _inner_graphs(inner)
 
 
 def _realigned(

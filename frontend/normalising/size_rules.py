@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torchkiln._torch.shapes import FloorDiv, PythonPrinter
-from torchkiln.frontend.calling.contract import Shape
+from torchkiln.frontend.calling.contract import Shape, SmallSizes
 from torchkiln.frontend.calling.sizes import size_name
 from torchkiln.frontend.program.symbols import expression_of
 
@@ -48,6 +48,11 @@ class InputSizes:
     def solve(self, shapes: Sequence[Shape]) -> dict[sympy.Symbol, sympy.Expr]:
         given = {_size(i, a): sympy.Integer(n) for i, shape in enumerate(shapes) for a, n in enumerate(shape)}
         return {symbol: value.xreplace(given) for symbol, value in self.values.items()}
+
+    def given(self, small: SmallSizes) -> dict[sympy.Symbol, sympy.Expr]:
+        """`values`, with these sizes filled in."""
+        known = {_size(index, axis): sympy.Integer(size) for index, axis, size in small}
+        return {symbol: value.xreplace(known) for symbol, value in self.values.items()}
 
     def axis_rules(self, ranges: Mapping[sympy.Expr, Any]) -> Iterator[str]:
         """Axes that are equal or derived from one another, and their ranges."""

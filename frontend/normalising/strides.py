@@ -14,7 +14,8 @@ from torch import fx
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.calling.contract import MemoryLayout
 from torchkiln.frontend.program import views
-from torchkiln.frontend.program.program import Weight, origin_of
+from torchkiln.frontend.program.layouts import layout_sources
+from torchkiln.frontend.program.program import Origin, Weight, origin_of
 from torchkiln.frontend.program.views import arguments_by_name
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,8 +26,8 @@ _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strid
 
 def resolve_strides(
     graph: fx.Graph, inputs: Sequence[fx.Node], stored: Mapping[fx.Node, Weight]
-) -> list[MemoryLayout]:
-    """Gives the layouts that the rewritten graph needs of its inputs.
+) -> tuple[list[MemoryLayout], Origin | None]:
+    """Gives the layouts that the rewritten graph needs of its inputs, and one of the uses.
 
     A use whose memory is not known stays, and is refused when it is lowered.
     """
@@ -38,23 +39,30 @@ def resolve_strides(
         owner = _owner(node)
         if owner is None or not _is_dense(owner.meta["val"]):
             continue
-        sources, is_absolute = _ancestors(owner), arguments_by_name(node).get("storage_offset") is not None
+        sources, is_absolute = (
+            layout_sources([owner]),
+            arguments_by_name(node).get("storage_offset") is not None,
+        )
         if is_absolute and owner in stored and stored[owner].read().storage_offset():
             continue
         for position, given in enumerate(inputs):
             if given in sources:
                 value = given.meta["val"]
                 offset = optimization_hint(value.storage_offset()) if given is owner and is_absolute else None
-                layouts.append(
-                    MemoryLayout(
-                        input=position, order=tuple(_order(value)), offset=offset, reader=str(origin_of(node))
-                    )
-                )
+                layouts.append(layout_of(position, given, origin_of(node), offset))
         owners[node] = owner
     # Only now, because a rewritten node is no longer a view.
     for node, owner in owners.items():
         _rewrite(node, owner)
-    return layouts
+    return layouts, next(map(origin_of, owners), None)
+
+
+def layout_of(position: int, given: fx.Node, reader: Origin, offset: int | None = None) -> MemoryLayout:
+    value = given.meta["val"]
+    strides = None if _is_dense(value) else tuple(map(optimization_hint, value.stride()))
+    return MemoryLayout(
+        input=position, order=tuple(_order(value)), offset=offset, strides=strides, reader=str(reader)
+    )
 
 
 def _owner(node: fx.Node) -> fx.Node | None:
@@ -71,15 +79,6 @@ def _owner(node: fx.Node) -> fx.Node | None:
     for view in reversed(between):  # A saved export forgets where each view starts.
         view.meta["val"] = views.fake_result(view)
     return owner if owner.meta["val"].dtype == node.meta["val"].dtype else None
-
-
-def _ancestors(node: fx.Node) -> set[fx.Node]:
-    found, pending = {node}, [node]
-    while pending:
-        new = set(pending.pop().all_input_nodes) - found
-        found |= new
-        pending += new
-    return found
 
 
 def _order(value: torch.Tensor) -> list[int]:

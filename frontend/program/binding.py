@@ -3,7 +3,7 @@
 Both run on every call, so the common cases take a short path.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from torchkiln.frontend.calling import trees
 from torchkiln.frontend.calling.contract import Contract, SmallSizes, Tree
 from torchkiln.frontend.calling.memory import check_memory
 from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES, check_dtype, check_sizes
+from torchkiln.frontend.program.structure import Call
 
 Tensors = Sequence[torch.Tensor]
 
@@ -26,6 +27,8 @@ class SmallSizeJudge(Protocol):
     def check(self, tensors: Tensors) -> None: ...
 
     def patterns(self) -> tuple[SmallSizes, ...]: ...
+
+    def other_calls(self) -> Iterator[Call]: ...
 
 
 class Binder:

@@ -136,6 +136,9 @@ def run_control(node: fx.Node, values: Mapping[fx.Node, Any], run: RunNode, deci
 def run_node(
     node: fx.Node, values: Mapping[fx.Node, Any], *, float64: bool = False, decide: Decide = bool
 ) -> Any:
+    if torch.is_autocast_enabled("cpu"):  # The graph has its casts already.
+        with torch.autocast("cpu", enabled=False):
+            return run_node(node, values, float64=float64, decide=decide)
     if control.bodies_of(node):
         results = run_control(
             node, values, functools.partial(run_node, float64=float64, decide=decide), decide

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
-from traceback import FrameSummary
+from traceback import FrameSummary, extract_stack
+from types import FrameType
 
 from torch import fx
 from torch.fx import traceback as fx_traceback
@@ -23,6 +24,8 @@ _TORCH = re.compile(
 )
 _TORCH_LAYER = re.compile(r"torch[\\/]nn[\\/](?!modules[\\/]module\.py)")
 _NOT_THE_MODEL = (f"{Path(__file__).parents[1]}/", f"{Path(_torch.__file__).parent}/", "<frozen ", "<string>")
+# PyTorch's functions that only pass a call on.
+_RELAYS = {"__bool__", "__torch_function__", "_tensor_min_max", "handle_torch_function", "sym_max", "sym_min"}
 _GENERATED = ("<eval_with_key>", "fx_generated_")
 
 
@@ -38,6 +41,28 @@ def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
 
 def is_users(frame: FrameSummary) -> bool:
     return innermost([frame]) is frame and not _TORCH.search(frame.filename)
+
+
+def _model_frame(frame: FrameType) -> FrameType:
+    while frame.f_back and frame.f_code.co_name in _RELAYS and not _is_users_module(frame):
+        frame = frame.f_back
+    return frame
+
+
+def _is_users_module(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    is_tracer = f"{module}.".startswith(("torch.", "torchkiln.frontend.tracing."))
+    # Dynamo's utilities run the model's code inside the bodies of `torch.cond`.
+    return not is_tracer or module.startswith(("torch.nn.", "torch._dynamo.utils"))
+
+
+def is_model_code(frame: FrameType) -> bool:
+    """Whether a call from this running frame comes from the model, and not from the tracer or an operator."""
+    return _is_users_module(_model_frame(frame))
+
+
+def at_running_frame(op: str, frame: FrameType) -> Origin:
+    return at_frame(op, "", innermost(extract_stack(frame)))
 
 
 def at_frame(op: str, module: str, frame: FrameSummary | None) -> Origin:

@@ -66,6 +66,8 @@ class Program:
     state: tuple[Weight, ...]
     signature: Signature
     notes: tuple[str, ...] = ()
+    autocast: torch.dtype | None = None  # the setting that it was captured under
+    layout_reader: Origin | None = None  # an operation whose result depends on strides
 
     @property
     def binder(self) -> Binder:
@@ -77,6 +79,14 @@ class Program:
         return [node for node in self.graph.nodes if node.op == "placeholder"]
 
     @property
+    def inputs(self) -> list[fx.Node]:
+        return self.placeholders[len(self.weights) :][: len(self.signature.inputs)]
+
+    @property
     def results(self) -> tuple[fx.Node, ...]:
         results: tuple[fx.Node, ...] = self.graph.output_node().args[0]  # type: ignore[assignment]
         return results
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

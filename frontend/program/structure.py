@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +56,14 @@ def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
 def _register(kind: type) -> bool:
     if dataclasses.is_dataclass(kind):
         torch.export.register_dataclass(kind, serialized_type_name=f"{kind.__module__}.{kind.__qualname__}")
+    elif issubclass(kind, UserDict):  # such as what a tokenizer gives
+        pytree.register_pytree_node(
+            kind,
+            lambda mapping: (list(mapping.values()), list(mapping)),
+            lambda values, keys: kind(dict(zip(keys, values, strict=True))),
+            serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
+            flatten_with_keys_fn=flatten_dict_with_keys,
+        )
     elif (kind.__module__, kind.__name__) == ("transformers.cache_utils", "DynamicCache"):
         importlib.import_module(
             "transformers.integrations.executorch"

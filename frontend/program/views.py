@@ -28,7 +28,7 @@ _NEVER_VIEWS = {
     "rnn_relu",
     "item",
 }
-_IDENTITIES = {"alias", "contiguous", "detach", "dropout", "feature_dropout", "to", "type_as"}
+IDENTITIES = {"alias", "contiguous", "detach", "dropout", "feature_dropout", "to", "type_as"}
 _RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
 _OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT"}
 
@@ -48,6 +48,19 @@ def arguments_by_name(node: fx.Node) -> dict[str, Any]:
         | dict(zip((argument.name for argument in declared), node.args, strict=False))
         | dict(node.kwargs)
     )
+
+
+def name_of(node: fx.Node) -> str:
+    """The name of its ATen operator, or nothing."""
+    return op_name(node.target) if isinstance(node.target, OpOverload) else ""
+
+
+def written_operands(node: fx.Node) -> list[fx.Node]:
+    if not isinstance(node.target, OpOverload) or not mutates(node):
+        return []
+    given, declared = arguments_by_name(node), schema_of(node.target).arguments
+    written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return [operand for operand in pytree.tree_leaves(written) if isinstance(operand, fx.Node)]
 
 
 def mutates(node: fx.Node) -> bool:
@@ -102,7 +115,7 @@ def add_like(graph: fx.Graph, like: fx.Node, op: Any, /, *args: Any, **kwargs: A
 
 def written_back(graph: fx.Graph, view: fx.Node, base: fx.Node, value: fx.Node) -> fx.Node | None:
     """`base`, with `value` in place of the elements that `view` shows. None if there is no rule."""
-    name = getattr(view.target, "_opname", "")
+    name = name_of(view)
     rest: Any = view.args[1:]
 
     def add(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -110,7 +123,7 @@ def written_back(graph: fx.Graph, view: fx.Node, base: fx.Node, value: fx.Node) 
         node.meta["val"] = base.meta["val"]
         return node
 
-    if name in _IDENTITIES:
+    if name in IDENTITIES:
         return value
     if name in _RESHAPES and view.target is not aten.view.dtype:
         return add(aten.reshape_as.default, value, base)

@@ -1,9 +1,9 @@
-"""Follows what `forward` assigns to its modules' attributes, which export drops in silence.
+"""Turns what `forward` assigns to a buffer into a write.
 
 Export keeps `self.total = self.total + x` for the root module's buffers only.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,46 +12,31 @@ from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.modules import buffers_of
 
-_MISSING = object()
 
-
-def _tables(root: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    for path, module in root.named_modules():
-        prefix = f"{path}." if path else ""
-        yield prefix, buffers_of(module), True
-        yield prefix, vars(module), False
-
-
-class Assignments:
-    """A snapshot of the attributes. Take it before `forward`, and call `settle` after, inside the trace."""
+class BufferAssignments:
+    """A snapshot of the buffers. Take it before `forward`, and call `settle` after, inside the trace."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        self._before = [(prefix, table, dict(table), is_buffer) for prefix, table, is_buffer in _tables(root)]
-        self.attributes: list[str] = []
+        self._before = [
+            (f"{path}.{name}".lstrip("."), buffers_of(module), name, buffer)
+            for path, module in root.named_modules()
+            for name, buffer in buffers_of(module).items()
+            if buffer is not None
+        ]
 
-    def settle(self, results: Any) -> Any:
-        """Turns each assignment to a buffer into a write, and lists the other attributes that changed."""
+    def settle(self, results: Any, current: Callable[[Any], Any]) -> Any:
+        """Gives the results. `current` gives the value that a tensor stands for."""
         writes = []
-        for prefix, table, before, is_buffer in self._before:
-            for name, new in table.items():
-                old = before.get(name, _MISSING)
-                if new is old:
-                    continue
-                if is_buffer and isinstance(old, torch.Tensor):
-                    _check_alike(prefix + name, old, new)
-                    writes.append((old, new.clone()))
-                    table[name] = old
-                elif torch.is_tensor(new) or (isinstance(new, int | float) and _differs(new, old)):
-                    self.attributes.append(prefix + name)
+        for path, table, name, old in self._before:
+            if table.get(name) is not old:
+                new, table[name] = current(table.get(name)), old
+                _check_alike(path, old, new)
+                writes.append((old, new.clone()))
         if writes:  # Assignment rebinds a name, so whatever was read before must keep its value.
             results = pytree.tree_map_only(torch.Tensor, torch.clone, results)
         for old, new in writes:
             old.copy_(new)
         return results
-
-
-def _differs(number: float, old: Any) -> bool:
-    return not isinstance(old, int | float) or number != old
 
 
 def _check_alike(name: str, old: torch.Tensor, new: Any) -> None:

@@ -1,10 +1,9 @@
 """Traces `linspace` and `logspace` of a dynamic length, which PyTorch would fix at the example's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
 
@@ -30,22 +29,16 @@ def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: An
     return powers.to(aten.empty([0], dtype=dtype).dtype)
 
 
-_REPLACEMENTS: dict[Any, Callable[..., torch.Tensor]] = {
-    **dict.fromkeys((torch.linspace, aten.linspace), _linspace),
-    **dict.fromkeys((torch.logspace, aten.logspace), _logspace),
+def _if_dynamic(replacement: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def chosen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        steps = args[2] if len(args) > 2 else kwargs.get("steps")
+        is_dynamic = isinstance(steps, torch.SymInt) and kwargs.get("out") is None
+        return (replacement if is_dynamic else original)(*args, **kwargs)
+
+    return chosen
+
+
+DYNAMIC_LENGTHS = {
+    **dict.fromkeys((torch.linspace, aten.linspace), _if_dynamic(_linspace)),
+    **dict.fromkeys((torch.logspace, aten.logspace), _if_dynamic(_logspace)),
 }
-
-
-class DynamicLengths(TorchFunctionMode):
-    """Active while a model is traced."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        replacement = _REPLACEMENTS.get(getattr(func, "overloadpacket", func))
-        if replacement and kwargs.get("out") is None:
-            steps = args[2] if len(args) > 2 else kwargs.get("steps")
-            if isinstance(steps, torch.SymInt):
-                return replacement(*args, **kwargs)
-        return func(*args, **kwargs)

@@ -7,8 +7,8 @@ import operator
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,15 +18,19 @@ from torch.export import ExportedProgram
 from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK, filter_recorded_frames, node_numbers_by_line
+from torchkiln._torch.memory import strided_copy
 from torchkiln._torch.ops import composed_as
 from torchkiln._torch.shapes import LOGGER_NAME, GuardOnDataDependentSymNode, detect_fake_mode
 from torchkiln.frontend.loading import exported
 from torchkiln.frontend.program import origins, structure
 from torchkiln.frontend.program.composites import counting_classes
 from torchkiln.frontend.program.control import every_node
-from torchkiln.frontend.program.program import Origin, Weight
+from torchkiln.frontend.program.program import Origin, Weight, autocast_dtype
 from torchkiln.frontend.program.recurrence import NETWORKS
-from torchkiln.frontend.tracing.assignments import Assignments
+from torchkiln.frontend.tracing.assignments import BufferAssignments
+from torchkiln.frontend.tracing.comparisons import Comparison, recording_comparisons
+from torchkiln.frontend.tracing.functions import Interceptor
+from torchkiln.frontend.tracing.python_state import PythonState
 
 PREFIX = "model"
 CONSTANT_TYPES = (type(None), bool, int, float, str)
@@ -44,30 +48,67 @@ class Traceable:
     weights: tuple[Weight, ...] = ()
     module: torch.nn.Module | None = None
     call_apart: Callable[[Sequence[torch.Tensor], Sequence[Any]], Any] | None = None
+    autocast: torch.dtype | None = field(default_factory=autocast_dtype)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """An exported program, with what the model did that its graph does not show.
+
+    `changed_state` names the Python state that it changed, and `layout_readers` is the Interceptor's.
+    """
+
     program: ExportedProgram
     weights: dict[int, Weight]
     result: pytree.TreeSpec
-    notes: tuple[str, ...]
     branches_on_sizes: bool
+    comparisons: Sequence[Comparison]
+    measures_unused_values: bool
+    changed_state: Sequence[str]
+    layout_readers: Mapping[int, Origin]
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, traceable: Traceable, leaves: Sequence[Any], report: Callable[[Any], None]) -> None:
+    """The model as a function of flat tensors. `report` is given the Trace's fields that it observes."""
+
+    def __init__(self, traceable: Traceable, leaves: Sequence[Any], report: Callable[..., None]) -> None:
         super().__init__()
         self.add_module(PREFIX, traceable.module)
-        count = len(traceable.weights)
+        count, root, autocast = (
+            len(traceable.weights),
+            traceable.module or torch.nn.Module(),
+            traceable.autocast,
+        )
 
         def run(tensors: Sequence[torch.Tensor]) -> list[Any]:
             rest = iter(tensors[count:])
             given = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            assignments = Assignments(traceable.module or torch.nn.Module())
-            results, spec = structure.flatten(traceable.call(tensors[:count], given))
-            report((spec, assignments.attributes))
-            return list(map(_checked_result, assignments.settle(results)))
+            assignments, state, interceptor = (
+                BufferAssignments(root),
+                PythonState(root),
+                Interceptor(tensors[count:]),
+            )
+            try:
+                with (
+                    torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext(),
+                    interceptor,
+                    recording_comparisons() as comparisons,
+                ):
+                    results, spec = structure.flatten(traceable.call(tensors[:count], given))
+                results = assignments.settle(interceptor.write_back(results), interceptor.current)
+                changed = [slot.name for slot in state.changed()] + [
+                    "a random generator"
+                ] * state.drew_random_numbers()
+            finally:
+                state.restore()
+            report(
+                result=spec,
+                comparisons=comparisons,
+                measures_unused_values=interceptor.measures_unused_values(results),
+                changed_state=changed,
+                layout_readers=interceptor.layout_readers,
+            )
+            return list(map(_checked_result, results))
 
         self._run = run
 
@@ -96,16 +137,25 @@ def _checked_result(value: Any) -> Any:
     )
 
 
-def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, Any]]) -> Trace:
-    """`dims` holds the dynamic axes of each tensor among `leaves`, as export's `Dim`s."""
-    reports: list[tuple[pytree.TreeSpec, list[str]]] = []
+def trace(
+    traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, Any]], *, keep_strides: bool = False
+) -> Trace:
+    """`dims` holds the dynamic axes of each tensor among `leaves`, as export's `Dim`s.
+
+    A tensor with gaps between its elements is traced as a dense one, unless `keep_strides`.
+    """
+    observed: dict[str, Any] = {}
     with EXPORT_LOCK, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # Copies, or export would take two arguments that are one tensor to be one for ever.
-        tensors = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        tensors = [
+            strided_copy(leaf) if keep_strides else leaf.detach().clone()
+            for leaf in leaves
+            if isinstance(leaf, torch.Tensor)
+        ]
         weights = [weight.read().detach() for weight in traceable.weights]
         shapes = (tuple([None] * len(weights) + [axes or None for axes in dims]),) if any(dims) else None
-        flat = _Flat(traceable, leaves, reports.append)
+        flat = _Flat(traceable, leaves, observed.update)
         try:
             with _silenced(), composed_as(NETWORKS | counting_classes()):
                 program = torch.export.export(flat, (*weights, *tensors), dynamic_shapes=shapes, strict=False)
@@ -115,15 +165,8 @@ def trace(traceable: Traceable, leaves: Sequence[Any], dims: Sequence[dict[int, 
         index: read_by_path(weight, flat, f"{PREFIX}.")
         for index, weight in exported.weights_of(program).items()
     }
-    result, assigned = reports[-1]
-    notes = _assignment_notes(assigned, {weight.name for weight in found.values()})
-    return Trace(
-        program,
-        found | dict(enumerate(traceable.weights, len(found))),
-        result,
-        notes,
-        _branches_on_sizes(program),
-    )
+    found |= dict(enumerate(traceable.weights, len(found)))
+    return Trace(program, found, branches_on_sizes=_branches_on_sizes(program), **observed)
 
 
 @contextlib.contextmanager
@@ -144,20 +187,6 @@ def _branches_on_sizes(program: ExportedProgram) -> bool:
     places = [guard.sloc.framework_loc for guard in mode.shape_env.guards] if mode and mode.shape_env else []
     frames = [place for place in places if isinstance(place, traceback.FrameSummary)]
     return any(origins.is_users(frame) and _STATEMENT.search(frame.line or "") for frame in frames)
-
-
-def _assignment_notes(assigned: Sequence[str], read: Collection[str]) -> tuple[str, ...]:
-    for name in assigned:
-        if name in read:
-            raise TorchKilnError(
-                f"The model reads the tensor '{name}' and then replaces it, but it is not a buffer.",
-                code=Code.UNSUPPORTED_MODEL,
-                hint="Keep state in a buffer (register_buffer), which carries over from call to call.",
-            )
-    if not assigned:
-        return ()
-    names = ", ".join(map(repr, assigned[:3])) + ", ..." * (len(assigned) > 3)
-    return (f"forward assigns to {names}. Compiled code does not, and always acts as the first call did.",)
 
 
 def failing_line(error: Exception, op: str) -> Origin:

@@ -107,24 +107,6 @@ def test_buffers_carry_over_between_calls(tmp_path, form):
         torch.testing.assert_close(captured.model.eager(x), expected)
 
 
-class Steps(nn.Module):
-    def __init__(self, start):
-        super().__init__()
-        self.calls = start
-
-    def forward(self, x):
-        self.calls = self.calls + 1
-        return x * self.calls
-
-
-def test_state_outside_buffers_is_never_frozen_in_silence():
-    model = nn.Sequential(Steps(0))
-    assert "'0.calls'" in Interpreted(model, (torch.ones(2),)).program.notes[0]
-    assert model[0].calls == 0
-    with pytest.raises(TorchKilnError, match=r"'0\.calls'.*not a buffer"):
-        Interpreted(nn.Sequential(Steps(torch.zeros(2))), (torch.ones(2),))
-
-
 def test_a_changed_input_is_returned_itself_and_may_not_overlap_another():
     captured = Interpreted(Fn(lambda a, b: (a.add_(1), b * 2)), (torch.ones(2), torch.ones(2)))
     memory = torch.zeros(4)

@@ -36,8 +36,9 @@ def test_frames_of_a_dynamic_length_from_a_saved_export(tmp_path):
     assert_same(torchkiln.compile(tmp_path / "frames.pt2")(randn(4, 11)), model(randn(4, 11)))
 
 
-def test_an_input_that_lies_otherwise_is_refused():
-    compiled = torchkiln.compile(Fn(lambda x: x.as_strided((3,), (2,), 1)), (X,))
-    for other in (X.t().contiguous().t(), randn(5, 6)[1:]):
-        with pytest.raises(torchkiln.TorchKilnError, match=r"as_strided.* at .*lies in memory"):
-            compiled(other)
+def test_an_input_that_lies_otherwise_gets_another_version_or_is_refused():
+    model = Fn(lambda x: x.as_strided((3,), (2,), 1))
+    compiled, columns = torchkiln.compile(model, (X,)), X.t().contiguous().t()
+    assert_same(compiled(columns), model(columns))
+    with pytest.raises(torchkiln.TorchKilnError, match=r"as_strided.* at .*lies in memory"):
+        compiled(randn(5, 6)[1:])

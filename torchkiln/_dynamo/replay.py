@@ -14,6 +14,7 @@ from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.outputs import Computed
 from torchkiln._torch.modules import buffers_of
 from torchkiln.frontend.program.origins import attributed_to
+from torchkiln.frontend.program.program import autocast_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ReplayModule(torch.nn.Module):
         computed: Sequence[Computed],
     ) -> None:
         super().__init__()
-        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        autocast = autocast_dtype()
 
         def run(*tensors: torch.Tensor) -> tuple[Any, ...]:
             given: dict[int, Any] = {each.index: getattr(self, each.node.name) for each in plan.packed}

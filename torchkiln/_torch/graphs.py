@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental import proxy_tensor
@@ -44,3 +45,10 @@ def with_module(program: ExportedProgram, module: fx.GraphModule) -> ExportedPro
     """The same program around another graph."""
     updated: ExportedProgram = program._update(module, program.graph_signature)
     return updated
+
+
+def traced_node(tensor: torch.Tensor) -> fx.Node | None:
+    """The node of the running trace that holds the tensor's value."""
+    tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
+    return slot.proxy.node if slot else None

@@ -16,8 +16,7 @@ def memory_of(tensor: torch.Tensor) -> NDArray[Any]:
     bits = np.dtype(f"u{tensor.element_size()}")
     if not tensor.numel():
         return np.empty(0, bits)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = (ctypes.c_char * (span * bits.itemsize)).from_address(address_of(tensor))
+    memory = (ctypes.c_char * (_span(tensor) * bits.itemsize)).from_address(address_of(tensor))
     return np.frombuffer(memoryview(memory), bits)
 
 
@@ -25,3 +24,15 @@ def view_of(tensor: torch.Tensor) -> NDArray[Any]:
     """The bits of its elements, with its shape and strides."""
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     return np.lib.stride_tricks.as_strided(memory_of(tensor), tensor.shape, strides)
+
+
+def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `clone`, it keeps the gaps and overlaps between elements."""
+    if tensor.layout != torch.strided or tensor.is_contiguous() or not tensor.numel():
+        return tensor.detach().clone()
+    memory = tensor.detach().as_strided((_span(tensor),), (1,))
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -8,6 +8,18 @@ NativeModule = torch._C.ScriptModule
 NativeObject = torch._C.ScriptObject
 ScriptFileReader = torch._C.PyTorchFileReader
 infer_script_type = torch._C._jit_try_infer_type
+# The attributes under which a module keeps others.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def is_derived_attribute(module: object, name: str) -> bool:
+    """Whether PyTorch itself works this attribute out again from the parameters, before each use."""
+    if name in ("_flat_weights", "_flat_weight_refs"):
+        return True
+    hooks = getattr(module, "_forward_pre_hooks", {}).values()
+    return any(
+        type(hook).__module__.startswith("torch.nn.utils.") and name in vars(hook).values() for hook in hooks
+    )
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
