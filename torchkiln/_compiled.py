@@ -1,13 +1,9 @@
 """A compiled model, called like the original."""
 
-from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from torchkiln._artifact.saving import save_artifact
 from torchkiln._bound import BoundModel
-from torchkiln._bound import as_array as as_array
 from torchkiln._build import Build
 from torchkiln._system.files import FilePath
 from torchkiln._versions import Versions
@@ -21,27 +17,10 @@ class CompiledModel:
 
     def __init__(self, build: Build, threads: int) -> None:
         self._versions = Versions(build, threads)
-        self._build, self._threads, self._flatten, self._seeds = (
-            build,
-            threads,
-            self._bound.flatten,
-            build.lowered.seeds,
-        )
 
     @property
     def _bound(self) -> BoundModel:
         return self._versions.first
-
-    @property
-    def _state(self) -> list[torch.Tensor]:
-        return self._bound.state
-
-    @property
-    def _instance(self) -> Any:
-        return self._bound.instance
-
-    def _run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return self._bound.run(tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound, inputs = self._versions.bound_for(args, kwargs)

@@ -86,7 +86,7 @@ class Code(StrEnum):
     STORE_FULL = auto(), "store", 413, "The store has reached its size limit"
     DISK_FULL = auto(), "store", 413, "The server's disk is full"
     STORE_BUSY = auto(), "store", 503, "The store is locked for too long"
-    DATABASE_UNAVAILABLE = auto(), "store", 503, "The database cannot be reached"
+    DATABASE_UNAVAILABLE = auto(), "store", 503, "The database cannot be reached, or is read-only"
     FILES_UNAVAILABLE = auto(), "store", 503, "The file store cannot be reached"
     FILE_DAMAGED = auto(), "store", 503, "A stored file does not match its hash"
     FILE_MISSING = auto(), "start", 404, "The store no longer has a file of the job"

@@ -1,4 +1,4 @@
-"""Runs a Program's graph with PyTorch, as it is or in float64: for judging results, never for giving them."""
+"""Runs a Program's graph with PyTorch, as it is or in float64: to judge results, and for `fallback`."""
 
 import collections
 import functools

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 import torch
 
+from torchkiln._bound import as_array
 from torchkiln._build import Build
-from torchkiln._compiled import CompiledModel, as_array
+from torchkiln._compiled import CompiledModel
 from torchkiln.backend import mlir
 from torchkiln.backend.compiler import build, compile_module
 from torchkiln.backend.loop_ir.verifier import verify_step

@@ -49,6 +49,6 @@ def with_module(program: ExportedProgram, module: fx.GraphModule) -> ExportedPro
 
 def traced_node(tensor: torch.Tensor) -> fx.Node | None:
     """The node of the running trace that holds the tensor's value."""
-    tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-    slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
+    mode = proxy_tensor.get_proxy_mode()
+    slot = mode and proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
     return slot.proxy.node if slot else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from torchkiln._compiled import as_array
+from torchkiln._bound import as_array
 from torchkiln._measure.timing import latencies, time_in_turns
 from torchkiln._parity.check import output_name
 from torchkiln._parity.judge import judge_output
