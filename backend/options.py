@@ -14,6 +14,7 @@ class CompileOptions:
     `threads` is the thread count to tune for (None: the host's cores). The code runs on any number.
     `disabled` switches off optimisations by the names in `compiler.OPTIMISATIONS`, to find the one at fault.
     `cache_dir` holds compiled code between processes (None: nothing is read or written).
+    `fallback` lets PyTorch run what cannot be compiled. The backend then sees one stage at a time.
     """
 
     pipeline: str = "tuned"
@@ -21,3 +22,4 @@ class CompileOptions:
     disabled: frozenset[str] = frozenset()
     cache_dir: Path | None = None
     threads: int | None = None
+    fallback: bool = False

@@ -36,12 +36,14 @@ def compile(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    fallback: bool = False,
 ) -> CompiledModel:
     """Compile `model` for calls like `model(*example_inputs, **example_kwargs)`.
 
     `model` is an `nn.Module`, `ScriptModule`, `GraphModule`, `ExportedProgram` or the path of a saved one;
     an export brings its own examples. `dynamic_shapes` is as for `torch.export`, or `{"x": [0]}`.
     `threads` defaults to `torch.get_num_threads()`. The weights are copied: `refresh()` takes them again.
+    With `fallback`, what cannot be compiled runs in PyTorch, between compiled stages.
     """
     job, options = prepare(**locals())
     built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
@@ -60,6 +62,7 @@ def compare(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     timing_budget_s: float = 0.5,
@@ -84,6 +87,7 @@ def diagnose(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     trials: Sequence[TrialKind] = (),

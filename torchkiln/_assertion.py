@@ -30,6 +30,7 @@ def assert_parity(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     trials: Sequence[TrialKind] = (),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from torchkiln._build import Build
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._fallback.executable import PartitionedExecutable
 from torchkiln._torch.memory import address_of, memory_of
 from torchkiln.backend.runtime.instance import Instance
 from torchkiln.backend.runtime.manifest import KernelProfile
@@ -81,6 +82,8 @@ class BoundModel:
             (*program.weights, *program.state), weights + state, expected, strict=True
         ):
             _check_unchanged(weight.name, tensor, node.meta["val"])
+        if isinstance(self.build.executable, PartitionedExecutable):
+            return self.build.executable.bind(weights, self.threads)
         dense = [tensor.detach().resolve_neg().contiguous() for tensor in weights]
         arrays = [memory_of(tensor).reshape(tensor.shape) for tensor in dense]
         return self.build.executable.bind(arrays, self.threads)

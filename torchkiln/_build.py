@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._fallback.executable import PartitionedExecutable
+from torchkiln._fallback.partition import Partition, eager_operations, lower_with_fallback
 from torchkiln._schemas.options import Limits
 from torchkiln._schemas.report import IR_STAGES, Lowering, Stage, StageTime
 from torchkiln._system.memory import gc_paused
@@ -51,7 +53,7 @@ class BuildSource:
 class Build:
     program: Program
     lowered: Lowered
-    executable: Executable
+    executable: Executable | PartitionedExecutable
     stages: tuple[StageTime, ...]
     notes: tuple[str, ...]
     options: CompileOptions = dataclasses.field(default_factory=CompileOptions)
@@ -71,6 +73,7 @@ class Build:
         return Lowering(
             tosa=self.lowered.tosa,
             direct=self.lowered.direct,
+            eager=len(eager_operations(self.lowered)),
             kernels=len(kernels),
             plain_loops=sum(kernel.plain_loops for kernel in kernels),
         )
@@ -96,7 +99,7 @@ def build(
 
     def compiled(program: Program, *notes: str) -> Build:
         on_stage("import")
-        lowered = lower(program)
+        lowered = lower_program(program, options)
         clock.lap("import")
         on_stage("compile")
         executable = compile_lowered(lowered, options, clock.step)
@@ -124,10 +127,21 @@ def build(
     return compiled(captured(static=True), f"The dynamic sizes were fixed at those of these inputs. {cause}")
 
 
+def lower_program(program: Program, options: CompileOptions) -> Lowered:
+    return lower_with_fallback(program) if options.fallback else lower(program)
+
+
 def compile_lowered(
     lowered: Lowered, options: CompileOptions, observer: Observer = lambda name, seconds, subject: None
-) -> Executable:
+) -> Executable | PartitionedExecutable:
     """By one of our pipelines, or by the user's own passes, which the workbench runs."""
+    if isinstance(lowered, Partition):
+        stages = {stage: _native(each, options, observer) for stage, each in lowered.stages.items()}
+        return PartitionedExecutable(lowered, stages)
+    return _native(lowered, options, observer)
+
+
+def _native(lowered: Lowered, options: CompileOptions, observer: Observer) -> Executable:
     if options.pipeline in PIPELINES:
         return compile_module(lowered.mlir, options, observer)
     return compile_with_pipeline(lowered.mlir, options.pipeline, observer)

@@ -17,6 +17,7 @@ from torchkiln._bound import BoundModel
 from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._fallback.report import fallback_report
 from torchkiln._inputs.binding import choose_call
 from torchkiln._inputs.files import unpacked_size
 from torchkiln._inputs.generated import variations
@@ -156,7 +157,9 @@ def saved_tolerance(path: Path, model: Model) -> Tolerance | None:
 
 def backend_options(options: RunOptions, cache_dir: Path | None = None) -> CompileOptions:
     threads = options.threads or torch.get_num_threads()
-    return CompileOptions(pipeline=options.pipeline, threads=threads, cache_dir=cache_dir)
+    return CompileOptions(
+        pipeline=options.pipeline, threads=threads, cache_dir=cache_dir, fallback=options.fallback
+    )
 
 
 def run_job(
@@ -209,6 +212,7 @@ def run_job(
         parity=parity,
         timing=timing,
         lowering=built.counts,
+        fallback=fallback_report(built.lowered, profile),
         profile=profile,
         notes=list(dict.fromkeys(notes)),
     )

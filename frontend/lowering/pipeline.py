@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import fx
 
-from torchkiln._errors import Code, TorchKilnError
 from torchkiln.frontend.lowering.decompose.program import decompose
 from torchkiln.frontend.lowering.emit.module import emit_module
 from torchkiln.frontend.lowering.steps.graph import StepGraph
+from torchkiln.frontend.lowering.steps.refusal import Refusal
 from torchkiln.frontend.program.control import every_node
-from torchkiln.frontend.program.program import Program, origin_of
+from torchkiln.frontend.program.program import Program
 
 
 @dataclass(frozen=True)
@@ -48,20 +47,6 @@ def lower(program: Program) -> Lowered:
     steps = decompose(program)
     emitted = emit_module(steps)
     if emitted.refusals:
-        raise _unsupported(
-            [(node, emitted.refusals[node]) for node in every_node(program.graph) if node in emitted.refusals]
-        )
+        refused = (node for node in every_node(program.graph) if node in emitted.refusals)
+        raise Refusal({node: emitted.refusals[node] for node in refused}, steps)
     return Lowered(emitted.tosa_text, emitted.torch_text, emitted.routes, steps)
-
-
-def _unsupported(refusals: list[tuple[fx.Node, str]]) -> TorchKilnError:
-    lines = dict.fromkeys(
-        f"- {origin_of(node)}" + (f" ({reason})" if reason else "") for node, reason in refusals
-    )
-    count = "1 operation" if len(lines) == 1 else f"{len(lines)} operations"
-    hint = "Replace these operations, or move them out of the model. docs/operators.md lists what compiles."
-    return TorchKilnError(
-        "\n".join([f"The model has {count} that cannot be compiled:", *lines]),
-        code=Code.UNSUPPORTED_OPERATION,
-        hint=hint,
-    )

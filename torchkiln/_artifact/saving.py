@@ -10,12 +10,15 @@ from torchkiln._artifact.description import Description
 from torchkiln._artifact.format import write_blocks
 from torchkiln._build import Build
 from torchkiln._dtypes import dtype_name
+from torchkiln._fallback.executable import PartitionedExecutable
 from torchkiln._system.files import FilePath
 from torchkiln.backend.runtime.instance import Instance
 from torchkiln.frontend.calling.contract import ArrayType
 
 
 def save_artifact(path: FilePath, build: Build, instance: Instance, state: Sequence[torch.Tensor]) -> None:
+    if isinstance(build.executable, PartitionedExecutable):
+        raise build.executable.no_artifact()
     description = _describe(build, state).model_dump_json(exclude_defaults=True).encode()
     code = dataclasses.replace(build.executable, texts={}).to_bytes()
     buffers = [tensor.contiguous().reshape(-1).view(torch.uint8).numpy() for tensor in state]

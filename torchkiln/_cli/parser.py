@@ -58,6 +58,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument
     add("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
+    add("--fallback", action="store_const", const=True, help="run what cannot be compiled in PyTorch")
     add("--pipeline", help="tuned (default), reference, or your own MLIR passes")
     add("--rtol", type=float, help="with --atol, alone decides the verdict")
     add("--atol", type=float)

@@ -1,7 +1,7 @@
 """Print a run's report in a terminal."""
 
 from torchkiln._cli.terminal import milliseconds, say, show_table
-from torchkiln._schemas.report import KernelTime, Output, Parity, Profile, Report, Timing
+from torchkiln._schemas.report import FallbackOperation, KernelTime, Output, Parity, Profile, Report, Timing
 
 SHOWN_VALUES = 4
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -14,6 +14,7 @@ def show_report(report: Report, with_profile: bool) -> None:
         f"{counts.tosa} operations through TOSA and {counts.direct} directly to Linalg; "
         f"{counts.kernels} kernels, {counts.plain_loops} of them plain loops"
     )
+    _show_fallback(report.fallback)
     _show_outputs(report)
     _show_worst(report.parity)
     if report.parity.trials:
@@ -31,6 +32,15 @@ def show_report(report: Report, with_profile: bool) -> None:
     if (worst := report.parity.worst) and worst.verdict != "pass":
         where = f"{worst.name} on {worst.trial}" if worst.trial else worst.name
         say(f"Worst: {where}, with {worst.mismatched:,} mismatched, by up to {worst.max_abs_error:.3g}")
+
+
+def _show_fallback(operations: list[FallbackOperation]) -> None:
+    rows = [
+        [each.op, "" if each.share_of_time is None else f"{each.share_of_time:.1%}", each.source]
+        for each in operations
+    ]
+    if rows:
+        show_table(["Runs in PyTorch", ">Time", "Source"], rows)
 
 
 def _show_outputs(report: Report) -> None:

@@ -23,6 +23,7 @@ class RunKeywords(TypedDict, total=False):
 
     threads: int | None
     pipeline: str
+    fallback: bool
     rtol: float | None
     atol: float | None
     input_specs: Sequence[Mapping[str, Any]] | None

@@ -70,7 +70,7 @@ class CompiledGraph:
             plan = self._plan(arguments, options.pack_weights)
             replay = ReplayModule(self._module, self._operands, plan, self._outputs.computed)
             try:
-                variant = Variant(replay, plan, arguments, options.threads or torch.get_num_threads())
+                variant = Variant(replay, plan, arguments, options)
             except TorchKilnError:
                 if len(plan.constants) == len(self._numbers):
                     raise

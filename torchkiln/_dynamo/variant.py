@@ -16,6 +16,7 @@ from torchkiln._dynamo.operands import Operand
 from torchkiln._dynamo.replay import ReplayModule, ReplayPlan, passed_tensor
 from torchkiln._dynamo.watching import WriteWatcher
 from torchkiln._errors import TorchKilnError
+from torchkiln._schemas.options import BackendOptions
 from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
 from torchkiln._torch.memory import address_of
@@ -38,9 +39,10 @@ class _Packed:
 
 class Variant:
     def __init__(
-        self, replay: ReplayModule, plan: ReplayPlan, arguments: Sequence[Any], threads: int
+        self, replay: ReplayModule, plan: ReplayPlan, arguments: Sequence[Any], given: BackendOptions
     ) -> None:
         self.plan = plan
+        threads = given.threads or torch.get_num_threads()
         self._replay, self._threads = replay, threads
         self._places = [each.index for each in plan.packed]
         self._packed: dict[Addresses, _Packed] = {}
@@ -52,7 +54,7 @@ class Variant:
             each.node.name: [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]
             for each, tensor in zip(plan.passed, tensors, strict=True)
         }
-        options = CompileOptions(cache_dir=default_cache_dir(), threads=threads)
+        options = CompileOptions(cache_dir=default_cache_dir(), threads=threads, fallback=given.fallback)
         # The replay enters the caller's autocast itself, where the frontend can see it.
         with replay.holding(plan.packed, arguments), torch.autocast("cpu", enabled=False):
             self._build = build(adopt(replay), Call(tuple(tensors)), options, axes)

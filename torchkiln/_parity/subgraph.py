@@ -12,12 +12,11 @@ import torch
 from torch import fx
 
 from torchkiln._bound import BoundModel
-from torchkiln._build import Build, compile_lowered
+from torchkiln._build import Build, compile_lowered, lower_program
 from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.shapes import FakeTensorMode
 from torchkiln.backend.options import CompileOptions
-from torchkiln.frontend.lowering.pipeline import lower
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.origins import annotation
 from torchkiln.frontend.program.program import Program, origin_of
@@ -36,7 +35,7 @@ class Subgraph:
     results: tuple[fx.Node, ...]
 
     def compiled(self, options: CompileOptions, threads: int) -> BoundModel:
-        lowered = lower(self.program)
+        lowered = lower_program(self.program, options)
         return BoundModel(Build(self.program, lowered, compile_lowered(lowered, options), (), ()), threads)
 
     def run(self, options: CompileOptions, threads: int) -> dict[fx.Node, torch.Tensor]:

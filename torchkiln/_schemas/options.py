@@ -93,6 +93,7 @@ class RunOptions(StrictModel):
     trial_seeds: int = Field(
         default=3, ge=1, le=100, description="How many random inputs the `seeds` trial tries."
     )
+    fallback: bool = Field(default=False, description="Run what cannot be compiled in PyTorch.")
     wait: bool = True
 
     @field_validator("pipeline")
@@ -107,6 +108,7 @@ class BackendOptions(StrictModel):
     """The `options` of `torch.compile`."""
 
     threads: int | None = Field(default=None, ge=1, le=1024)
+    fallback: bool = Field(default=False, description="Run what cannot be compiled in PyTorch.")
     pack_weights: bool = Field(default=True, description="If not, each call reads the weights themselves.")
 
 

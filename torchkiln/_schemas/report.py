@@ -227,6 +227,7 @@ class Timing(FrozenModel):
 class Lowering(FrozenModel):
     tosa: int = Field(description="Operations that went through TOSA.")
     direct: int = Field(description="Operations that went directly to Linalg.")
+    eager: int = Field(default=0, description="Operations that ran in PyTorch, by `fallback`.")
     kernels: int = Field(description="Kernel calls made.")
     plain_loops: int = Field(description="Kernel calls that no schedule matched.")
 
@@ -238,6 +239,18 @@ class Layer(FrozenModel):
     op: str
     module: str = Field(description="The dotted path; empty at the top level.")
     source: str = Field(description="file:line, or empty.")
+
+
+class FallbackOperation(FrozenModel):
+    """An operation that ran in PyTorch. Its times are None when timing was skipped."""
+
+    node: str
+    op: str
+    module: str = Field(description="The dotted path; empty at the top level.")
+    source: str = Field(description="file:line: text, or empty.")
+    reason: str = Field(description="Why it was not compiled.")
+    ms: float | None = Field(default=None, description="Its total over one call.")
+    share_of_time: float | None = None
 
 
 class KernelTime(FrozenModel):
@@ -268,6 +281,7 @@ class Report(FrozenModel):
     parity: Parity
     timing: Timing
     lowering: Lowering
+    fallback: list[FallbackOperation] = Field(default=[], description="What `lowering.eager` counts.")
     profile: Profile | None = Field(
         default=None, description="None without timing, and on the reference pipeline."
     )

@@ -267,6 +267,7 @@ def _argument_attributes(argument: Value, is_weight: bool, program: StepGraph) -
     )
 
 
-def _typical_size(example: int) -> int:
+def _typical_size(example: sympy.Expr) -> int:
     """The size that the backend tunes for. It is coarse, so that most examples share compiled code."""
-    return max(64, 1 << (int(example) - 1).bit_length())
+    size = int(example) if example.is_number else 1  # a size read from data has no example
+    return max(64, 1 << (size - 1).bit_length())

@@ -46,6 +46,8 @@ def batch_axes(program: Program, steps: StepGraph) -> list[int]:
     """The batch axis of each result. Raises `NotBatchable`."""
     if program.state:
         raise NotBatchable(f"The model changes its buffer {program.state[0].name!r} from call to call.")
+    if steps.refusals:
+        raise NotBatchable("Part of the model runs in PyTorch, where its rows cannot be followed.")
     if steps.seed:
         raise NotBatchable("The model draws random numbers.")
     if any(operation.flow for operation in steps.operations):

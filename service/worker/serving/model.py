@@ -36,7 +36,12 @@ class FlatModel:
 
     def __init__(self, job: RunRequest, task: Task, on_stage: OnStage) -> None:
         options = task.options
-        backend = CompileOptions(pipeline=options.pipeline, cache_dir=task.folder.cache, threads=task.threads)
+        backend = CompileOptions(
+            pipeline=options.pipeline,
+            cache_dir=task.folder.cache,
+            threads=task.threads,
+            fallback=options.fallback,
+        )
         built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
         self._program = program = built.program
         self._compiled = CompiledModel(built, task.threads)
