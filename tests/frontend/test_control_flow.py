@@ -11,7 +11,7 @@ import torchkiln
 from tests.frontend.followed import LENGTHS, SIGNS, X, assert_follows
 from tests.frontend.interpreted import Interpreted
 from torchkiln import TorchKilnError
-from torchkiln._compiled import CompiledModel
+from torchkiln._bound import BoundModel
 from torchkiln.backend.options import PIPELINES
 from torchkiln.frontend.program.evaluation import evaluate
 
@@ -99,7 +99,7 @@ class Threshold(nn.Module):
 def test_the_other_branch_is_excused_only_at_a_near_tie(monkeypatch, total, verdict):
     x = torch.tensor([total]).log()
     wrong = -x if Threshold()(x) > 0 else x * 2
-    monkeypatch.setattr(CompiledModel, "_run", lambda self, tensors: wrong)
+    monkeypatch.setattr(BoundModel, "run", lambda self, tensors: wrong)
     report = torchkiln.compare(torch.jit.script(Threshold()), (x,), timing_budget_s=0)
     assert report.parity.verdict == verdict
 
