@@ -133,7 +133,7 @@ def test_a_build_holds_a_snapshot_and_makes_no_artifact(tmp_path):
     for parameter in model.parameters():
         parameter.add_(1)
     with torch.autocast("cpu"):
-        torch.testing.assert_close(compiled(x), before)
+        torch.testing.assert_close(compiled._bound(x), before)
     compiled.refresh()
     torch.testing.assert_close(compiled(x), model(x))
     assert "linalg" in compiled.ir("linalg")
