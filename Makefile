@@ -3,14 +3,26 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0+cpu
 BIN := .venv/bin
 
-.PHONY: run test lint tree types bench fuzz ops image-test
+.PHONY: run test quick lint tree types docs bench fuzz ops image-test
 
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
 
 # Several test processes share the cores, so idle threads must not spin.
-test: lint types
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+QUICK := tests/torchkiln/test_field_cases.py tests/torchkiln/test_model_cases.py tests/torchkiln/test_judge.py \
+	tests/backend/test_printed_rewrites.py tests/backend/test_verifier.py tests/backend/test_contractions.py \
+	tests/backend/test_index.py tests/backend/test_runtime.py tests/frontend/lowering/test_routes.py \
+	tests/frontend/test_signatures.py tests/frontend/test_mutation.py tests/test_conventions.py
+
+test: lint types .venv/kserve
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) $(QUICK)
+
+docs: .venv/.installed
+	$(BIN)/python docs/list_errors.py
 
 lint: tree
 	$(BIN)/ruff check .
@@ -42,8 +54,10 @@ image-test:
 	docker/image-test.sh
 
 # The CPU build goes in first: left to itself, pip picks several gigabytes of CUDA.
+# Debian 12's own pip cannot read PyTorch's index.
 .venv/.torch:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip
 	$(BIN)/pip install -q "$(TORCH)" || $(BIN)/pip install -q "$(TORCH)" --index-url $(TORCH_INDEX)
 	touch $@
 
@@ -55,3 +69,8 @@ image-test:
 .venv/.installed-%: pyproject.toml setup.py .venv/.torch
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
+
+# KServe's client needs an older psutil than the server does.
+.venv/kserve: | .venv/.torch
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q --no-compile kserve || { rm -rf $@; exit 1; }

@@ -1,6 +1,6 @@
-"""The tuned pipeline on random graphs, against eager, and on random layers, against the reference pipeline.
+"""Random graphs and random writes through views against eager, and random layers against `reference`.
 
-    python -m benchmarks.fuzz [--graphs 2000] [--rounds 3] [--first-seed 0]
+    python -m benchmarks.fuzz [--graphs 2000] [--rounds 3] [--writes 200] [--first-seed 0]
 
 The targets take turns, by seed, and the loop IR is verified after each rewrite. Exits 1 on any difference,
 invalid IR, refusal or crash.
@@ -20,6 +20,7 @@ import torch
 
 from tests.backend.layer_families import FAMILIES, check_family
 from tests.backend.random_graphs import check_graphs
+from tests.frontend import random_writes
 from torchkiln._system.memory import gc_paused
 from torchkiln.backend.target import TARGETS
 
@@ -95,16 +96,35 @@ def _try_layers(worker: _Worker, seeds: range) -> int:
     return failed
 
 
+def _check_writes(seed: int) -> None:
+    if refusals := random_writes.check(seed):
+        raise AssertionError(refusals[0])
+
+
+def _try_writes(worker: _Worker, seeds: range) -> int:
+    failed, start = 0, time.perf_counter()
+    for seed in seeds:
+        if fault := worker.fault(_check_writes, seed):
+            failed += 1
+            print(f"--graphs 0 --rounds 0 --first-seed {seed} --writes 1: {fault}\n", flush=True)
+    print(
+        f"{len(seeds)} programs that write, {failed} failed, {time.perf_counter() - start:.0f} s", flush=True
+    )
+    return failed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--graphs", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3, help="of every family of layers")
+    parser.add_argument("--writes", type=int, default=200, help="programs that write through views")
     parser.add_argument("--first-seed", type=int, default=0)
     given, worker = parser.parse_args(), _Worker()
     first = given.first_seed
     failed = _try_graphs(worker, range(first, first + given.graphs))
     # The tests try the layers of seed 0.
     failed += _try_layers(worker, range(first + 1, first + 1 + given.rounds))
+    failed += _try_writes(worker, range(first, first + given.writes))
     return int(failed > 0)
 
 

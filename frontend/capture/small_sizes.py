@@ -22,7 +22,7 @@ from torchkiln.frontend.normalising.size_rules import InputSizes
 from torchkiln.frontend.program.equivalence import ValueNumbering
 from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.structure import Call
-from torchkiln.frontend.tracing.comparisons import Comparison
+from torchkiln.frontend.tracing.comparisons import SizeComparison
 
 # Each pattern costs two runs in eager. Those with the fewest small sizes come first.
 _MOST_PATTERNS = 32
@@ -34,7 +34,7 @@ class SmallSizeCheck:
     program: Program
     example: ExampleCall
     sizes: InputSizes
-    comparisons: Sequence[Comparison] | None  # None if they do not show all that the model did with sizes
+    comparisons: Sequence[SizeComparison] | None  # None if they do not show all that the model did with sizes
     trace_again: Callable[[ExampleCall], Program]
     _verdicts: dict[SmallSizes, bool] = field(default_factory=lambda: {(): True}, init=False)
 

@@ -24,7 +24,7 @@ _EXTREMES = {"__sym_max__": ">=", "__sym_min__": "<="}
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SizeComparison:
     """`left relation right` was taken to hold. It is kept in parts, since sympy would simplify it to true."""
 
     left: Any
@@ -45,9 +45,9 @@ class Comparison:
 
 
 @contextlib.contextmanager
-def recording_comparisons() -> Iterator[list[Comparison]]:
+def recording_comparisons() -> Iterator[list[SizeComparison]]:
     """Only those in the model's own code count. Hold the export lock."""
-    found: list[Comparison] = []
+    found: list[SizeComparison] = []
 
     def recording(name: str, method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(method)
@@ -73,12 +73,12 @@ def recording_comparisons() -> Iterator[list[Comparison]]:
             setattr(kind, name, method)
 
 
-def _assumed(name: str, left: Any, right: Any, result: Any) -> Iterator[Comparison]:
+def _assumed(name: str, left: Any, right: Any, result: Any) -> Iterator[SizeComparison]:
     if name in _EXTREMES:
         for chosen, other in ((left, right), (right, left)):
             if expression_of(result) == expression_of(chosen):
-                yield Comparison(chosen, _EXTREMES[name], other)
+                yield SizeComparison(chosen, _EXTREMES[name], other)
     elif statically_known_true(result):
-        yield Comparison(left, _RELATIONS[name], right)
+        yield SizeComparison(left, _RELATIONS[name], right)
     elif statically_known_true(torch.sym_not(result)):
-        yield Comparison(left, _OPPOSITES[_RELATIONS[name]], right)
+        yield SizeComparison(left, _OPPOSITES[_RELATIONS[name]], right)

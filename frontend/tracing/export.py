@@ -28,7 +28,7 @@ from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Origin, Weight, autocast_dtype
 from torchkiln.frontend.program.recurrence import NETWORKS
 from torchkiln.frontend.tracing.assignments import BufferAssignments
-from torchkiln.frontend.tracing.comparisons import Comparison, recording_comparisons
+from torchkiln.frontend.tracing.comparisons import SizeComparison, recording_comparisons
 from torchkiln.frontend.tracing.functions import Interceptor
 from torchkiln.frontend.tracing.python_state import PythonState
 
@@ -62,7 +62,7 @@ class Trace:
     weights: dict[int, Weight]
     result: pytree.TreeSpec
     branches_on_sizes: bool
-    comparisons: Sequence[Comparison]
+    comparisons: Sequence[SizeComparison]
     measures_unused_values: bool
     changed_state: Sequence[str]
     layout_readers: Mapping[int, Origin]

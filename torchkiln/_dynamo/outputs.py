@@ -21,7 +21,7 @@ _REMEMBERED_SIZES = 256
 
 
 @dataclass(frozen=True)
-class Computed:
+class CompiledResult:
     """A result of the compiled code: `value`, with its axes in `order` if it is a tensor."""
 
     value: Any
@@ -47,7 +47,7 @@ class Outputs:
         self._arguments = {node: index for index, node in enumerate(placeholders)}
         readers = _symbol_readers(placeholders)
         self._hints = {symbol: sympy.Integer(_hint(read(examples))) for symbol, read in readers.items()}
-        self.computed: list[Computed] = []
+        self.computed: list[CompiledResult] = []
         self._outputs = [self._describe(value) for value in graph.output_node().args[0]]  # type: ignore[union-attr]
         self._symbols = list({s for out in self._outputs for part in out.geometry for s in part.free_symbols})
         self._readers = [readers[symbol] for symbol in self._symbols]
@@ -76,7 +76,7 @@ class Outputs:
         if isinstance(value, torch.SymInt) and self._are_known([expression(value)]):
             return _Output(geometry=(expression(value),))
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return _Output(result=self._compute(Computed(node)))
+            return _Output(result=self._compute(CompiledResult(node)))
         base = base_of(node)
         whole = value_of(base)
         start = expression(whole.storage_offset()) * whole.element_size() // value.element_size()
@@ -87,14 +87,14 @@ class Outputs:
             return _Output(self._arguments[base], None, geometry, value.dtype)
         order = None if base in self._arguments else self._order_in_memory(whole)
         if order is None or not self._are_known(geometry):  # Its sizes depend on data.
-            return _Output(result=self._compute(Computed(node, tuple(range(value.dim())))))
-        result = self._compute(Computed(base, order))
+            return _Output(result=self._compute(CompiledResult(node, tuple(range(value.dim())))))
+        result = self._compute(CompiledResult(base, order))
         sizes = self._hinted(_sizes_and_strides(value))
         if value is whole and sizes[value.dim() :] == _contiguous_strides(sizes[: value.dim()]):
             return _Output(result=result)
         return _Output(None, result, geometry, value.dtype)
 
-    def _compute(self, wanted: Computed) -> int:
+    def _compute(self, wanted: CompiledResult) -> int:
         if wanted not in self.computed or not isinstance(wanted.value, fx.Node):
             self.computed.append(wanted)
             return len(self.computed) - 1

@@ -11,7 +11,7 @@ from torch import fx
 
 from torchkiln._dynamo.interpreting import interpret, origin_of
 from torchkiln._dynamo.operands import Operand
-from torchkiln._dynamo.outputs import Computed
+from torchkiln._dynamo.outputs import CompiledResult
 from torchkiln._torch.modules import buffers_of
 from torchkiln.frontend.program.origins import attributed_to
 from torchkiln.frontend.program.program import autocast_dtype
@@ -40,7 +40,7 @@ class ReplayModule(torch.nn.Module):
         module: fx.GraphModule,
         operands: Sequence[Operand],
         plan: ReplayPlan,
-        computed: Sequence[Computed],
+        computed: Sequence[CompiledResult],
     ) -> None:
         super().__init__()
         autocast = autocast_dtype()
@@ -77,7 +77,7 @@ class ReplayModule(torch.nn.Module):
             buffers_of(self).clear()
 
 
-def _result(computed: Computed, values: Mapping[fx.Node, Any]) -> Any:
+def _result(computed: CompiledResult, values: Mapping[fx.Node, Any]) -> Any:
     value: Any = fx.map_arg(computed.value, values.__getitem__)
     if computed.order is None:
         return value
