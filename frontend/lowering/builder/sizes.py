@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torchkiln.frontend.lowering.builder.scalars import Scalar, check, constant, element_type, emit, where
 from torchkiln.frontend.lowering.steps.errors import UndefinedSize, Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, plain
-from torchkiln.frontend.lowering.steps.sizes import floor_divide
+from torchkiln.frontend.lowering.steps.sizes import floor_divide, same_size
 from torchkiln.frontend.program.symbols import from_data
 
 _INDEX_OPERATIONS = {
@@ -154,6 +154,13 @@ class SizeBuilder:
         if kind.startswith("OpaqueUnaryFn_"):
             return terms[0].apply(f"math.{kind.removeprefix('OpaqueUnaryFn_')}")
         raise Unsupported(f"the size {number} cannot be computed")
+
+
+def require_equal(sizes: SizeBuilder, first: Size, second: Size, message: str) -> None:
+    """Stop the call unless the two sizes are equal. The message shows them as `{0}` and `{1}`."""
+    if not same_size(first, second):
+        one, other = sizes.scalar(first), sizes.scalar(second)
+        check(one.eq(other), message, one, other)
 
 
 def require(sizes: SizeBuilder, less: Size, greater: Size, message: str) -> None:

@@ -6,6 +6,7 @@ an indexing map, which the backend can schedule; any other becomes a `tensor.ext
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ import torch
 from torch_mlir import ir
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, check, element_type, emit, integer_attribute
-from torchkiln.frontend.lowering.builder.sizes import SizeBuilder, from_index
+from torchkiln.frontend.lowering.builder.sizes import SizeBuilder, from_index, require_equal
 from torchkiln.frontend.lowering.steps.graph import Shape, Size, Value, plain
 from torchkiln.frontend.lowering.steps.sizes import same_size
 
@@ -236,6 +237,8 @@ class Builder(SizeBuilder):
         shape = tuple(map(plain, shape))
         if shape == tensor.shape:
             return tensor
+        message = "{0} elements cannot take a shape that has {1}"
+        require_equal(self, math.prod(tensor.shape), math.prod(shape), message)
         if tensor.empty or 0 in shape:
             return self.empty(shape, tensor.dtype)
         if not shape or not tensor.shape:

@@ -1,18 +1,21 @@
 """Reads at positions that a tensor gives. Every position is checked, and none is read out of bounds."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, check, where
+from torchkiln.frontend.lowering.builder.sizes import require_equal
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
 from torchkiln.frontend.lowering.rules.pointwise import common_type
 from torchkiln.frontend.lowering.steps.dtypes import is_mask
 from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.sizes import larger, same_size
 
 aten = torch.ops.aten
 
@@ -46,6 +49,28 @@ def at_least_1d(b: Builder, x: Tensor) -> Tensor:
     return x if x.rank else b.reshape(x, [1])
 
 
+def broadcastable(b: Builder, x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """`x` with each size either 1 or that of `shape`. Export does not tie the sizes of a write's operands."""
+    wanted = [
+        1 if size == 1 else new for size, new in zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    ]
+    unsure = [axis for axis in range(x.rank) if not same_size(x.shape[axis], wanted[axis])]
+    for axis in unsure:
+        size, new = b.scalar(x.shape[axis]), b.scalar(wanted[axis])
+        check(size.eq(new) | size.eq(1), "size {0} cannot be broadcast to size {1}", size, new)
+
+    def element(index: Index) -> Scalar:
+        last = [b.scalar(size - 1) for size in x.shape]
+        return b.load(x, [b.scalar(i).minimum(last[n]) if n in unsure else i for n, i in enumerate(index)])
+
+    return b.tabulate(wanted, x.dtype, element) if unsure else x
+
+
+def _common_size(sizes: Sequence[Size]) -> Size:
+    others = [size for size in sizes if size != 1] or [1]
+    return next((size for size in others if isinstance(size, int)), functools.reduce(larger, others))
+
+
 @dataclass(frozen=True)
 class Selection:
     """What `x[indices]` selects: its shape, and for each index into it the index into `x`."""
@@ -61,7 +86,8 @@ def select(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Selection:
     }
     rank = max(each.rank for each in given.values())
     shapes = [[1] * (rank - each.rank) + list(each.shape) for each in given.values()]
-    common = [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True)]
+    common = [_common_size(sizes) for sizes in zip(*shapes, strict=True)]
+    given = {axis: broadcastable(b, each, common) for axis, each in given.items()}
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
     others = [size for axis, size in enumerate(x.shape) if axis not in given]
 
@@ -119,6 +145,8 @@ def _search_sorted(
         edges = _gather(b, edges, edges, -1, sorter, False)
     if edges.empty:
         return b.full(out.shape, out.dtype, 0)
+    for rows, queries in zip(edges.shape[:-1], out.shape, strict=False):
+        require_equal(b, rows, queries, "searchsorted got {0} sorted rows for {1} rows of values")
     dtype, length = common_type(edges, wanted), b.scalar(edges.shape[-1])
     halvings = bit_length(length)
 

@@ -9,6 +9,7 @@ import torch
 
 from torchkiln.frontend.lowering.builder.routine import Routine
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.sizes import require_equal
 from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor
 from torchkiln.frontend.lowering.rules.gathers import checked_position
 from torchkiln.frontend.lowering.rules.scans import log_add_exp
@@ -30,6 +31,8 @@ def _ctc_loss(
     """One loss for each sample. A state is a place in the target, with blanks around each label."""
     assert out.rank == 1, "its decomposition reduces the losses"
     (longest, samples, classes), room = scores.shape, targets.shape[-1]
+    for given in (frames, lengths, targets) if targets.rank == 2 else (frames, lengths):
+        require_equal(b, given.shape[0], samples, "ctc_loss got lengths or targets for {0} of {1} samples")
     r, targets = Routine(b), b.never_empty(targets, -1)
     losses, paths = r.zeros([samples], torch.float64), r.scratch([2 * room + 1], torch.float64)
     start = r.variable(0)  # of a sample's labels, where all lie in one row

@@ -10,7 +10,7 @@ import torch
 from torchkiln.frontend.lowering.builder.scalars import Scalar
 from torchkiln.frontend.lowering.builder.sizes import require
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.rules.gathers import at_least_1d, checked, select
+from torchkiln.frontend.lowering.rules.gathers import at_least_1d, broadcastable, checked, select
 from torchkiln.frontend.lowering.steps.graph import Size, Value
 
 aten = torch.ops.aten
@@ -49,6 +49,7 @@ def _index_put(
 ) -> Tensor:
     selection = select(b, x, indices)
     values = b.reshape(values, values.shape[max(values.rank - len(selection.shape), 0) :])
+    values = broadcastable(b, values, selection.shape)
     return _update(b, x, selection.shape, selection.source, values, _COMBINE["add" if add else None])
 
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import torchkiln
 from benchmarks.opinfo.guard_pages import guard_pages
@@ -68,6 +69,23 @@ def test_the_code_itself_refuses_a_size_that_it_would_overrun(pipeline):
     assert_same(compiled(*good), model(*good))
 
 
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_the_operands_of_a_write_broadcast_at_run_time(pipeline):
+    def model(rows, columns, values):
+        return torch.ones(9, 9).index_put((rows, columns), values)
+
+    def inputs(rows, columns, values):
+        return torch.arange(rows), torch.arange(columns) + 1, randn(values)
+
+    compiled = dynamic(model, *inputs(4, 4, 4), pipeline=pipeline)
+    with guard_pages(compiled, True):
+        for sizes in (6, 6, 6), (6, 6, 1), (1, 5, 5), (5, 1, 1):
+            assert_same(compiled(*inputs(*sizes)), model(*inputs(*sizes)))
+        for sizes in (6, 6, 3), (3, 6, 6), (3, 3, 6):
+            with pytest.raises(torchkiln.TorchKilnError, match="size"):
+                compiled(*inputs(*sizes))
+
+
 def resized(x):
     modes = [("nearest", {}), ("nearest-exact", {}), ("bilinear", {}), ("bicubic", {})]
     modes += [("bilinear", {"antialias": True}), ("bilinear", {"align_corners": True})]
@@ -106,3 +124,17 @@ def test_nearest_resizing_picks_eagers_pixels_between_any_two_sizes(dtype):
     for old, new in itertools.product(range(2, 50), [*range(2, 50), 130, 141]):
         inputs = torch.arange(old, dtype=dtype), torch.empty(new)
         assert all(map(torch.equal, compiled(*inputs), model(*inputs))), (old, new)
+
+
+class Ramps(nn.Module):
+    def forward(self, x):
+        n = x.shape[0]
+        whole = torch.linspace(0, 20, steps=n, dtype=torch.int64)
+        return x + torch.linspace(-1, 1, n), whole, torch.logspace(-1, 2, n, 3.0)
+
+
+@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["module", "script"])
+def test_linspace_of_a_dynamic_length(convert):
+    compiled = torchkiln.compile(convert(Ramps()), (randn(9),), dynamic_shapes={"x": [0]})
+    for length in 0, 1, 2, 5, 38:
+        assert_same(compiled(randn(length)), Ramps()(randn(length)))
