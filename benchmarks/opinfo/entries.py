@@ -51,7 +51,10 @@ def _modules(dtype: torch.dtype) -> Iterator[Entry]:
         for given in info.module_inputs_func(info, "cpu", dtype, requires_grad=False, training=False):
             if call := given.forward_input:
                 module = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs)
-                yield Sample(module.to(dtype).eval().requires_grad_(False), call.args, call.kwargs)
+                module.to(dtype).eval()
+                if info.is_lazy:  # Its first call makes its weights.
+                    module(*call.args, **call.kwargs)
+                yield Sample(module.requires_grad_(False), call.args, call.kwargs)
 
     return (Entry(info.name, partial(samples, info)) for info in module_db if dtype in info.dtypes)
 

@@ -151,7 +151,7 @@ def _at_other_sizes(sample: Sample, code: CompiledModel, edges: bool) -> Verdict
             for at_end in (False, True) if edges else (None,):
                 ours = [x.clone() for x in inputs]
                 with contextlib.nullcontext() if at_end is None else guard_pages(code, at_end):
-                    (actual,) = code(*ours)
+                    (actual,) = code._bound(*ours)  # this build, and not another for these sizes
         except TorchKilnError as error:
             refusals += [] if expected is None else [f"{error.message} {where}"]
             continue

@@ -74,6 +74,13 @@ def _multi_margin(
     return _reduced(torch.where(counted, terms, 0).mean(1).reshape(targets.shape), reduction)
 
 
+@in_float32
+def _hinge_embedding(x: Tensor, target: Tensor, margin: float, reduction: int) -> Tensor:
+    """With dynamic sizes PyTorch turns to a decomposition that cannot read `reduction`."""
+    losses = torch.where(target != 1, (margin - x).clamp(min=0), 0) + torch.where(target != -1, x, 0)
+    return _reduced(losses, reduction)
+
+
 def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
     for name, numbers in (("input", x), ("target", target)):
         valid = ((numbers >= 0) & (numbers <= 1)).all()
@@ -84,6 +91,8 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.ctc_loss: _ctc_loss,
     aten.multilabel_margin_loss_forward: _multilabel_margin,
+    aten.multilabel_margin_loss: lambda *args: _multilabel_margin(*args)[0],
+    aten.hinge_embedding_loss: _hinge_embedding,
     aten.multi_margin_loss: _multi_margin,
     aten.binary_cross_entropy: _binary_cross_entropy,
 }

@@ -1,4 +1,7 @@
-"""Dynamic sizes at which a tensor is empty, or at which eager takes a special case."""
+"""Dynamic sizes at which a tensor is empty, or at which eager takes a special case.
+
+Calls go to `_bound`, the first build, so that no other version can be compiled for them.
+"""
 
 import itertools
 
@@ -39,7 +42,7 @@ def test_a_tensor_that_may_be_empty_is_never_read(pipeline):
     compiled = dynamic(from_rows, randn(5, 3), pipeline=pipeline)
     for rows, at_end in itertools.product((0, 1, 2, 7), (False, True)):
         with guard_pages(compiled, at_end):
-            assert_same(compiled(randn(rows, 3)), from_rows(randn(rows, 3)))
+            assert_same(compiled._bound(randn(rows, 3)), from_rows(randn(rows, 3)))
 
 
 PAIR = torch.zeros(2, 1, dtype=torch.int64)
@@ -80,10 +83,10 @@ def test_the_operands_of_a_write_broadcast_at_run_time(pipeline):
     compiled = dynamic(model, *inputs(4, 4, 4), pipeline=pipeline)
     with guard_pages(compiled, True):
         for sizes in (6, 6, 6), (6, 6, 1), (1, 5, 5), (5, 1, 1):
-            assert_same(compiled(*inputs(*sizes)), model(*inputs(*sizes)))
+            assert_same(compiled._bound(*inputs(*sizes)), model(*inputs(*sizes)))
         for sizes in (6, 6, 3), (3, 6, 6), (3, 3, 6):
             with pytest.raises(torchkiln.TorchKilnError, match="size"):
-                compiled(*inputs(*sizes))
+                compiled._bound(*inputs(*sizes))
 
 
 def resized(x):
@@ -99,7 +102,7 @@ def test_resizing_where_a_size_turns_out_kept_or_doubled():
     compiled = dynamic(resized, randn(1, 2, 11, 12), axes=(2, 3))
     for size in (2, 3), (4, 4), (5, 6), (4, 54), (4, 55), (3, 105), (3, 106):
         torch.testing.assert_close(
-            compiled(randn(1, 2, *size)), resized(randn(1, 2, *size)), rtol=1e-4, atol=1e-4
+            compiled._bound(randn(1, 2, *size)), resized(randn(1, 2, *size)), rtol=1e-4, atol=1e-4
         )
 
 
@@ -109,6 +112,15 @@ def test_nearest_resizing_of_a_channels_last_tensor():
 
     inputs = randn(1, 4, 70, 4), randn(1, 3, 4, 4, 5)
     assert_same(torchkiln.compile(Fn(model), inputs)(*inputs), model(*inputs))
+
+
+def test_losses_whose_stock_decompositions_fail_on_dynamic_sizes():
+    def model(x, targets):
+        return F.hinge_embedding_loss(x, targets), F.multilabel_margin_loss(x, targets, reduction="none")
+
+    compiled = dynamic(model, randn(4, 3), torch.ones(4, 3, dtype=torch.int64))
+    inputs = randn(2, 3), torch.tensor([[1, -1, 1], [2, 0, -1]])
+    assert_same(compiled._bound(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -123,7 +135,7 @@ def test_nearest_resizing_picks_eagers_pixels_between_any_two_sizes(dtype):
     compiled = dynamic(model, randn(5, dtype=dtype), randn(7))
     for old, new in itertools.product(range(2, 50), [*range(2, 50), 130, 141]):
         inputs = torch.arange(old, dtype=dtype), torch.empty(new)
-        assert all(map(torch.equal, compiled(*inputs), model(*inputs))), (old, new)
+        assert all(map(torch.equal, compiled._bound(*inputs), model(*inputs))), (old, new)
 
 
 class Ramps(nn.Module):
@@ -137,4 +149,4 @@ class Ramps(nn.Module):
 def test_linspace_of_a_dynamic_length(convert):
     compiled = torchkiln.compile(convert(Ramps()), (randn(9),), dynamic_shapes={"x": [0]})
     for length in 0, 1, 2, 5, 38:
-        assert_same(compiled(randn(length)), Ramps()(randn(length)))
+        assert_same(compiled._bound(randn(length)), Ramps()(randn(length)))
