@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch.export import ExportedProgram
 
 from torchkiln._build import build
@@ -14,18 +16,22 @@ from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._inputs.datasets import Sample, from_iterable, from_path, peek
 from torchkiln._inputs.matching import describe_all
+from torchkiln._inputs.snapshots import copy_call
 from torchkiln._run import RunRequest, backend_options, open_model, run_job, saved_tolerance
 from torchkiln._schemas.options import Limits, RunOptions, TrialKind, parse_options
 from torchkiln._schemas.report import ModelInfo, Report
 from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
+from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.structure import Call
 
 ModelSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Inputs = Sequence[Any] | torch.Tensor | None
+DatasetSource = Iterable[Any] | str | os.PathLike[str] | None
 
 
 def compile(
@@ -42,14 +48,14 @@ def compile(
 
     `model` is an `nn.Module`, `ScriptModule`, `GraphModule`, `ExportedProgram` or the path of a saved one;
     an export brings its own examples. `dynamic_shapes` is as for `torch.export`, or `{"x": [0]}`.
-    `threads` defaults to `torch.get_num_threads()`. The weights are copied: `refresh()` takes them again.
-    With `fallback`, what cannot be compiled runs in PyTorch, between compiled stages.
+    `threads` defaults to PyTorch's count, within the container's CPU quota. The weights are copied:
+    `refresh()` takes them again. With `fallback`, what cannot be compiled runs in PyTorch.
     """
     job, options = prepare(**locals())
     built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
-    compiled = CompiledModel(built, options.threads or torch.get_num_threads())
+    compiled = CompiledModel(built, options.threads or default_threads())
     release_compiler()
     return compiled
 
@@ -69,11 +75,13 @@ def compare(
     trials: Sequence[TrialKind] = (),
     trial_seeds: int = 3,
     seed: int = 0,
+    dataset: DatasetSource = None,
 ) -> Report:
     """Compile `model` as `compile` does, then report its parity with eager and the time of each.
 
     `rtol` and `atol`, if given, alone decide the verdict. `trials` adds more inputs: any of "seeds",
-    "scaled", "zeros" and "extreme". The model and the inputs are left as they were.
+    "scaled", "zeros" and "extreme". `dataset` is an iterable of more calls, each a tuple or a dict of
+    arguments, or the path of a saved one. The model and the inputs are left as they were.
     """
     job, options = prepare(**locals())
     return run_job(job, options, cache_dir=default_cache_dir()).report
@@ -93,10 +101,11 @@ def diagnose(
     trials: Sequence[TrialKind] = (),
     trial_seeds: int = 3,
     seed: int = 0,
+    dataset: DatasetSource = None,
 ) -> Diagnosis:
     """Compare every operation with eager and float64. `first_divergence` is None if all agree.
 
-    The arguments are those of `compare`. If only a trial fails, the worst one is diagnosed.
+    The arguments are those of `compare`. If only trials or samples fail, the worst one is diagnosed.
     """
     job, options = prepare(**locals())
     return diagnose_job(job, options, cache_dir=default_cache_dir())
@@ -107,6 +116,7 @@ def prepare(
     example_inputs: Inputs,
     example_kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
+    dataset: DatasetSource = None,
     **options: Any,
 ) -> tuple[RunRequest, RunOptions]:
     """Check the arguments that the public functions share, and load the model."""
@@ -117,8 +127,23 @@ def prepare(
     else:
         loaded, tolerance = adopt(model), None
         info = ModelInfo(id="", name=type(model).__name__, format=loaded.format)
-    call = _example_call(loaded, example_inputs, example_kwargs)
-    return RunRequest(loaded, info, call, dynamic_shapes, saved_tolerance=tolerance), parsed
+    has_example = example_inputs is not None or example_kwargs is not None or loaded.examples is not None
+    call = _example_call(loaded, example_inputs, example_kwargs) if has_example or dataset is None else None
+    samples = None
+    if dataset is not None:
+        if isinstance(dataset, str | os.PathLike):
+            first, samples = peek(from_path(loaded, Path(dataset), Limits()))
+        else:
+            first, samples = peek(from_iterable(loaded, dataset, call))
+        call, samples = call or copy_call(first.call), _with_progress_bar(samples, first.total)
+    assert call is not None
+    return RunRequest(loaded, info, call, dynamic_shapes, (), tolerance, samples), parsed
+
+
+def _with_progress_bar(samples: Iterator[Sample], total: int | None) -> Iterator[Sample]:
+    console = Console(stderr=True)
+    is_seen = console.is_terminal or console.is_jupyter
+    yield from track(samples, "dataset", total, console=console, transient=True) if is_seen else samples
 
 
 def _example_call(model: Model, args: Inputs, kwargs: Mapping[str, Any] | None) -> Call:

@@ -1,9 +1,10 @@
 """`assert_parity`, for use in tests."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torchkiln._api import Inputs, ModelSource, prepare
+from torchkiln._api import DatasetSource, Inputs, ModelSource, prepare
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._run import RunRequest, run_job
@@ -36,6 +37,7 @@ def assert_parity(
     trials: Sequence[TrialKind] = (),
     trial_seeds: int = 3,
     seed: int = 0,
+    dataset: DatasetSource = None,
 ) -> Report:
     """Raise an AssertionError that names the first diverging operation, unless parity passes.
 
@@ -44,11 +46,13 @@ def assert_parity(
     """
     arguments: dict[str, Any] = dict(locals(), timing_budget_s=0)
     job, options = prepare(example_inputs=arguments.pop("inputs"), **arguments)
-    report = run_job(job, options, cache_dir=default_cache_dir()).report
+    result = run_job(job, options, cache_dir=default_cache_dir())
+    report = result.report
     if report.parity.verdict == "inconclusive":
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
         raise ParityError(message, code=Code.PARITY_INCONCLUSIVE)
     if report.parity.verdict == "fail":
+        job = replace(job, dataset=iter(result.worst_samples[:1]) if result.worst_samples else None)
         raise ParityError(_failure_message(report.parity, job, options))
     return report
 

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
 import torch
 
 from torchkiln._artifact.format import is_artifact
@@ -19,19 +18,22 @@ from torchkiln._compiled import CompiledModel
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.report import fallback_report
 from torchkiln._inputs.binding import choose_call
-from torchkiln._inputs.files import unpacked_size
+from torchkiln._inputs.datasets import Sample, as_inputs_file, from_path, peek
+from torchkiln._inputs.files import as_safetensors, unpacked_size
 from torchkiln._inputs.generated import variations
 from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._measure.profile import profile_kernels
 from torchkiln._measure.timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
 from torchkiln._parity.check import CallResult, ParityChecker, output_name, with_trials
+from torchkiln._parity.dataset import OnProgress, check_dataset
 from torchkiln._parity.judge import Tolerance
 from torchkiln._parity.saved_tolerance import read_tolerance
-from torchkiln._parity.values import inline_output, tensor_info
+from torchkiln._parity.values import inline_output, input_infos
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
 from torchkiln._system.memory import keep_heap
 from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.loading.load import load
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.structure import Call
@@ -49,6 +51,7 @@ class RunRequest:
     dynamic_shapes: Any = None
     notes: tuple[str, ...] = ()
     saved_tolerance: Tolerance | None = None
+    dataset: Iterator[Sample] | None = None
 
     def tolerance(self, options: RunOptions) -> Tolerance | None:
         return Tolerance.given(options.rtol, options.atol) or self.saved_tolerance
@@ -68,6 +71,8 @@ class RunResult:
     build: Build
     outputs: list[torch.Tensor]
     eager_outputs: list[torch.Tensor]
+    model: Model
+    worst_samples: list[Sample]
 
     @property
     def mlir(self) -> str:
@@ -79,12 +84,11 @@ class RunResult:
 
     def save_outputs(self, path: Path, of: Literal["compiled", "eager"] = "compiled") -> None:
         outputs = self.outputs if of == "compiled" else self.eager_outputs
-        # safetensors refuses tensors that share memory, as eager's results may.
-        named = {
-            output_name(i): t.detach().clone(memory_format=torch.contiguous_format)
-            for i, t in enumerate(outputs)
-        }
-        path.write_bytes(safetensors.torch.save(named))
+        path.write_bytes(as_safetensors({output_name(index): each for index, each in enumerate(outputs)}))
+
+    def save_sample(self, rank: int, path: Path) -> None:
+        """Write the sample `report.dataset.worst[rank]` as an inputs file."""
+        path.write_bytes(as_inputs_file(self.model, self.build.program, self.worst_samples[rank].call))
 
     def save_artifact(self, path: Path) -> None:
         """Write an artifact, with the buffers as they were before the run."""
@@ -102,17 +106,25 @@ def run_files(
     inputs: Path | None,
     options: RunOptions,
     *,
+    dataset: Path | None = None,
     model_name: str = "",
     limits: Limits | None = None,
     cache_dir: Path | None = None,
     on_stage: OnStage = lambda stage: None,
+    on_progress: OnProgress = lambda done, total: None,
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
     """Run a saved model. `on_stage` is called as each stage begins; `timing_lease` is held while timing."""
     with torch_threads(options.threads):
-        job = open_job(model, inputs, options, limits or Limits(), model_name, on_stage)
+        job = open_job(model, inputs, options, limits or Limits(), model_name, on_stage, dataset)
     return run_job(
-        job, options, limits=limits, cache_dir=cache_dir, on_stage=on_stage, timing_lease=timing_lease
+        job,
+        options,
+        limits=limits,
+        cache_dir=cache_dir,
+        on_stage=on_stage,
+        on_progress=on_progress,
+        timing_lease=timing_lease,
     )
 
 
@@ -123,12 +135,19 @@ def open_job(
     limits: Limits,
     name: str = "",
     on_stage: OnStage = lambda stage: None,
+    dataset: Path | None = None,
 ) -> RunRequest:
     on_stage("load")
     model, info = open_model(path, limits, name)
     on_stage("inputs")
-    call, notes = choose_call(model, inputs, options, limits)
-    return RunRequest(model, info, call, options.dynamic_shapes, tuple(notes), saved_tolerance(path, model))
+    first, samples = peek(from_path(model, dataset, limits)) if dataset else (None, None)
+    if first and not (inputs or model.examples or options.input_specs):
+        call, notes = first.call, list(first.notes)
+    else:
+        call, notes = choose_call(model, inputs, options, limits)
+    return RunRequest(
+        model, info, call, options.dynamic_shapes, tuple(notes), saved_tolerance(path, model), samples
+    )
 
 
 def open_model(path: Path, limits: Limits, name: str = "") -> tuple[Model, ModelInfo]:
@@ -156,7 +175,7 @@ def saved_tolerance(path: Path, model: Model) -> Tolerance | None:
 
 
 def backend_options(options: RunOptions, cache_dir: Path | None = None) -> CompileOptions:
-    threads = options.threads or torch.get_num_threads()
+    threads = options.threads or default_threads()
     return CompileOptions(
         pipeline=options.pipeline, threads=threads, cache_dir=cache_dir, fallback=options.fallback
     )
@@ -169,6 +188,7 @@ def run_job(
     limits: Limits | None = None,
     cache_dir: Path | None = None,
     on_stage: OnStage = lambda stage: None,
+    on_progress: OnProgress = lambda done, total: None,
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
     with torch_threads(options.threads) as threads:
@@ -187,6 +207,12 @@ def run_job(
         on_stage("parity")
         trials = (checker.trial(name, call) for name, call in variations(job.call, options))
         parity = with_trials(checker.judge(job.call, ours, eager), trials)
+        dataset = None
+        if job.dataset:
+            on_stage("dataset")
+            dataset = check_dataset(checker, job.dataset, on_progress)
+            parity = dataset.applied_to(parity)
+            notes += dataset.notes
 
         timing = Timing(
             threads=threads,
@@ -202,21 +228,21 @@ def run_job(
                 profile = profile_kernels(compiled, job.call, cache_dir)
                 timing = _timed(timing, job, compiled, options.timing_budget_s, notes)
 
-    signature = built.program.signature
-    inputs = zip(signature.inputs, signature.flatten(job.call.args, job.call.kwargs), strict=True)
     report = Report(
         model=job.info,
-        inputs=[tensor_info(spec.name, tensor) for spec, tensor in inputs],
+        inputs=input_infos(built.program, job.call),
         outputs=_inline(ours),
         eager_outputs=_inline(eager),
         parity=parity,
+        dataset=dataset.report if dataset else None,
         timing=timing,
         lowering=built.counts,
         fallback=fallback_report(built.lowered, profile),
         profile=profile,
         notes=list(dict.fromkeys(notes)),
     )
-    return RunResult(report, built, ours.outputs, eager.outputs)
+    worst = [each.sample for each in dataset.worst] if dataset else []
+    return RunResult(report, built, ours.outputs, eager.outputs, job.model, worst)
 
 
 def _inline(result: CallResult) -> list[Output]:

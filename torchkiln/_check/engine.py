@@ -33,9 +33,13 @@ def check_files(
     limits: Limits | None = None,
     on_stage: OnStage = lambda stage: None,
 ) -> Check:
-    """Checks a model's file. As a run would, it fixes dynamic sizes if only that lets it compile."""
+    job = open_job(model, inputs, options, limits or Limits(), model_name, on_stage)
+    return check_job(job, limits, on_stage)
+
+
+def check_job(job: RunRequest, limits: Limits | None = None, on_stage: OnStage = lambda stage: None) -> Check:
+    """Check a loaded model. As a run would, it fixes dynamic sizes if only that lets it compile."""
     limits = limits or Limits()
-    job = open_job(model, inputs, options, limits, model_name, on_stage)
     check, is_dynamic = _check(job, limits, on_stage, static=False)
     if check.supported or not is_dynamic:
         return check

@@ -56,14 +56,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _measure(models: list[str], sides: list[str], counts: list[int], seconds: float, path: Path) -> Results:
     """Benchmark each model. The JSON is written after each, so an interrupted run keeps what it had."""
-    import torch
-
     from torchkiln._bench.measure import measure_model
     from torchkiln._measure.timing import cpu_name
+    from torchkiln.backend.runtime.resources import default_threads
 
     results = Results(cpu=cpu_name(), versions=_versions(), sides=sides, models=[])
     with stages() as begin:
-        for threads in counts or [torch.get_num_threads()]:
+        for threads in counts or [default_threads()]:
             for model in models:
                 results.models.append(measure_model(model, sides, threads, seconds, begin))
                 path.write_text(results.model_dump_json(indent=1))

@@ -4,7 +4,7 @@ import argparse
 import collections
 
 from torchkiln._check.report import Check
-from torchkiln._cli.arguments import options_from, require_files
+from torchkiln._cli.arguments import files_to_upload, open_request, options_from, require_files
 from torchkiln._cli.terminal import StageProgress, say, show_table, stages
 from torchkiln._schemas.options import RunOptions
 
@@ -22,19 +22,19 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> Check:
-    begin("start")
-    from torchkiln._check import engine
+    job = open_request(arguments, options, begin)
+    from torchkiln._check.engine import check_job
 
-    return engine.check_files(arguments.model, arguments.inputs, options, on_stage=begin)
+    return check_job(job, on_stage=begin)
 
 
 def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> Check:
     from torchkiln._client.client import Client
 
-    begin("upload")
-    with Client(arguments.server) as client:
+    with Client(arguments.server) as client, files_to_upload(arguments, options, begin) as (model, inputs, _):
+        begin("upload")
         given = options.model_dump(exclude_unset=True)
-        return client.check(arguments.model, arguments.inputs, on_upload=begin.upload, **given)
+        return client.check(model, inputs, on_upload=begin.upload, **given)
 
 
 def _show(check: Check, everything: bool) -> None:

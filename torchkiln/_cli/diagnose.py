@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchkiln._cli.arguments import options_from, require_files
+from torchkiln._cli.arguments import open_request, options_from, require_files
 from torchkiln._cli.terminal import say, show_table, stages
 from torchkiln._diagnosis.report import Diagnosis, Error, NodeReport
 from torchkiln._system.cache_dir import default_cache_dir
@@ -16,12 +16,10 @@ def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
     require_files(arguments)
     with stages() as begin:
-        begin("start")
-        from torchkiln._diagnosis.engine import diagnose_files
+        job = open_request(arguments, options, begin)
+        from torchkiln._diagnosis.engine import diagnose_job
 
-        diagnosis = diagnose_files(
-            arguments.model, arguments.inputs, options, cache_dir=default_cache_dir(), on_stage=begin
-        )
+        diagnosis = diagnose_job(job, options, cache_dir=default_cache_dir(), on_stage=begin)
     if arguments.json:
         print(diagnosis.model_dump_json())
     else:

@@ -33,6 +33,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
             epilog="Exit status: 0 every operation compiles, 1 some do not, 2 an error.",
         )
     )
+    _add_export(commands.add_parser("export", help="write a Hugging Face model as a .pt2, for the service"))
     lower = commands.add_parser("lower", help="see every pass, with your own IR or pipeline")
     if command == "lower":
         from torchkiln._cli.lower import add_arguments
@@ -47,7 +48,10 @@ def make_parser(command: str) -> argparse.ArgumentParser:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "model", type=Path, metavar="MODEL", help="from torch.export.save, torch.jit.save or torch.save of FX"
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="a saved export, TorchScript or FX model, or a Hugging Face folder or id",
     )
     add("--inputs", type=Path, metavar="FILE", help=".npz, .npy, safetensors, JSON or torch.save")
     add("--json", action="store_true", help="print the result as JSON")
@@ -63,6 +67,13 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=float, help="with --atol, alone decides the verdict")
     add("--atol", type=float)
     add("--trials", metavar="KINDS", help="more inputs: all, or some of seeds,scaled,zeros,extreme")
+    add(
+        "--dataset",
+        type=Path,
+        metavar="PATH",
+        help="more calls: a stacked inputs file, or a zip or folder of inputs files; "
+        "for a Hugging Face model also a text file or a folder of images",
+    )
     add("--seed", type=int, help="for input_specs and trials")
 
 
@@ -87,6 +98,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", action="store_true", help="also list the kernels, slowest first")
     add("--outputs", type=Path, metavar="FILE", help="save the compiled outputs as .npz or .safetensors")
+    add("--worst-samples", type=Path, metavar="DIR", help="save the dataset's worst samples as inputs files")
     add("--artifact", type=Path, metavar="FILE", help="save the native code and weights, for torchkiln.load")
 
 
@@ -95,6 +107,14 @@ def _add_diagnose(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--all", action="store_true", help="list every operation, not only those that matter")
     add("--subgraph", type=Path, metavar="FILE", help="save the smallest failing subgraph as a .pt2")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a Hugging Face folder or id")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the archive to write")
+    add("--inputs", type=Path, metavar="FILE", help="the example to save in it (default: a random one)")
+    add("--options", metavar="JSON", help="dynamic_shapes or input_specs, as for a run")
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:

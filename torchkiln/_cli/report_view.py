@@ -1,7 +1,16 @@
 """Print a run's report in a terminal."""
 
 from torchkiln._cli.terminal import milliseconds, say, show_table
-from torchkiln._schemas.report import FallbackOperation, KernelTime, Output, Parity, Profile, Report, Timing
+from torchkiln._schemas.report import (
+    DatasetParity,
+    FallbackOperation,
+    KernelTime,
+    Output,
+    Parity,
+    Profile,
+    Report,
+    Timing,
+)
 
 SHOWN_VALUES = 4
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -23,6 +32,8 @@ def show_report(report: Report, with_profile: bool) -> None:
         ]
         show_table(["Trial", "Parity", ">Max error", ">Mismatched"], rows)
         say(f"The worst trial is {report.parity.worst_trial!r}.")
+    if report.dataset:
+        _show_dataset(report.dataset)
     _show_timing(report.timing)
     if with_profile and report.profile:
         show_profile(report.profile)
@@ -74,6 +85,21 @@ def _show_worst(parity: Parity) -> None:
     ]
     if rows:
         show_table(["Worst elements", ">Eager", ">Compiled", ">Allowed error"], rows)
+
+
+def _show_dataset(dataset: DatasetParity) -> None:
+    rows = [[each.name, each.verdict, f"{each.relative_error:.2g}"] for each in dataset.worst]
+    show_table(["Worst samples", "Parity", ">Relative error"], rows)
+    error = dataset.relative_error
+    say(
+        f"\n{dataset.samples:,} samples: {dataset.failed:,} fail, {dataset.inconclusive:,} inconclusive",
+        "bold",
+    )
+    say(f"Relative error: mean {error.mean:.2g}, p99 {error.p99:.2g}, max {error.max:.2g}")
+    if cosine := dataset.cosine_similarity:
+        say(f"Cosine similarity: mean {cosine.mean:.6f}, min {cosine.min:.6f}")
+    if dataset.top1_agreement is not None:
+        say(f"Top-1 agreement: {dataset.top1_agreement:.2%}")
 
 
 def _show_timing(timing: Timing) -> None:

@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torchkiln._cli.arguments import options_from, require_files
+from torchkiln._cli.arguments import files_to_upload, open_request, options_from, require_files
 from torchkiln._cli.report_view import show_report
 from torchkiln._cli.terminal import StageProgress, say, stages
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.report import Report
 from torchkiln._system.cache_dir import default_cache_dir
-from torchkiln._system.files import replacing
+from torchkiln._system.files import replacing, writing
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -25,6 +25,8 @@ def main(arguments: argparse.Namespace) -> int:
     require_files(arguments)
     if arguments.outputs and arguments.outputs.suffix not in (".npz", ".safetensors"):
         raise TorchKilnError(f"--outputs must end in .npz or .safetensors, but is {arguments.outputs}.")
+    if arguments.worst_samples and not arguments.dataset:
+        raise TorchKilnError("--worst-samples needs a --dataset.")
     with stages() as begin:
         reply = (_on_server if arguments.server else _locally)(arguments, options, begin)
     report = Report.model_validate(reply)
@@ -40,13 +42,14 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> dict[str, Any]:
-    begin("start")
-    from torchkiln._run import run_files
+    job = open_request(arguments, options, begin)
+    from torchkiln._run import run_job
     from torchkiln._system.npz import safetensors_to_npz
 
-    result = run_files(
-        arguments.model, arguments.inputs, options, cache_dir=default_cache_dir(), on_stage=begin
-    )
+    result = run_job(job, options, cache_dir=default_cache_dir(), on_stage=begin, on_progress=begin.samples)
+    for rank, (_, path) in enumerate(_sample_files(arguments, result.report)):
+        with writing(path):
+            result.save_sample(rank, path)
     if arguments.outputs:
         with replacing(arguments.outputs) as file, tempfile.NamedTemporaryFile() as saved:
             result.save_outputs(Path(saved.name))
@@ -60,14 +63,23 @@ def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StagePro
     return {"status": "done", **result.report.model_dump(mode="json")}
 
 
+def _sample_files(arguments: argparse.Namespace, report: Report) -> list[tuple[int, Path]]:
+    """The index of each of the worst samples and where to save it, if that was asked for."""
+    folder = arguments.worst_samples
+    if not folder or not report.dataset:
+        return []
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return [(each.index, folder / f"sample_{each.index}.safetensors") for each in report.dataset.worst]
+
+
 def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> dict[str, Any]:
     from torchkiln._client.client import Client
 
-    begin("upload")
-    with Client(arguments.server) as client:
+    with Client(arguments.server) as client, files_to_upload(arguments, options, begin) as files:
+        begin("upload")
         run = client.run(
-            arguments.model,
-            arguments.inputs,
+            *files[:2],
             on_upload=begin.upload,
             on_stage=begin,
             **options.model_dump(exclude_unset=True),

@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 
 from rich import box
+from rich.columns import Columns
 from rich.console import Console
+from rich.progress_bar import ProgressBar
 from rich.status import Status
 from rich.table import Table
 from rich.text import Text
@@ -57,6 +59,10 @@ class StageProgress:
             self._spinner.console.print(f"{printable(self._current):<24} {seconds:6.2f} s", style="dim")
         self._current, self._started = stage, time.perf_counter()
         self._spinner.update(Text(printable(stage)))
+
+    def samples(self, done: int, total: int | None) -> None:
+        count = Text(f"dataset {done:,}" + (f" of {total:,}" if total else ""))
+        self._spinner.update(Columns([count, ProgressBar(total, done, width=30)]))
 
     def upload(self, sent: int, total: int) -> None:
         self("upload")

@@ -19,6 +19,7 @@ from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.generated import variations
 from torchkiln._measure.timing import torch_threads
 from torchkiln._parity.check import CallResult, ParityChecker
+from torchkiln._parity.dataset import check_dataset
 from torchkiln._parity.saved_tolerance import tolerance_files
 from torchkiln._run import RunRequest, backend_options, open_job
 from torchkiln._schemas.options import Limits, RunOptions
@@ -33,12 +34,13 @@ def diagnose_files(
     inputs: Path | None,
     options: RunOptions,
     *,
+    dataset: Path | None = None,
     limits: Limits | None = None,
     cache_dir: Path | None = None,
     on_stage: OnStage = lambda stage: None,
 ) -> Diagnosis:
     with torch_threads(options.threads):
-        job = open_job(model, inputs, options, limits or Limits(), on_stage=on_stage)
+        job = open_job(model, inputs, options, limits or Limits(), on_stage=on_stage, dataset=dataset)
     return diagnose_job(job, options, limits=limits, cache_dir=cache_dir, on_stage=on_stage)
 
 
@@ -62,7 +64,7 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
     backend, tolerance = backend_options(options), job.tolerance(options)
     compiled = BoundModel(built, threads)
     checker = ParityChecker(job.model, compiled, tolerance)
-    input_name, call, parity = _choose_input(checker, job.call, options)
+    input_name, call, parity = _choose_input(checker, job, options)
     reference = EagerValues(built.program, call, checker.ties)
     observed = observe(reference, compiled, backend, threads, tolerance)
 
@@ -91,11 +93,16 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
     return diagnosis
 
 
-def _choose_input(checker: ParityChecker, call: Call, options: RunOptions) -> tuple[str, Call, Parity]:
-    """The input to diagnose: the given one, unless it passes and one of the run's trials fails."""
-    given = checker.check(call)
+def _choose_input(checker: ParityChecker, job: RunRequest, options: RunOptions) -> tuple[str, Call, Parity]:
+    """The input to diagnose: the given one, unless it passes and a trial or a sample fails."""
+    call, given = job.call, checker.check(job.call)
+    if given.verdict == "fail":
+        return "given", call, given
+    others = list(variations(call, options))
+    if job.dataset:
+        others += [(each.sample.name, each.sample.call) for each in check_dataset(checker, job.dataset).worst]
     failed = []
-    for name, trial in variations(call, options) if given.verdict != "fail" else ():
+    for name, trial in others:
         try:
             parity = checker.check(trial)
         except TorchKilnError:  # A side that raises gives no values to compare.

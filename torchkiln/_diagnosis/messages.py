@@ -38,7 +38,7 @@ def notes(
 ) -> list[str]:
     found = []
     if input_name != "given":
-        found.append(f"The given input passes, so the failing trial '{input_name}' was diagnosed.")
+        found.append(f"The given input passes, so '{input_name}', which fails, was diagnosed.")
     if only_when_fused:
         found.append(
             "Exposing every node hid the fault, so values were compared at the real kernel boundaries."

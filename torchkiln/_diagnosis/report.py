@@ -81,7 +81,7 @@ class Diagnosis(FrozenModel):
     method: Literal["nodes", "kernel_boundaries"] = Field(
         "nodes", description="kernel_boundaries: exposing every node hid the fault."
     )
-    input: str = Field("given", description="`given`, or the name of the trial that failed.")
+    input: str = Field("given", description="`given`, or the name of the trial or sample that failed.")
     has_subgraph: bool = False
     notes: list[str] = Field([], description="What else was noticed.")
     _subgraph: bytes | None = PrivateAttr(None)

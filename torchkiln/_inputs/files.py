@@ -1,18 +1,22 @@
 """Read an inputs file. Its content decides the format, never its name."""
 
+import contextlib
+import functools
+import itertools
 import json
 import math
 import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors
+import safetensors.torch
 import torch
+from numpy.typing import NDArray
 
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError
@@ -20,6 +24,8 @@ from torchkiln._inputs.entries import DTYPES, InputEntry, SuppliedInputs, check_
 from torchkiln._inputs.json_text import read_json
 from torchkiln._schemas.options import Limits
 from torchkiln._torch import pytree
+
+NPY_MAGIC = b"\x93NUMPY"
 
 _FORMATS = "Send .npz, .npy, safetensors, JSON, or torch.save of a tensor, tuple, list or dict."
 _OTHER_FORMATS = {
@@ -32,7 +38,8 @@ _OTHER_FORMATS = {
 }
 
 
-def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
+def head_of(path: Path) -> bytes:
+    """The bytes that tell a file's format."""
     try:
         with path.open("rb") as file:
             head = file.read(9)
@@ -40,13 +47,18 @@ def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
         raise invalid_inputs(f"The inputs file {path} cannot be read: {error.strerror}.") from None
     if not head:
         raise invalid_inputs("The inputs file is empty.", _FORMATS)
+    return head
+
+
+def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
+    head = head_of(path)
     for magic, (name, hint) in _OTHER_FORMATS.items():
         # A safetensors file starts with a length, which may look like any of these.
         if head.startswith(magic) and not is_safetensors(head):
             raise invalid_inputs(f"The inputs file is {name}, which holds no tensors.", f"{hint} {_FORMATS}")
     if is_safetensors(head):
         kind, read = "a safetensors file", _read_safetensors
-    elif head.startswith(b"\x93NUMPY"):
+    elif head.startswith(NPY_MAGIC):
         kind, read = "an .npy file", _read_npy
     elif head.startswith(b"PK"):
         kind, read = "an .npz or torch.save archive", _read_archive
@@ -54,8 +66,14 @@ def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
         kind, read = "a pickle", _read_torch
     else:
         kind, read = "text", _read_text
-    try:
+    with reading(kind):
         return read(path, limits)
+
+
+@contextlib.contextmanager
+def reading(kind: str) -> Iterator[None]:
+    try:
+        yield
     except (TorchKilnError, MemoryError):
         raise
     except Exception as error:  # each library has its own ways to fail on a damaged file
@@ -67,6 +85,19 @@ def read_inputs(path: Path, limits: Limits) -> SuppliedInputs:
 
 def is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
+
+
+def is_binary(head: bytes) -> bool:
+    """Whether a file starts like a known format other than text."""
+    return is_safetensors(head) or head.startswith((NPY_MAGIC, b"PK\x03\x04", b"\x80", *_OTHER_FORMATS))
+
+
+def as_safetensors(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    # safetensors refuses tensors that share memory.
+    dense = {
+        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()
+    }
+    return safetensors.torch.save(dense)
 
 
 def unpacked_size(path: Path) -> int:
@@ -113,7 +144,7 @@ def _read_safetensors(path: Path, limits: Limits) -> SuppliedInputs:
     with safetensors.safe_open(path, framework="pt") as file:
         names = file.keys()
         entries = [
-            InputEntry(name, _checked(f"Input {name!r}", file.get_tensor(name), limits).clone())
+            InputEntry(name, checked_tensor(f"Input {name!r}", file.get_tensor(name), limits).clone())
             for name in names
         ]
     return SuppliedInputs(tuple(entries), ordered=False)
@@ -121,9 +152,7 @@ def _read_safetensors(path: Path, limits: Limits) -> SuppliedInputs:
 
 def _read_npy(path: Path, limits: Limits) -> SuppliedInputs:
     with path.open("rb") as file:
-        return SuppliedInputs(
-            (InputEntry(None, _read_array("The input", file, path.stat().st_size, limits)),)
-        )
+        return SuppliedInputs((InputEntry(None, read_array("The input", file, path.stat().st_size, limits)),))
 
 
 def _read_archive(path: Path, limits: Limits) -> SuppliedInputs:
@@ -144,31 +173,42 @@ def _read_archive(path: Path, limits: Limits) -> SuppliedInputs:
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as file:
                 entries.append(
-                    InputEntry(name, _read_array(f"Input {name!r}", file, member.file_size, limits))
+                    InputEntry(name, read_array(f"Input {name!r}", file, member.file_size, limits))
                 )
     return SuppliedInputs(tuple(entries))
 
 
-def _read_array(what: str, file: IO[bytes], available: int, limits: Limits) -> torch.Tensor:
+def read_array(what: str, file: IO[bytes], available: int, limits: Limits) -> torch.Tensor:
     """Read one .npy array. Its header is checked first, since NumPy allocates whatever that claims."""
+    read_npy_header(what, file, available, limits)
+    file.seek(0)
+    return from_array(np.lib.format.read_array(file, allow_pickle=False))
+
+
+def read_npy_header(
+    what: str, file: IO[bytes], available: int, limits: Limits, *, stacked: bool = False
+) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran order, and the dtype. If `stacked`, the limit is for one row."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    shape, is_fortran, dtype = read_header(file)
     if dtype.name not in DTYPES:
         raise _unknown_dtype(what, dtype.name)
     check_shape(what, shape)
     size = math.prod(shape) * dtype.itemsize
-    limits.check_tensor(what, size)
+    limits.check_tensor(what, math.prod(shape[stacked:]) * dtype.itemsize)
     if size > available - file.tell():
         raise invalid_inputs(
             f"{what} is truncated: {dtype.name}{list(shape)} takes {size:,} bytes, "
             f"but {available - file.tell():,} came."
         )
-    file.seek(0)
-    array = npy.read_array(file, allow_pickle=False)
-    if dtype.kind == "b":  # generated code takes a bool to be exactly 0 or 1
+    return shape, is_fortran, dtype
+
+
+def from_array(array: NDArray[Any]) -> torch.Tensor:
+    if array.dtype.kind == "b":  # generated code takes a bool to be exactly 0 or 1
         array = np.asarray(array.view(np.uint8) != 0)
-    return torch.from_numpy(array.astype(dtype.newbyteorder("="), order="C", copy=False))
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
 
 
 def _read_torch(path: Path, limits: Limits) -> SuppliedInputs:
@@ -184,20 +224,22 @@ def _read_torch(path: Path, limits: Limits) -> SuppliedInputs:
             "Save tensors alone, as in torch.save(dict(batch), path).",
         ) from None
 
-    def checked(what: str, value: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: _checked(what, tensor, limits), value)
+    def checked(position: int, entry: InputEntry) -> InputEntry:
+        check = functools.partial(checked_tensor, f"Input {entry.name or position!r}", limits=limits)
+        return InputEntry(entry.name, pytree.tree_map_only(torch.Tensor, check, entry.value))
 
+    return SuppliedInputs(tuple(itertools.starmap(checked, enumerate(as_supplied(saved).entries))))
+
+
+def as_supplied(saved: Any) -> SuppliedInputs:
+    """The entries of a dict, of a tuple or list, or one alone."""
     if isinstance(saved, Mapping):
-        return SuppliedInputs(
-            tuple(InputEntry(str(key), checked(f"Input {key!r}", value)) for key, value in saved.items())
-        )
+        return SuppliedInputs(tuple(InputEntry(str(key), value) for key, value in saved.items()))
     values = saved if isinstance(saved, tuple | list) else [saved]
-    return SuppliedInputs(
-        tuple(InputEntry(None, checked(f"Input {i}", value)) for i, value in enumerate(values))
-    )
+    return SuppliedInputs(tuple(InputEntry(None, value) for value in values))
 
 
-def _checked(what: str, tensor: torch.Tensor, limits: Limits) -> torch.Tensor:
+def checked_tensor(what: str, tensor: torch.Tensor, limits: Limits) -> torch.Tensor:
     if dtype_name(tensor.dtype) not in DTYPES:
         raise _unknown_dtype(what, dtype_name(tensor.dtype))
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:

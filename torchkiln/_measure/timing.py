@@ -12,6 +12,7 @@ import torch
 
 from torchkiln._schemas.report import Histogram, Latency
 from torchkiln._system.memory import gc_paused
+from torchkiln.backend.runtime.resources import default_threads
 
 MIN_SAMPLES = 5
 MAX_SAMPLES = 100_000
@@ -95,11 +96,11 @@ def latencies(seconds: Sequence[Sequence[float]]) -> list[Latency]:
 
 @contextlib.contextmanager
 def torch_threads(threads: int | None) -> Iterator[int]:
-    """Set PyTorch's thread count for a while, and yield it. None keeps the current count."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
+    """Set PyTorch's thread count for a while, and yield it. None gives the default."""
+    before, count = torch.get_num_threads(), threads or default_threads()
+    torch.set_num_threads(count)
     try:
-        yield threads or before
+        yield count
     finally:
         torch.set_num_threads(before)
 

@@ -43,18 +43,18 @@ class ParityChecker:
     ) -> None:
         compiled = compiled._bound if isinstance(compiled, CompiledModel) else compiled
         self._model, self._compiled, self._tolerance = model, compiled, tolerance
-        self._program = compiled.build.program
-        self.ties = TieFollower(self._program, compiled.build.options, compiled.threads)
+        self.program = compiled.build.program
+        self.ties = TieFollower(self.program, compiled.build.options, compiled.threads)
 
     def run_eager(self, call: Call) -> CallResult:
         copy = copy_call(call)
-        inputs = self._program.signature.flatten(copy.args, copy.kwargs)
-        with restoring(self._program.state):
+        inputs = self.program.signature.flatten(copy.args, copy.kwargs)
+        with restoring(self.program.state):
             result = call_eager(self._model, copy.args, copy.kwargs)
             outputs = leaves(result)
-            if self._program.state:  # an output may be a buffer, which is about to be put back
+            if self.program.state:  # an output may be a buffer, which is about to be put back
                 outputs = [output.clone() for output in outputs]
-            state = [weight.read().detach().clone() for weight in self._program.state]
+            state = [weight.read().detach().clone() for weight in self.program.state]
         return CallResult(outputs, [*inputs, *state], output_keys(result))
 
     def run_compiled(self, call: Call) -> CallResult:
@@ -63,8 +63,8 @@ class ParityChecker:
         return CallResult(leaves(result), tensors, output_keys(result))
 
     def _fresh_tensors(self, call: Call) -> list[torch.Tensor]:
-        inputs = self._program.signature.flatten(call.args, call.kwargs)
-        return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self._program.state))]
+        inputs = self.program.signature.flatten(call.args, call.kwargs)
+        return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self.program.state))]
 
     def check(self, call: Call) -> Parity:
         """Run both sides and judge them, without the summaries for plots."""
@@ -79,11 +79,11 @@ class ParityChecker:
             return Parity(verdict="fail", reason=counts, outputs=[])
         before = self._fresh_tensors(call)
         ours = compiled.outputs + compiled.tensors
-        reruns = Reruns(self._program, before, eager.outputs + eager.tensors)
+        reruns = Reruns(self.program, before, eager.outputs + eager.tensors)
         parity = self._judge(ours, reruns, summarise)
-        if parity.verdict == "pass" or not (unspecified := unspecified_operations(self._program)):
+        if parity.verdict == "pass" or not (unspecified := unspecified_operations(self.program)):
             return parity
-        if random_operations(self._program) or not reruns.agrees_with_eager():
+        if random_operations(self.program) or not reruns.agrees_with_eager():
             return parity
         following = Reruns(self.ties.program_for(before, reruns.graph_results(ours)), before)
         if all(map(_identical, following.expected, reruns.unchanged)):
@@ -95,12 +95,12 @@ class ParityChecker:
     def _judge(self, ours: list[torch.Tensor], reruns: Reruns, summarise: bool) -> Parity:
         theirs, before = reruns.expected, reruns.tensors
         count = len(theirs) - len(before)
-        names = [*map(output_name, range(count)), *(spec.name for spec in self._program.signature.inputs)]
-        names += [weight.name for weight in self._program.state]
+        names = [*map(output_name, range(count)), *(spec.name for spec in self.program.signature.inputs)]
+        names += [weight.name for weight in self.program.state]
         changed = [
             count + i
             for i, tensor in enumerate(before)
-            if i in self._program.signature.mutated or not _identical(tensor, theirs[count + i])
+            if i in self.program.signature.mutated or not _identical(tensor, theirs[count + i])
         ]
         compared = [*range(count), *changed]
         judged = [
@@ -115,9 +115,9 @@ class ParityChecker:
             )
             for position, i in enumerate(compared)
         ]
-        if random := random_operations(self._program):
+        if random := random_operations(self.program):
             reason = f"The model draws random numbers ({random[0]}), so the two sides cannot be compared."
-            sizes_vary = follows_data(self._program)
+            sizes_vary = follows_data(self.program)
             judged = [
                 _as_inconclusive(one, reason)
                 if ours[i].dtype == theirs[i].dtype and (sizes_vary or ours[i].shape == theirs[i].shape)

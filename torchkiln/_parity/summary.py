@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchkiln._parity.errors import ErrorBlock, matrix_shape
+from torchkiln._parity.errors import ErrorBlock, Floats, matrix_shape
 from torchkiln._parity.values import json_value
 from torchkiln._schemas.report import Element, ErrorSummary, HeatMap, Histogram, Scatter
 
@@ -40,7 +40,7 @@ class SummaryBuilder:
     def add(self, block: ErrorBlock) -> None:
         start = block.row * self._columns + block.column
         self._non_finite += block.finite.size - int(np.count_nonzero(block.finite))
-        self._count_errors(block)
+        self._bins.update(_log_bins(block.error))
         self._pool(block)
         self._keep_worst(block, start)
         offsets = self._sampled - start
@@ -48,11 +48,6 @@ class SummaryBuilder:
             if block.finite.flat[offset]:
                 pair = float(block.expected.flat[offset]), float(block.got.flat[offset])
                 self._points[start + offset] = *pair, bool(block.mismatched.flat[offset])
-
-    def _count_errors(self, block: ErrorBlock) -> None:
-        bins = np.floor(np.log10(block.error[block.error > 0]) * BINS_PER_DECADE).astype(np.int64)
-        counts = np.bincount(bins.clip(_LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
-        self._bins.update({int(i) + _LOWEST_BIN: int(counts[i]) for i in np.flatnonzero(counts)})
 
     def _pool(self, block: ErrorBlock) -> None:
         down, row_starts = _cells(block.row, block.error.shape[0], self._cell_height)
@@ -96,7 +91,7 @@ class SummaryBuilder:
         return ErrorSummary(
             exact=self._eager.numel() - self._non_finite - self._bins.total(),
             non_finite=self._non_finite,
-            histogram=self._histogram(),
+            histogram=_histogram(self._bins),
             scatter=Scatter(
                 eager=[point[0] for point in ordered],
                 compiled=[point[1] for point in ordered],
@@ -104,15 +99,6 @@ class SummaryBuilder:
             ),
             heat_map=self._heat_map() if self._eager.numel() else None,
             worst=[element for _, _, element in self._worst],
-        )
-
-    def _histogram(self) -> Histogram:
-        if not self._bins:
-            return Histogram()
-        low, high = min(self._bins), max(self._bins) + 1
-        return Histogram(
-            edges=[10 ** (edge / BINS_PER_DECADE) for edge in range(low, high + 1)],
-            counts=[self._bins[edge] for edge in range(low, high)],
         )
 
     def _heat_map(self) -> HeatMap:
@@ -130,3 +116,24 @@ def _cells(start: int, length: int, cell: int) -> tuple[slice, NDArray[np.int64]
     """The cells that a range of one axis touches, and where in the range each begins."""
     first, last = start // cell, (start + length - 1) // cell
     return slice(first, last + 1), np.maximum(np.arange(first, last + 1) * cell - start, 0)
+
+
+def log_histogram(errors: Floats) -> Histogram:
+    """A histogram of the errors above zero, with edges at powers of ten and of its root."""
+    return _histogram(_log_bins(errors))
+
+
+def _log_bins(errors: Floats) -> Counter[int]:
+    bins = np.floor(np.log10(errors[errors > 0]) * BINS_PER_DECADE).astype(np.int64)
+    counts = np.bincount(bins.clip(_LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
+    return Counter({int(i) + _LOWEST_BIN: int(counts[i]) for i in np.flatnonzero(counts)})
+
+
+def _histogram(bins: Counter[int]) -> Histogram:
+    if not bins:
+        return Histogram()
+    low, high = min(bins), max(bins) + 1
+    return Histogram(
+        edges=[10 ** (edge / BINS_PER_DECADE) for edge in range(low, high + 1)],
+        counts=[bins[edge] for edge in range(low, high)],
+    )

@@ -11,7 +11,8 @@ from torchkiln._parity.errors import as_real
 from torchkiln._schemas.report import INLINE_ELEMENTS, Output, TensorInfo, Value
 from torchkiln._torch import pytree
 from torchkiln.frontend.program.evaluation import leaves
-from torchkiln.frontend.program.structure import field_names, flatten
+from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.structure import Call, field_names, flatten
 
 
 def json_value(number: bool | int | float) -> Value:
@@ -22,8 +23,9 @@ def json_value(number: bool | int | float) -> Value:
     return "Infinity" if number > 0 else "-Infinity"
 
 
-def tensor_info(name: str, tensor: torch.Tensor) -> TensorInfo:
-    return TensorInfo(name=name, dtype=dtype_name(tensor.dtype), shape=list(tensor.shape))
+def input_infos(program: Program, call: Call) -> list[TensorInfo]:
+    inputs = zip(program.signature.inputs, program.signature.flatten(call.args, call.kwargs), strict=True)
+    return [TensorInfo(name=spec.name, dtype=dtype_name(t.dtype), shape=list(t.shape)) for spec, t in inputs]
 
 
 def inline_output(name: str, tensor: torch.Tensor, key: str | None = None) -> Output:

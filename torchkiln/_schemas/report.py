@@ -13,7 +13,7 @@ INLINE_ELEMENTS = 10_000
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 ModelFormat = Literal["export", "torchscript", "fx", "module"]
-Stage = Literal["load", "inputs", "capture", "import", "compile", "run", "parity", "timing"]
+Stage = Literal["load", "inputs", "capture", "import", "compile", "run", "parity", "dataset", "timing"]
 IrStage = Literal["torch", "tosa", "linalg", "llvm"]
 Value = StrictBool | StrictInt | float | Literal["NaN", "Infinity", "-Infinity"]
 
@@ -193,6 +193,43 @@ class Parity(FrozenModel):
         return WorstResult.model_validate(dict(trial) | {"trial": trial.name, "name": ""})
 
 
+class RelativeError(FrozenModel):
+    """Over the samples, each with the largest ‖compiled − eager‖₂ / ‖eager‖₂ among its float outputs."""
+
+    mean: float
+    p99: float
+    max: float
+
+
+class CosineSimilarity(FrozenModel):
+    """Over the samples, each with the least among its float outputs."""
+
+    mean: float
+    min: float
+
+
+class SampleParity(FrozenModel):
+    index: int = Field(description="Its position in the dataset, from 0.")
+    name: str = Field(examples=["sample 17", "sample 3 (cats/tom.npz)"])
+    verdict: Verdict
+    reason: str
+    relative_error: float
+    inputs: list[TensorInfo]
+
+
+class DatasetParity(FrozenModel):
+    samples: int
+    failed: int
+    inconclusive: int
+    relative_error: RelativeError
+    histogram: Histogram = Field(description="The samples' relative errors above zero.")
+    top1_agreement: float | None = Field(
+        description="The share of rows of the first float output whose largest score is in eager's place."
+    )
+    cosine_similarity: CosineSimilarity | None
+    worst: list[SampleParity] = Field(description="Up to 5: failures first, then by relative error.")
+
+
 class Latency(FrozenModel):
     """Of one whole Python call, in milliseconds."""
 
@@ -279,6 +316,7 @@ class Report(FrozenModel):
     outputs: list[Output]
     eager_outputs: list[Output]
     parity: Parity
+    dataset: DatasetParity | None = None
     timing: Timing
     lowering: Lowering
     fallback: list[FallbackOperation] = Field(default=[], description="What `lowering.eager` counts.")

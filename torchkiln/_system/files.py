@@ -1,7 +1,8 @@
-"""Write a user's file, with a clear error if that fails."""
+"""List a user's folder, and write a user's file with a clear error if that fails."""
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,3 +43,20 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a relative path is hidden, or is one that a file manager leaves."""
+    parts = Path(name).parts
+    return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in parts)
+
+
+def file_order(name: str) -> list[str]:
+    """A sort key that puts 2.npy before 10.npy."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def files_under(folder: Path) -> list[Path]:
+    """The user's files in a folder and its subfolders, in order."""
+    names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    return [folder / name for name in sorted(names, key=file_order) if not is_clutter(name)]
