@@ -52,7 +52,7 @@ def assert_parity(
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
         raise ParityError(message, code=Code.PARITY_INCONCLUSIVE)
     if report.parity.verdict == "fail":
-        job = replace(job, dataset=iter(result.worst_samples[:1]) if result.worst_samples else None)
+        job = replace(job, dataset=iter([result.worst_samples[0].sample]) if result.worst_samples else None)
         raise ParityError(_failure_message(report.parity, job, options))
     return report
 

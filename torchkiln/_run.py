@@ -25,13 +25,14 @@ from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._measure.profile import profile_kernels
 from torchkiln._measure.timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
 from torchkiln._parity.check import CallResult, ParityChecker, output_name, with_trials
-from torchkiln._parity.dataset import OnProgress, check_dataset
+from torchkiln._parity.dataset import JudgedSample, OnProgress, check_dataset
 from torchkiln._parity.judge import Tolerance
 from torchkiln._parity.saved_tolerance import read_tolerance
 from torchkiln._parity.values import inline_output, input_infos
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
 from torchkiln._system.memory import keep_heap
+from torchkiln._versions import Versions
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.loading.load import load
@@ -72,7 +73,7 @@ class RunResult:
     outputs: list[torch.Tensor]
     eager_outputs: list[torch.Tensor]
     model: Model
-    worst_samples: list[Sample]
+    worst_samples: list[JudgedSample]
 
     @property
     def mlir(self) -> str:
@@ -88,7 +89,8 @@ class RunResult:
 
     def save_sample(self, rank: int, path: Path) -> None:
         """Write the sample `report.dataset.worst[rank]` as an inputs file."""
-        path.write_bytes(as_inputs_file(self.model, self.build.program, self.worst_samples[rank].call))
+        judged = self.worst_samples[rank]
+        path.write_bytes(as_inputs_file(self.model, judged.program, judged.sample.call))
 
     def save_artifact(self, path: Path) -> None:
         """Write an artifact, with the buffers as they were before the run."""
@@ -195,12 +197,13 @@ def run_job(
         backend = backend_options(options, cache_dir)
         built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
         started = time.perf_counter()
-        compiled = BoundModel(built, threads)
+        versions = Versions(built, threads)
+        compiled = versions.first
         stages = [*built.stages, StageTime(stage="pack weights", seconds=time.perf_counter() - started)]
         notes = [*job.model.notes, *job.notes, *built.notes, *job.tolerance_notes(options)]
 
         on_stage("run")
-        checker = ParityChecker(job.model, compiled, job.tolerance(options))
+        checker = ParityChecker(job.model, versions, job.tolerance(options))
         eager = checker.run_eager(job.call)
         ours = checker.run_compiled(job.call)
 
@@ -241,8 +244,7 @@ def run_job(
         profile=profile,
         notes=list(dict.fromkeys(notes)),
     )
-    worst = [each.sample for each in dataset.worst] if dataset else []
-    return RunResult(report, built, ours.outputs, eager.outputs, job.model, worst)
+    return RunResult(report, built, ours.outputs, eager.outputs, job.model, dataset.worst if dataset else [])
 
 
 def _inline(result: CallResult) -> list[Output]:

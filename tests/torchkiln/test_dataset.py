@@ -68,6 +68,14 @@ def test_the_figures_are_those_of_a_direct_computation(monkeypatch):
     assert (report.parity.worst.trial, report.parity.worst.max_abs_error) == ("sample 2", 1)
 
 
+def test_a_sample_that_takes_another_branch_is_judged_on_its_own_version():
+    model = models.Fn(lambda x: x + 1 if len(x) == 1 else x * 2)
+    calls = [torch.randn(size, 2) for size in (4, 1, 2)]
+    report = torchkiln.compare(model, dataset=calls, dynamic_shapes={"args_0": [0]}, timing_budget_s=0)
+    assert (report.parity.verdict, report.dataset.samples) == ("pass", 3)
+    assert "another version" in report.notes[-1]
+
+
 def test_samples_are_not_kept():
     alive, most = weakref.WeakSet(), []
 

@@ -24,6 +24,7 @@ from torchkiln._parity.saved_tolerance import tolerance_files
 from torchkiln._run import RunRequest, backend_options, open_job
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import Parity
+from torchkiln._versions import Versions
 from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.structure import Call
@@ -62,9 +63,10 @@ def diagnose_job(
 
 def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) -> Diagnosis:
     backend, tolerance = backend_options(options), job.tolerance(options)
-    compiled = BoundModel(built, threads)
-    checker = ParityChecker(job.model, compiled, tolerance)
+    checker = ParityChecker(job.model, Versions(built, threads), tolerance)
     input_name, call, parity = _choose_input(checker, job, options)
+    checker = checker.for_call(call)
+    compiled, built = checker.compiled, checker.compiled.build
     reference = EagerValues(built.program, call, checker.ties)
     observed = observe(reference, compiled, backend, threads, tolerance)
 

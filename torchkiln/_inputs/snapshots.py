@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchkiln._torch import pytree
+from torchkiln._torch.memory import strided_copy
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.program import Weight
@@ -14,9 +15,7 @@ from torchkiln.frontend.program.structure import Call
 
 
 def copy_call(call: Call) -> Call:
-    args, kwargs = pytree.tree_map_only(
-        torch.Tensor, lambda tensor: tensor.detach().clone(), (call.args, dict(call.kwargs))
-    )
+    args, kwargs = pytree.tree_map_only(torch.Tensor, strided_copy, (call.args, dict(call.kwargs)))
     return Call(args, kwargs)
 
 

@@ -15,6 +15,8 @@ from torchkiln._parity.reruns import Reruns
 from torchkiln._parity.unspecified import TieFollower, unspecified_operations
 from torchkiln._parity.values import output_keys
 from torchkiln._schemas.report import SEVERITY, OutputParity, Parity, Trial, worst_of
+from torchkiln._torch.memory import strided_copy
+from torchkiln._versions import Versions
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
 from torchkiln.frontend.program.structure import Call
@@ -39,12 +41,19 @@ class ParityChecker:
     """Compares a compiled model with eager. It changes neither the model's state nor a call's inputs."""
 
     def __init__(
-        self, model: Model, compiled: BoundModel | CompiledModel, tolerance: Tolerance | None
+        self, model: Model, compiled: BoundModel | Versions | CompiledModel, tolerance: Tolerance | None
     ) -> None:
-        compiled = compiled._bound if isinstance(compiled, CompiledModel) else compiled
-        self._model, self._compiled, self._tolerance = model, compiled, tolerance
-        self.program = compiled.build.program
-        self.ties = TieFollower(self.program, compiled.build.options, compiled.threads)
+        compiled = compiled._versions if isinstance(compiled, CompiledModel) else compiled
+        self._model, self._tolerance = model, tolerance
+        self._versions = compiled if isinstance(compiled, Versions) else None
+        self.compiled = compiled.first if isinstance(compiled, Versions) else compiled
+        self.program = self.compiled.build.program
+        self.ties = TieFollower(self.program, self.compiled.build.options, self.compiled.threads)
+
+    def for_call(self, call: Call) -> "ParityChecker":
+        """The checker of the version of the code that runs this call, which is built if need be."""
+        bound = self._versions.bound_for(call.args, call.kwargs)[0] if self._versions else self.compiled
+        return self if bound is self.compiled else ParityChecker(self._model, bound, self._tolerance)
 
     def run_eager(self, call: Call) -> CallResult:
         copy = copy_call(call)
@@ -59,17 +68,18 @@ class ParityChecker:
 
     def run_compiled(self, call: Call) -> CallResult:
         tensors = self._fresh_tensors(call)
-        result = self._compiled.run(tensors)
+        result = self.compiled.run(tensors)
         return CallResult(leaves(result), tensors, output_keys(result))
 
     def _fresh_tensors(self, call: Call) -> list[torch.Tensor]:
         inputs = self.program.signature.flatten(call.args, call.kwargs)
-        return [tensor.detach().clone() for tensor in (*inputs, *(w.read() for w in self.program.state))]
+        return [strided_copy(tensor) for tensor in (*inputs, *(w.read() for w in self.program.state))]
 
     def check(self, call: Call) -> Parity:
         """Run both sides and judge them, without the summaries for plots."""
-        eager = self.run_eager(call)
-        return self.judge(call, self.run_compiled(call), eager, summarise=False)
+        checker = self.for_call(call)
+        eager = checker.run_eager(call)
+        return checker.judge(call, checker.run_compiled(call), eager, summarise=False)
 
     def judge(self, call: Call, compiled: CallResult, eager: CallResult, summarise: bool = True) -> Parity:
         if len(compiled.outputs) != len(eager.outputs):
@@ -135,14 +145,15 @@ class ParityChecker:
 
     def trial(self, name: str, call: Call) -> Trial:
         try:
-            eager = self.run_eager(call)
+            checker = self.for_call(call)
+            eager = checker.run_eager(call)
         except TorchKilnError as error:
             return Trial(name=name, verdict="skipped", reason=error.message)
         try:
-            compiled = self.run_compiled(call)
+            compiled = checker.run_compiled(call)
         except TorchKilnError as error:
             return raised_trial(name, error)
-        return as_trial(name, self.judge(call, compiled, eager, summarise=False))
+        return as_trial(name, checker.judge(call, compiled, eager, summarise=False))
 
 
 def as_trial(name: str, parity: Parity) -> Trial:

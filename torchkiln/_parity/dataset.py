@@ -26,8 +26,10 @@ from torchkiln._schemas.report import (
     Trial,
     Verdict,
 )
+from torchkiln.frontend.program.program import Program
 
 WORST_SAMPLES = 5
+MAX_NOTES = 10
 
 OnProgress = Callable[[int, int | None], None]
 
@@ -35,6 +37,7 @@ OnProgress = Callable[[int, int | None], None]
 @dataclass(frozen=True)
 class JudgedSample:
     sample: Sample
+    program: Program
     trial: Trial
     report: SampleParity
 
@@ -65,7 +68,7 @@ class DatasetResult:
 
 
 def check_dataset(
-    checker: ParityChecker, samples: Iterable[Sample], on_progress: OnProgress = lambda done, total: None
+    first: ParityChecker, samples: Iterable[Sample], on_progress: OnProgress = lambda done, total: None
 ) -> DatasetResult:
     """Of each sample, only two numbers are kept, unless it is among the worst."""
     errors, cosines = array.array("d"), array.array("d")
@@ -75,6 +78,7 @@ def check_dataset(
     notes: dict[str, None] = {}
     for sample in samples:
         with naming(sample.name):
+            checker = first.for_call(sample.call)
             eager = checker.run_eager(sample.call)
         try:
             compiled = checker.run_compiled(sample.call)
@@ -89,7 +93,9 @@ def check_dataset(
         same = _same_top1(compiled, eager)
         agreeing, rows = agreeing + int(same.sum()), rows + same.numel()
         verdicts[trial.verdict] += 1
-        notes |= dict.fromkeys(sample.notes if len(notes) < WORST_SAMPLES else ())
+        if checker is not first:
+            notes["Some samples needed another version of the code, which was compiled for them."] = None
+        notes |= dict.fromkeys(sample.notes if len(notes) < MAX_NOTES else ())
 
         if len(worst) < WORST_SAMPLES or (SEVERITY[trial.verdict], errors[-1]) > _badness(worst[-1]):
             report = SampleParity(
@@ -102,9 +108,9 @@ def check_dataset(
             )
             # A copy, since a loader may fill the same tensors again.
             kept = Sample(sample.index, copy_call(sample.call), source=sample.source)
-            worst = sorted([*worst, JudgedSample(kept, trial, report)], key=_badness, reverse=True)[
-                :WORST_SAMPLES
-            ]
+            worst = sorted(
+                [*worst, JudgedSample(kept, checker.program, trial, report)], key=_badness, reverse=True
+            )[:WORST_SAMPLES]
         on_progress(len(errors), sample.total)
 
     summary = DatasetParity(
