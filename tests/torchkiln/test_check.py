@@ -12,19 +12,19 @@ from torchkiln import _build
 from torchkiln._cli import main
 
 
-class Spectrum(nn.Module):
+class Counts(nn.Module):
     def forward(self, x):
-        return torch.fft.irfft(torch.fft.rfft(x))
+        return torch.poisson(torch.poisson(x))
 
 
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.drop, self.spectrum = nn.Linear(4, 4), nn.Dropout(), Spectrum()
+        self.layer, self.drop, self.counts = nn.Linear(4, 4), nn.Dropout(), Counts()
 
     def forward(self, x):
         y = self.drop(self.layer(x)).cumsum(0)
-        return self.spectrum(y), torch.linalg.eigh(y).eigenvectors
+        return self.counts(y), torch.linalg.ldl_factor(y).LD
 
 
 @pytest.fixture(scope="module")
@@ -39,22 +39,22 @@ def test_lists_each_route_and_everything_unsupported(mixed, capsys):
         ("linear", "tosa"),
         ("dropout", "none"),
         ("cumsum", "direct"),
-        ("fft_rfft", "unsupported"),
-        ("fft_irfft", "unsupported"),
-        ("linalg_eigh", "unsupported"),
+        ("poisson", "unsupported"),
+        ("poisson", "unsupported"),
+        ("linalg_ldl_factor", "unsupported"),
     ]
     assert (check["supported"], check["lowering"]) == (False, {"tosa": 1, "direct": 1, "unsupported": 3})
     first = check["unsupported"][0]
-    assert (first["module"], first["reason"]) == ("spectrum", "torch.complex64 is not supported")
+    assert (first["module"], first["reason"]) == ("counts", "its random distribution is not supported")
     assert "test_check.py:" in first["source"]
-    assert first["source"].endswith("torch.fft.irfft(torch.fft.rfft(x))")
+    assert first["source"].endswith("torch.poisson(torch.poisson(x))")
 
 
 @pytest.mark.parametrize("flags", [[], ["--all"]])
 def test_says_so_in_words(mixed, capsys, flags):
     assert main(["check", str(mixed), *flags]) == 1
     shown = capsys.readouterr().out
-    assert "aten.fft_rfft.default in spectrum: torch.complex64 is not supported" in shown
+    assert "aten.poisson.default in counts: its random distribution is not supported" in shown
     assert "mixed.pt2 does not compile: 1 through TOSA, 1 direct, 3 unsupported." in shown
 
 
