@@ -85,6 +85,8 @@ def test_an_exported_decoder_generates_with_its_cache_as_transformers_does(saved
         torch.testing.assert_close(result["logits"][:, -1], logits, rtol=1e-4, atol=1e-4)
         ids, cache = logits.argmax(-1, keepdim=True), result["past_key_values"]
         mask = torch.cat([mask, torch.ones_like(ids)], 1)
+    with pytest.raises(torchkiln.TorchKilnError, match="as long as the cache"):
+        step(input_ids=ids, attention_mask=mask.repeat(1, 2), past_key_values=cache)
 
 
 def test_a_decoder_is_checked_on_token_ids_alone(saved, command, tmp_path):

@@ -8,6 +8,7 @@ import transformers
 
 Cache = list[dict[str, torch.Tensor]]
 
+_WRONG_MASK = "attention_mask must be as long as the cache and input_ids together"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -44,6 +45,11 @@ class CachedDecoder(torch.nn.Module):
         cache = transformers.DynamicCache()
         for index, layer in enumerate(past_key_values):
             cache.update(layer["key"], layer["value"], index)
+        # Checked on tensors and read by index. If export equated the sizes, it would take the mask to be
+        # at least 4 long, since it takes each dynamic size to be at least 2.
+        length = cache.get_seq_length() + input_ids.shape[1]
+        torch.ops.aten._assert_async.msg(torch.full((), attention_mask.shape[1]) == length, _WRONG_MASK)
+        attention_mask = attention_mask.index_select(1, torch.arange(length))
         more = {self._cache_name: cache}
         if self._takes_positions:  # Padding takes no position, as in `generate`.
             positions = (attention_mask.cumsum(1) - 1).clamp(min=0)
