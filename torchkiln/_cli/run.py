@@ -27,6 +27,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise TorchKilnError(f"--outputs must end in .npz or .safetensors, but is {arguments.outputs}.")
     if arguments.worst_samples and not arguments.dataset:
         raise TorchKilnError("--worst-samples needs a --dataset.")
+    if arguments.server and arguments.dataset:
+        raise TorchKilnError("--dataset cannot be used with --server.")
     with stages() as begin:
         reply = (_on_server if arguments.server else _locally)(arguments, options, begin)
     report = Report.model_validate(reply)
