@@ -69,7 +69,7 @@ def _check_run(made: Mapping[str, Path]) -> Summary:
     return Summary(
         model_format=report.model.format,
         verdict=report.parity.verdict,
-        max_abs_error=report.parity.max_abs_error,
+        max_abs_error=(report.parity.worst or report.parity).max_abs_error,
         speedup=report.timing.speedup,
         compiled_ms=compiled.median if compiled else None,
         compiled_p05_ms=compiled.p05 if compiled else None,
