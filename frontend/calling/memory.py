@@ -22,8 +22,14 @@ def check_memory(
     """
     inputs = contract.inputs
     for changed in contract.changed_inputs:
+        written = arrays[changed]
+        if may_overlap_itself(written.shape, [abs(step) // written.itemsize for step in written.strides]):
+            raise bad_input(
+                f"The model changes '{inputs[changed].name}' in place, and its elements overlap in memory.",
+                "Pass a contiguous copy of it.",
+            )
         for other, array in enumerate(arrays):
-            if other != changed and _may_overlap(arrays[changed], array):
+            if other != changed and _may_overlap(written, array):
                 raise bad_input(
                     f"The model changes '{inputs[changed].name}' in place, "
                     f"and '{inputs[other].name}' shares its memory.",
@@ -44,6 +50,15 @@ def check_memory(
                 stage="inputs",
                 hint="Pass it laid out as the example was. Contiguous tensors are simplest.",
             )
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    span = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < span:
+            return 0 not in shape
+        span += stride * (size - 1)
+    return False
 
 
 def _may_overlap(first: NDArray[Any], second: NDArray[Any]) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import sympy
 import torch
 
 from torchkiln._errors import TorchKilnError
@@ -17,6 +18,7 @@ from torchkiln.frontend.program.binding import Binder, rebuilder
 from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.signature import Signature
 from torchkiln.frontend.program.structure import tree_of
+from torchkiln.frontend.program.symbols import expression_of, numbers_in
 from torchkiln.frontend.tracing import export
 from torchkiln.frontend.tracing.export import Trace, Traceable
 
@@ -33,13 +35,23 @@ def assemble(flat: Normalised, result: pytree.TreeSpec, example: ExampleCall) ->
         result=tree_of(result, iter(flat.leaves)),
         inputs=tuple(spec.array_type for spec in flat.inputs),
         mutated=flat.mutated,
-        rules=flat.rules,
+        rules=(*flat.rules, *_derived_sizes_above_one(flat)),
         small_sizes=None,
         layouts=flat.layouts,
     )
     binder, rebuild = Binder(contract), rebuilder(result, flat.leaves, flat.mutated)
     signature = Signature(flat.inputs, flat.mutated, binder.flatten, rebuild, binder)
     return Program(flat.graph, flat.weights, flat.state, signature, layout_reader=flat.layout_reader)
+
+
+def _derived_sizes_above_one(flat: Normalised) -> list[str]:
+    """An axis of one element has no stride to speak of, so there a copy may become a view."""
+    values = [node.meta.get("val") for node in flat.graph.nodes if flat.layout_reader]
+    sizes = dict.fromkeys(
+        map(expression_of, numbers_in([value for value in values if torch.is_tensor(value)]))
+    )
+    derived = [size for size in sizes if not size.is_Atom and size.free_symbols <= flat.sizes.values.keys()]
+    return flat.sizes.rules(sympy.Ne(size, 1, evaluate=False) for size in derived)
 
 
 def traced(
@@ -66,7 +78,7 @@ def traced(
     if flat.sizes.values:
         # Without the example's own tensors, which may be large.
         hollow = example.with_tensors([torch.empty(0)] * len(flat.inputs))
-        comparisons = None if trace.measures_unused_values else trace.comparisons
+        comparisons = None if trace.measures_unused_values or flat.layout_reader else trace.comparisons
         program.binder.small_sizes = SmallSizeCheck(
             program, hollow, flat.sizes, comparisons, lambda small: traced(traceable, small)[0]
         )

@@ -102,7 +102,12 @@ def _traced_at_any_size(traceable: Traceable, example: ExampleCall) -> tuple[Pro
             check_call(program, example)
             return program, trace
     program, trace = traced(traceable, example.with_small_axes_fixed())
-    check_call(program, example)
+    try:
+        check_call(program, example)
+    except TorchKilnError:
+        if not any(example.dims):
+            raise
+        return _traced_at_any_size(traceable, example.static())  # A size that follows from these is 0 or 1.
     return program, trace
 
 

@@ -12,6 +12,7 @@ from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.shapes import optimization_hint
+from torchkiln.frontend.calling.memory import may_overlap_itself
 from torchkiln.frontend.program import views
 from torchkiln.frontend.program.origins import recorded_origin
 from torchkiln.frontend.program.program import Origin
@@ -84,10 +85,4 @@ def _rewrite(write: fx.Node, chain: list[fx.Node]) -> None:
 
 
 def _may_overlap(value: torch.Tensor) -> bool:
-    axes = zip(map(optimization_hint, value.stride()), map(optimization_hint, value.shape), strict=True)
-    span = 1
-    for stride, size in sorted(axes):
-        if size > 1 and stride < span:
-            return True
-        span += stride * (size - 1)
-    return False
+    return may_overlap_itself(*([*map(optimization_hint, part)] for part in (value.shape, value.stride())))

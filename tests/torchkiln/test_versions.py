@@ -84,6 +84,16 @@ def test_a_model_that_asks_for_strides_follows_each_layout():
         assert_close(compiled(each), model(each))
 
 
+def test_a_copy_that_becomes_a_view_at_one_size_is_followed():
+    def forward(x):
+        x[1:, :2].reshape(-1).mul_(2)
+        return x * 1
+
+    compiled = torchkiln.compile(Fn(forward), (torch.ones(5, 3),), dynamic_shapes=ROWS)
+    for rows in (4, 2):
+        assert_close(compiled(torch.ones(rows, 3)), forward(torch.ones(rows, 3)))
+
+
 def test_writes_that_show_no_layout_leave_it_free():
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(True), nn.Flatten(), nn.ReLU(True))
     captured = Interpreted(model, (torch.ones(1, 2, 3, 3),))
@@ -96,6 +106,8 @@ def test_disjoint_columns_of_one_matrix_may_be_written():
     assert matrix[:, 0].tolist() == [1, 1, 0]
     with pytest.raises(TorchKilnError, match="shares its memory"):
         captured(matrix[:, 0], matrix[1])
+    with pytest.raises(TorchKilnError, match="its elements overlap"):
+        captured(torch.ones(1).expand(3), matrix[1])
 
 
 def test_a_write_through_overlapping_windows_is_refused():
