@@ -37,14 +37,14 @@ def compiled():
 
 @pytest.fixture
 def packings(monkeypatch):
-    made, pack = [], variant.CompiledModel
+    made, pack = [], variant.BoundModel
 
     def counted(*given):
         model = pack(*given)
         made.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(variant, "CompiledModel", counted)
+    monkeypatch.setattr(variant, "BoundModel", counted)
     return made
 
 
