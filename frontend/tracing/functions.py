@@ -14,6 +14,7 @@ from torchkiln._torch.graphs import traced_node
 from torchkiln.frontend.program import origins
 from torchkiln.frontend.program.layouts import layout_sources
 from torchkiln.frontend.program.program import Origin
+from torchkiln.frontend.program.views import name_of
 from torchkiln.frontend.tracing.dynamic_lengths import DYNAMIC_LENGTHS
 
 aten = torch.ops.aten
@@ -38,6 +39,8 @@ REPLACEMENTS: Mapping[Any, Replacement] = {
 }
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SIZE_QUERIES = (torch.Tensor.size, torch.Tensor.numel, torch.Tensor.__len__, torch.Tensor.shape.__get__)  # type: ignore[attr-defined]
+# These cut a size short where the operand is small.
+_CLAMPING = {"chunk", "diag", "diagonal", "slice", "split", "squeeze", "tensor_split"}
 _LAYOUT_QUERIES = (torch.Tensor.is_contiguous, torch.Tensor.stride)
 
 
@@ -71,12 +74,19 @@ class Interceptor(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def measures_unused_values(self, results: Sequence[Any]) -> bool:
-        """Whether the model read the size of a value that export will drop from the graph."""
-        used = {traced_node(result) for result in results if torch.is_tensor(result)}
-        for node in reversed(next(iter(self._measured)).graph.nodes) if self._measured else ():
+        """Whether the model read a size that comes of a slice which export will drop from the graph."""
+        used, measured = (
+            {traced_node(result) for result in results if torch.is_tensor(result)},
+            set(self._measured),
+        )
+        for node in reversed(next(iter(measured)).graph.nodes) if measured else ():
             if node in used or node.is_impure():
-                used.update([node, *node.all_input_nodes])
-        return not used.issuperset(self._measured)
+                used.update(node.all_input_nodes)
+            elif node in measured:
+                if name_of(node) in _CLAMPING:
+                    return True
+                measured.update(node.all_input_nodes)
+        return False
 
     def current(self, tree: Any) -> Any:
         """Each tensor whose `.data` was assigned stands for what was assigned."""
