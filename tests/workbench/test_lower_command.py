@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 from torchkiln._cli import main
 from torchkiln._workbench.cookbook import FOLDER
@@ -15,9 +16,12 @@ def test_it_runs_and_dumps_every_step(tmp_path, capsys):
     assert "addps" in (tmp_path / "steps/assembly.s").read_text()
 
 
-def test_a_stage_is_printed_alone(capsys):
-    assert main(["lower", SUM, "--to", "linalg"]) == 0
-    printed = capsys.readouterr().out
+def test_a_stage_is_printed_alone_and_notes_go_to_stderr(tmp_path, capsys):
+    post = tmp_path / "post.md"
+    post.write_text(f"Here is my code:\n```mlir\n{Path(SUM).read_text().rstrip()}```")
+    assert main(["lower", str(post), "--to", "linalg"]) == 0
+    printed, notes = capsys.readouterr()
+    assert "fences" in notes
     assert "linalg.generic" in printed
     assert printed.startswith(("#map", "module"))
 

@@ -31,6 +31,10 @@ def bytecode(text):
     return stream.getvalue()
 
 
+def generic_form(text):
+    return read_source(text.encode(), []).module.operation.get_asm(print_generic_op_form=True)
+
+
 PASTED = {
     "bytecode": (bytecode(SUM), None),
     "windows": (SUM.replace("\n", "\r\n").encode("utf-8-sig"), None),
@@ -50,6 +54,7 @@ PASTED = {
     "alias above the banner": (f"{MAP}\n{BANNER}\n{GENERIC}", "banners"),
     "dumps": (f"{BANNER}\n{DIFFERENCE}{BANNER}\n{SUM}{BANNER}\n", "The last one was used"),
     "a log": (f"$ mlir-opt --cse a.mlir\n{BANNER}\n{SUM}\na.mlir:3:1: error: failed\n$ ", "after the code"),
+    "a log in the generic form": (f"{BANNER}\n{generic_form(SUM)}\nSegmentation fault", "after the code"),
     "prose and dots around": (f"My module is this:\n...\n{SUM}...\nAny ideas?", "after the code"),
     "a web page": (f"{MAP}\n{GENERIC}".replace('"parallel"', "“parallel”").replace("<", "&lt;"), "Curly"),
     "locations cut off": (
@@ -79,6 +84,7 @@ UNUSABLE = {
     "dots in hex": (OLD_TOSA.replace("[0.5, -0.25]", '"0x0000..."'), "Code was left out at line 6"),
     "undefined map": (f"module {{\n{GENERIC}\n}}", "#map is used at line 3, but is not defined.\n"),
     "undefined maps": (f"{MAP}\n{GENERIC.replace('#map, #map', '#map1, #map2')}", "#map1 is used at line 3.* Nor is #map2"),
+    "map in the module": (f"module {{\n{MAP}\n{GENERIC}\n}}", "#map is defined inside the module, at line 2"),
     "empty": ("", "The source defines no function"),
     "picture": (b"\x89PNG\0\0", "The source is neither MLIR nor a saved model"),
     "damaged bytecode": (b"ML\xefRbroken", "The bytecode cannot be read"),
@@ -109,6 +115,14 @@ def test_expand_shape_without_its_output_shape(lower, kind, before, groups, afte
     lowered = lower(text, [x])
     lowered.assert_gives([x.reshape(shape)])
     assert "output_shape" in lowered.notes
+
+
+def test_old_expand_shape_in_the_generic_form(lower):
+    text = """func.func @f(%x: tensor<6xf32>) -> tensor<2x3xf32> {
+      %y = "tensor.expand_shape"(%x) <{reassociation = [[0, 1]]}> : (tensor<6xf32>) -> tensor<2x3xf32>
+      return %y : tensor<2x3xf32> }"""
+    x = np.arange(6, dtype="float32")
+    lower(text, [x]).assert_gives([x.reshape(2, 3)])
 
 
 def rescaled(x, multiplier, shift, input_zp, output_zp, double_round, dtype):

@@ -80,7 +80,12 @@ def _owner_name(op: ir.OpView) -> str:
 
 
 def _has_linalg_form(op: ir.OpView) -> bool:
-    return _owner_name(op) not in (*LOWERINGS, "stablehlo.custom_call")
+    return _owner_name(op) not in (
+        *LOWERINGS,
+        "stablehlo.custom_call",
+        "stablehlo.tuple",
+        "stablehlo.get_tuple_element",
+    )
 
 
 def _has_scf_form(op: ir.OpView) -> bool:

@@ -67,7 +67,11 @@ _UPGRADES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
         r"(?<![\w.%@#!\"])(?:builtin\.)?func(?= +(?:private +|public +)?@)",
         "func.func",
     ),
-    ("`mhlo` operations were read as their StableHLO equals.", r"(?<![\w%@])mhlo(?=[.<])", "stablehlo"),
+    (
+        "`mhlo` operations were read as their StableHLO equals.",
+        r"(?<![\w%@])mhlo(?=[.<])(?![\w.]+ *=)",
+        "stablehlo",
+    ),
     (
         "Lists of dimensions are now written `array<i64: ...>`, not `dense<...>`.",
         rf"\b(?P<name>{_SIZE_LISTS}) *= *dense<(?P<sizes>[^<>]*)> *: *tensor<(?:(?P<count>\d{{1,3}})x)?i64>",
@@ -106,6 +110,11 @@ _UPGRADES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
         r"tensor.\1",
     ),
     ("`expand_shape` now lists its `output_shape`.", _EXPAND_SHAPE, _expand_shape),
+    (
+        "`expand_shape` now lists its `output_shape`.",
+        r'(\.expand_shape"\(%[\w.#$-]+\) *<?\{reassociation *=[\[\]\d, ]*)(?=\}.*-> *\w+<((?:\d+x)+)[a-z])',
+        lambda found: f"{found[1]}, static_output_shape = array<i64: {found[2][:-1].replace('x', ', ')}>",
+    ),
     ("`arith.maxf` and `minf` are now `maximumf` and `minimumf`.", r"\b(arith\.m(?:ax|in))f\b", r"\1imumf"),
 )
 

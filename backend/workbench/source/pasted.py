@@ -14,7 +14,9 @@ _FIRST_LINE = re.compile(
     r'"\w+\.\w+"\(|(?:func|\w+\.\w+) [^:\n]*@)',
     re.MULTILINE,
 )
-_LAST_LINE = re.compile(rf"^(?:[ \t]*{_DEFINITION}.*|.*\}}(?: loc\(.*\))?[ \t]*(?://.*)?$)", re.MULTILINE)
+_LAST_LINE = re.compile(
+    rf"^(?:[ \t]*{_DEFINITION}.*|.*\}}(?:\).*| loc\(.*\))?[ \t]*(?://.*)?$)", re.MULTILINE
+)
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//.*')
 _ELLIPSIS = r"\.{3,}|…"
 _MOST_NAMES = 8
@@ -78,7 +80,7 @@ def _blank(text: str) -> str:
 
 
 def find_omission(text: str, parser_message: str) -> tuple[str, str] | None:
-    """A message and a hint, if text that does not parse lacks a part of its program."""
+    """A message and a hint, if text that does not parse lacks a part of its program, or misplaces one."""
     code = _STRING_OR_COMMENT.sub('""', re.sub(rf'dense<"[^"\n]*(?:{_ELLIPSIS})[^"\n]*"', "...", text))
     code = re.sub(r"(?m)^(.*\bllvm\.(?:func|call).*)$", lambda found: found[1].replace("...)", ")"), code)
     gap = re.search(_ELLIPSIS, code)
@@ -89,6 +91,12 @@ def find_omission(text: str, parser_message: str) -> tuple[str, str] | None:
             f"Code was left out at line {_line_of(gap)}, where the source has `...`.",
             "Paste the whole function: what was left out cannot be guessed.",
         )
+    for found in re.finditer(rf"(?m)^[ \t]*{_DEFINITION}", code):
+        if code.count("{", 0, found.start()) > code.count("}", 0, found.start()):
+            return (
+                f"{found[1]} is defined inside the module, at line {_line_of(found)}.",
+                "Move that line to the top.",
+            )
     defined = set(re.findall(_DEFINITION, code))
     uses = re.finditer(r"(?<![\w%])[#!][A-Za-z_][\w$]*+(?![.<])", code)
     missing = [use for use in uses if use[0] not in defined and not use[0].startswith("#loc")]
