@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
+from starlette.routing import Match
+from starlette.types import Scope
 
 from torchkiln._errors import Code, TorchKilnError
 
@@ -16,11 +20,13 @@ STATIC = Path(__file__).with_name("static")
 PAGES = (
     "/",
     "/new",
+    "/runs",
     "/runs/{run_id}",
     "/runs/{run_id}/diagnosis",
     "/runs/{run_id}/ir",
     "/models",
     "/models/{name}",
+    "/serve",
     "/history",
     "/compare",
     "/workbench",
@@ -80,9 +86,26 @@ async def asset(name: str) -> Response:
     return Response(site().assets[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=headers)
 
 
-async def page() -> Response:
-    return HTMLResponse(site().shell, headers=HEADERS | {"Cache-Control": "no-cache"})
+async def page(request: Request) -> Response:
+    shell = site().shell.replace('="/', f'="{request.scope.get("root_path", "")}/')
+    return HTMLResponse(shell, headers=HEADERS | {"Cache-Control": "no-store"})
+
+
+async def unknown_page(request: Request) -> Response:
+    response = await page(request)
+    response.status_code = 404
+    return response
+
+
+class BrowserRoute(APIRoute):
+    """Matches only a browser that opens an address outside the API, so programs still get JSON errors."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        opens_page = scope.get("method") == "GET" and "text/html" in Headers(scope=scope).get("accept", "")
+        is_api = scope["path"].removeprefix(scope.get("root_path", "")).startswith(("/v1/", "/v2"))
+        return super().matches(scope) if opens_page and not is_api else (Match.NONE, {})
 
 
 for address in PAGES:
     router.add_api_route(address, page, methods=["GET", "HEAD"])
+router.add_api_route("/{address:path}", unknown_page, route_class_override=BrowserRoute)

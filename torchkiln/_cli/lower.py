@@ -197,3 +197,5 @@ def _show(report: LoweringReport) -> None:
             f" (reference: {milliseconds(timing.reference_ms.median)} ms)" if timing.reference_ms else ""
         )
         say(f"Median of {timing.samples:,} calls: {milliseconds(timing.compiled_ms.median)} ms{reference}")
+        if timing.overlapped:
+            say("Other work had the cores during this timing, so it is unreliable.", "yellow")

@@ -46,8 +46,12 @@ def compare(ours: BoundExecutable, reference: BoundExecutable) -> Comparison:
 
 
 def measure(sides: Sequence[BoundExecutable], budget_s: float, threads: int) -> Times:
-    seconds = time_in_turns([side.call for side in sides], budget_s).seconds
-    ours, *others = latencies(seconds)
+    samples = time_in_turns([side.call for side in sides], budget_s)
+    ours, *others = latencies(samples.seconds)
     return Times(
-        threads=threads, samples=len(seconds[0]), compiled_ms=ours, reference_ms=next(iter(others), None)
+        threads=threads,
+        samples=len(samples.seconds[0]),
+        compiled_ms=ours,
+        reference_ms=next(iter(others), None),
+        overlapped=samples.overlapped,
     )

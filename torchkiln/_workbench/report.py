@@ -67,6 +67,7 @@ class Times(FrozenModel):
     samples: int
     compiled_ms: Latency
     reference_ms: Latency | None = None
+    overlapped: bool = Field(default=False, description="Other work took the cores while timing.")
 
 
 class LoweringReport(FrozenModel):

@@ -7,7 +7,10 @@ from torchkiln.service.store.database import open_database
 from torchkiln.service.store.tables import jobs
 
 
-def row(name, *, status="done", verdict="pass", error=1e-6, ms=1.0, eager_ms=2.0, spread=0.02, threads=1):
+def row(name, *, status="done", verdict="pass", error=1e-6, ms=1.0, eager_ms=2.0, spread=0.02, **facts):
+    """`facts` may be `threads`, `overlapped`, `model_id` and `options`."""
+    request = {"options": facts.pop("options", {}), "model_filename": "model.pt2"}
+    facts = {"threads": 1, "overlapped": False, "model_id": "0" * 64, "request": request} | facts
     figures = {
         "verdict": verdict,
         "max_abs_error": error,
@@ -18,7 +21,7 @@ def row(name, *, status="done", verdict="pass", error=1e-6, ms=1.0, eager_ms=2.0
         "eager_ms": eager_ms,
     }
     known = figures if status == "done" else dict.fromkeys(figures)
-    return {"id": uuid.uuid4().hex, "kind": "run", "name": name, "status": status, "threads": threads} | known
+    return {"id": uuid.uuid4().hex, "kind": "run", "name": name, "status": status} | facts | known
 
 
 def store(data, rows):

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 from tests import models
-from tests.service import probes
+from tests.service.dashboard.pages import assert_fits_a_phone, downloaded, heading
 
 HOSTILE = """<img src=x onerror=alert(1)> '$(touch made)' "`touch made`";type=a/b \\ é\u202e"""
 
@@ -56,16 +56,6 @@ def failing(server, rounding_file):
     return server.post(rounding_file, name="exacting", threads=1, rtol=0, atol=0, trials=["zeros"]).json()
 
 
-def heading(page, text):
-    return page.get_by_role("heading", name=text)
-
-
-def downloaded(page, label):
-    with page.expect_download() as started:
-        page.get_by_role("link", name=label, exact=True).click()
-    return started.value.path()
-
-
 def test_upload_to_verdict_to_diagnosis(page, server, rounding_file):
     page.goto("/")
     page.get_by_role("link", name="New run").click()
@@ -97,7 +87,7 @@ def test_upload_to_verdict_to_diagnosis(page, server, rounding_file):
     page.reload()
     expect(page.locator("tr:focus")).to_contain_text("return x.tanh().erf()")
     subgraph = downloaded(page, "Failing subgraph").read_bytes()
-    assert server.post(subgraph, threads=1, rtol=0, atol=0).json()["parity"]["verdict"] == "fail"
+    assert server.post(subgraph, threads=1).json()["parity"]["verdict"] == "fail"
 
 
 def test_a_bundled_example_passes_and_has_no_divergence(page):
@@ -120,34 +110,6 @@ def test_a_bad_file_shows_its_error_and_hint(page, server):
     expect(page.get_by_role("alert")).to_contain_text(run["error"])
     expect(page.get_by_role("alert")).to_contain_text(run["hint"])
     expect(page.locator("main b, main i")).to_have_count(0)
-
-
-def test_refused_options_leave_the_form_as_it_was(page, mlp_file, complaints):
-    page.goto("/new")
-    page.get_by_label("Drop or choose a model").set_input_files(mlp_file)
-    page.get_by_text("Options", exact=True).click()
-    for typed, told in (("{seed", "not a JSON object"), ('{"sead": 1}', "did you mean 'seed'")):
-        page.get_by_label("Other options").fill(typed)
-        page.get_by_role("button", name="Compile and run").click()
-        expect(page.get_by_role("alert")).to_contain_text(told)
-    expect(page.get_by_text("mlp.pt2")).to_be_visible()
-    assert "Failed to load resource" in complaints.pop()
-
-
-def test_progress_is_shown_and_a_run_can_be_cancelled_and_deleted(page, server):
-    run = server.post(probes.running("import time; time.sleep(600)"), wait=False).json()
-    page.goto(f"/runs/{run['id']}")
-    expect(page.get_by_role("listitem").filter(has_text="Load the model")).to_contain_text("Running")
-    page.get_by_role("button", name="Cancel").click()
-    expect(heading(page, "The run was cancelled")).to_be_visible()
-
-    page.get_by_role("button", name="Delete").click()
-    page.keyboard.press("Escape")
-    assert server.run(run["id"])["status"] == "cancelled"
-    page.get_by_role("button", name="Delete").click()
-    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
-    page.wait_for_url("/")
-    assert server.client.get(f"/v1/runs/{run['id']}").status_code == 404
 
 
 def test_a_run_opens_by_its_name_which_stays_text(page, passing):
@@ -215,7 +177,6 @@ def test_the_keyboard_reads_charts(page, failing):
 
 def test_no_view_is_wider_than_a_phone(page, server, passing, failing):
     server.client.post(f"/v1/runs/{failing['id']}/diagnosis").raise_for_status()
-    page.set_viewport_size({"width": 360, "height": 700})
     runs = [f"/runs/{failing['id']}{tab}" for tab in ("", "/diagnosis", "/ir")] + [f"/runs/{passing['id']}"]
     others = [
         "/",
@@ -224,8 +185,16 @@ def test_no_view_is_wider_than_a_phone(page, server, passing, failing):
         "/history?name=exacting",
         f"/compare?a={passing['id']}&b={failing['id']}",
     ]
-    for address in runs + others:
-        page.goto(address)
-        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
-        expect(page.get_by_role("alert")).to_have_count(0)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
+    assert_fits_a_phone(page, *runs, *others, "/serve")
+
+
+def test_an_overlapped_timing_is_marked_in_a_report_and_a_comparison(page, server, passing, failing):
+    """No test can make other work overlap on demand, so the stored run is shown with that flag set."""
+    run = server.run(passing["id"])
+    run["timing"]["overlapped"] = True
+    page.route(f"**/v1/runs/{run['id']}", lambda route: route.fulfill(json=run))
+    page.goto(f"/runs/{run['id']}")
+    expect(page.locator(".stats > div").filter(has_text="Speed-up")).to_contain_text("Overlapped")
+    expect(page.locator(".card").filter(has=heading(page, "Latency"))).to_contain_text("unreliable")
+    page.goto(f"/compare?a={run['id']}&b={failing['id']}")
+    expect(page.get_by_role("row", name="Speed-up")).to_contain_text(re.compile("Overlapped.*not comparable"))

@@ -7,6 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.service.dashboard.pages import button, delete
 from tests.service.dashboard.stored import row, store
 from tests.service.server import Server
 
@@ -20,19 +21,28 @@ RANKER = [
     (row("ranker", ms=2, eager_ms=4), ""),  # the machine slowed both sides
     (row("ranker"), ""),
     (row("ranker", ms=3, threads=4), ""),  # another setup
-    (row("ranker", ms=1.5), "1.50× as slow"),
+    (row("ranker", ms=1.5, model_id="1" * 64), "1.50× as slow"),  # retrained, under a name of its own
+    (row("ranker", ms=0.00165, overlapped=True), ""),
+    (row("ranker", ms=1.5), ""),  # no slower than the last reliable timing
+    (row("ranker", verdict="fail", error=1e-6, options={"rtol": 0, "atol": 0}), ""),  # another tolerance
     (row("ranker", error=5e-5), "Error grew 50×"),
     (row("ranker", verdict="fail", error=0.5), "Parity no longer passes"),
     (row("ranker", error=0.0), ""),
     (row("ranker", status="failed"), "No longer runs"),
 ]
+# Two files that only share their name.
+UNRELATED = [row("model.pt2"), row("model.pt2", verdict="fail", error=0.5, ms=9, model_id="1" * 64)]
+DOOMED = [row("doomed"), row("doomed"), row("doomed", verdict="fail")]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     data = tmp_path_factory.mktemp("lists") / "data"
     many = [row(f"net-{index:02}", ms=1 / (1 + index)) for index in range(60)]
-    store(data, [*many, row(FORMULA, verdict="inconclusive"), *(each for each, _ in RANKER)])
+    store(
+        data,
+        [*many, row(FORMULA, verdict="inconclusive"), *UNRELATED, *DOOMED, *(each for each, _ in RANKER)],
+    )
     with Server(data) as running:
         yield running
 
@@ -42,16 +52,16 @@ def names(page):
 
 
 def test_search_and_filter_live_in_the_address(page):
-    page.goto("/")
+    page.goto("/runs")
     page.get_by_label("Search by name").press_sequentially("RANK")
     expect(names(page)).to_have_count(len(RANKER))
     expect(page.get_by_label("Search by name")).to_be_focused()
     page.get_by_label("Verdict").select_option("Fail")
-    expect(names(page)).to_have_count(1)
+    expect(names(page)).to_have_count(2)
     expect(page).to_have_url("/?q=RANK&verdict=fail")
 
     page.reload()
-    expect(page.locator("tbody .badge")).to_have_text(["Fail"])
+    expect(page.locator("tbody .badge")).to_have_text(["Fail"] * 2)
     page.get_by_label("Verdict").select_option("Error")
     expect(page.locator("tbody .badge")).to_have_text(["Error"])
     page.get_by_label("Search by name").fill("no such name")
@@ -94,10 +104,51 @@ def test_history_marks_regressions_and_not_noise(page):
     )
 
 
-def test_an_unknown_run_says_so(page, complaints):
-    page.goto("/runs/gone")
-    expect(page.get_by_role("alert")).to_contain_text("Not found")
-    assert "404" in complaints.pop()
+def test_files_that_only_share_a_name_are_not_compared(page):
+    page.goto("/history?name=model.pt2")
+    expect(page.locator("tbody td:nth-child(4)")).to_have_text(["", ""])
+
+
+def test_an_overlapped_timing_is_marked_and_left_out_of_trends(page):
+    page.goto("/?q=ranker")
+    expect(page.get_by_role("cell", name="1212")).to_contain_text("Overlapped")
+    page.goto("/history?name=ranker")
+    expect(page.get_by_role("cell", name="1212")).to_contain_text("Overlapped")
+    expect(page.locator(".stats")).to_contain_text("best 2.00×")
+    expect(page.get_by_text("Left out: 1 timing")).to_be_visible()
+
+
+def test_ticks_last_and_can_always_be_taken_off(page):
+    page.goto("/?q=net")
+    ticked = page.get_by_role("group", name="Ticked runs").get_by_role("button")
+    for name in ("net-59", "net-58", "net-57"):
+        page.get_by_label(f"Select {name}").check()
+    expect(page.get_by_label("Select net-59")).not_to_be_checked()
+    page.get_by_role("link", name="Next page").click()
+    expect(names(page)).to_have_count(10)
+    page.reload()
+    expect(ticked).to_contain_text(["net-58", "net-57"])
+    ticked.first.click()
+    page.get_by_label("Select net-00").check()
+    page.get_by_role("link", name="Speed-up").click()
+    expect(page.get_by_label("Select net-57")).to_be_checked()
+    expect(button(page, "Compare (2 of 2)")).to_be_visible()
+
+
+def test_deleting_a_run_keeps_the_filters_and_drops_its_tick(page, server):
+    failed = server.post(b"no model", name="doomed").json()["id"]
+    page.goto("/?sort=name&order=asc")
+    page.get_by_label("Search by name").fill("doomed")
+    expect(names(page)).to_have_count(len(DOOMED) + 1)
+    page.locator(f"input[data-key='{failed}']").check()
+    page.locator(f"a[data-key='{failed}']").click()
+    delete(page)
+    expect(page).to_have_url("/?q=doomed&sort=name&order=asc")
+    expect(names(page)).to_have_count(len(DOOMED))
+    expect(button(page, "Compare")).to_be_visible()
+
+    server.client.delete(f"/v1/runs/{DOOMED[0]['id']}")  # as from another tab
+    expect(names(page)).to_have_count(len(DOOMED) - 1)
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(page):

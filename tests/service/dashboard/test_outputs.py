@@ -7,14 +7,9 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from tests import models
+from tests.service.dashboard.pages import run_of
 
 LARGE = 2**62 + 1
-
-
-def run_of(server, folder, function, *args, **options):
-    file = models.save(models.Fn(function), args, folder / "model.pt2")
-    return server.post(file, threads=1, **options).raise_for_status().json()["id"]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +19,9 @@ def unusual(server, tmp_path_factory):
 
     x = torch.tensor([-1.0, 4.0, 0.25])
     wide = torch.tensor([-sys.float_info.max, sys.float_info.max], dtype=torch.float64)
-    return run_of(server, tmp_path_factory.mktemp("unusual"), outputs, x, torch.tensor([LARGE, -3]), wide)
+    return run_of(server, tmp_path_factory.mktemp("unusual"), outputs, x, torch.tensor([LARGE, -3]), wide)[
+        "id"
+    ]
 
 
 def fact(page, label):
@@ -64,7 +61,7 @@ def test_each_kind_of_output_reads_sensibly(page, unusual, index, facts):
 
 
 def test_only_nan_is_inconclusive(page, server, tmp_path):
-    page.goto(f"/runs/{run_of(server, tmp_path, torch.sqrt, torch.full((2, 3), math.nan))}")
+    page.goto(f"/runs/{run_of(server, tmp_path, torch.sqrt, torch.full((2, 3), math.nan))['id']}")
     expect(page.get_by_role("heading", name="Inconclusive")).to_be_visible()
     expect(fact(page, "Not finite")).to_contain_text("6 NaN")
 
@@ -74,7 +71,7 @@ def test_nan_on_one_side_is_listed_and_mapped(page, server, tmp_path):
         return (x.tanh().square() + x.cosh().reciprocal().square() - 1).sqrt()
 
     x = torch.linspace(-2, 2, 1200).reshape(3, 8, 50)
-    page.goto(f"/runs/{run_of(server, tmp_path, root_of_rounding_error, x, rtol=0, atol=1)}")
+    page.goto(f"/runs/{run_of(server, tmp_path, root_of_rounding_error, x, rtol=0, atol=1)['id']}")
     expect(page.get_by_role("table", name="Worst elements").locator("tbody tr").first).to_contain_text("NaN")
     expect(page.get_by_role("group", name="Heat map").locator(".cell-cross").first).to_be_attached()
     assert_drawn_in_place(page)

@@ -68,6 +68,30 @@ def test_the_key_outlives_the_tab_only_if_asked(page, remember, other_tab):
     expect(page.locator("h1")).to_have_text("Sign in")
 
 
+@pytest.mark.parametrize("remember", [False, True])
+def test_signing_out_leaves_no_data_behind_back_or_in_another_tab(page, server, remember):
+    run = server.post(b"no model", name="confidential").json()["id"]
+    assert server.client.get(f"/v1/runs/{run}").headers["cache-control"] == "no-store"
+    other, away = page.context.new_page(), page.context.new_page()
+    for tab in (page, other, away):
+        tab.goto(f"/runs/{run}")
+        if tab is page or not remember:
+            tab.get_by_label("Stay signed in").set_checked(remember)
+            sign_in(tab)
+        expect(tab.locator("h1")).to_have_text("confidential")
+    away.goto("/healthz")
+    page.goto("/workbench")
+    page.get_by_label("Source", exact=True).fill("a secret")
+    page.get_by_role("button", name="Sign out").click()
+    page.go_back()
+    away.go_back()
+    for tab in (page, other, away):
+        expect(tab.locator("h1")).to_have_text("Sign in")
+        assert "confidential" not in tab.content()
+        assert tab.evaluate("JSON.stringify([sessionStorage, localStorage]).match(/secret|a-key/)") is None
+    server.client.delete(f"/v1/runs/{run}")
+
+
 def test_a_key_that_no_longer_works_is_asked_for_again(page, complaints):
     page.add_init_script("sessionStorage.setItem('torchkiln.key', 'an old key')")
     page.goto("/")

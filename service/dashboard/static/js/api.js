@@ -1,5 +1,6 @@
 // Calls the public REST API, and turns every failure into the API's own error shape.
 import { apiKey } from "./session.js";
+import { prefixed } from "./urls.js";
 
 export class ApiError extends Error {
   constructor(status, { error, code, stage, hint }) {
@@ -25,15 +26,17 @@ function refusal(status, body) {
 
 const authorization = (key) => (key ? { Authorization: `Bearer ${key}` } : {});
 
+function cutOff(error) {
+  throw error.name === "AbortError" ? error : unreachable();
+}
+
 export async function request(path, { key = apiKey(), ...options } = {}) {
-  const response = await fetch(path, { ...options, headers: authorization(key) }).catch((error) => {
-    throw error.name === "AbortError" ? error : unreachable();
-  });
-  if (!response.ok) throw refusal(response.status, await response.text());
+  const response = await fetch(prefixed(path), { ...options, headers: authorization(key) }).catch(cutOff);
+  if (!response.ok) throw refusal(response.status, await response.text().catch(cutOff));
   return response;
 }
 
-export const text = async (path, options) => (await request(path, options)).text();
+export const text = async (path, options) => (await request(path, options)).text().catch(cutOff);
 
 const LONG_INTEGER = /[:,[]-?\d{16,}[,\]}]/;
 
@@ -48,16 +51,21 @@ export async function json(path, options) {
   return JSON.parse(body, LONG_INTEGER.test(body) ? keepDigits : undefined);
 }
 
-/** Posts a form. XMLHttpRequest, because fetch cannot report how much has been sent. */
-export function upload(path, form, { onProgress = () => {}, signal }) {
+/** Posts files and options as a form. XMLHttpRequest, because fetch cannot report how much has been sent. */
+export function upload(path, files, options, { method = "POST", onProgress = () => {}, signal }) {
+  const form = new FormData();
+  form.set("options", JSON.stringify(options));
+  for (const [part, file] of Object.entries(files)) if (file) form.set(part, file);
+  const hint = "Check the connection. A folder, or a file that changed after it was chosen, cannot be sent.";
   return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
     const post = new XMLHttpRequest();
-    post.open("POST", path);
+    post.open(method, prefixed(path));
     for (const header of Object.entries(authorization(apiKey()))) post.setRequestHeader(...header);
     post.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     post.onload = () =>
       post.status < 300 ? resolve(JSON.parse(post.response)) : reject(refusal(post.status, post.response));
-    post.onerror = () => reject(unreachable());
+    post.onerror = () => reject(new ApiError(0, { error: "The upload did not get through.", hint }));
     post.onabort = () => reject(signal.reason);
     signal.addEventListener("abort", () => post.abort());
     post.send(form);

@@ -1,7 +1,6 @@
 // Shell commands: to repeat a run from any machine with no local file, and to serve and call a model.
 import { apiKey } from "./session.js";
-import { exampleRuns, repeatOptions } from "./submit.js";
-import { runResource } from "./urls.js";
+import { prefixed, runResource } from "./urls.js";
 
 const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
 
@@ -14,33 +13,32 @@ const plainJson = (value) =>
 
 function curl(path, ...flags) {
   const authorization = apiKey() ? ['-H "Authorization: Bearer $TORCHKILN_API_KEY"'] : [];
-  return ["curl -sS", ...authorization, ...flags, quoted(location.origin + path)].join(" \\\n  ");
+  return ["curl -sS", ...authorization, ...flags, quoted(location.origin + prefixed(path))].join(" \\\n  ");
 }
 
-export function repeatCommand(run) {
-  const options = plainJson(repeatOptions(run));
-  if (run.example)
-    return curl(
-      exampleRuns(run.example),
-      "-H 'Content-Type: application/json'",
-      `--data-raw ${quoted(options)}`,
-    );
-  // Unlike -F, --form-string gives no meaning to @, < or ;type= in the value.
-  const form = `--form-string ${quoted(`options=${options}`)}`;
-  if (!run.inputs_filename) return curl("/v1/runs", form);
-  return `${curl(runResource(run.id, "/inputs"))} |\n${curl("/v1/runs", "-F 'inputs=@-;filename=inputs'", form)}`;
-}
+export const repeatCommand = (run) =>
+  curl(runResource(run.id, "/repeat"), `--form-string 'options={"wait": true}'`);
 
 export const serveCommand = () => curl("/v1/models/NAME", "-X PUT -F model=@model.pt2");
 
 const INLINE_ELEMENTS = 64;
+const FILL_WITH_ZEROS = `import json, math, sys
+inputs = json.loads(sys.argv[1])
+for each in inputs: each["data"] *= math.prod(each["shape"])
+print(json.dumps({"inputs": inputs}))`;
 
-/** With zeros for inputs where they are few, and else with a file to be written. */
-export function inferCommand({ name, inputs }) {
-  const sized = inputs.map((input) => ({ ...input, shape: input.shape.map(Math.abs) }));
-  const size = ({ shape }) => shape.reduce((product, each) => product * each, 1);
+/** A request of zeros, at sizes that the model takes. Python writes it where they are many. */
+export function inferCommand({ name, inputs, smallest_shapes: smallest }) {
+  const size = (shape) => shape.reduce((product, each) => product * each, 1);
+  const sized = inputs.map(({ name, datatype, shape }) => ({
+    name,
+    datatype,
+    shape: smallest[name] ?? shape.map(Math.abs),
+    data: [datatype === "BOOL" ? false : 0],
+  }));
   const path = `/v2/models/${encodeURIComponent(name)}/infer`;
-  if (sized.some((input) => size(input) > INLINE_ELEMENTS)) return curl(path, "--data-binary @request.json");
-  const request = { inputs: sized.map((input) => ({ ...input, data: Array(size(input)).fill(0) })) };
-  return curl(path, `--data-raw ${quoted(plainJson(request))}`);
+  if (sized.some(({ shape }) => size(shape) > INLINE_ELEMENTS))
+    return `python3 -c ${quoted(FILL_WITH_ZEROS)} ${quoted(plainJson(sized))} |\n${curl(path, "--data-binary @-")}`;
+  const filled = sized.map((input) => ({ ...input, data: Array(size(input.shape)).fill(input.data[0]) }));
+  return curl(path, `--data-raw ${quoted(plainJson({ inputs: filled }))}`);
 }

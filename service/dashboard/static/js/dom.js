@@ -1,4 +1,5 @@
 // The only way that elements are made. Strings always become text nodes, never markup.
+import { prefixed } from "./urls.js";
 
 const isShown = (child) => child !== null && child !== undefined && child !== false && child !== "";
 
@@ -16,6 +17,7 @@ function build(create, selector, content) {
     if (value === null || value === undefined || value === false) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style") Object.assign(element.style, value);
+    else if (name === "href") element.setAttribute(name, prefixed(value));
     else element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.length) element.classList.add(...classes);

@@ -62,6 +62,16 @@ export function date(timestamp, { precise = false } = {}) {
   return moment.toLocaleString(undefined, { year, month: "short", day: "numeric", ...time });
 }
 
+/** How far an element may be from eager's. */
+export const tolerance = ({ rtol, atol }) =>
+  isMissing(rtol) ? MISSING : rtol || atol ? `${number(atol)} + ${number(rtol)} × |eager|` : "Exactly equal";
+
+/** An output's name, with its key if the model returns a dict. */
+export const outputName = (name, outputs) => {
+  const key = outputs.find((output) => output.name === name)?.key;
+  return key ? `${name} (${key})` : name;
+};
+
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
 
 /** A pipeline is a name, or the user's own pass text. */

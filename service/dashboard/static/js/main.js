@@ -2,26 +2,36 @@
 import { ApiError, json } from "./api.js";
 import { problem } from "./components/problem.js";
 import { h } from "./dom.js";
-import { refresh, start } from "./router.js";
-import { apiKey, signOut } from "./session.js";
+import { isPassing } from "./live.js";
+import { later, refresh, start } from "./router.js";
+import { apiKey, forgetKey, signOut } from "./session.js";
 import { compareView } from "./views/compare.js";
 import { historyView } from "./views/history.js";
 import { modelView, modelsView } from "./views/models.js";
 import { newRunView } from "./views/new-run.js";
 import { runView } from "./views/run/run.js";
 import { runsView } from "./views/runs.js";
+import { serveView } from "./views/serve.js";
 import { signInView } from "./views/sign-in.js";
-import { workbenchView } from "./views/workbench/workbench.js";
+import { loweringView, workbenchView } from "./views/workbench/workbench.js";
+
+const RETRY_MS = 3000;
 
 const ROUTES = [
-  { pattern: /^\/$/, view: runsView, section: "/" },
+  { pattern: /^\/(runs)?$/, view: runsView, section: "/" },
   { pattern: /^\/new$/, view: newRunView, section: "/new" },
   { pattern: /^\/runs\/(?<id>[^/]+)(?<tab>\/diagnosis|\/ir)?$/, view: runView, section: "/" },
   { pattern: /^\/models$/, view: modelsView, section: "/models" },
   { pattern: /^\/models\/(?<name>[^/]+)$/, view: modelView, section: "/models" },
+  { pattern: /^\/serve$/, view: serveView, section: "/models" },
   { pattern: /^\/history$/, view: historyView, section: "/history" },
   { pattern: /^\/compare$/, view: compareView, section: "/history" },
-  { pattern: /^\/workbench(?:\/(?<id>[^/]+))?$/, view: workbenchView, section: "/workbench" },
+  { pattern: /^\/workbench$/, view: workbenchView, section: "/workbench" },
+  { pattern: /^\/workbench\/(?<id>[^/]+)$/, view: loweringView, section: "/workbench" },
+  {
+    pattern: /./,
+    view: () => failureView({ status: 404, error: "The dashboard has no page at this address." }),
+  },
 ];
 
 const signOutButton = document.getElementById("sign-out");
@@ -30,13 +40,14 @@ let health;
 async function resolve({ path, query, signal }) {
   try {
     health ??= await json("/healthz", { signal });
-    if (!health.auth) signOut();
+    if (!health.auth) forgetKey();
     signOutButton.hidden = !apiKey();
     if (health.auth && !apiKey()) return signInView();
     const { pattern, view, section } = ROUTES.find((route) => route.pattern.test(path));
     return { section, ...(await view({ ...pattern.exec(path).groups, query, signal })) };
   } catch (error) {
     if (!(error instanceof ApiError) && !signal.aborted) reportError(error);
+    if (isPassing(error)) later(refresh, RETRY_MS, signal);
     return error.status === 401 ? keyRefused() : failureView(error);
   }
 }
@@ -44,7 +55,7 @@ async function resolve({ path, query, signal }) {
 function keyRefused() {
   health.auth = true;
   signOutButton.hidden = true;
-  signOut();
+  forgetKey();
   return signInView("The server's key has changed. Enter the new one.");
 }
 
@@ -61,4 +72,6 @@ signOutButton.addEventListener("click", () => {
   signOut();
   refresh();
 });
+// Another tab has signed in or out.
+addEventListener("storage", () => signOutButton.hidden === Boolean(apiKey()) && refresh());
 start(resolve);

@@ -1,4 +1,4 @@
-// Which runs of one model are worse than the one before. Only runs with the same pipeline and threads are compared.
+// Which runs of one model are worse than the one before. Only runs with the same `setup` are compared.
 import * as format from "./format.js";
 
 const ERROR_GROWTH = 10;
@@ -18,22 +18,21 @@ function speedRegression(run, before) {
   const slowdown = run.compiled_ms / before.compiled_ms;
   const real = run.compiled_p05_ms > before.compiled_p95_ms && before.speedup / run.speedup >= SLOWDOWN;
   if (!real || slowdown < SLOWDOWN) return null;
-  return `${format.ratio(slowdown)} as slow${run.overlapped ? ", on a busy machine" : ""}`;
+  return `${format.ratio(slowdown)} as slow`;
 }
 
 const hasEnded = (run) => run.status === "done" || run.status === "failed";
-const isTimed = (run) => run.speedup !== null;
+export const isTimed = (run) => run.speedup !== null && !run.overlapped;
 
 /** For runs oldest first, a map from the id of each that regressed to `{text, since}`. */
 function find(runs, judge) {
   const latest = new Map();
   const found = new Map();
   for (const run of runs) {
-    const setup = `${run.pipeline} ${run.threads}`;
-    const since = latest.get(setup);
+    const since = latest.get(run.setup);
     const text = since && judge(run, since);
     if (text) found.set(run.id, { text, since });
-    latest.set(setup, run);
+    latest.set(run.setup, run);
   }
   return found;
 }

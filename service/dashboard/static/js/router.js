@@ -1,30 +1,38 @@
 // Shows the view for the address, and moves between addresses without reloading.
 import { fill, h } from "./dom.js";
+import { PREFIX, prefixed } from "./urls.js";
 
 const main = document.querySelector("main");
 let resolveView;
 let leaving = new AbortController();
 let shown = null;
+let drawnPath = null;
 
 /**
- * `resolve({path, query, signal})` gives `{title, section, content}`. `section` is the address of the
- * navigation link to mark, and `signal` aborts when the user leaves.
+ * `resolve({path, query, signal})` gives `{title, section, content, target}`. `section` is the address of
+ * the navigation link to mark, `target` an element to scroll to on arrival, and `signal` aborts when the user leaves.
  */
 export function start(resolve) {
   resolveView = resolve;
   addEventListener("popstate", () => (isShown(location) ? reveal() : refresh()));
+  document.addEventListener("click", ignoreSecondClick, { capture: true });
   document.addEventListener("click", followLink);
+  // A page that Back restores from memory must not show what it held, since the user may have signed out.
+  addEventListener("pagehide", () => (leaving.abort(), fill(main)));
+  addEventListener("pageshow", ({ persisted }) => persisted && refresh());
   refresh();
 }
 
-export function navigate(address) {
-  if (new URL(address, location).href !== location.href) history.pushState(null, "", address);
+/** With `replace`, Back does not return to the present address. */
+export function navigate(address, { replace = false } = {}) {
+  const stays = replace || new URL(prefixed(address), location).href === location.href;
+  history[stays ? "replaceState" : "pushState"](null, "", prefixed(address));
   return refresh();
 }
 
 /** Changes the address for a view that has updated itself. */
 export function replaceAddress(address) {
-  history.replaceState(null, "", address);
+  history.replaceState(null, "", prefixed(address));
   shown = new URL(location);
 }
 
@@ -32,11 +40,11 @@ export async function refresh() {
   leaving.abort();
   leaving = new AbortController();
   const { signal } = leaving;
-  const previous = shown;
   shown = new URL(location);
   main.ariaBusy = "true";
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   const view = await resolveView({
-    path: shown.pathname,
+    path: ownPath(shown),
     query: Object.fromEntries(shown.searchParams),
     signal,
   });
@@ -44,16 +52,18 @@ export async function refresh() {
 
   document.title = `${view.title} · TorchKiln`;
   for (const link of document.querySelectorAll(".masthead nav a")) {
-    link.ariaCurrent = link.pathname === view.section ? "page" : null;
+    link.ariaCurrent = ownPath(link) === view.section ? "page" : null;
   }
   const draw = () => fill(main, h("div.page", view.content));
-  if (previous?.pathname === shown.pathname) {
+  if (drawnPath === shown.pathname) {
     keepingPlace(draw);
   } else {
     draw();
     scrollTo(0, 0);
-    if (previous) main.focus({ preventScroll: true });
+    if (drawnPath) main.focus({ preventScroll: true });
+    if (view.target) reveal(view.target);
   }
+  drawnPath = shown.pathname;
   main.ariaBusy = "false";
   main.querySelector("[autofocus]")?.focus();
   reveal();
@@ -79,14 +89,24 @@ export function later(action, ms, signal) {
   return setTimeout(() => signal.aborted || action(), ms);
 }
 
+/** An address's path, without the server's prefix or a last slash. */
+const ownPath = ({ pathname }) =>
+  `${pathname}/`.replace(new RegExp(`^${PREFIX}/`), "/").replace(/\/+$/, "") || "/";
+
 const isShown = ({ pathname, search }) => pathname === shown.pathname && search === shown.search;
 
-function reveal() {
-  const target = location.hash && document.getElementById(location.hash.slice(1));
+function reveal(target = location.hash && document.getElementById(location.hash.slice(1))) {
   if (!target || target === main) return;
   target.closest("details")?.setAttribute("open", "");
   target.scrollIntoView({ block: "center" });
   target.focus({ preventScroll: true });
+}
+
+/** By the second click of a double click, another button may lie under the pointer. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest(":is(main, dialog) :is(a, button)")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 function followLink(event) {

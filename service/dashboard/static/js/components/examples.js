@@ -12,7 +12,7 @@ export async function examplesCard(signal, readOptions = () => ({})) {
   const { examples } = await json("/v1/examples", { signal });
   const button = ({ name, description }) => {
     const onclick = attempt("The example could not be started", async () => {
-      navigate(runPage((await submitExample(name, readOptions(), signal)).id));
+      await navigate(runPage((await submitExample(name, readOptions(), signal)).id));
     });
     return h(
       "button.example",

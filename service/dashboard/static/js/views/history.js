@@ -3,12 +3,14 @@
 import { json } from "../api.js";
 import { errorTrend, speedTrend } from "../charts/trend.js";
 import { card, empty, pageHeading, stats } from "../components/blocks.js";
+import { comparePicker } from "../components/compare-picker.js";
 import { badge, runBadge } from "../components/outcome.js";
-import { COLUMNS, comparePicker, runLink, timestamp } from "../components/run-columns.js";
+import { COLUMNS, runLink, timestamp } from "../components/run-columns.js";
 import { table } from "../components/table.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { findRegressions } from "../regressions.js";
+import { findRegressions, isTimed } from "../regressions.js";
+import { remember } from "../session.js";
 import { comparePage, historyPage, url } from "../urls.js";
 
 const RUNS_OF_ONE_MODEL = 200;
@@ -20,6 +22,7 @@ export async function historyView({ query: { name, model_id }, signal }) {
   const one = Boolean(name || model_id);
   const limit = one ? RUNS_OF_ONE_MODEL : RUNS_OF_ALL_MODELS;
   const page = await json(url("/v1/runs", { name, model_id, limit }), { signal });
+  if (one) remember("list", url("/history", { name, model_id }));
   if (page.runs.length) return one ? oneModel(page) : allModels(page);
   const explanation =
     "Run a model more than once under one name, and its parity and speed are drawn here over time.";
@@ -94,8 +97,13 @@ function oneModel({ runs, next }) {
     COLUMNS.speedup,
     COLUMNS.latency,
     COLUMNS.setup,
+    { title: "File", kind: "mono muted optional", cell: (run) => run.model.id.slice(0, 7) },
   ];
-  const speedups = runs.map((run) => run.speedup).filter(Boolean);
+  const speedups = runs.filter(isTimed).map((run) => run.speedup);
+  const overlapped = runs.filter((run) => run.overlapped).length;
+  const leftOut = overlapped
+    ? ` Left out: ${format.plural(overlapped, "timing")} that overlapped other work.`
+    : "";
   return {
     title: `History of ${latest.name}`,
     content: [
@@ -109,7 +117,7 @@ function oneModel({ runs, next }) {
         [
           "Regressions",
           runs.filter((run) => regressionsOf(run).length).length,
-          "against the run before, on the same setup",
+          "against the last run with the same setup",
         ],
         [
           "Latest speed-up",
@@ -126,13 +134,14 @@ function oneModel({ runs, next }) {
         card(
           {
             title: "Speed",
-            caption: "Eager's median time over the compiled one. Higher is better.",
+            caption: `Eager's median time over the compiled one. Higher is better.${leftOut}`,
             level: "h2",
           },
-          speedTrend(inOrder, speed),
+          speedTrend(inOrder.filter(isTimed), speed),
         ),
       ),
       h("div.card.flush", table("Runs", columns, runs)),
+      picker.list,
     ],
   };
 }

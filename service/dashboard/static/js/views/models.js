@@ -1,7 +1,7 @@
 // The served models, each with its latency and its live checks against eager. It keeps itself up to date.
 import { json, request } from "../api.js";
-import { banner, card, empty, facts, pageHeading, stats } from "../components/blocks.js";
-import { attempt, confirm } from "../components/dialog.js";
+import { banner, card, empty, facts, notes, pageHeading, stats } from "../components/blocks.js";
+import { attempt, deleteButton } from "../components/dialog.js";
 import { badge, verdictBadge } from "../components/outcome.js";
 import { problem } from "../components/problem.js";
 import { timestamp } from "../components/run-columns.js";
@@ -10,8 +10,10 @@ import { table } from "../components/table.js";
 import { inferCommand, serveCommand } from "../curl.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
-import { keepingPlace, later, navigate, refresh } from "../router.js";
-import { modelPage, modelResource, runPage } from "../urls.js";
+import { watch } from "../live.js";
+import { keepingPlace, refresh } from "../router.js";
+import { recall } from "../session.js";
+import { modelPage, modelResource, runPage, servePage } from "../urls.js";
 
 const REFRESH_MS = 2000;
 
@@ -28,38 +30,24 @@ export async function modelsView({ signal }) {
   const heading = pageHeading(
     "Models",
     "Served over the Open Inference Protocol. Figures are since the server started.",
+    h("a.button.primary", { href: servePage() }, "Serve a model"),
   );
   return { title: "Models", content: [heading, content] };
 }
 
 export async function modelView({ name, signal }) {
   const plain = decodeURIComponent(name);
-  return { title: plain, content: await live(modelResource(plain), signal, details) };
+  return {
+    title: plain,
+    content: await live(modelResource(plain), signal, (model) => details(model, signal)),
+  };
 }
 
 /** What `draw` makes of a resource, drawn again whenever that changes. */
 async function live(resource, signal, draw) {
-  const place = h("div.page");
-  let shown;
-
-  function show(found) {
-    if (JSON.stringify(found) === shown) return;
-    shown = JSON.stringify(found);
-    keepingPlace(() => fill(place, draw(found)));
-  }
-
-  async function reload() {
-    try {
-      show(await json(resource, { signal }));
-    } catch (error) {
-      shown = null;
-      fill(place, problem("The figures could not be read", error));
-    }
-    later(reload, REFRESH_MS, signal);
-  }
-
-  show(await json(resource, { signal }));
-  later(reload, REFRESH_MS, signal);
+  const known = await json(resource, { signal });
+  const place = h("div.page", draw(known));
+  watch(resource, { known, ms: REFRESH_MS, signal }, (found) => keepingPlace(() => fill(place, draw(found))));
   return place;
 }
 
@@ -68,7 +56,10 @@ const none = () => [
     "No models are served",
     "A model is served once it has passed parity. Triton's clients can then call it.",
   ),
-  card({ title: "Serve one", level: "h2" }, snippet("the command that serves a model", serveCommand())),
+  card(
+    { title: "Or serve one from a terminal", level: "h2" },
+    snippet("the command that serves a model", serveCommand()),
+  ),
 ];
 
 const checked = ({ passed, failed, inconclusive }) => passed + failed + inconclusive;
@@ -99,14 +90,16 @@ function list(models) {
 
 const memory = ({ memory_mb: size }) => (size ? `${format.count(Math.round(size))} MB` : format.MISSING);
 
-function details(model) {
+function details(model, signal) {
+  const lastServed = recall("served");
   const { traffic, batching } = model;
   const subtitle = [
     `Version ${model.version} · ${format.plural(model.threads, "thread")} · `,
     timestamp(model.created_at),
   ];
   return [
-    pageHeading([model.name, " ", badge(STATES[model.state])], subtitle, actions(model)),
+    pageHeading([model.name, " ", badge(STATES[model.state])], subtitle, actions(model, signal)),
+    lastServed?.run_id === model.run_id && notes(lastServed.notes),
     model.error && problem("The model cannot be loaded", model),
     finding(model.checks),
     stats(
@@ -149,7 +142,8 @@ function checksCard({ checks }) {
   if (!checks.rate)
     return card({
       ...title,
-      caption: "Off. Serve it with the option check_rate to compare a share of its answers with eager's.",
+      caption:
+        "Off. To have a share of its answers compared with eager's, press Replace and set Live checks.",
     });
   return card(
     {
@@ -186,27 +180,25 @@ function tensorsCard({ inputs, outputs, batching }) {
   );
 }
 
-function actions({ name, state, run_id: run }) {
+function actions({ name, state, run_id: run, run_stored: hasReport }, signal) {
   const verb = state === "unloaded" || state === "failed" ? "load" : "unload";
   const change = attempt(`The model could not be ${verb}ed`, async () => {
     await request(`/v2/repository/models/${encodeURIComponent(name)}/${verb}`, { method: "POST" });
-    refresh();
+    if (!signal.aborted) await refresh();
   });
-  const remove = attempt("The model could not be deleted", async () => {
-    if (
-      !(await confirm(
-        "Stop serving this model?",
-        `Requests to ${name} will be refused. Its runs stay.`,
-        "Delete",
-      ))
-    )
-      return;
-    await request(modelResource(name), { method: "DELETE" });
-    navigate("/models");
-  });
+  const consequence = `Requests to ${name} will be refused. Its runs stay.`;
   return [
-    h("a.button", { href: runPage(run) }, "Parity report"),
+    hasReport
+      ? h("a.button", { href: runPage(run) }, "Parity report")
+      : h("span.muted.small", "It passed parity in a run that has been deleted."),
+    h("a.button", { href: servePage({ name, run: hasReport ? run : null }) }, "Replace"),
     h("button", { onclick: change }, format.sentence(verb)),
-    h("button.danger", { onclick: remove }, "Delete"),
+    deleteButton({
+      noun: "model",
+      consequence,
+      resource: modelResource(name),
+      next: () => "/models",
+      signal,
+    }),
   ];
 }

@@ -1,10 +1,10 @@
-import { ApiError } from "../api.js";
 import { pageHeading } from "../components/blocks.js";
+import { INPUTS, dropzones } from "../components/dropzones.js";
 import { examplesCard } from "../components/examples.js";
 import { exportGuide } from "../components/export-guide.js";
-import { dropzone, field, select } from "../components/fields.js";
-import { problem } from "../components/problem.js";
-import { fill, h } from "../dom.js";
+import { field, numberInput, select } from "../components/fields.js";
+import { checkFields, form, mistake, parseJson } from "../components/form.js";
+import { h } from "../dom.js";
 import { navigate } from "../router.js";
 import { submitFiles } from "../submit.js";
 import { runPage } from "../urls.js";
@@ -13,61 +13,41 @@ const TRIALS = { seeds: "More seeds", scaled: "Scaled", zeros: "Zeros", extreme:
 const NUMBERS = ["threads", "timing_budget_s", "rtol", "atol"];
 
 export async function newRunView({ signal }) {
-  const start = h("button.primary", "Compile and run");
-  const feedback = h("div.feedback");
-  const form = h(
-    "form.card.stack",
-    { onsubmit: submit },
-    h(
-      "div.dropzones",
-      dropzone({
-        name: "model",
-        label: "Drop or choose a model",
-        help: "torch.export, TorchScript or FX",
-        required: true,
-      }),
-      dropzone({
-        name: "inputs",
-        label: "Add inputs (optional)",
-        help: ".npz, .npy, safetensors, JSON or torch.save",
-      }),
-    ),
-    optionFields(),
-    feedback,
-    h("div.row", start),
+  const zones = dropzones(
+    signal,
+    {
+      name: "model",
+      label: "Drop or choose a model",
+      help: "torch.export, TorchScript or FX",
+      pattern: /\.pt2$/i,
+    },
+    { ...INPUTS, label: "Add inputs (optional)" },
   );
 
-  async function submit(event) {
-    event.preventDefault();
-    const bar = h("progress", { value: 0, "aria-label": "Upload" });
-    const files = { model: form.elements.model.files[0], inputs: form.elements.inputs.files[0] };
-    fill(feedback, h("p.muted.small", "Uploading…"), bar);
-    start.disabled = true;
-    try {
-      const run = await submitFiles(files, readOptions(form), {
-        signal,
-        onProgress: (share) => (bar.value = share),
-      });
-      navigate(runPage(run.id));
-    } catch (error) {
-      fill(feedback, problem("The run could not be started", error));
-      start.disabled = false;
-    }
+  async function send(transfer) {
+    if (!zones.model.file)
+      throw mistake("No model is chosen.", "Drop its file on this page, or try an example.");
+    await navigate(runPage((await submitFiles(zones.files(), readOptions(element), transfer)).id));
   }
 
-  const examples = await examplesCard(signal, () => readOptions(form));
+  const button = h("button.primary", "Compile and run");
+  const element = form(
+    { button, pending: "Uploading…", failure: "The run could not be started", send, signal },
+    zones.element,
+    optionFields(),
+  );
+  const examples = await examplesCard(signal, () => readOptions(element));
   return {
     title: "New run",
     content: [
       pageHeading("New run", "Compile a model, compare it with eager PyTorch, and time both."),
-      h("div.with-aside", h("div.page", form, examples), exportGuide()),
+      h("div.with-aside", h("div.page", element, examples), exportGuide()),
     ],
   };
 }
 
 function optionFields() {
-  const number = (name, placeholder, min = 0, step = "any") =>
-    h("input", { name, type: "number", min, step, placeholder });
+  const number = (name, placeholder, limits) => numberInput({ name, placeholder, ...limits });
   const pipelines = [
     ["tuned", "Tuned"],
     ["reference", "Reference (plain loops)"],
@@ -89,7 +69,7 @@ function optionFields() {
         "Runs of one name share a history.",
       ),
       field("Pipeline", select({ name: "pipeline" }, pipelines)),
-      field("Threads", number("threads", "The server's default", 1, 1)),
+      field("Threads", number("threads", "The server's default", { min: 1, max: 1024, step: 1 })),
       field("Relative tolerance", number("rtol", "Automatic"), "If set, tolerances alone decide."),
       field("Absolute tolerance", number("atol", "Automatic")),
       field("Seconds of timing", number("timing_budget_s", "0.5"), "0 skips timing."),
@@ -99,28 +79,31 @@ function optionFields() {
       h("legend", "Also try these inputs, and report the worst"),
       Object.entries(TRIALS).map(trial),
     ),
+    h(
+      "label.row",
+      h("input", { type: "checkbox", name: "fallback" }),
+      "Let PyTorch run what cannot be compiled",
+    ),
     field("Other options, as JSON", more, "Such as input_specs, seed and dynamic_shapes."),
   );
   return h("details.options", h("summary", "Options"), fields);
 }
 
-function readOptions(form) {
-  const data = new FormData(form);
+function readOptions(element) {
+  checkFields(element);
+  const data = new FormData(element);
   const options = otherOptions(data.get("more"));
   for (const name of NUMBERS) if (data.get(name)) options[name] = Number(data.get(name));
   if (data.get("name").trim()) options.name = data.get("name").trim();
   if (data.get("pipeline") !== "tuned") options.pipeline = data.get("pipeline");
+  if (data.has("fallback")) options.fallback = true;
   if (data.has("trials")) options.trials = data.getAll("trials");
   return options;
 }
 
 function otherOptions(text) {
-  try {
-    const options = JSON.parse(text.trim() || "{}");
-    if (options?.constructor !== Object) throw new TypeError("it must be in braces");
-    return options;
-  } catch ({ message }) {
-    const hint = 'Write an object such as {"seed": 1}, or leave the field empty.';
-    throw new ApiError(0, { error: `The other options are not a JSON object: ${message}.`, hint });
-  }
+  const hint = 'Write an object such as {"seed": 1}, or leave the field empty.';
+  const options = parseJson(text.trim() || "{}", "The other options", hint);
+  if (options?.constructor !== Object) throw mistake("The other options must be in braces.", hint);
+  return options;
 }

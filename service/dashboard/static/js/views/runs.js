@@ -1,18 +1,20 @@
 // The list of runs. Its search, filter, order and page are the address's query, named as the API names them.
 import { json } from "../api.js";
 import { empty, pageHeading } from "../components/blocks.js";
+import { comparePicker } from "../components/compare-picker.js";
 import { download } from "../components/download.js";
 import { examplesCard } from "../components/examples.js";
 import { exportGuide } from "../components/export-guide.js";
 import { select } from "../components/fields.js";
 import { icon } from "../components/icon.js";
-import { OUTCOMES, isActive } from "../components/outcome.js";
-import { problem } from "../components/problem.js";
-import { COLUMNS, comparePicker, runLink, timestamp } from "../components/run-columns.js";
+import { OUTCOMES } from "../components/outcome.js";
+import { COLUMNS, runLink, timestamp } from "../components/run-columns.js";
 import { table } from "../components/table.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
-import { keepingPlace, later, replaceAddress } from "../router.js";
+import { watch } from "../live.js";
+import { keepingPlace, refresh, replaceAddress } from "../router.js";
+import { remember } from "../session.js";
 import { url } from "../urls.js";
 
 const TYPING_PAUSE_MS = 150;
@@ -28,14 +30,13 @@ const newRunButton = () => h("a.button.primary", { href: "/new" }, icon("upload"
 export async function runsView({ query, signal }) {
   const { q, verdict, status, sort, order, limit, cursor } = query;
   let state = { q, verdict, status, sort, order, limit, cursor };
-  const load = () => json(url("/v1/runs", state), { signal });
-  const first = await load();
-  if (!first.runs.length && !(q || verdict || status || cursor)) return welcome(signal);
+  const first = await json(url("/v1/runs", state), { signal });
+  if (!first.runs.length && !(q || verdict || status || cursor)) return welcome(first, signal);
 
   const picker = comparePicker();
   const results = h("div.stack");
   const exports = h("div.row");
-  let timer;
+  let watching = new AbortController();
 
   function show(page) {
     const link = (type) => url("/v1/runs/export", { ...state, cursor: null, limit: null, format: type });
@@ -44,36 +45,31 @@ export async function runsView({ query, signal }) {
       ["csv", "json"].map((type) => download(type.toUpperCase(), link(type), `runs.${type}`)),
     );
     fill(results, page.runs.length ? [runsTable(page.runs, state, picker), pager(page, state)] : noMatch());
-    if (page.runs.some(isActive)) reloadIn(REFRESH_MS);
+    results.ariaBusy = null;
   }
 
-  async function reload() {
-    const asked = state;
-    try {
-      const page = await load();
-      if (asked === state) keepingPlace(() => show(page));
-    } catch (error) {
-      if (asked === state) fill(results, problem("The runs could not be listed", error));
-    }
-  }
-
-  function reloadIn(ms) {
-    clearTimeout(timer);
-    timer = later(reload, ms, signal);
+  function follow(timing) {
+    remember("list", url("/", state));
+    watching.abort();
+    watching = new AbortController();
+    const settings = { ms: REFRESH_MS, signal: AbortSignal.any([signal, watching.signal]), ...timing };
+    watch(url("/v1/runs", state), settings, (page) => keepingPlace(() => show(page)));
   }
 
   function change(filter, pause) {
     state = { ...state, ...filter, cursor: null };
     replaceAddress(url("/", state));
-    reloadIn(pause);
+    results.ariaBusy = "true";
+    follow({ firstMs: pause });
   }
 
   show(first);
+  follow({ known: first });
   return {
     title: "Runs",
     content: [
       pageHeading("Runs", "Each model, compiled and checked against eager PyTorch.", newRunButton()),
-      h("div.stack", h("div.row", filters(state, change), picker.button, exports), results),
+      h("div.stack", h("div.row", filters(state, change), picker.button, exports), results, picker.list),
     ],
   };
 }
@@ -147,7 +143,8 @@ function pager({ runs, next }, state) {
 const noMatch = () =>
   empty("No run matches", "Try another name or verdict.", h("a.button", { href: "/" }, "Clear the filters"));
 
-async function welcome(signal) {
+async function welcome(first, signal) {
+  watch("/v1/runs", { known: first, ms: REFRESH_MS, signal }, refresh);
   const explanation =
     "A run compiles a PyTorch model to native code, compares every output element with eager PyTorch, and times both.";
   return {

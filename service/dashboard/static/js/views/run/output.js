@@ -41,7 +41,7 @@ function charts({ summary, compiled, elements, atol }, dtype) {
 }
 
 function aboutCard(result, dtype) {
-  const { compiled, eager, float64, rtol, atol, elements } = result;
+  const { compiled, eager, float64, elements } = result;
   const type = (tensor) => tensor && h("code", `${tensor.dtype} ${format.shape(tensor.shape)}`);
   const sameType = type(compiled)?.textContent === type(eager)?.textContent;
   const bothSides = (spell) => `compiled ${spell("compiled")}; eager ${spell("eager")}`;
@@ -52,14 +52,15 @@ function aboutCard(result, dtype) {
   const hasNonFinite = [result.compiled_non_finite, result.eager_non_finite].some(
     ({ nan, infinite }) => nan + infinite,
   );
-  const tolerance =
-    rtol || atol ? `${format.number(atol)} + ${format.number(rtol)} × |eager|` : "Exactly equal";
   return card(
-    { title: h("span.row", result.name, verdictBadge(result.verdict)), caption: result.reason },
+    {
+      title: h("span.row", result.label ?? result.name, verdictBadge(result.verdict)),
+      caption: result.reason,
+    },
     facts(
       ["Type", sameType ? type(compiled) : bothSides((side) => type(result[side])?.textContent ?? "none")],
       ["Elements", elements ? format.count(elements) : sameType && "None: the output is empty"],
-      ["Tolerance", elements > 0 && tolerance],
+      ["Tolerance", elements > 0 && format.tolerance(result)],
       ["RMS error", elements > 1 && format.isFloat(dtype) && format.number(result.rms_error)],
       ["Not finite", hasNonFinite && bothSides(nonFinite)],
       ["From float64", float64 && bothSides(distance)],

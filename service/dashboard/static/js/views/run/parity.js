@@ -1,13 +1,11 @@
 // Which outputs and trials passed, and which output is drawn (`?output=NAME`; by default the worst).
-import { card, empty, section } from "../../components/blocks.js";
+import { card, empty, notes, section } from "../../components/blocks.js";
 import { verdictBadge } from "../../components/outcome.js";
 import { table } from "../../components/table.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { runPage, url } from "../../urls.js";
 import { outputDetail } from "./output.js";
-
-const SEVERITY = { fail: 2, inconclusive: 1, pass: 0 };
 
 const RESULT_COLUMNS = [
   { title: "Verdict", cell: (result) => verdictBadge(result.verdict) },
@@ -20,6 +18,7 @@ export function paritySection(run, chosenName) {
   const results = [
     ...run.parity.outputs.map((result) => ({
       ...result,
+      label: format.outputName(result.name, run.outputs),
       compiled: named(run.outputs, result.name),
       eager: named(run.eager_outputs, result.name),
     })),
@@ -27,15 +26,15 @@ export function paritySection(run, chosenName) {
   ];
   if (!results.length)
     return section("Parity", empty("Nothing to compare", "The model returns no tensor and no number."));
-  const [worst] = results.toSorted(
-    (a, b) => SEVERITY[b.verdict] - SEVERITY[a.verdict] || b.max_rel_error - a.max_rel_error,
-  );
-  const chosen = named(results, chosenName) ?? worst;
+  const chosen = named(results, chosenName) ?? named(results, run.parity.worst?.name) ?? results[0];
+  const other = run.parity.worst?.trial;
   return section(
     "Parity",
+    other && trialsCard(run.parity),
+    other && notes([`The verdict comes from the input “${other}”. What follows is about the given input.`]),
     results.length > 1 && outputsTable(run, results, chosen),
     outputDetail(chosen),
-    trialsCard(run.parity),
+    !other && trialsCard(run.parity),
   );
 }
 
@@ -44,7 +43,7 @@ function outputsTable(run, results, chosen) {
     h(
       "a.name",
       { href: url(runPage(run.id), { output: result.name }), "aria-current": result === chosen && "true" },
-      result.name,
+      result.label ?? result.name,
     );
   const type = ({ compiled }) =>
     compiled ? `${compiled.dtype} ${format.shape(compiled.shape)}` : "changed by the call";

@@ -1,13 +1,14 @@
 // A run with no report: its stages as they pass, or the one that it stopped in.
-import { json } from "../../api.js";
 import { banner, card } from "../../components/blocks.js";
 import { icon } from "../../components/icon.js";
 import { OUTCOMES, isActive } from "../../components/outcome.js";
 import { problem } from "../../components/problem.js";
 import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
-import { later, refresh } from "../../router.js";
+import { watch } from "../../live.js";
+import { refresh } from "../../router.js";
 import { runResource } from "../../urls.js";
+import { inputsForm, needsInputs } from "./inputs.js";
 import { reproduceSection } from "./reproduce.js";
 
 const POLL_MS = 300;
@@ -29,24 +30,18 @@ export function unfinishedRun(run, signal) {
   const list = card({ title: "Stages", level: "h2" }, stages);
   if (run.status === "failed") {
     const retry = h("a.button", { href: "/new" }, "Upload another");
-    return [problem("The run ended in an error", run, retry), list, reproduceSection(run)];
+    const failure = problem("The run ended in an error", run, retry);
+    return [failure, needsInputs(run) && inputsForm(run, signal), list, reproduceSection(run)];
   }
   if (run.status === "cancelled")
     return [banner({ ...OUTCOMES.cancelled, title: "The run was cancelled" }), list, reproduceSection(run)];
 
   const status = h("p", describe(run));
-  async function poll() {
-    // Whatever ends the wait, even a failed request, the whole view is loaded again and shows it.
-    const latest = await json(runResource(run.id), { signal }).catch(() => null);
-    if (signal.aborted) return;
-    if (!latest || !isActive(latest)) return refresh();
-    if (status.textContent !== describe(latest)) {
-      fill(status, describe(latest));
-      fill(stages, stageItems(latest));
-    }
-    later(poll, POLL_MS, signal);
-  }
-  later(poll, POLL_MS, signal);
+  watch(runResource(run.id), { known: run, ms: POLL_MS, signal }, (latest) => {
+    if (!isActive(latest)) return refresh();
+    fill(status, describe(latest));
+    fill(stages, stageItems(latest));
+  });
   return [banner({ ...OUTCOMES.running, title: "In progress", role: "status" }, status), list];
 }
 

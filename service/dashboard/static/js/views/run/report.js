@@ -1,9 +1,10 @@
 // The report of a finished run: the verdict and headline figures, then the evidence.
 import { banner, notes, stats } from "../../components/blocks.js";
 import { OUTCOMES } from "../../components/outcome.js";
+import { timed } from "../../components/timing.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
-import { runPage } from "../../urls.js";
+import { runPage, servePage } from "../../urls.js";
 import { paritySection } from "./parity.js";
 import { reproduceSection } from "./reproduce.js";
 import { speedSection } from "./speed.js";
@@ -24,34 +25,52 @@ export const reportTab = (run, { query }) => [
 ];
 
 function verdictBanner({ id, parity: { verdict, reason } }) {
-  const action =
-    verdict === "fail" &&
-    h("a.button.primary", { href: runPage(id, "/diagnosis") }, "Find the first divergence");
+  const action = {
+    pass: h("a.button", { href: servePage({ run: id }) }, "Serve this model"),
+    fail: h("a.button.primary", { href: runPage(id, "/diagnosis") }, "Find the first divergence"),
+  }[verdict];
   return banner({ ...OUTCOMES[verdict], title: HEADLINES[verdict], action }, h("p", reason));
 }
 
-function headlineFigures({ parity, timing, lowering }) {
-  const total = (figure) =>
-    [...parity.outputs, ...parity.state].reduce((sum, output) => sum + output[figure], 0);
+/** The error, count and tolerance of the one result that decides the verdict. */
+function parityFigures({ parity: { worst, outputs, state }, outputs: tensors }) {
+  if (!worst) return [["Worst error", format.MISSING, "there was no result to compare"]];
+  const output =
+    worst.name && outputs.length + state.length > 1 && `in ${format.outputName(worst.name, tensors)}`;
+  const trial = worst.trial && `on the input “${worst.trial}”`;
+  const elements = worst.elements === null ? "elements" : `of ${format.plural(worst.elements, "element")}`;
+  const allowed = worst.rtol !== null && `allowed: ${format.tolerance(worst).toLowerCase()}`;
+  return [
+    [
+      "Worst error",
+      format.number(worst.max_abs_error),
+      lines(`${format.number(worst.max_rel_error)} relative`, output, trial),
+    ],
+    ["Outside tolerance", format.count(worst.mismatched), lines(elements, allowed)],
+  ];
+}
+
+const lines = (...texts) => texts.map((text) => text && h("p", text));
+
+function headlineFigures(run) {
+  const { timing, lowering } = run;
   const medians =
     timing.compiled_ms &&
     [timing.compiled_ms, timing.eager_ms].map(({ median }) => format.milliseconds(median));
   return stats(
-    ["Worst error", format.number(parity.max_abs_error), `${format.number(parity.max_rel_error)} relative`],
-    [
-      "Outside tolerance",
-      format.count(total("mismatched")),
-      `of ${format.plural(total("elements"), "element")}`,
-    ],
+    ...parityFigures(run),
     [
       "Speed-up",
-      format.ratio(timing.speedup),
+      timed(timing, format.ratio(timing.speedup)),
       medians ? `${medians[0]}, eager ${medians[1]}` : "timing was skipped",
     ],
     [
       "Compile time",
       format.seconds(timing.compile_s),
-      `${format.plural(lowering.kernels, "kernel")}${timing.cached ? ", from the cache" : ""}`,
+      lines(
+        `${format.plural(lowering.kernels, "kernel")}${timing.cached ? ", from the cache" : ""}`,
+        lowering.eager > 0 && `${format.plural(lowering.eager, "operation")} left to PyTorch`,
+      ),
     ],
   );
 }

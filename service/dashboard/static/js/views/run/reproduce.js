@@ -20,6 +20,7 @@ export function reproduceSection(run) {
       card(
         { title: "Downloads" },
         h("div.row", downloads(run)),
+        fails(run) && h("p.muted.small", "There is no artifact: none is made of code that fails parity."),
         facts(
           ["Model file", run.model_filename],
           ["SHA-256", run.model.id && h("code", run.model.id)],
@@ -44,9 +45,12 @@ function downloads(run) {
     run.status === "done" && ["compiled", "eager"].map(outputs),
     run.model.id && download("Model", runResource(run.id, "/model"), run.model_filename),
     run.inputs_filename && download("Inputs", runResource(run.id, "/inputs"), run.inputs_filename),
-    run.status === "done" && download("Artifact", runResource(run.id, "/artifact"), artifactName(run)),
+    run.status === "done" &&
+      !fails(run) &&
+      download("Artifact", runResource(run.id, "/artifact"), artifactName(run)),
     download("JSON", runResource(run.id), "run.json"),
   ];
 }
 
+const fails = (run) => run.parity?.verdict === "fail";
 const artifactName = (run) => `${run.name.replace(/\.\w+$/, "")}.kiln`;

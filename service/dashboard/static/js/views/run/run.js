@@ -1,12 +1,14 @@
 // One run: its heading and tabs. Each tab is a function from the run to its content.
 import { json, request } from "../../api.js";
 import { pageHeading, switcher } from "../../components/blocks.js";
-import { attempt, confirm } from "../../components/dialog.js";
+import { untick } from "../../components/compare-picker.js";
+import { attempt, deleteButton } from "../../components/dialog.js";
 import { isActive } from "../../components/outcome.js";
 import { timestamp } from "../../components/run-columns.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { navigate, refresh } from "../../router.js";
+import { recall } from "../../session.js";
 import { submitAgain } from "../../submit.js";
 import { historyPage, runPage, runResource } from "../../urls.js";
 import { diagnosisTab } from "./diagnosis.js";
@@ -48,37 +50,26 @@ function heading(run, signal) {
     run.timing && format.plural(run.timing.threads, "thread"),
   ];
   const subtitle = [details.filter(Boolean).map((detail) => `${detail} · `), timestamp(run.created_at)];
-  return pageHeading(run.name, subtitle, isActive(run) ? cancelButton(run) : actions(run, signal));
+  return pageHeading(run.name, subtitle, isActive(run) ? cancelButton(run, signal) : actions(run, signal));
 }
 
-function cancelButton(run) {
+function cancelButton(run, signal) {
   const onclick = attempt("The run could not be cancelled", async () => {
-    // The same request removes a run that has ended, so look once more first.
-    if (isActive(await json(runResource(run.id)))) await request(runResource(run.id), { method: "DELETE" });
-    refresh();
+    await request(runResource(run.id, "/cancel"), { method: "POST" });
+    if (!signal.aborted) await refresh();
   });
   return h("button", { onclick }, "Cancel");
 }
 
 function actions(run, signal) {
   const again = attempt("The run could not be started", async () =>
-    navigate(runPage((await submitAgain(run, signal)).id)),
+    navigate(runPage((await submitAgain(run, { signal })).id)),
   );
-  const remove = attempt("The run could not be deleted", async () => {
-    if (
-      !(await confirm(
-        "Delete this run?",
-        `The report, outputs and IR of ${run.name} are removed for good.`,
-        "Delete",
-      ))
-    )
-      return;
-    await request(runResource(run.id), { method: "DELETE" });
-    navigate("/");
-  });
+  const consequence = `The report, outputs and IR of ${run.name} are removed for good.`;
+  const next = () => (untick(run.id), recall("list") ?? "/");
   return [
     h("a.button", { href: historyPage(run.name) }, "Model history"),
     h("button", { onclick: again }, "Run again"),
-    h("button.danger", { onclick: remove }, "Delete"),
+    deleteButton({ noun: "run", consequence, resource: runResource(run.id), next, signal }),
   ];
 }

@@ -2,33 +2,35 @@
 import { noChart } from "../../charts/chart.js";
 import { latencyHistograms } from "../../charts/histogram.js";
 import { meter } from "../../charts/marks.js";
-import { card, section } from "../../components/blocks.js";
+import { card, notes, section } from "../../components/blocks.js";
 import { table } from "../../components/table.js";
+import { OVERLAP } from "../../components/timing.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 
 const SLOWEST_STAGES = 7;
 
-export function speedSection({ timing, lowering, profile }) {
+export function speedSection({ timing, lowering, profile, fallback }) {
   return section(
     "Speed",
     h("div.columns.wide", latencyCard(timing), compileCard(timing, lowering)),
-    profileCard(profile),
+    fallback.length > 0 && fallbackCard(fallback),
+    profileCard(profile, timing),
   );
 }
 
-function latencyCard({ compiled_ms, eager_ms, samples, threads, cpu }) {
+function latencyCard({ compiled_ms, eager_ms, samples, threads, cpu, overlapped }) {
   if (!compiled_ms)
     return card(
       { title: "Latency" },
-      noChart("Timing was skipped. Give timing_budget_s a value above 0 to measure it."),
+      noChart("Timing was skipped. A new run measures it, unless Seconds of timing is 0."),
     );
   const caption = `${format.plural(samples, "call")} a side, in turns, on ${format.plural(threads, "thread")}${cpu && ` of ${cpu}`}.`;
   const sides = [
     { name: "Compiled", kind: "compiled", latency: compiled_ms },
     { name: "Eager", kind: "eager", latency: eager_ms },
   ];
-  return card({ title: "Latency", caption }, latencyHistograms(sides));
+  return card({ title: "Latency", caption }, overlapped && notes([OVERLAP]), latencyHistograms(sides));
 }
 
 function compileCard({ compile_stages: stages }, { tosa, direct, plain_loops }) {
@@ -51,7 +53,22 @@ function compileCard({ compile_stages: stages }, { tosa, direct, plain_loops }) 
   return card({ title: "Compile time by stage", caption }, bars(false), quick.length > 0 && rest);
 }
 
-function profileCard(profile) {
+function fallbackCard(operations) {
+  const columns = [
+    { title: "Operation", kind: "mono wraps", cell: ({ op }) => op },
+    { title: "Where", kind: "wraps muted", cell: ({ source, module, node }) => source || module || node },
+    { title: "Why", kind: "prose", cell: ({ reason }) => reason },
+    { title: "Time", kind: "number", cell: ({ ms }) => format.milliseconds(ms) },
+    { title: "Share", kind: "number", cell: ({ share_of_time }) => format.percent(share_of_time) },
+  ];
+  const caption = "These could not be compiled. Their time is part of the compiled model's.";
+  return h(
+    "div.dense.bounded",
+    card({ title: "Run in PyTorch", caption }, table("Run in PyTorch", columns, operations)),
+  );
+}
+
+function profileCard(profile, { overlapped }) {
   if (!profile)
     return card({
       title: "Kernel profile",
@@ -87,6 +104,10 @@ function profileCard(profile) {
   const caption = `${format.plural(kernels.length, "kernel")}, the slowest first. This machine peaks at ${peaks}.`;
   return h(
     "div.dense.bounded",
-    card({ title: "Kernel profile", caption }, table("Kernel profile", columns, kernels)),
+    card(
+      { title: "Kernel profile", caption },
+      overlapped && notes([OVERLAP]),
+      table("Kernel profile", columns, kernels),
+    ),
   );
 }

@@ -4,8 +4,11 @@ import { card } from "../../components/blocks.js";
 import { attempt } from "../../components/dialog.js";
 import { field } from "../../components/fields.js";
 import { icon } from "../../components/icon.js";
+import { runBadge } from "../../components/outcome.js";
+import { problem } from "../../components/problem.js";
 import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
+import { url } from "../../urls.js";
 import { page } from "./urls.js";
 
 const RECENT = 8;
@@ -16,19 +19,42 @@ export async function examplesCard(form, signal) {
   const button = (example) =>
     h(
       "button.example",
-      { type: "button", onclick: () => form.load(example) },
+      { type: "button", onclick: attempt("The example could not be started", () => form.load(example)) },
       h("strong", example.name),
       h("span.muted.small", example.description),
       icon("next"),
     );
-  return card({ title: "Examples", caption: "One click lowers and runs it.", level: "h2" }, h("div.examples", examples.map(button)));
+  return card(
+    { title: "Examples", caption: "One click lowers and runs it.", level: "h2" },
+    h("div.examples", examples.map(button)),
+  );
 }
 
 export async function recentCard(signal) {
-  const { lowerings } = await json(`/v1/lowerings?limit=${RECENT}`, { signal });
-  const line = ({ id, name, created_at: created }) =>
-    h("li", h("a", { href: page(id) }, name), " ", h("span.muted.small", format.date(created)));
-  return lowerings.length > 0 && card({ title: "Recent", level: "h2" }, h("ul.workbench-list", lowerings.map(line)));
+  const list = h("ul.workbench-list");
+  const older = h(
+    "button",
+    { type: "button", onclick: attempt("The lowerings could not be listed", extend) },
+    "Show older",
+  );
+  const line = (lowering) =>
+    h(
+      "li.row",
+      h("a", { href: page(lowering.id) }, lowering.name),
+      h("span.muted.small", format.date(lowering.created_at)),
+      lowering.status !== "done" && runBadge(lowering),
+    );
+  let cursor;
+
+  async function extend() {
+    const { lowerings, next } = await json(url("/v1/lowerings", { limit: RECENT, cursor }), { signal });
+    list.append(...lowerings.map(line));
+    cursor = next;
+    older.hidden = !next;
+  }
+
+  await extend();
+  return list.hasChildNodes() && card({ title: "Recent", level: "h2" }, list, h("div.row", older));
 }
 
 export function passesCard(signal) {
@@ -43,15 +69,35 @@ export function passesCard(signal) {
         "li",
         h("code", name),
         h("span.muted.small", ` on ${anchor}`),
-        h("p.muted.small", Object.entries(options).map(([option, value]) => (value ? `${option}=${value}` : option)).join(" · ")),
+        h(
+          "p.muted.small",
+          Object.entries(options)
+            .map(([option, value]) => (value ? `${option}=${value}` : option))
+            .join(" · "),
+        ),
       );
     const rest = wanted.length - PASSES_SHOWN;
-    fill(found, wanted.slice(0, PASSES_SHOWN).map(line), rest > 0 && h("li.muted", `and ${rest} more`), !wanted.length && h("li.muted", "No pass has that in its name."));
+    fill(
+      found,
+      wanted.slice(0, PASSES_SHOWN).map(line),
+      rest > 0 && h("li.muted", `and ${rest} more`),
+      !wanted.length && h("li.muted", "No pass has that in its name."),
+    );
   }
 
-  const ontoggle = attempt("The passes could not be listed", async () => {
-    passes ??= (await json("/v1/lowerings/passes", { signal })).passes;
-    show();
-  });
-  return h("details.card.options", { ontoggle }, h("summary", "Available passes"), h("div.stack", field("Find a pass", search), found));
+  async function ontoggle() {
+    try {
+      passes ??= (await json("/v1/lowerings/passes", { signal })).passes;
+      show();
+    } catch (error) {
+      fill(found, h("li", problem("The passes could not be listed", error)));
+    }
+  }
+
+  return h(
+    "details.card.options",
+    { ontoggle },
+    h("summary", "Available passes"),
+    h("div.stack", field("Find a pass", search), found),
+  );
 }

@@ -1,57 +1,115 @@
-// The pipeline workbench: an editor, and under it what the last lowering did.
-import { json, text } from "../../api.js";
-import { pageHeading } from "../../components/blocks.js";
+// The pipeline workbench: an editor, and beside it what the last lowering did.
+import { json, request } from "../../api.js";
+import { banner, pageHeading } from "../../components/blocks.js";
+import { attempt, deleteButton } from "../../components/dialog.js";
+import { OUTCOMES, isActive } from "../../components/outcome.js";
 import { problem } from "../../components/problem.js";
-import { h } from "../../dom.js";
-import { later, refresh } from "../../router.js";
-import { editor } from "./editor.js";
+import { fill, h } from "../../dom.js";
+import { watch } from "../../live.js";
+import { keepingPlace, navigate } from "../../router.js";
+import { discardDraft, editor } from "./editor.js";
 import { examplesCard, passesCard, recentCard } from "./library.js";
 import { outcome } from "./outcome.js";
 import { stepsSection } from "./steps.js";
 import { resource } from "./urls.js";
 
-const POLL_MS = 500;
-const BYTECODE = "ML\uFFFDR";
+const POLL_MS = 300;
 const LONGEST_EDITABLE = 2_000_000;
+const ABOUT = "Lower MLIR or a model through any pipeline, and see what each pass does.";
 
-export async function workbenchView({ id, query, signal }) {
-  const lowering = id ? await json(resource(id), { signal }) : null;
-  const form = editor(lowering, lowering && (await editableSource(lowering, signal)), signal);
-  const heading = pageHeading(
-    lowering?.name ?? "Workbench",
-    "Lower MLIR or a model through any pipeline, and see what each pass does.",
-    lowering && h("a.button", { href: "/workbench" }, "Start again"),
+function startAgain() {
+  const onclick = () => (discardDraft(), navigate("/workbench"));
+  return h("button", { type: "button", onclick }, "Start again");
+}
+
+export async function workbenchView({ signal }) {
+  const form = editor({ signal });
+  const library = await Promise.all([examplesCard(form, signal), recentCard(signal)]);
+  const columns = h(
+    "div.with-aside",
+    h("div.stack", form.element, passesCard(signal)),
+    h("div.stack", library),
   );
-  if (!lowering) {
-    const [examples, recent] = await Promise.all([examplesCard(form, signal), recentCard(signal)]);
-    const columns = h("div.with-aside", h("div.stack", form.element, passesCard(signal)), h("div.stack", examples, recent));
-    return { title: "Workbench", content: [heading, columns] };
+  return { title: "Workbench", content: [pageHeading("Workbench", ABOUT, startAgain()), columns] };
+}
+
+export async function loweringView({ id, query, signal }) {
+  const lowering = await json(resource(id), { signal });
+  const [source, inputs] = await Promise.all([
+    lowering.source_format === "model" || lowering.options.example ? null : editable(id, "/source", signal),
+    lowering.inputs_filename && editable(id, "/inputs", signal),
+  ]);
+  const [heading, result, steps] = [h("div"), h("div"), h("div.workbench-result")];
+  const stale = h(
+    "p.card.small",
+    { role: "status" },
+    "The form has changed since this result. Lower it again.",
+  );
+  const results = h("div.stack.workbench-result", stale, result);
+
+  function onState(state) {
+    stale.hidden = !state;
+    for (const part of [results, steps])
+      Object.assign(part, { hidden: state === "sent" }).dataset.state = state;
   }
-  const done = lowering.status === "done";
+
+  const form = editor({ earlier: lowering, texts: { source, inputs }, onState, signal });
+
+  async function show(latest) {
+    const list = latest.status === "done" && (await stepsSection(latest, query, signal));
+    const draw = () => {
+      fill(heading, pageHeading(latest.name, ABOUT, startAgain(), action(latest, show, signal)));
+      fill(result, list ? outcome(latest, form) : unfinished(latest));
+      fill(steps, list);
+    };
+    if (heading.isConnected) keepingPlace(draw);
+    else draw();
+  }
+
+  await show(lowering);
+  if (isActive(lowering))
+    watch(
+      resource(id),
+      { known: lowering, ms: POLL_MS, signal },
+      (latest) => (show(latest), !isActive(latest)),
+    );
+  const top = h("div.columns.wide.workbench-top", h("div.stack", form.element, passesCard(signal)), results);
   return {
     title: `${lowering.name} · Workbench`,
-    content: [
-      heading,
-      h(
-        "div.columns.wide.workbench-top",
-        h("div.stack", form.element, passesCard(signal)),
-        done ? outcome(lowering, form) : unfinished(lowering, signal),
-      ),
-      done && stepsSection(lowering, query, signal),
-    ],
+    content: [heading, top, steps],
+    target: query.step && steps.querySelector("[aria-current]"),
   };
 }
 
-function unfinished(lowering, signal) {
-  if (lowering.problem) return problem("This could not be lowered", lowering.problem);
-  if (lowering.status !== "cancelled") later(refresh, POLL_MS, signal);
-  return h("p.card.muted", { role: "status" }, `This lowering is ${lowering.status}.`);
+function action(lowering, show, signal) {
+  if (!isActive(lowering)) {
+    const consequence = `The source and steps of ${lowering.name} are removed for good.`;
+    return deleteButton({
+      noun: "lowering",
+      consequence,
+      resource: resource(lowering.id),
+      next: () => "/workbench",
+      signal,
+    });
+  }
+  const onclick = attempt("The lowering could not be cancelled", async () =>
+    show(await json(resource(lowering.id, "/cancel"), { method: "POST" })),
+  );
+  return h("button", { onclick }, "Cancel");
 }
 
-/** Null for a model or bytecode, which stay on the server. */
-async function editableSource(lowering, signal) {
-  if (lowering.source_format === "model" || lowering.options.example) return null;
-  const source = await text(resource(lowering.id, "/source"), { signal });
-  const binary = source.startsWith(BYTECODE) || source.includes("\0");
-  return binary || source.length > LONGEST_EDITABLE ? null : source;
+function unfinished({ status, problem: failure }) {
+  if (status === "failed") return problem("This could not be lowered", failure);
+  const title =
+    { queued: "Waiting for a free worker", running: "Lowering…" }[status] ?? "The lowering was cancelled";
+  return banner({ ...OUTCOMES[status], title, role: "status" });
+}
+
+/** A stored file's text, or null if it is binary or too long to edit. */
+async function editable(id, part, signal) {
+  const response = await request(resource(id, part), { signal });
+  if (response.headers.get("Content-Length") > LONGEST_EDITABLE)
+    return response.body.cancel().then(() => null);
+  const text = await response.text();
+  return /\0|^ML\uFFFDR/.test(text) ? null : text.replace(/\r\n?/g, "\n");
 }
