@@ -19,6 +19,7 @@ from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.binding import check_plain_tensor
 from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.structure import Call
+from torchkiln.frontend.program.vision import reference_notes
 
 
 def capture(
@@ -39,7 +40,7 @@ def capture(
     if program.layout_reader:
         check_layout_assumptions(program, example, program.layout_reader)
     notes = (*training_notes(program), *(() if static else fixed_axis_notes(model, program, example.dims)))
-    return replace(program, notes=program.notes + notes)
+    return replace(program, notes=program.notes + notes + reference_notes(program.graph))
 
 
 def tensors_of_sibling(program: Program, model: Model, call: Call, dynamic_shapes: Any) -> list[torch.Tensor]:

@@ -20,6 +20,7 @@ from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.serde import PT2ArchiveReader, constants, deserialize, reader_of, schema
 from torchkiln.frontend.loading.file_kinds import bad_model
+from torchkiln.frontend.program import vision
 from torchkiln.frontend.program.origins import parse_origin
 from torchkiln.frontend.program.structure import RECORD_TYPE, field_names, register_record
 
@@ -83,6 +84,8 @@ class _Reader(PT2ArchiveReader):
         if "index" in entry and entry.get("type") not in (None, "cpu", "meta"):
             self.moved = True
             return {"type": "cpu", "index": None}
+        if isinstance(entry.get("target"), str) and "inputs" in entry:
+            entry["target"] = vision.renamed_in(entry["target"])
         if "in_spec" in entry and "out_spec" in entry:
             for key in ("in_spec", "out_spec"):
                 entry[key] = json.dumps(json.loads(entry[key], object_hook=_with_known_container))

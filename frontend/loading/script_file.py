@@ -2,18 +2,20 @@
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchkiln._torch.modules import ScriptFileReader, script_methods
+from torchkiln.frontend.program import vision
 
 _TRACED_INPUTS = "traced_inputs.pkl"
 
 
 def read_script(path: Path) -> torch.nn.Module:
-    module: Any = torch.jit.load(path, map_location="cpu")
+    module: Any = torch.jit.load(_with_known_operators(path), map_location="cpu")
     # map_location moves tensors, but not the devices that a trace wrote into the code.
     for part in module.modules():
         for method in script_methods(part).values():
@@ -21,6 +23,24 @@ def read_script(path: Path) -> torch.nn.Module:
                 if node.output().type().kind() == "DeviceObjType" and node.hasAttribute("value"):
                     node.s_("value", "cpu")
     return module  # type: ignore[no-any-return]
+
+
+def _with_known_operators(path: Path) -> Path | io.BytesIO:
+    """The file, or a copy that calls our versions of torchvision's operators."""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if "/code/" in name and name.endswith(".py")]
+        code = {name: archive.read(name).decode("latin-1") for name in names}
+        changed = {name: new for name, old in code.items() if (new := vision.renamed_in(old)) != old}
+        if not changed:
+            return path
+        copy = io.BytesIO()
+        with zipfile.ZipFile(copy, "w") as written:
+            for name in archive.namelist():
+                written.writestr(
+                    name, changed[name].encode("latin-1") if name in changed else archive.read(name)
+                )
+    copy.seek(0)
+    return copy
 
 
 def read_traced_types(path: Path) -> list[torch.dtype | None]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchkiln._torch.custom_ops import MUTATION_WRAPPERS, called_by
 from torchkiln._torch.ops import HigherOrderOperator, set_grad_enabled
-from torchkiln.frontend.program import control
+from torchkiln.frontend.program import control, vision
 from torchkiln.frontend.program.control import Body
 from torchkiln.frontend.program.origins import recorded_origin
 from torchkiln.frontend.program.program import Origin
@@ -40,8 +41,11 @@ class Copier:
 
     def add(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        new = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
-        new.meta = {"val": node.meta.get("val"), "origin": recorded_origin(node, self.prefix)}
+        new = self.graph.create_node(node.op, vision.our_version(node.target), args, kwargs, node.name)
+        origin = recorded_origin(node, self.prefix)
+        if node.target in MUTATION_WRAPPERS:
+            origin = replace(origin, op=str(called_by(node)))
+        new.meta = {"val": node.meta.get("val"), "origin": replace(origin, op=vision.public_name(origin.op))}
         return new
 
     def call(self, origin: Origin, value: Any, target: Any, *args: Any) -> fx.Node:
@@ -89,6 +93,10 @@ class Copier:
             return self.inline(args[4], args[5:])
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
+        if node.target is aten._to_copy.default and not torch.is_tensor(_value_of(args[0])):
+            number = self.add(node, values)  # vmap casts a Python number as if it were a tensor.
+            number.target, number.kwargs = aten.scalar_tensor.default, {"dtype": node.meta["val"].dtype}
+            return number
         if node.target in _IDENTITIES:
             return args[0]
         if isinstance(node.target, HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
+from torchkiln._torch.attention import flex_attention_without_dynamo
 from torchkiln._torch.graphs import EXPORT_LOCK, filter_recorded_frames, node_numbers_by_line
 from torchkiln._torch.memory import strided_copy
 from torchkiln._torch.ops import composed_as
@@ -30,6 +31,7 @@ from torchkiln.frontend.program.recurrence import NETWORKS
 from torchkiln.frontend.tracing.assignments import BufferAssignments
 from torchkiln.frontend.tracing.comparisons import SizeComparison, recording_comparisons
 from torchkiln.frontend.tracing.functions import Interceptor
+from torchkiln.frontend.tracing.packed_sequences import packed_layers_unchecked
 from torchkiln.frontend.tracing.python_state import PythonState
 
 PREFIX = "model"
@@ -92,6 +94,8 @@ class _Flat(torch.nn.Module):
                 with (
                     torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext(),
                     interceptor,
+                    flex_attention_without_dynamo(),
+                    packed_layers_unchecked(),
                     recording_comparisons() as comparisons,
                 ):
                     results, spec = structure.flatten(traceable.call(tensors[:count], given))

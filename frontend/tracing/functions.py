@@ -15,7 +15,10 @@ from torchkiln.frontend.program import origins
 from torchkiln.frontend.program.layouts import layout_sources
 from torchkiln.frontend.program.program import Origin
 from torchkiln.frontend.program.views import name_of
+from torchkiln.frontend.tracing.custom_operators import traceable_body
 from torchkiln.frontend.tracing.dynamic_lengths import DYNAMIC_LENGTHS
+from torchkiln.frontend.tracing.flex_attention import FLEX
+from torchkiln.frontend.tracing.packed_sequences import PACKED_SEQUENCES
 
 aten = torch.ops.aten
 Replacement = Callable[..., Any]
@@ -33,6 +36,8 @@ def _to(original: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any
 # Each is traced in place of a torch function, or of every overload of an operator, and is given it first.
 REPLACEMENTS: Mapping[Any, Replacement] = {
     **DYNAMIC_LENGTHS,
+    **FLEX,
+    **PACKED_SEQUENCES,
     torch.Tensor.contiguous: _contiguous,
     torch.Tensor.to: _to,
     torch.Tensor.data.__get__: lambda _, x: x.detach(),  # type: ignore[attr-defined]
@@ -71,6 +76,9 @@ class Interceptor(TorchFunctionMode):
             self.layout_readers |= {n: reader for n, node in enumerate(self._inputs) if node in sources}
         if replacement := REPLACEMENTS.get(getattr(func, "overloadpacket", func)):
             return replacement(func, *args, **(kwargs or {}))
+        if body := traceable_body(func, args, kwargs or {}):
+            with self:
+                return body(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
     def measures_unused_values(self, results: Sequence[Any]) -> bool:

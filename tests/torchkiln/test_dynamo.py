@@ -147,7 +147,7 @@ def test_a_call_that_needs_gradients_is_refused():
 def test_an_unsupported_operation_is_named_even_if_dynamo_hides_errors():
     @torch.library.custom_op("dynamo_test::mystery", mutates_args=())
     def mystery(x: torch.Tensor) -> torch.Tensor:
-        return x + 1
+        return torch.from_numpy(x.numpy() + 1)
 
     mystery.register_fake(torch.empty_like)
 

@@ -17,9 +17,6 @@ UNSUPPORTED = (
     "complex_rotary_embedding",
     "fake_quantize_ties",
     "nearest_rotation_by_svd",
-    "packed_sequence_gru",
-    "python_custom_op_pure",
-    "scripted_packed_sequence_gru",
     "sparse_adjacency_buffer",
     "stft_power_spectrum",
 )

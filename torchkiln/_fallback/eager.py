@@ -43,7 +43,7 @@ def reader_of(arguments: Any) -> Callable[[Values, Sizes], Any]:
     )
 
 
-class Results:
+class ResultStore:
     """Stores a node's results, once they prove to be what the graph declares."""
 
     def __init__(self, node: fx.Node, known: Known) -> None:
@@ -72,7 +72,7 @@ class EagerOperation:
 
     def __init__(self, node: fx.Node, why: str, known: Known) -> None:
         self.node, self.why = node, why
-        self.results = Results(node, known)
+        self.results = ResultStore(node, known)
         self._sources = node.all_input_nodes
         self._operands = reader_of(self._sources)
 

@@ -15,7 +15,7 @@ from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.eager import EagerOperation, Values
-from torchkiln._fallback.partition import Block, ControlFlow, Partition
+from torchkiln._fallback.partition import Partition, PartitionedGraph, PythonControlFlow
 from torchkiln._fallback.sizes import Mismatch, Sizes
 from torchkiln._fallback.stage import Stage, dtype_of
 from torchkiln._torch.memory import address_of, memory_of
@@ -172,7 +172,11 @@ class PartitionedInstance(Instance):
 
 
 def _run_block(
-    block: Block, run_part: RunPart, weights: Mapping[fx.Node, torch.Tensor], outer: Sizes, *operands: Any
+    block: PartitionedGraph,
+    run_part: RunPart,
+    weights: Mapping[fx.Node, torch.Tensor],
+    outer: Sizes,
+    *operands: Any,
 ) -> Any:
     values, sizes = {**weights, **dict(zip(block.placeholders, operands, strict=True))}, dict(outer)
     try:
@@ -184,7 +188,7 @@ def _run_block(
             hint="Check the sizes and values of the inputs.",
         ) from None
     for part, dead in zip(block.parts, block.dead, strict=True):
-        if isinstance(part, ControlFlow):
+        if isinstance(part, PythonControlFlow):
             bodies = [functools.partial(_run_block, body, run_part, {}, sizes) for body in part.bodies]
             steer = control.branch if part.node.target is control.branch else control.loop
             part.results.store(steer(bodies, *part.arguments(values, sizes)), values, sizes)

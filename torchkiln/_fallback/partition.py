@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._fallback.eager import EagerOperation, Results, Values, is_single, parts_of, reader_of
+from torchkiln._fallback.eager import EagerOperation, ResultStore, Values, is_single, parts_of, reader_of
 from torchkiln._fallback.sizes import Declared, Known, Sizes, newly_shown
 from torchkiln._fallback.stage import Stage, extract_stage, is_number, symbols_used
 from torchkiln._torch.ops import HigherOrderOperator, OpOverload
@@ -28,7 +28,7 @@ _NO_RULE = "there is no rule for it"
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class PartitionedGraph:
     """A graph in parts. `placeholders` leaves out the weights.
 
     After each part, its entry in `dead` lists the values that nothing reads again.
@@ -37,25 +37,25 @@ class Block:
     placeholders: tuple[fx.Node, ...]
     operands: Declared
     results: Callable[[Values, Sizes], Any]
-    parts: tuple["Stage | EagerOperation | ControlFlow", ...]
+    parts: tuple["Stage | EagerOperation | PythonControlFlow", ...]
     dead: tuple[tuple[fx.Node, ...], ...]
 
     def every_part(self) -> Iterator[Stage | EagerOperation]:
         for part in self.parts:
-            if isinstance(part, ControlFlow):
+            if isinstance(part, PythonControlFlow):
                 yield from (inner for body in part.bodies for inner in body.every_part())
             else:
                 yield part
 
 
 @dataclass(frozen=True, eq=False)
-class ControlFlow:
+class PythonControlFlow:
     """A branch or loop that Python steers, because its bodies are in parts too."""
 
     node: fx.Node
-    bodies: tuple[Block, ...]
+    bodies: tuple[PartitionedGraph, ...]
     arguments: Callable[[Values, Sizes], Any]
-    results: Results
+    results: ResultStore
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Partition(Lowered):
     """A program that is lowered stage by stage. Its MLIR is the stages' modules, one after another."""
 
     program: Program
-    main: Block
+    main: PartitionedGraph
     stages: Mapping[Stage, Lowered]
 
 
@@ -218,7 +218,7 @@ def _is_read_outside(node: fx.Node, inside: set[fx.Node]) -> bool:
 
 def _block(
     graph: fx.Graph, eager: Mapping[fx.Node, str], weights: Mapping[fx.Node, Weight], outer: Known
-) -> Block:
+) -> PartitionedGraph:
     placeholders = [node for node in graph.nodes if node.op == "placeholder" and node not in weights]
     operands = Declared([node.meta.get("val") for node in placeholders], outer)
     known = {**outer, **operands.shown}
@@ -229,7 +229,7 @@ def _block(
         for node in group
         for symbol in symbols_used(node)
     }
-    parts: list[Stage | EagerOperation | ControlFlow] = []
+    parts: list[Stage | EagerOperation | PythonControlFlow] = []
     for place, group in enumerate(groups):
         node = group[0]
         if not _runs_in_python(node, eager):
@@ -240,16 +240,16 @@ def _block(
             parts.append(extract_stage(group, outputs, defines, weights, known))
             known |= shown
             continue
-        part: EagerOperation | ControlFlow
+        part: EagerOperation | PythonControlFlow
         if bodies := control.bodies_of(node):
             blocks = tuple(_block(body.graph, eager, {}, known) for body in bodies)
-            part = ControlFlow(node, blocks, reader_of(node.args[1:]), Results(node, known))
+            part = PythonControlFlow(node, blocks, reader_of(node.args[1:]), ResultStore(node, known))
         else:
             part = EagerOperation(node, eager[node], known)
         parts.append(part)
         known |= part.results.shown
     results = reader_of(graph.output_node().args[0])
-    return Block(tuple(placeholders), operands, results, tuple(parts), _dead_values(graph, groups))
+    return PartitionedGraph(tuple(placeholders), operands, results, tuple(parts), _dead_values(graph, groups))
 
 
 def _dead_values(graph: fx.Graph, groups: Sequence[Sequence[fx.Node]]) -> tuple[tuple[fx.Node, ...], ...]:

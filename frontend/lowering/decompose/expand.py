@@ -20,6 +20,8 @@ from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, m
 from torchkiln.frontend.lowering.steps.operators import find
 from torchkiln.frontend.program.bugs import raised_by_torchkiln
 
+UNTRACED_CUSTOM_OPERATOR = "it is a custom operator whose body cannot be traced"
+
 
 class Expander:
     """Expands steps recursively, and caches each trace."""
@@ -134,7 +136,7 @@ def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
 def _refusal_reason(op: OpOverload) -> str:
     if torch.Tag.nondeterministic_seeded in op.tags:
         return "its random distribution is not supported"
-    return "" if op.namespace in ("aten", "prims") else "it is a custom operator"
+    return "" if op.namespace in ("aten", "prims") else UNTRACED_CUSTOM_OPERATOR
 
 
 def _with_matching_results(trace: TracedSteps, step: Step) -> TracedSteps:

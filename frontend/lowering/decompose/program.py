@@ -9,10 +9,11 @@ import sympy
 import torch
 from torch import fx
 
+from torchkiln._torch.custom_ops import MUTATION_WRAPPERS
 from torchkiln._torch.ops import HigherOrderOperator, OpOverload, op_name, schema_of
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.lowering.decompose import data_dependent
-from torchkiln.frontend.lowering.decompose.expand import Expander
+from torchkiln.frontend.lowering.decompose.expand import UNTRACED_CUSTOM_OPERATOR, Expander
 from torchkiln.frontend.lowering.decompose.tracing import ITEMS, SymbolInfo, Tracer, check_step
 from torchkiln.frontend.lowering.rules import randomness
 from torchkiln.frontend.lowering.steps.dtypes import DTYPES
@@ -148,6 +149,8 @@ def _step_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], declared: Any
         return data_dependent.required(args[0], without_braces(args[1]))
     if op is control.renamed or op in ITEMS:
         return data_dependent.equated(declared, args[0])
+    if op in MUTATION_WRAPPERS:
+        raise Unsupported(UNTRACED_CUSTOM_OPERATOR)
     if isinstance(op, HigherOrderOperator):
         raise Unsupported("it is a higher-order operation other than a branch, loop, map or scan")
     if not isinstance(op, OpOverload):

@@ -11,6 +11,7 @@ from torchkiln.frontend.lowering.decompositions import (
     activations,
     bags,
     convolution,
+    detection,
     fake_quantise,
     gradients,
     histograms,
@@ -27,7 +28,7 @@ from torchkiln.frontend.program.recurrence import NETWORKS
 
 _MODULES = (
     *(activations, bags, convolution, gradients, histograms, indexing, losses, matrices, normalisation),
-    *(fake_quantise, products, sampling, shapes),
+    *(detection, fake_quantise, products, sampling, shapes),
 )
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.DECOMPOSITIONS.items()

@@ -13,6 +13,7 @@ from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor
 from torchkiln.frontend.lowering.rules import (
     contractions,
     data_sizes,
+    detection,
     factories,
     factorisations,
     gathers,
@@ -38,7 +39,7 @@ from torchkiln.frontend.lowering.steps.operators import find, unbind
 _MODULES = (
     *(contractions, data_sizes, factories, factorisations, gathers, grids, losses, pointwise, pooling),
     *(randomness, ranks, recurrent, reductions, resizing, scans, scatters, special, spectra, segments),
-    views,
+    *(detection, views),
 )
 RULES: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.RULES.items()

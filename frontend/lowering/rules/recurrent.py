@@ -8,7 +8,7 @@ import sympy
 from torch_mlir import ir
 
 from torchkiln.frontend.lowering.builder.math import sigmoid, tanh
-from torchkiln.frontend.lowering.builder.scalars import Scalar
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 from torchkiln.frontend.lowering.builder.sizes import require
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, with_values
 from torchkiln.frontend.lowering.steps.graph import Value
@@ -69,6 +69,12 @@ def _linear(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return b.tabulate(product.shape, x.dtype, lambda index: b.load(product, index) + b.load(bias, index[1:]))
 
 
+def _if_running(b: Builder, running: Tensor, step: sympy.Symbol, new: Tensor, old: Tensor) -> Tensor:
+    return b.tabulate(
+        old.shape, old.dtype, lambda i: where(b.load(running, [step, i[0]]), b.load(new, i), b.load(old, i))
+    )
+
+
 def _recur(
     b: Builder,
     out: Value,
@@ -78,6 +84,7 @@ def _recur(
     weight: Tensor,
     bias: Tensor | None,
     projection: Tensor | None,
+    running: Tensor | None,
 ) -> list[Tensor]:
     require(b, 0, out.shape[0], "a recurrent layer got a sequence of length {1}")
     carried, width = [b.empty(out.shape, out.dtype), *initial], initial[-1].shape[1]
@@ -89,16 +96,18 @@ def _recur(
     body = loop.regions[0].blocks.append(ir.IndexType.get(), *types)
     b.symbols[step], *arguments = body.arguments
     with ir.InsertionPoint(body):
-        outputs, *state = with_values(carried, arguments)
-        gates = _linear(b, state[0], weight, bias)
+        outputs, *before = with_values(carried, arguments)
+        gates = _linear(b, before[0], weight, bias)
         state = _CELLS[cell](
             b,
             lambda index, gate: b.load(projected, [step, index[0], index[1] + gate * width]),
             lambda index, gate: b.load(gates, [index[0], index[1] + gate * width]),
-            state,
+            before,
         )
         if projection is not None:
             state[0] = _linear(b, state[0], projection, None)
+        if running is not None:
+            state = [_if_running(b, running, step, new, old) for new, old in zip(state, before, strict=True)]
         following = [b.insert(outputs, [step, 0, 0], [1, *state[0].shape], state[0]), *state]
         ir.Operation.create("scf.yield", [], [tensor.value for tensor in following])
     return with_values(carried, loop.results)

@@ -157,14 +157,6 @@ def test_every_unsupported_operation_is_listed_once_with_its_place():
     assert "return torch.fft.rfft(x).abs()" in listed[1]
 
 
-def test_a_custom_operator_is_refused():
-    library = torch.library.Library("kiln_test", "FRAGMENT")
-    library.define("double_it(Tensor x) -> Tensor")
-    library.impl("double_it", lambda x: x * 2, "CompositeExplicitAutograd")
-    with pytest.raises(torchkiln.TorchKilnError, match=r"kiln_test\.double_it.*custom operator"):
-        lowered(lambda x: torch.ops.kiln_test.double_it(x), X)
-
-
 def test_an_unused_complex_input_is_refused():
     with pytest.raises(torchkiln.TorchKilnError, match="complex64"):
         lowered(lambda x, _: x + 1, X, X.cfloat())
