@@ -1,6 +1,5 @@
 """One build with its weights packed, ready to call."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,9 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.executable import PartitionedExecutable
 from torchkiln._torch.memory import address_of, memory_of
 from torchkiln.backend.runtime.instance import Instance
+from torchkiln.backend.runtime.locks import fork_safe_lock
 from torchkiln.backend.runtime.manifest import KernelProfile
+from torchkiln.frontend.program.control import every_node
 
 
 class BoundModel:
@@ -26,12 +27,13 @@ class BoundModel:
         self.flatten = build.program.signature.flatten
         self._rebuild = build.program.signature.rebuild
         self._seeds = build.lowered.seeds
-        self.state_lock = threading.Lock()
+        self.state_lock = fork_safe_lock()
         dtypes = [node.meta["val"].dtype for node in build.program.results]
         empty, cpu = torch.empty, torch.device("cpu")
 
         def allocate(index: int, shape: tuple[int, ...]) -> tuple[torch.Tensor, int]:
-            result = empty(shape, dtype=dtypes[index], device=cpu)
+            dtype = dtypes[index]
+            result = empty(shape[:-1] if dtype.is_complex else shape, dtype=dtype, device=cpu)
             return result, result.data_ptr()
 
         self._allocate = allocate
@@ -52,7 +54,9 @@ class BoundModel:
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """`tensors` are the inputs and then the state."""
         # `dense` keeps any copy alive through the call.
-        dense = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
+        dense = [
+            t if t.is_contiguous() and not (t.is_neg() or t.is_complex()) else _dense(t) for t in tensors
+        ]
         dense += self._seeds()
         addresses = [address_of(tensor) for tensor in dense]
         if 0 in addresses:
@@ -67,10 +71,14 @@ class BoundModel:
         """By node name, the results and each value that lies in memory between two kernels."""
         arrays, names = self._arrays(tensors), [node.name for node in self.build.program.results]
         stored = {name: array for _, values in self.instance.trace(*arrays) for name, array in values.items()}
-        return stored | dict(zip(names, self.instance(*arrays), strict=True))
+        values = stored | dict(zip(names, self.instance(*arrays), strict=True))
+        # What is stored for a complex node may be either of its parts.
+        nodes = every_node(self.build.program.graph)
+        in_parts = {node.name for node in nodes if _is_complex(node.meta.get("val"))}
+        return {name: array for name, array in values.items() if name not in in_parts}
 
     def _arrays(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
-        return [as_array(tensor.contiguous()) for tensor in (*tensors, *self._seeds())]
+        return [as_array(_dense(tensor)) for tensor in (*tensors, *self._seeds())]
 
     def _packed(self) -> Instance:
         program = self.build.program
@@ -84,9 +92,19 @@ class BoundModel:
             _check_unchanged(weight.name, tensor, node.meta["val"])
         if isinstance(self.build.executable, PartitionedExecutable):
             return self.build.executable.bind(weights, self.threads)
-        dense = [tensor.detach().resolve_neg().contiguous() for tensor in weights]
+        dense = list(map(_dense, weights))
         arrays = [memory_of(tensor).reshape(tensor.shape) for tensor in dense]
         return self.build.executable.bind(arrays, self.threads)
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_complex()
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as native code takes it: row-major, and a complex one as pairs of real numbers."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:

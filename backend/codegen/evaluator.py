@@ -157,6 +157,21 @@ class Evaluator:
                 writer.broadcast(value, lane.width), self.pointer(place.buffer, address - lane.index), lane
             )
 
+    def store_interleaved(self, places: Sequence[Load], values: Sequence[SSAValue]) -> bool:
+        """Make two stores as one if their elements alternate, and tell whether they do."""
+        if len(places) != 2 or places[0].buffer is not places[1].buffer or places[0].dtype == "i1":
+            return False
+        address, lane = places[0].indices[0], _lane_of(places[0])
+        if not (lane and lane.active.static and address.stride(lane) == 2):
+            return False
+        if places[1].indices[0] != address + 1:
+            return False
+        even, odd = (self.writer.broadcast(value, lane.width) for value in values)
+        order = [n // 2 + n % 2 * lane.width for n in range(2 * lane.active.static)]
+        pointer = self.pointer(places[0].buffer, address - lane.index * 2)
+        self.writer.store(self.writer.shuffle(even, odd, order), pointer)
+        return True
+
     def _store_vector(self, vector: SSAValue, pointer: SSAValue, lane: Lane) -> None:
         writer = self.writer
         if lane.active.static is not None:
@@ -213,6 +228,14 @@ class Evaluator:
         if isinstance(expr, Apply):
             return self._apply(expr)
         (index,), lane = expr.indices, _lane_of(expr)
+        if (
+            lane
+            and lane.is_full
+            and index.stride(lane) == 2
+            and isinstance(expr, Load)
+            and expr.dtype != "i1"
+        ):
+            return self._load_alternate(expr.buffer, index - lane.index * 2, lane)
         if lane and index.stride(lane) != 1:
             scalars = [self.value(self._at_lane(lane, position)(expr)) for position in lane.positions()]
             return self.writer.gather(scalars, lane.width)
@@ -227,6 +250,12 @@ class Evaluator:
         if expr.dtype == "i1":
             return self.writer.compare("ne", loaded, self.writer.constant(0, "i8", loaded.lanes))
         return loaded
+
+    def _load_alternate(self, buffer: Buffer, start: Index, lane: Lane) -> SSAValue:
+        """Every other element, from two vectors that overlap by one so as not to pass the last."""
+        width = lane.width
+        low, high = (self._load(buffer, self.pointer(buffer, start + n), lane) for n in (0, width - 1))
+        return self.writer.shuffle(low, high, [n + (n >= width) for n in range(0, 2 * width, 2)])
 
     def _load(self, buffer: Buffer, pointer: SSAValue, lane: Lane | None) -> SSAValue:
         writer, dtype = self.writer, _stored_type(buffer.dtype)

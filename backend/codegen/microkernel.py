@@ -87,6 +87,10 @@ def updates_of(nest: Nest) -> list[Expr]:
 
 
 def write_stores(evaluator: Evaluator, nest: Nest, bound: Rewriter) -> None:
+    if len(nest.stores) == 2 and not any(store.guard for store in nest.stores):
+        places = [place for store in nest.stores if isinstance(place := bound(store.place), Load)]
+        if evaluator.store_interleaved(places, [evaluator.value(bound(each.value)) for each in nest.stores]):
+            return
     for store in nest.stores:
         place = bound(store.place)
         assert isinstance(place, Load)

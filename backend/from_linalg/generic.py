@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torchkiln.backend import mlir
 from torchkiln.backend.from_linalg.scalars import affine_index, read_scalar
 from torchkiln.backend.from_linalg.state import ReaderState
+from torchkiln.backend.from_linalg.unrolling import UNROLLED, unrolled
 from torchkiln.backend.from_linalg.values import NotANest, View
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import (
@@ -57,6 +58,9 @@ def read_generic(state: ReaderState, op: ir.OpView) -> list[View]:
     elif inner := body.inner:
         stores = tuple(map(Store, targets, values))
         state.add(replace(inner, loops=loops, stores=stores, nodes=state.nodes))
+    elif UNROLLED in op.attributes and len(targets) == 1:
+        nest = Nest(loops, (Store(targets[0], values[0]),), nodes=state.nodes)
+        state.add(unrolled(nest, op.attributes[UNROLLED]))
     else:
         for target, value in zip(targets, values, strict=True):
             state.add(Nest(loops, (Store(target, value),), nodes=state.nodes))

@@ -13,6 +13,7 @@ from torchkiln.backend.rewrites import (
     hoisting,
     layout,
     long_contractions,
+    pairs,
     scales,
     winograd,
 )
@@ -43,6 +44,7 @@ OPTIMISE: tuple[PipelineStep[LoopProgram], ...] = (
     PipelineStep("split-long-contractions", long_contractions.split_long_contractions, optional=True),
     PipelineStep("split-off-preparation", hoisting.split_off_preparation),
     PipelineStep("choose-layouts", layout.choose_layouts),
+    PipelineStep("unroll-pairs", pairs.unroll_pairs, optional=True),
     PipelineStep("pack-operands", packing.pack_operands, optional=True),
     PipelineStep("hoist-expressions", hoisting.hoist_expressions, optional=True),
     PipelineStep("form-kernels", chunks.form_kernels),

@@ -22,6 +22,7 @@ from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.program.structure import Call
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES |= {torch.complex128: 1e-7, torch.complex64: 1e-4}
 CPU_SECONDS_PER_ENTRY = 600
 FAULTS = ("crashed", "wrong", "failed")
 _WORST_FIRST = (*FAULTS, "left out", "refused", "passed")

@@ -84,8 +84,6 @@ class _Watch(TorchDispatchMode):
         seen = pytree.tree_leaves((args, result))
         if generator is not None and not torch.equal(generator, torch.get_rng_state()):
             self.kind = "random"
-        elif any(isinstance(x, complex) or (isinstance(x, torch.Tensor) and x.is_complex()) for x in seen):
-            self.kind = "complex"
         elif any(map(_is_sparse, seen)):
             self.kind = "sparse"
         return result

@@ -21,6 +21,11 @@ from torchkiln.frontend.program.views import name_of
 aten = torch.ops.aten
 
 _WITHOUT_INVERSE = {"broadcast_to", "expand", "expand_as", "unfold"}
+# These do more than pick elements of their base, so a view of the positions does not show what they show.
+_NOT_BY_POSITION = {
+    *("as_strided", "conj", "_conj", "matrix_H", "mH", "adjoint"),
+    *("real", "imag", "view_as_real", "view_as_complex"),
+}
 # What these write does not depend on how often an element is written.
 _IDEMPOTENT = {"fill_", "zero_"}
 
@@ -48,7 +53,7 @@ def _views_above(node: fx.Node) -> list[fx.Node]:
 def _rewrite(write: fx.Node, chain: list[fx.Node]) -> None:
     graph, base = write.graph, chain[-1].all_input_nodes[0]
     target = next(n for n in views.written_operands(write) if _views_above(n)[:1] == chain[:1])
-    is_strided = any(name_of(view) == "as_strided" or view.target is aten.view.dtype for view in chain)
+    is_strided = any(name_of(view) in _NOT_BY_POSITION or view.target is aten.view.dtype for view in chain)
     if is_strided or (_may_overlap(target.meta["val"]) and name_of(write) not in _IDEMPOTENT):
         origin: Origin = write.meta.get("origin") or recorded_origin(write)
         raise TorchKilnError(

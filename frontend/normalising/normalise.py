@@ -18,6 +18,7 @@ from torchkiln.frontend.mutation.functional import UntrackedWrite, functionalise
 from torchkiln.frontend.normalising.copying import Copier, inner_constants, varies
 from torchkiln.frontend.normalising.outlining import is_marked, outlined
 from torchkiln.frontend.normalising.size_rules import InputSizes, take_conditions
+from torchkiln.frontend.normalising.sparse import resolve_sparse
 from torchkiln.frontend.normalising.strides import layout_of, resolve_strides
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
@@ -88,6 +89,7 @@ def normalise(
     )
     remove_dead_nodes(graph, keep=tensors)
     constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
+    constant = resolve_sparse(graph, constant)
     for node in reversed([*constant, *tensors]):
         if (first := next(iter(graph.nodes))) is not node:
             first.prepend(node)

@@ -85,7 +85,8 @@ def check_plain_tensor(name: str, value: Any) -> None:
         )
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else str(value.layout)
-        raise bad_input(f"Expected '{name}' to be a dense tensor, got a {kind} one.")
+        hint = "" if value.is_nested else "Pass its indices and values, and make it inside the model."
+        raise bad_input(f"Expected '{name}' to be a dense tensor, got a {kind} one.", hint)
 
 
 def rebuilder(

@@ -30,7 +30,7 @@ _NEVER_VIEWS = {
 }
 IDENTITIES = {"alias", "contiguous", "detach", "dropout", "feature_dropout", "to", "type_as"}
 _RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
-_OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT"}
+_OWN_INVERSES = {"t", "transpose", "swapaxes", "numpy_T", "mT", "mH", "matrix_H", "adjoint"}
 
 
 class UnknownAliasing(Exception):
@@ -123,8 +123,18 @@ def written_back(graph: fx.Graph, view: fx.Node, base: fx.Node, value: fx.Node) 
         node.meta["val"] = base.meta["val"]
         return node
 
-    if name in IDENTITIES:
+    if name in IDENTITIES or (name in ("real", "conj") and not base.meta["val"].is_complex()):
         return value
+    if name in ("conj", "_conj"):
+        return add(aten.conj_physical.default, value)
+    if name in ("view_as_real", "view_as_complex"):
+        copy = add_like(graph, view, aten.clone.default, value, memory_format=torch.contiguous_format)
+        return add(
+            aten.view_as_complex.default if name == "view_as_real" else aten.view_as_real.default, copy
+        )
+    if name in ("real", "imag"):
+        other = add_like(graph, view, aten.imag.default if name == "real" else aten.real.default, base)
+        return add(aten.complex.default, *((value, other) if name == "real" else (other, value)))
     if name in _RESHAPES and view.target is not aten.view.dtype:
         return add(aten.reshape_as.default, value, base)
     if name in _OWN_INVERSES:

@@ -18,7 +18,9 @@ from torchkiln.frontend.program.views import name_of
 from torchkiln.frontend.tracing.custom_operators import traceable_body
 from torchkiln.frontend.tracing.dynamic_lengths import DYNAMIC_LENGTHS
 from torchkiln.frontend.tracing.flex_attention import FLEX
+from torchkiln.frontend.tracing.least_squares import LEAST_SQUARES
 from torchkiln.frontend.tracing.packed_sequences import PACKED_SEQUENCES
+from torchkiln.frontend.tracing.sparse import SPARSE
 
 aten = torch.ops.aten
 Replacement = Callable[..., Any]
@@ -38,6 +40,8 @@ REPLACEMENTS: Mapping[Any, Replacement] = {
     **DYNAMIC_LENGTHS,
     **FLEX,
     **PACKED_SEQUENCES,
+    **LEAST_SQUARES,
+    **SPARSE,
     torch.Tensor.contiguous: _contiguous,
     torch.Tensor.to: _to,
     torch.Tensor.data.__get__: lambda _, x: x.detach(),  # type: ignore[attr-defined]

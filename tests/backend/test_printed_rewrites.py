@@ -283,6 +283,21 @@ def a_weight_is_stored_panel_by_panel(b):
     return b.matmul(b.input(6, 5), b.weight(5, 32))
 
 
+@case("unroll-pairs", after=["choose-layouts"])
+def a_last_loop_of_two_steps_becomes_two_stores(b):
+    """
+      // On each call
+      result0: f32[8, 2]
+    - for i0 < 8, i1 < 2:
+    + for i0 < 8:
+    +   result0[2*i0] = input0[i0]
+    -   result0[2*i0 + i1] = input0[8*i1 + i0]
+    +   result0[2*i0 + 1] = input0[i0 + 8]
+    """
+    x = b.input(2, 8)
+    return b.map([8, 2], lambda i, j: x[j, i])
+
+
 @case("hoist-expressions", after=["choose-layouts"])
 def a_constant_expression_becomes_a_table(b):
     """

@@ -76,9 +76,9 @@ def test_any_optimisation_can_be_left_out():
         assert set(OPTIMISATIONS) - set(lowered.steps) == set(disabled)
         assert_same(lowered.run(executable, [x]), [module(x)], f"without {disabled}:")
         code[disabled] = executable.ir("llvm")
-    # The last two find nothing in so small a model, and fusion makes up for the first.
+    # The others find nothing in so small a model, and fusion makes up for the first.
     unchanged = [name for name in OPTIMISATIONS if code[name,] == code[()]]
-    assert unchanged == ["share-borders", "winograd", "split-long-contractions"]
+    assert unchanged == ["share-borders", "winograd", "split-long-contractions", "unroll-pairs"]
 
 
 def test_trace_gives_the_values_that_kernels_store():

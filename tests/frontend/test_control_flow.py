@@ -67,14 +67,14 @@ def test_each_turn_draws_other_random_numbers():
     assert torchkiln.compare(draws, (torch.tensor(3),), timing_budget_s=0).parity.verdict == "inconclusive"
 
 
-class Transforms(nn.Module):
+class Samples(nn.Module):
     def forward(self, x):
-        return torch.cond(x.sum() > 0, lambda t: torch.fft.fft(t).abs(), lambda t: t.abs(), (x,))
+        return torch.cond(x.sum() > 0, lambda t: torch.poisson(t), lambda t: t.abs(), (x,))
 
 
 def test_an_unsupported_operation_in_a_branch_is_named():
-    with pytest.raises(TorchKilnError, match=r"aten\.fft_fft.*test_control_flow\.py"):
-        torchkiln.compile(Transforms(), (X,))
+    with pytest.raises(TorchKilnError, match=r"aten\.poisson.*test_control_flow\.py"):
+        torchkiln.compile(Samples(), (X,))
 
 
 class Halves(nn.Module):

@@ -11,7 +11,7 @@ from torchkiln._cli import main
 
 
 def test_a_check_lists_what_is_unsupported_and_keeps_nothing(server, tmp_path, capsys):
-    model = models.Fn(lambda x: torch.fft.rfft(x.cumsum(0)).abs())
+    model = models.Fn(lambda x: torch.poisson(torch.poisson(x.cumsum(0))))
     path = models.save(model, (torch.ones(8),), tmp_path / "spectrum.pt2")
     assert main(["check", str(path), "--server", server.url, "--json"]) == 1
     check = json.loads(capsys.readouterr().out)

@@ -13,13 +13,6 @@ REFUSALS = {
     "state_starts_as_none": "forward changes 'state'",
     "strided_read_of_channels_last_result": r"as_strided.*model_cases\.py.*lies in memory",
 }
-UNSUPPORTED = (
-    "complex_rotary_embedding",
-    "fake_quantize_ties",
-    "nearest_rotation_by_svd",
-    "sparse_adjacency_buffer",
-    "stft_power_spectrum",
-)
 
 
 def compiled_case(case):
@@ -27,7 +20,7 @@ def compiled_case(case):
     return torchkiln.compile(model, case.args, dynamic_shapes=case.dynamic_shapes)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in (*REFUSALS, *UNSUPPORTED)])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSALS])
 def test_matches_eager(name):
     eager, compiled = CASES[name](), compiled_case(CASES[name]())
     torch.manual_seed(1)

@@ -92,8 +92,9 @@ class PartitionedInstance(Instance):
     ) -> list[Result]:
         results = []
         for index, value in enumerate(self._call(addresses, shapes, self._run_part)):
-            result, address = allocate(index, tuple(value.shape))
-            _tensor_at(address, value.shape, value.dtype).copy_(value)
+            shape = (*value.shape, 2) if value.is_complex() else tuple(value.shape)
+            result, address = allocate(index, shape)
+            _tensor_at(address, shape, value.dtype).copy_(value)
             results.append(result)
         return results
 
@@ -215,7 +216,8 @@ def _bits(dense: torch.Tensor) -> Array:
 
 
 def _tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Shares the memory, which the caller keeps alive."""
+    """Shares the memory, which the caller keeps alive. A complex tensor's shape is that of its pairs."""
+    shape = shape[:-1] if dtype.is_complex else shape
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
     memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)

@@ -13,7 +13,7 @@ address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type:
 
 def memory_of(tensor: torch.Tensor) -> NDArray[Any]:
     """The bits of its elements, from the first in memory to the last. The tensor must outlive them."""
-    bits = np.dtype(f"u{tensor.element_size()}")
+    bits = np.dtype("V16" if tensor.dtype == torch.complex128 else f"u{tensor.element_size()}")
     if not tensor.numel():
         return np.empty(0, bits)
     memory = (ctypes.c_char * (_span(tensor) * bits.itemsize)).from_address(address_of(tensor))

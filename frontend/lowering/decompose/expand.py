@@ -12,9 +12,9 @@ import torch
 from torchkiln._torch.ops import OpOverload, decomposition_table, is_composite
 from torchkiln.frontend.lowering.decompose import data_dependent
 from torchkiln.frontend.lowering.decompose.tracing import TracedSteps, Tracer, depends_on_data
-from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, data_sizes
+from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, complex_numbers, data_sizes
 from torchkiln.frontend.lowering.rules import rule_for
-from torchkiln.frontend.lowering.steps.dtypes import DTYPES
+from torchkiln.frontend.lowering.steps.complex_numbers import involves_complex, is_conversion, is_supported
 from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, map_leaves
 from torchkiln.frontend.lowering.steps.operators import find
@@ -33,9 +33,9 @@ class Expander:
     def expand(self, step: Step) -> tuple[list[Step], list[Value | None]]:
         """Steps that all have rules, and the values that stand for the step's results."""
         for value in (*step.operands, *step.results):
-            if value.dtype not in DTYPES:
+            if not is_supported(value.dtype):
                 raise Unsupported(f"{value.dtype} is not supported")
-        if steps := data_dependent.expansion(step):
+        if not involves_complex(step) and (steps := data_dependent.expansion(step)):
             return steps, list(step.results)
         trace = self._trace_of(step)
         if trace is None:
@@ -51,7 +51,7 @@ class Expander:
 
     def _trace_of(self, step: Step) -> TracedSteps | None:
         """The step's decomposition, or None if its own rule takes it."""
-        if not _our_decompositions(step) and rule_for(step.op):
+        if not _our_decompositions(step) and _has_rule(step):
             return None
         key = step.op, _cache_key(list(step.args.values()))
         symbols_before = self._tracer.new_symbols
@@ -71,9 +71,9 @@ class Expander:
         for ours in _our_decompositions(step):
             if trace := self._attempt(ours, step, is_ours=True):
                 return trace
-        if rule_for(step.op):
+        if _has_rule(step):
             return None
-        refusal = Unsupported(_refusal_reason(step.op))
+        refusal = Unsupported(_refusal_reason(step))
         for decomposition in _stock_decompositions(step.op):
             try:
                 if trace := self._attempt(decomposition, step, is_ours=False):
@@ -120,7 +120,13 @@ def _is_pytorchs_limit(error: Exception, step: Step, is_ours: bool) -> bool:
     )
 
 
+def _has_rule(step: Step) -> bool:
+    return is_conversion(step) if involves_complex(step) else rule_for(step.op) is not None
+
+
 def _our_decompositions(step: Step) -> list[Callable[..., Any]]:
+    if involves_complex(step):
+        return complex_numbers.decompositions_of(step)
     tables = [data_sizes.DECOMPOSITIONS] if depends_on_data(step.op, step.args) else []
     return [found for table in (*tables, DECOMPOSITIONS) if (found := find(table, step.op))]
 
@@ -133,7 +139,10 @@ def _stock_decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
         yield decomposition_table[op]
 
 
-def _refusal_reason(op: OpOverload) -> str:
+def _refusal_reason(step: Step) -> str:
+    op = step.op
+    if involves_complex(step) and op.namespace in ("aten", "prims"):
+        return f"{op.overloadpacket} is not supported on complex values"
     if torch.Tag.nondeterministic_seeded in op.tags:
         return "its random distribution is not supported"
     return "" if op.namespace in ("aten", "prims") else UNTRACED_CUSTOM_OPERATOR
@@ -172,4 +181,4 @@ def _cache_key(tree: Any) -> Hashable:
     if isinstance(tree, Value):
         return tree.dtype, tree.shape
     # 1, 1.0 and True are equal, as are 0.0 and -0.0, but an operation tells them apart.
-    return repr(tree) if isinstance(tree, int | float) else tree
+    return repr(tree) if isinstance(tree, int | float | complex) else tree

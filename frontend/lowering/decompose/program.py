@@ -13,10 +13,11 @@ from torchkiln._torch.custom_ops import MUTATION_WRAPPERS
 from torchkiln._torch.ops import HigherOrderOperator, OpOverload, op_name, schema_of
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.lowering.decompose import data_dependent
+from torchkiln.frontend.lowering.decompose.complex_values import without_complex_values
 from torchkiln.frontend.lowering.decompose.expand import UNTRACED_CUSTOM_OPERATOR, Expander
 from torchkiln.frontend.lowering.decompose.tracing import ITEMS, SymbolInfo, Tracer, check_step
 from torchkiln.frontend.lowering.rules import randomness
-from torchkiln.frontend.lowering.steps.dtypes import DTYPES
+from torchkiln.frontend.lowering.steps.complex_numbers import is_supported
 from torchkiln.frontend.lowering.steps.errors import Unsupported, blaming
 from torchkiln.frontend.lowering.steps.graph import (
     Block,
@@ -52,7 +53,7 @@ def decompose(program: Program) -> StepGraph:
     decomposer = _Decomposer(Expander(Tracer(symbols)))
     main = decomposer.block(program.graph)
     for node, value in zip(program.placeholders, main.arguments, strict=True):
-        if value.dtype not in DTYPES:
+        if not is_supported(value.dtype):
             decomposer.refusals[node] = f"{value.dtype} is not supported"
     steps = (step for operation in every_operation(main.operations) for step in operation.steps)
     seed = Value((), torch.int64) if any(find(randomness.RULES, step.op) for step in steps) else None
@@ -86,7 +87,9 @@ class _Decomposer:
         results = tuple(self._described(graph.output_node().args[0]))
         # The operands of a refused operation stay live, so that their producers are checked too.
         feeding = [values[n] for node in graph.nodes if node in self.refusals for n in node.all_input_nodes]
-        return Block(arguments, _without_dead_steps(operations, (*results, *leaves(feeding))), results)
+        real = without_complex_values(Block(arguments, tuple(operations), results))
+        live = _without_dead_steps(list(real.operations), (*real.results, *leaves(feeding)))
+        return replace(real, operations=live)
 
     def _described(self, tree: Any) -> Any:
         return fx.map_arg(tree, self._values.__getitem__)
@@ -96,7 +99,7 @@ class _Decomposer:
         declared = self._values[node]
         args, kwargs = self._described((node.args, node.kwargs))
         tensors = [leaf for leaf in leaves([args]) if isinstance(leaf, Value)]
-        if any(tensor.dtype not in DTYPES for tensor in tensors):
+        if not all(is_supported(tensor.dtype) for tensor in tensors):
             return []  # the operation that made this tensor has been refused already
         if bodies := control.bodies_of(node):
             blocks = tuple(self.block(body.graph) for body in bodies)

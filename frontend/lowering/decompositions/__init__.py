@@ -13,6 +13,7 @@ from torchkiln.frontend.lowering.decompositions import (
     convolution,
     detection,
     fake_quantise,
+    fourier,
     gradients,
     histograms,
     indexing,
@@ -22,6 +23,7 @@ from torchkiln.frontend.lowering.decompositions import (
     products,
     sampling,
     shapes,
+    windows,
 )
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 from torchkiln.frontend.program.recurrence import NETWORKS
@@ -29,6 +31,7 @@ from torchkiln.frontend.program.recurrence import NETWORKS
 _MODULES = (
     *(activations, bags, convolution, gradients, histograms, indexing, losses, matrices, normalisation),
     *(detection, fake_quantise, products, sampling, shapes),
+    *(fourier, windows),
 )
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.DECOMPOSITIONS.items()

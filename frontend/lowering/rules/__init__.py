@@ -16,6 +16,7 @@ from torchkiln.frontend.lowering.rules import (
     detection,
     factories,
     factorisations,
+    fourier,
     gathers,
     grids,
     losses,
@@ -39,7 +40,7 @@ from torchkiln.frontend.lowering.steps.operators import find, unbind
 _MODULES = (
     *(contractions, data_sizes, factories, factorisations, gathers, grids, losses, pointwise, pooling),
     *(randomness, ranks, recurrent, reductions, resizing, scans, scatters, special, spectra, segments),
-    *(detection, views),
+    *(detection, fourier, views),
 )
 RULES: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.RULES.items()

@@ -158,7 +158,7 @@ def _reflect(r: Routine, vectors: Array, k: Scalar, scale: Scalar, rows: Size, x
         x[i, j] -= along * vectors[i, k]
 
 
-def _householder(b: Builder, out: Value, x: Tensor) -> list[Tensor]:
+def householder(b: Builder, out: Value, x: Tensor) -> list[Tensor]:
     r, (rows, columns) = Routine(b), x.shape[-2:]
     steps = smaller(rows, columns)
     matrices, scales = stacked(r, x), r.zeros([matrix_count(x), steps], torch.float64)
@@ -175,7 +175,7 @@ def _householder(b: Builder, out: Value, x: Tensor) -> list[Tensor]:
     return [b.reshape(matrices.tensor, x.shape), b.reshape(scales.tensor, [*x.shape[:-2], steps])]
 
 
-def _times_q(
+def times_q(
     b: Builder, out: Value, vectors: Tensor, scales: Tensor, x: Tensor, left: bool, transpose: bool
 ) -> Tensor:
     assert left, "its decomposition transposes the problem"
@@ -192,7 +192,7 @@ def _times_q(
 
 
 def _q(b: Builder, out: Value, vectors: Tensor, scales: Tensor) -> Tensor:
-    return _times_q(b, out, vectors, scales, identity(b, out), left=True, transpose=False)
+    return times_q(b, out, vectors, scales, identity(b, out), left=True, transpose=False)
 
 
 RULES: dict[Any, Callable[..., Any]] = {
@@ -201,7 +201,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.lu_unpack: _unpack_lu,
     aten.linalg_cholesky_ex: _cholesky,
     aten.linalg_solve_triangular: _solve_triangular,
-    aten.geqrf: _householder,
-    aten.ormqr: _times_q,
+    aten.geqrf: householder,
+    aten.ormqr: times_q,
     aten.linalg_householder_product: _q,
 }

@@ -1,9 +1,9 @@
-"""Singular values, symmetric eigenvalues, the pseudo-inverse and the matrix exponential, in float64.
+"""The singular value and symmetric eigenvalue decompositions, by Jacobi's method, and the matrix exponential.
 
-Singular vectors and eigenvectors are refused: their signs are arbitrary, and would not be eager's.
+All work in float64. The sign of a vector is arbitrary, and need not be the one that LAPACK gives eager.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,16 +14,17 @@ from torchkiln.frontend.lowering.builder.routine import Array, Routine, Variable
 from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
 from torchkiln.frontend.lowering.rules.factories import identity
-from torchkiln.frontend.lowering.rules.factorisations import matrix_count, stacked
+from torchkiln.frontend.lowering.rules.factorisations import householder, matrix_count, stacked, times_q
 from torchkiln.frontend.lowering.rules.scans import sort
-from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, Value
+from torchkiln.frontend.lowering.steps.sizes import smaller
 
 aten = torch.ops.aten
 
 _MAX_SWEEPS = 60
 _NEGLIGIBLE = 1e-15
 _TAYLOR_TERMS = 18
+_SMALLEST_NORM = 1e-150  # whose square is still a normal number
 
 
 @contextmanager
@@ -39,8 +40,10 @@ def _sweeps(r: Routine, size: Size) -> Iterator[tuple[Scalar, Scalar, Variable]]
 
 def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], tuple[Scalar, Scalar]]:
     """The Jacobi rotation that makes a symmetric 2 x 2 matrix diagonal."""
-    angle = (pq * 2 / (qq - pp)).apply("math.atan") / 2
-    cosine, sine = angle.apply("math.cos"), angle.apply("math.sin")
+    cotangent = (qq - pp) / (pq * 2)  # of twice the angle
+    tangent = (1 / (abs(cotangent) + sqrt(cotangent * cotangent + 1))).with_sign_of(cotangent)
+    cosine = 1 / sqrt(tangent * tangent + 1)
+    sine = tangent * cosine
     return lambda x, y: (x * cosine - y * sine, x * sine + y * cosine)
 
 
@@ -99,6 +102,51 @@ def _singular_values(b: Builder, out: Value, x: Tensor, driver: str | None) -> T
     return b.tabulate(out.shape, out.dtype, lambda index: b.load(ordered, index))
 
 
+def _identities(b: Builder, batch: Sequence[Size], rows: Size, columns: Size) -> Tensor:
+    return identity(b, Value((*batch, rows, columns), torch.float64))
+
+
+def _in_order(b: Builder, x: Tensor, order: Tensor, count: Size) -> Tensor:
+    """The first `count` of the columns that `order` lists."""
+    return b.tabulate(
+        [*x.shape[:-1], count], x.dtype, lambda i: b.load(x, [*i[:-1], b.load(order, [*i[:-2], i[-1]])])
+    )
+
+
+def _orthonormal(b: Builder, x: Tensor, norms: Tensor, count: Size) -> Tensor:
+    """The directions of orthogonal columns, completed to `count`. QR fills in for any that are zero."""
+    *batch, rows, columns = x.shape
+
+    def direction(index: Index) -> Scalar:
+        norm = b.load(norms, [*index[:-2], index[-1]])
+        return where(norm > _SMALLEST_NORM, b.load(x, index) / norm, 0)
+
+    packed, scales = householder(b, x, b.tabulate(x.shape, x.dtype, direction))
+    q = times_q(b, x, packed, scales, _identities(b, batch, rows, count), left=True, transpose=False)
+    diagonal = b.tabulate([*batch, columns], x.dtype, lambda i: b.load(packed, [*i, i[-1]]))
+    signs = b.pad(diagonal, [0] * diagonal.rank, [*[0] * len(batch), count - columns], 1)
+    return b.tabulate(
+        q.shape, q.dtype, lambda i: where(b.load(signs, [*i[:-2], i[-1]]) < 0, -b.load(q, i), b.load(q, i))
+    )
+
+
+def _svd(b: Builder, out: Value, x: Tensor, full: bool, _: bool, driver: str | None) -> list[Tensor]:
+    """With A V = W, where W has orthogonal columns, their norms are the values and their directions are U."""
+    wide, r = _is_wide(x), Routine(b)
+    x = _finite(b, _transposed(b, x) if wide else x)
+    *batch, rows, columns = x.shape
+    count, rotations = smaller(rows, columns), stacked(r, _identities(b, batch, columns, columns))
+    scaled = _orthogonalise(r, x, rotations)
+    norms = _column_norms(b, scaled)
+    ordered, order = sort(b, norms, norms, -1, descending=True)
+    values = b.tabulate([*batch, count], x.dtype, lambda index: b.load(ordered, index))
+    left = _orthonormal(b, _in_order(b, scaled, order, count), values, rows if full else count)
+    right = _in_order(
+        b, b.reshape(rotations.tensor, [*batch, columns, columns]), order, columns if full else count
+    )
+    return [right, values, _transposed(b, left)] if wide else [left, values, _transposed(b, right)]
+
+
 def _symmetric(b: Builder, x: Tensor, triangle: str) -> Tensor:
     def element(index: Index) -> Scalar:
         *batch, row, column = index
@@ -108,8 +156,9 @@ def _symmetric(b: Builder, x: Tensor, triangle: str) -> Tensor:
     return b.tabulate(x.shape, x.dtype, element)
 
 
-def _eigenvalues(b: Builder, out: Value, x: Tensor, triangle: str) -> Tensor:
-    r, size = Routine(b), x.shape[-1]
+def _diagonalise(r: Routine, x: Tensor, triangle: str, *companions: Array) -> list[Tensor]:
+    """The sorted eigenvalues, and their places. The columns of each companion are rotated too."""
+    b, size = r.b, x.shape[-1]
     matrices = stacked(r, _finite(b, _symmetric(b, x, triangle)))
     with r.kernel(matrix_count(x)) as batch, _sweeps(r, size) as (p, q, changed):
         a = matrices.part(batch)
@@ -117,12 +166,20 @@ def _eigenvalues(b: Builder, out: Value, x: Tensor, triangle: str) -> Tensor:
             changed.set(True)
             rotate = _rotation(a[p, p], a[q, q], a[p, q])
             with r.for_(0, size) as i:
-                a[i, p], a[i, q] = rotate(a[i, p], a[i, q])
+                for part in (a, *(whole.part(batch) for whole in companions)):
+                    part[i, p], part[i, q] = rotate(part[i, p], part[i, q])
             with r.for_(0, size) as i:
                 a[p, i], a[q, i] = rotate(a[p, i], a[q, i])
     diagonalised = b.reshape(matrices.tensor, x.shape)
-    values = b.tabulate(out.shape, out.dtype, lambda index: b.load(diagonalised, [*index, index[-1]]))
-    return sort(b, values, values, -1, descending=False)[0]
+    values = b.tabulate(x.shape[:-1], torch.float64, lambda index: b.load(diagonalised, [*index, index[-1]]))
+    return list(sort(b, values, values, -1, descending=False))
+
+
+def _eigh(b: Builder, out: Value, x: Tensor, triangle: str, _: bool) -> list[Tensor]:
+    r = Routine(b)
+    rotations = stacked(r, _identities(b, x.shape[:-2], *x.shape[-2:]))
+    values, order = _diagonalise(r, x, triangle, rotations)
+    return [values, _in_order(b, b.reshape(rotations.tensor, x.shape), order, x.shape[-1])]
 
 
 def _pseudo_inverse(
@@ -134,7 +191,7 @@ def _pseudo_inverse(
     x = _finite(b, _symmetric(b, x, "L") if hermitian else _transposed(b, x) if wide else x)
     *batch, rows, columns = x.shape
     square = [*batch, columns, columns]
-    rotations = stacked(r, identity(b, Value(tuple(square), x.dtype)))
+    rotations = stacked(r, _identities(b, batch, columns, columns))
     scaled = _orthogonalise(r, x, rotations)
     basis, norms = b.reshape(rotations.tensor, square), _column_norms(b, scaled)
     largest = b.reduce(batch, x.dtype, [columns], lambda i, k: b.load(norms, i + k), Scalar.maximum)
@@ -179,14 +236,11 @@ def _exponential(b: Builder, out: Value, x: Tensor) -> Tensor:
     return b.reshape(results.tensor, x.shape)
 
 
-def _refuse_vectors(b: Builder, out: Value, *_: Any, **__: Any) -> Tensor:
-    raise Unsupported("the signs of its vectors are arbitrary, and would differ from eager's")
-
-
 RULES: dict[Any, Callable[..., Any]] = {
     aten.linalg_svdvals: _singular_values,
-    aten.linalg_eigvalsh: _eigenvalues,
+    aten.linalg_eigvalsh: lambda b, out, x, triangle: _diagonalise(Routine(b), x, triangle)[0],
     aten.linalg_pinv.atol_rtol_tensor: _pseudo_inverse,
     aten.linalg_matrix_exp: _exponential,
-    **dict.fromkeys((aten._linalg_svd, aten._linalg_eigh), _refuse_vectors),
+    aten._linalg_svd: _svd,
+    aten._linalg_eigh: _eigh,
 }

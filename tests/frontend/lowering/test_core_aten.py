@@ -13,7 +13,6 @@ from torchkiln.frontend.lowering.steps.operators import find
 aten = torch.ops.aten
 
 IMAGE = randn(2, 4, 7, 6)
-COMPLEX = {"_fft_c2r", "_fft_r2c"}
 
 
 def convolution_backward(transposed):
@@ -101,7 +100,7 @@ def test_none_is_missing():
     operations = list(core_operations())
     assert len(operations) > 150
     others = {op._opname for op in operations if not (rule_for(op) or find(DECOMPOSITIONS, op))}
-    assert others - CASES.keys() == COMPLEX
+    assert others <= CASES.keys()
 
 
 @pytest.mark.parametrize("name", CASES)

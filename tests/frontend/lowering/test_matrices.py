@@ -3,7 +3,7 @@ import torch
 from torch import linalg
 
 import torchkiln
-from tests.frontend.lowering.against_eager import NAN, assert_same, lowered, outcome_of, randn
+from tests.frontend.lowering.against_eager import NAN, assert_same, outcome_of, randn
 from tests.models import Fn
 
 TALL = randn(2, 5, 3, dtype=torch.float64)
@@ -17,6 +17,16 @@ CASES = {
     "cholesky": (lambda a: linalg.cholesky(a, upper=True), POSITIVE),
     "qr": (lambda x: linalg.qr(x, "complete"), TALL),
     "spectra": (lambda x, a: (linalg.svdvals(x), linalg.pinv(x.mT), linalg.eigvalsh(a)), TALL, SQUARE),
+    "least_squares": (
+        lambda a, b: [tuple(linalg.lstsq(a, b, driver=driver)) for driver in (None, "gels", "gelsd")],
+        TALL,
+        randn(2, 5, 2).double(),
+    ),
+    "least_squares_of_low_rank": (
+        lambda a, b: [linalg.lstsq(x, b[: len(x)], driver="gelsd")[:3] for x in (a, a.T)],
+        TALL[0, :, [0, 1, 0]],
+        randn(5).double(),
+    ),
     "exponential": (linalg.matrix_exp, SQUARE * 3),
 }
 outcome = outcome_of(CASES)
@@ -42,7 +52,35 @@ def test_a_matrix_that_eager_rejects_is_an_error_at_any_size():
             compiled(*inputs)
 
 
-@pytest.mark.parametrize("function", [linalg.svd, linalg.eigh])
-def test_vectors_with_arbitrary_signs_are_refused(function):
-    with pytest.raises(torchkiln.TorchKilnError, match="signs of its vectors"):
-        lowered(function, SQUARE)
+def assert_orthonormal(columns):
+    product = columns.mT @ columns
+    torch.testing.assert_close(product, torch.eye(product.shape[-1], dtype=product.dtype).expand_as(product))
+
+
+@pytest.mark.parametrize("full", [True, False])
+def test_svd_is_valid_at_any_shape_and_rank(full):
+    sizes = {1: torch.export.Dim.AUTO, 2: torch.export.Dim.AUTO}
+    model = Fn(lambda x, wide: (tuple(linalg.svd(x, full)), tuple(linalg.svd(wide, full))))
+    wide = TALL.mT.float()
+    compiled = torchkiln.compile(model, (TALL, wide), dynamic_shapes=((sizes, None),))
+    for given in (TALL, TALL.mT, TALL[..., :1] @ TALL[:, :1], TALL * 0):
+        for x, (u, values, vh) in zip((given, wide), compiled(given, wide), strict=True):
+            assert (u.shape, vh.shape) == tuple(part.shape for part in linalg.svd(x, full)[::2])
+            torch.testing.assert_close(values, linalg.svdvals(x))
+            torch.testing.assert_close(u[..., :3] * values[:, None] @ vh[:, :3], x)
+            assert_orthonormal(u)
+            assert_orthonormal(vh.mT)
+
+
+def test_eigh_is_valid_with_repeated_values():
+    compiled = torchkiln.compile(Fn(lambda x: tuple(linalg.eigh(x))), (POSITIVE,))
+    for x in (POSITIVE, torch.ones_like(POSITIVE), SQUARE + SQUARE.mT):
+        values, vectors = compiled(x.tril())
+        torch.testing.assert_close(values, linalg.eigvalsh(x))
+        torch.testing.assert_close(x @ vectors, vectors * values[:, None])
+        assert_orthonormal(vectors)
+
+
+def test_parity_allows_for_the_signs_of_vectors():
+    model = Fn(lambda x, a: (*linalg.svd(x), *linalg.eigh(a)))
+    torchkiln.assert_parity(model, (TALL.float(), POSITIVE.float()))

@@ -36,9 +36,8 @@ def test_passes(name, dtype):
         ("bernoulli", "left out", "random"),
         ("new_empty", "left out", "uninitialised"),
         ("to_sparse", "left out", "sparse"),
-        ("polar", "left out", "complex"),
         ("equal", "left out", "not exportable"),
-        ("linalg.eigh", "refused", "signs"),
+        ("linalg.ldl_factor", "refused", "ldl_factor"),
     ],
 )
 def test_only_the_named_kinds_are_left_out(name, outcome, detail):

@@ -129,7 +129,7 @@ def test_the_callers_mode_changes_nothing(mode):
 
 class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.fft.rfft(x).abs()
+        return torch.linalg.eigvals(x).abs()
 
 
 class Mixed(nn.Module):
@@ -139,7 +139,7 @@ class Mixed(nn.Module):
 
     def forward(self, x):
         counts = torch.poisson(x)
-        return self.spectrum(x), torch.linalg.eigh(x).eigenvectors, counts, F.relu(x)
+        return self.spectrum(x), torch.linalg.ldl_factor(x).LD, counts, F.relu(x)
 
 
 def test_every_unsupported_operation_is_listed_once_with_its_place():
@@ -149,14 +149,14 @@ def test_every_unsupported_operation_is_listed_once_with_its_place():
     listed = raised.value.message.splitlines()[1:]
     assert [line.split()[1] for line in listed] == [
         "aten.poisson.default",
-        "aten.fft_rfft.default",
-        "aten.linalg_eigh.default",
+        "aten.linalg_eigvals.default",
+        "aten.linalg_ldl_factor.default",
     ]
     assert all("test_routes.py:" in line for line in listed)
     assert "in spectrum" in listed[1]
-    assert "return torch.fft.rfft(x).abs()" in listed[1]
+    assert "return torch.linalg.eigvals(x).abs()" in listed[1]
 
 
-def test_an_unused_complex_input_is_refused():
-    with pytest.raises(torchkiln.TorchKilnError, match="complex64"):
-        lowered(lambda x, _: x + 1, X, X.cfloat())
+def test_an_unused_input_of_another_type_is_refused():
+    with pytest.raises(torchkiln.TorchKilnError, match="float8"):
+        lowered(lambda x, _: x + 1, X, X.to(torch.float8_e5m2))
