@@ -7,6 +7,7 @@ from torch_mlir import ir
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.passes.allocations import check_allocations, free_on_failure
 from torchkiln.backend.passes.checks import return_on_failure
+from torchkiln.backend.passes.empty_sizes import guard_divisions_by_sizes
 from torchkiln.backend.pipelines.definitions import LOOPS_TO_LLVM, TO_LOOPS
 from torchkiln.backend.runtime.manifest import EntrySignature, KernelInfo, Manifest
 from torchkiln.backend.steps import Observer, PipelineStep
@@ -19,6 +20,7 @@ def lower_functions(module: ir.Module, names: Sequence[str], messages: list[str]
     def lower_checks(module: ir.Module) -> None:
         found = mlir.functions(module)
         for name in names:
+            guard_divisions_by_sizes(found[name])
             check_allocations(found[name])
             return_on_failure(found[name], messages)
         if mlir.CHECK in found:

@@ -148,3 +148,14 @@ def test_a_jagged_tensor_is_refused_in_words(exported):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_writes(seed):
     assert random_writes.check(seed) == []
+
+
+@pytest.mark.parametrize("pipeline", ["tuned", "reference"])
+def test_a_size_may_be_divided_by_an_empty_one(pipeline):
+    def forward(x):
+        return x.roll(2, 0), x.repeat(2, 1), x.t().reshape(-1)
+
+    compiled = torchkiln.compile(Fn(forward), (torch.ones(7, 6),), dynamic_shapes=ROWS, pipeline=pipeline)
+    for x in (torch.randn(3, 6), torch.ones(0, 6)):
+        assert_close(compiled(x), forward(x))
+    assert versions(compiled) == 1
