@@ -3,6 +3,7 @@
 python -m benchmarks.spectra [NAME...] [--threads N]
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -77,6 +78,7 @@ WORK: dict[str, Callable[[], Work]] = {
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Sparse")
     names = parse_names(__doc__, WORK)
     print("| Work | Compiled (ms) | Eager's time over it |\n|---|--:|--:|")
     for name in names:

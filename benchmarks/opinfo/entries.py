@@ -30,13 +30,35 @@ class Entry:
     samples: Callable[[], Iterator[Sample]]
 
 
+def _rebuilt_from_svd(left: torch.Tensor, values: torch.Tensor, right: torch.Tensor) -> Any:
+    count = values.shape[-1]
+    return values, left[..., :count] * values[..., None, :] @ right[..., :count, :]
+
+
+def _rebuilt_from_eigh(values: torch.Tensor, vectors: torch.Tensor) -> Any:
+    return values, vectors * values[..., None, :] @ vectors.mH
+
+
+# The signs of these operators' vectors are arbitrary, so each is judged by the matrix that they make up.
+_REBUILT: dict[str, Callable[..., Any]] = {
+    "linalg.svd": _rebuilt_from_svd,
+    "svd": lambda left, values, right: _rebuilt_from_svd(left, values, right.mH),
+    "linalg.eigh": _rebuilt_from_eigh,
+}
+
+
+def _judged(info: Any) -> Callable[..., Any]:
+    rebuilt = _REBUILT.get(info.full_name)
+    return (lambda *args, **kwargs: rebuilt(*info.op(*args, **kwargs))) if rebuilt else info.op
+
+
 def _operators(dtype: torch.dtype, in_place: bool) -> Iterator[Entry]:
     from torch.testing._internal.common_methods_invocations import op_db  # Each database takes seconds.
 
     def samples(info: Any) -> Iterator[Sample]:
         for given in info.sample_inputs("cpu", dtype):
             if not (in_place and given.broadcasts_input):
-                function = info.inplace_variant if in_place else info.op
+                function = info.inplace_variant if in_place else _judged(info)
                 yield Sample(function, (given.input, *given.args), given.kwargs)
 
     for info in op_db:

@@ -1,6 +1,7 @@
 """Rewrites each product with a sparse matrix to read dense tensors of its positions and values.
 
 A sparse weight becomes three weights, in CSR form whatever its own. Any other use of one is refused.
+Any other use of a sparse tensor that the model makes is left for the lowering to refuse, or to fall back.
 """
 
 import functools
@@ -55,14 +56,18 @@ class _Matrix:
 
 
 def resolve_sparse(graph: fx.Graph, weights: Mapping[fx.Node, Weight]) -> dict[fx.Node, Weight]:
-    """Gives the weights of the rewritten graph, which has no sparse value."""
+    """Gives the weights of the rewritten graph."""
     sparse = [node for node in graph.nodes if _is_sparse(node)]
     rewriter = _Rewriter(graph, weights)
     for node in sparse:
         for user in [user for user in node.users if not _is_sparse(user)]:
-            rewriter.rewrite(user)
+            try:
+                rewriter.rewrite(user)
+            except TorchKilnError:
+                if any(each.op == "placeholder" for each in sparse):
+                    raise
     for node in reversed(sparse):
-        if node.op != "placeholder" or node in weights:
+        if not node.users and (node.op != "placeholder" or node in weights):
             graph.erase_node(node)
     return {node: weight for node, weight in weights.items() if node not in sparse} | rewriter.added
 

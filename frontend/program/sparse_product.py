@@ -21,6 +21,7 @@ SPARSE_PRODUCT: OpOverload = torch.ops.torchkiln.sparse_product.default
 # Export can find the shape of this for any sizes, and of PyTorch's own sparse products for fixed ones only.
 _library.define("sparse_matmul(Tensor self, Tensor other) -> Tensor")
 SPARSE_MATMUL: OpOverload = torch.ops.torchkiln.sparse_matmul.default
+_library.impl(SPARSE_MATMUL, torch.matmul, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
 
 @torch.library.register_fake(SPARSE_MATMUL, lib=_library)  # type: ignore[untyped-decorator]

@@ -95,3 +95,10 @@ def test_any_other_use_is_refused_with_its_line(function):
     with pytest.raises(torchkiln.TorchKilnError, match=r"test_sparse\.py.*sparse tensor") as raised:
         torchkiln.compile(Graph(function, DENSE.to_sparse()), (randn(5, 3),))
     assert "times a dense tensor" in raised.value.hint
+
+
+def test_another_use_of_a_matrix_made_in_the_model_may_fall_back():
+    model, x = Fn(lambda x: (x.relu().to_sparse() @ x).exp()), randn(4, 4)
+    with pytest.raises(torchkiln.TorchKilnError, match=r"to_sparse.*test_sparse\.py"):
+        torchkiln.compile(model, (x,))
+    assert_same(torchkiln.compile(model, (x,), fallback=True)(x), model(x))
