@@ -3,7 +3,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0+cpu
 BIN := .venv/bin
 
-.PHONY: run test quick lint tree types docs bench fuzz ops image-test
+.PHONY: run test test-matrix supported-python quick lint tree types docs bench fuzz ops image-test
 
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
@@ -17,6 +17,10 @@ QUICK := tests/torchkiln/test_field_cases.py tests/torchkiln/test_model_cases.py
 
 test: lint types .venv/kserve
 	$(PYTEST)
+
+# Each supported pair of Python and PyTorch, in an environment of its own.
+test-matrix: supported-python
+	$(PYTHON) .ci/matrix.py --index $(TORCH_INDEX) $(ARGS)
 
 quick: lint
 	$(PYTEST) $(QUICK)
@@ -53,9 +57,14 @@ ops: .venv/.installed-test
 image-test:
 	docker/image-test.sh
 
+supported-python:
+	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; sys.exit(None if (3, 11) <= v <= (3, 13) else \
+	"TorchKiln needs Python 3.11 to 3.13, and $(PYTHON) is %d.%d. Choose another: make PYTHON=python3.12" % v)'
+
 # The CPU build goes in first: left to itself, pip picks several gigabytes of CUDA.
 # Debian 12's own pip cannot read PyTorch's index.
 .venv/.torch:
+	@$(MAKE) -s supported-python
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --upgrade pip
 	$(BIN)/pip install -q "$(TORCH)" || $(BIN)/pip install -q "$(TORCH)" --index-url $(TORCH_INDEX)

@@ -1,6 +1,7 @@
 """Reads a `torch.export` archive on a machine unlike the one that wrote it: no GPU, and none of its classes.
 
-`torch.export.load` refuses both, so this puts the same parts together around a repaired description.
+`torch.export.load` refuses both, and most archives of earlier releases, so this puts the same parts together
+around a repaired description.
 """
 
 import io
@@ -10,7 +11,7 @@ import pickle
 import types
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -19,28 +20,35 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch import pytree
 from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.serde import PT2ArchiveReader, constants, deserialize, reader_of, schema
-from torchkiln.frontend.loading.file_kinds import bad_model
+from torchkiln.frontend.loading.archive_versions import naming_release, upgraded
+from torchkiln.frontend.loading.file_kinds import FLAT_DESCRIPTION, bad_model
 from torchkiln.frontend.program import vision
 from torchkiln.frontend.program.origins import parse_origin
 from torchkiln.frontend.program.structure import RECORD_TYPE, field_names, register_record
+
+_FLAT_PARTS = {
+    f"{constants.MODELS_DIR}model.json": FLAT_DESCRIPTION,
+    f"{constants.WEIGHTS_DIR}model.pt": "serialized_state_dict.pt",
+    f"{constants.CONSTANTS_DIR}model.pt": "serialized_constants.pt",
+    f"{constants.SAMPLE_INPUTS_DIR}model.pt": "serialized_example_inputs.pt",
+}
 
 
 def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
     """The program, and whether it was moved from a GPU."""
     with zipfile.ZipFile(path) as archive:
-        is_legacy = "serialized_exported_program.json" in archive.namelist()
+        is_flat = FLAT_DESCRIPTION in archive.namelist()
     with EXPORT_LOCK, path.open("rb") as file:
-        if is_legacy:
-            return torch.export.load(file), False
-        reader = _Reader(file)
+        reader = _FlatReader(file) if is_flat else _Reader(file)
         graphs = [name for name in reader.get_file_names() if name.startswith(constants.MODELS_DIR)]
         if len(graphs) != 1:
             raise bad_model(f"a package of {len(graphs)} exported programs (an AOTInductor package has none)")
-        name = Path(graphs[0]).stem
-        description = reader_of(schema.ExportedProgram)(reader.read_json(graphs[0]))
-        _check_operators(description.graph_module.graph)
-        examples = _examples(reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name)))
-        return deserialize(description, reader, name, examples), reader.moved
+        name, saved = Path(graphs[0]).stem, reader.read_json(graphs[0])
+        with naming_release(saved):
+            description = reader_of(schema.ExportedProgram)(upgraded(saved))
+            _check_operators(description.graph_module.graph)
+            examples = _examples(reader.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(name)))
+            return deserialize(description, reader, name, examples), reader.moved
 
 
 def _check_operators(graph: schema.Graph) -> None:
@@ -90,6 +98,19 @@ class _Reader(PT2ArchiveReader):
             for key in ("in_spec", "out_spec"):
                 entry[key] = json.dumps(json.loads(entry[key], object_hook=_with_known_container))
         return entry
+
+
+class _FlatReader(_Reader):
+    """Reads the plain zip file that PyTorch wrote up to 2.7. Its parts are those of 2.8 under other names."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._archive = zipfile.ZipFile(file)
+
+    def get_file_names(self) -> list[str]:
+        return list(_FLAT_PARTS)
+
+    def read_bytes(self, name: str) -> bytes:
+        return self._archive.read(_FLAT_PARTS[name])
 
 
 def _with_known_container(node: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from torchkiln._errors import Code, TorchKilnError
 EXPORT_HINT = (
     'Save the model with torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2").'
 )
+# The graph, in an export archive of PyTorch 2.7 or earlier.
+FLAT_DESCRIPTION = "serialized_exported_program.json"
 
 _LEGACY_TORCH_SAVE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _FOREIGN = {
@@ -58,7 +60,7 @@ def _kind_of_zip(path: Path) -> Literal["export", "torchscript", "pickle"]:
         came = f"a truncated or damaged archive of {path.stat().st_size} bytes"
         raise bad_model(came, "The save, copy or upload may have been cut short. Do it again.") from error
     inner = {"/".join(PurePosixPath(name).parts[1:]) for name in names}
-    if "archive_format" in inner or "serialized_exported_program.json" in names:
+    if "archive_format" in inner or FLAT_DESCRIPTION in names:
         return "export"
     if "constants.pkl" in inner:
         return "torchscript"

@@ -89,6 +89,7 @@ def base_of(node: fx.Node) -> fx.Node | None:
         not isinstance(op, OpOverload)
         or schema_of(op).is_mutable
         or op_name(op) in _NEVER_VIEWS
+        or "upsample" in op_name(op)  # Running it would also fix every size of its input.
         or not operands
     ):
         return None

@@ -200,3 +200,12 @@ def test_custom_operators_that_are_not_installed_are_listed(tmp_path):
 def test_a_function_is_not_a_model():
     with pytest.raises(TorchKilnError, match=r"Expected an nn\.Module"):
         adopt(torch.relu)
+
+
+def test_a_write_in_place_leaves_the_batch_of_an_upsampling_archive_dynamic():
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), nn.ReLU(inplace=True), nn.Upsample(scale_factor=2, mode="bilinear")
+    )
+    example = (torch.randn(2, 1, 3, 3),)
+    program = torch.export.export(model.eval(), example, dynamic_shapes=({0: torch.export.Dim("batch")},))
+    Interpreted(program, example).check(torch.randn(5, 1, 3, 3))

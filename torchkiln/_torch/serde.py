@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import io
+import logging
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._export.serde import schema, serialize
 from torch._export.serde.union import _Union
 from torch.export import ExportedProgram
@@ -20,11 +23,31 @@ def deserialize(
     description: schema.ExportedProgram, reader: PT2ArchiveReader, name: str, examples: Any
 ) -> ExportedProgram:
     """The program `name`, with the weights that the archive holds for it."""
-    program = serialize.ExportedProgramDeserializer().deserialize(
-        description, _package._load_state_dict(reader, name), _package._load_constants(reader, name)
-    )
+
+    def tensors(folder: str, read_records: Callable[[PT2ArchiveReader, str], Any]) -> Any:
+        pickled = f"{folder}{name}.pt"
+        if pickled not in reader.get_file_names():
+            return read_records(reader, name)
+        # Up to 2.8 they are one pickle, which PyTorch would load to the device that it came from.
+        saved = reader.read_bytes(pickled)
+        return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False) if saved else {}
+
+    serialize.log.addFilter(_is_worth_logging)
+    try:
+        program = serialize.ExportedProgramDeserializer().deserialize(
+            description,
+            tensors(constants.WEIGHTS_DIR, _package._load_state_dict),
+            tensors(constants.CONSTANTS_DIR, _package._load_constants),
+        )
+    finally:
+        serialize.log.removeFilter(_is_worth_logging)
     program._example_inputs = examples
     return program
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Earlier releases saved the ranges of symbols that the graph no longer uses, which do no harm."""
+    return "did not appear in the graph" not in str(record.msg)
 
 
 @functools.cache
@@ -46,8 +69,11 @@ def reader_of(kind: Any) -> Callable[[Any], Any]:
         return lambda data: {key: reader_of(parts[1])(value) for key, value in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = typing.get_type_hints(kind, globalns=vars(schema))
-        make = kind.create if issubclass(kind, _Union) else kind
-        return lambda data: make(
+        if issubclass(kind, _Union):
+            create: Callable[..., Any] = kind.create
+            return lambda data: create(**{key: reader_of(fields[key])(v) for key, v in data.items()})
+        # A later release may add fields, which it promises that a reader can skip.
+        return lambda data: kind(
             **{key: reader_of(fields[key])(v) for key, v in data.items() if key in fields}
         )
     return float if kind is float else lambda data: data

@@ -67,6 +67,10 @@ def _lu(x: Tensor, pivot: bool) -> Any:
 
 
 @in_float64
+def _cholesky(x: Tensor, upper: bool) -> Any:
+    return aten.linalg_cholesky_ex(x, upper=upper, check_errors=True)[0]
+
+
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     return _triangular(lower.mT, _triangular(lower, b, upper=False), upper=True)
@@ -116,7 +120,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._linalg_solve_ex: _solve,
     aten.linalg_inv_ex: _inverse,
     aten.linalg_lu: _lu,
-    aten.cholesky: lambda x, upper: aten.linalg_cholesky_ex(x, upper=upper, check_errors=True)[0],
     aten.cholesky_solve: _cholesky_solve,
     aten.cholesky_inverse: lambda factor, upper: _cholesky_solve(_identity_like(factor), factor, upper),
     aten.triangular_solve: _triangular_solve,
@@ -126,3 +129,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._linalg_svd: _svd,
     aten._linalg_eigh: _eigh,
 }
+if hasattr(aten, "cholesky"):  # PyTorch 2.14 removed it.
+    DECOMPOSITIONS[aten.cholesky] = _cholesky
