@@ -66,11 +66,11 @@ def _lu(x: Tensor, pivot: bool) -> Any:
     return aten.lu_unpack(*aten.linalg_lu_factor_ex(x, pivot=pivot)[:2])
 
 
-@in_float64
 def _cholesky(x: Tensor, upper: bool) -> Any:
     return aten.linalg_cholesky_ex(x, upper=upper, check_errors=True)[0]
 
 
+@in_float64
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     return _triangular(lower.mT, _triangular(lower, b, upper=False), upper=True)
