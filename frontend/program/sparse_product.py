@@ -21,7 +21,7 @@ SPARSE_PRODUCT: OpOverload = torch.ops.torchkiln.sparse_product.default
 # Export can find the shape of this for any sizes, and of PyTorch's own sparse products for fixed ones only.
 _library.define("sparse_matmul(Tensor self, Tensor other) -> Tensor")
 SPARSE_MATMUL: OpOverload = torch.ops.torchkiln.sparse_matmul.default
-_library.impl(SPARSE_MATMUL, torch.matmul, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl(SPARSE_MATMUL, torch.matmul, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake(SPARSE_MATMUL, lib=_library)  # type: ignore[untyped-decorator]
@@ -56,7 +56,7 @@ def _product(
     product = product if alpha == 1 else product * alpha
     if addend is not None and beta != 0:
         product = product + (addend if beta == 1 else addend * beta)
-    return product.to(dense.dtype)
+    return product.to(dense.dtype)  # type: ignore[no-any-return]
 
 
-_library.impl(SPARSE_PRODUCT, _product, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl(SPARSE_PRODUCT, _product, "CompositeImplicitAutograd")

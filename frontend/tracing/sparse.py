@@ -47,14 +47,17 @@ def _added_product(original: Any, *args: Any, **kwargs: Any) -> Any:
     return product if beta == 0 else product + args[0] * beta
 
 
-SPARSE: dict[Any, Callable[..., Any]] = {
-    torch.sparse_csr_tensor: _csr,
-    torch.sparse_csc_tensor: _csc,
-    **dict.fromkeys((torch.mm, torch.spmm, torch.sparse.mm, torch.matmul, torch.mv), _product),
-    **dict.fromkeys((Tensor.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mv), _product),
-    **dict.fromkeys((aten.mm, aten._sparse_mm, aten.matmul, aten.mv), _product),
-    **dict.fromkeys(
-        (torch.addmm, Tensor.addmm, torch.sparse.addmm, torch.addmv, Tensor.addmv), _added_product
-    ),
-    **dict.fromkeys((aten.addmm, aten._sparse_addmm, aten.addmv), _added_product),
-}
+_PRODUCTS: tuple[Any, ...] = (
+    *(torch.mm, torch.spmm, torch.sparse.mm, torch.matmul, torch.mv),
+    *(Tensor.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mv),
+    *(aten.mm, aten._sparse_mm, aten.matmul, aten.mv),
+)
+_ADDED_PRODUCTS: tuple[Any, ...] = (
+    *(torch.addmm, Tensor.addmm, torch.sparse.addmm, torch.addmv, Tensor.addmv),
+    *(aten.addmm, aten._sparse_addmm, aten.addmv),
+)
+
+SPARSE: dict[Any, Callable[..., Any]] = dict.fromkeys(_PRODUCTS, _product)
+SPARSE.update(dict.fromkeys(_ADDED_PRODUCTS, _added_product))
+SPARSE[torch.sparse_csr_tensor] = _csr
+SPARSE[torch.sparse_csc_tensor] = _csc
