@@ -23,14 +23,17 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 # The CPU build goes in first: left to itself, pip picks several gigabytes of CUDA.
 ARG TORCH=torch==2.13.0+cpu
+# Debian 12's pip fails on PyTorch's index.
+# hadolint ignore=DL3013
 RUN python3 -m venv /opt/torchkiln \
+    && /opt/torchkiln/bin/pip install --no-compile --upgrade pip \
     && { /opt/torchkiln/bin/pip install --no-compile "${TORCH}" \
         || /opt/torchkiln/bin/pip install --no-compile "${TORCH}" --index-url "${TORCH_INDEX}"; }
 
 WORKDIR /src
 COPY . .
-# For a cluster, EXTRAS=postgres,ray. PACKAGES is for a file store's driver, such as s3fs.
-ARG EXTRAS=postgres
+# For a cluster, EXTRAS=postgres,grpc,ray. PACKAGES is for a file store's driver, such as s3fs.
+ARG EXTRAS=postgres,grpc
 ARG PACKAGES=
 # hadolint ignore=SC2086
 RUN /opt/torchkiln/bin/pip install --no-compile ".[${EXTRAS}]" ${PACKAGES} && sh docker/slim.sh /opt/torchkiln

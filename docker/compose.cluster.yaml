@@ -4,11 +4,8 @@
 name: torchkiln-cluster
 
 x-member: &member
-  build:
-    context: ..
-    args:
-      EXTRAS: postgres,ray
   image: torchkiln-ray
+  pull_policy: never
   read_only: true
   tmpfs:
     - /tmp
@@ -35,6 +32,7 @@ x-server: &server
   environment:
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?choose a token for the cluster}
     TORCHKILN_API_KEY: ${TORCHKILN_API_KEY:?both servers need the same key, so choose one}
+    TORCHKILN_ALLOW_UNCONFINED: ${TORCHKILN_ALLOW_UNCONFINED:-}
     TORCHKILN_RAY_ADDRESS: head:6379
     TORCHKILN_DATABASE_URL: postgresql://torchkiln@postgres/torchkiln
     PGPASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
@@ -51,6 +49,12 @@ x-server: &server
 services:
   head:
     <<: *node
+    # Only one service builds the image: several would race to write the same tag.
+    build:
+      context: ..
+      args:
+        EXTRAS: postgres,grpc,ray
+    pull_policy: build
     command: [torchkiln, node, "head:6379", --head, --cores, "0"]
 
   node:

@@ -10,6 +10,7 @@ services:
       - "${TORCHKILN_PUBLISH:-127.0.0.1:8000}:8000"
     environment:
       TORCHKILN_API_KEY: ${TORCHKILN_API_KEY:-}
+      TORCHKILN_ALLOW_UNCONFINED: ${TORCHKILN_ALLOW_UNCONFINED:-}
     volumes:
       - data:/data
     read_only: true

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+from typing import Any
 
 import uvicorn
 from pydantic import SecretStr
@@ -18,6 +19,8 @@ from torchkiln.service.core.settings import Settings, is_loopback, load_settings
 from torchkiln.service.http.connection import HttpProtocol
 from torchkiln.service.operations.examples import run_examples
 from torchkiln.service.operations.service import Service, open_service
+
+_GRACE_S = 5
 
 
 def main(argv: list[str]) -> int:
@@ -40,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--host", help="default 127.0.0.1; any other than loopback needs an API key")
     parser.add_argument("--port", type=int, help="default 8000; 0 picks a free one")
+    parser.add_argument(
+        "--grpc-port", type=int, metavar="PORT", help="also serve models over gRPC; 0 picks a free port"
+    )
     parser.add_argument("--path-prefix", metavar="PATH", help="where a reverse proxy puts the service")
     parser.add_argument(
         "--data", metavar="DIR", help="where runs and files are kept (default ./torchkiln-data)"
@@ -82,7 +88,7 @@ def _serve(settings: Settings) -> None:
             print(f"Warning: workers are not fully confined, so post only models that you trust. No {gap}")
         if made_key:
             print(f"TORCHKILN_API_KEY is not set, so this key lasts until a restart.\nAPI key: {made_key}")
-        _HttpServer(service, _address(listener) + settings.path_prefix).run([listener])
+        _Listeners(service, _address(listener) + settings.path_prefix).run([listener])
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -109,7 +115,18 @@ def _address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _HttpServer(uvicorn.Server):
+def _create_grpc_server(service: Service, host: str, port: int) -> tuple[Any, int]:
+    try:
+        from torchkiln.service.rpc.server import create_server
+    except (ImportError, RuntimeError) as error:  # tritonclient raises the second if it lacks its own extra
+        hint = 'Run pip install ".[grpc]" in the source.'
+        raise TorchKilnError(f"gRPC needs an extra: {error}", code=Code.MISSING_EXTRA, hint=hint) from None
+    return create_server(service, host, port)
+
+
+class _Listeners(uvicorn.Server):
+    """The HTTP server, and on the same event loop the gRPC one."""
+
     def __init__(self, service: Service, address: str) -> None:
         config = uvicorn.Config(
             create_app(service),
@@ -119,14 +136,21 @@ class _HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=5,
+            timeout_graceful_shutdown=_GRACE_S,
         )
         super().__init__(config)
         self._service = service
         self._address = address
+        self._grpc: Any = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        settings, host = self._service.settings, sockets[0].getsockname()[0] if sockets else ""
+        if settings.grpc_port is not None:
+            self._grpc, grpc_port = _create_grpc_server(self._service, host, settings.grpc_port)
         await super().startup(sockets)
+        if self._grpc:
+            await self._grpc.start()
+            print(f"gRPC is on port {grpc_port}", flush=True)
         print(f"TorchKiln is serving at {self._address}", flush=True)
         if self._service.settings.examples:
             threading.Thread(
@@ -136,6 +160,8 @@ class _HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops the jobs first, so that requests waiting for them get a reply."""
         await asyncio.to_thread(self._service.scheduler.stop)
+        if self._grpc:
+            await self._grpc.stop(_GRACE_S)
         await super().shutdown(sockets)
 
 

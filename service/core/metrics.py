@@ -19,6 +19,16 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        self.grpc_requests = Counter(
+            "torchkiln_grpc_requests", "gRPC requests answered.", ["method", "status"], registry=registry
+        )
+        self.grpc_request_seconds = Histogram(
+            "torchkiln_grpc_request_seconds",
+            "Time to answer.",
+            ["method"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
         self.jobs = Counter("torchkiln_jobs", "Jobs ended.", ["kind", "status"], registry=registry)
         self.job_seconds = Histogram(
             "torchkiln_job_seconds", "Time out of the queue.", ["kind"], buckets=_SECONDS, registry=registry

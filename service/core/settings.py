@@ -40,6 +40,7 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     path_prefix: str = ""
     data: Path = Path("torchkiln-data")
     ray_address: str | None = None
@@ -75,7 +76,7 @@ class Settings(BaseSettings):
     max_waiting_requests: int = Field(1024, ge=1)
     max_mirror_mb: _Amount = 4096
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", mode="before")
     @classmethod
     def _not_a_service_link(cls, port: object) -> object:
         """Kubernetes sets NAME_PORT=tcp://IP:PORT for each Service, and one may be named torchkiln."""

@@ -45,6 +45,11 @@ async def require_key(
     check_key(service.settings, given.credentials.encode("latin-1") if given else None)
 
 
+def check_authorization(settings: Settings, header: bytes) -> None:
+    scheme, _, key = header.partition(b" ")
+    check_key(settings, key.strip() if scheme.lower() == b"bearer" else None)
+
+
 def check_key(settings: Settings, given: bytes | None) -> None:
     key = settings.api_key
     if key is not None and not hmac.compare_digest(given or b"", key.get_secret_value().encode()):

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.http import bodies
-from torchkiln.service.http.access import check_key
+from torchkiln.service.http.access import check_authorization
 from torchkiln.service.http.errors import rejection_response
 from torchkiln.service.http.fast_path import CACHED_REQUEST, CachedRequest
 from torchkiln.service.operations.service import Service
@@ -18,7 +18,6 @@ from torchkiln.service.serving.protocol.replies import JSON_BYTES, content_heade
 from torchkiln.service.serving.protocol.requests import ParsedRequest, read_request
 
 _PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
-_INLINE_BYTES = 2**16  # more JSON or compression than this is done off the event loop
 
 _UNREPEATABLE = {b"content-encoding", b"transfer-encoding", b"expect", b"x-request-id"}
 
@@ -61,47 +60,33 @@ class InferenceMiddleware:
         self, name: str, version: str | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         started, settings, headers = time.perf_counter(), self._settings, dict(scope["headers"])
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        check_key(settings, key.strip() if scheme.lower() == b"bearer" else None)
+        check_authorization(settings, headers.get(b"authorization", b""))
         body = await bodies.whole_body(receive, int(headers.get(b"content-length", 0)), settings)
         if (encoding := _token(headers, b"content-encoding")) not in ("", "identity"):
             body = await asyncio.to_thread(bodies.decompress, body, encoding, settings)
 
         # Found only now, so that a slow upload does not keep a replaced model from stopping.
         model = await self._registry.find(name, version)
-        answered = False
-        try:
-            with model.in_use():
-                request, reply = await _infer(model, body, json_bytes := _json_bytes(headers))
-            accepted = _token(headers, b"accept-encoding")
-            if (
-                json_bytes is not None
-                and accepted not in bodies.ENCODINGS
-                and _UNREPEATABLE.isdisjoint(headers)
-            ):
-                scope[CACHED_REQUEST] = CachedRequest.of(
-                    self._registry, self._metrics, model, request, body, json_bytes
-                )
-            await _reply(send, *reply, accepted)
-            answered = True
-        finally:
-            model.statistics.count_request(time.perf_counter() - started, answered=answered)
+        with model.request(started):
+            json_bytes = _json_bytes(headers)
+            request, reply = await _infer(model, body, json_bytes)
+        accepted = _token(headers, b"accept-encoding")
+        if json_bytes is not None and accepted not in bodies.ENCODINGS and _UNREPEATABLE.isdisjoint(headers):
+            scope[CACHED_REQUEST] = CachedRequest.of(
+                self._registry, self._metrics, model, request, body, json_bytes
+            )
+        await _reply(send, *reply, accepted)
 
 
 async def _infer(
     model: Deployment, body: bytes, json_bytes: int | None
 ) -> tuple[ParsedRequest, tuple[bytes, int | None]]:
-    model.require_loaded()
-    if (len(body) if json_bytes is None else json_bytes) <= _INLINE_BYTES:
-        request = read_request(body, json_bytes, model.interface)
-    else:
-        request = await asyncio.to_thread(read_request, body, json_bytes, model.interface)
-    outputs = await model.batcher.infer(request.inputs)
-    model.sampler.offer(request.inputs, outputs)
+    text_bytes = len(body) if json_bytes is None else json_bytes
+    request = await model.convert(text_bytes, lambda: read_request(body, json_bytes, model.interface))
+    outputs = await model.infer(request.inputs)
     reply = (model.record.name, model.record.version, request, model.interface.outputs, outputs)
-    if sum(len(outputs[number].data) for number, binary in request.outputs if not binary) <= _INLINE_BYTES:
-        return request, write_reply(*reply)
-    return request, await asyncio.to_thread(write_reply, *reply)
+    text_bytes = sum(len(outputs[number].data) for number, binary in request.outputs if not binary)
+    return request, await model.convert(text_bytes, lambda: write_reply(*reply))
 
 
 async def _reply(send: Send, body: bytes, json_bytes: int | None, accepted: str) -> None:

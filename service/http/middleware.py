@@ -43,8 +43,7 @@ class RequestMiddleware:
         # Static files would answer a bad range in plain text. A server is free to ignore the header.
         scope["headers"] = [header for header in scope["headers"] if header[0] != b"range"]
         headers = Headers(scope=scope)
-        offered = headers.get("x-request-id", "")
-        request_id = offered if _REQUEST_ID.fullmatch(offered) else new_request_id()
+        request_id = request_id_from(headers.get("x-request-id", ""))
         path = _mount(scope, self._service.settings.path_prefix)
         added = standard_headers(request_id, cacheable=not path.startswith(_DATA_PATHS))
         started, status = time.monotonic(), 0
@@ -76,6 +75,10 @@ def _mount(scope: Scope, prefix: str) -> str:
         path = path.removeprefix(prefix)
     scope["root_path"], scope["path"] = prefix, prefix + path
     return path
+
+
+def request_id_from(offered: str) -> str:
+    return offered if _REQUEST_ID.fullmatch(offered) else new_request_id()
 
 
 def new_request_id() -> str:

@@ -58,7 +58,7 @@ class Launcher:
 
     @contextmanager
     def _folder(self, job: Job, uses: Mapping[str, str]) -> Iterator[JobFolder]:
-        given = {role: self.store.files.path(sha256) for role, sha256 in uses.items()}
+        given = {role: self.store.path(sha256, role) for role, sha256 in uses.items()}
         if missing := [role for role, path in given.items() if not path.exists()]:
             raise TorchKilnError(
                 f"The file store no longer has this job's {missing[0]}.",

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 import structlog
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.service.core.errors import stopping
+from torchkiln.service.core.errors import explain, is_disk_full, is_read_only, stopping
 from torchkiln.service.core.metrics import Metrics
 from torchkiln.service.core.periodic import Periodic
 from torchkiln.service.core.schemas import Progress
@@ -145,10 +145,16 @@ class Scheduler:
                 self._interrupt_all()  # before another server starts the same jobs
             with self._store.engine.connect() as connection:
                 self._seen = state = self._store.queue.state(connection)
-            self._sync_claims(state)
-            for job_id in self._handles.keys() - self._claims.keys():
-                self._sync_handle(job_id, state)
-            self._take_jobs(state)
+            try:
+                self._sync_claims(state)
+                for job_id in self._handles.keys() - self._claims.keys():
+                    self._sync_handle(job_id, state)
+                self._take_jobs(state)
+            except sa.exc.DBAPIError as fault:
+                if is_disk_full(fault) or is_read_only(fault.orig):  # no job can start, perhaps for hours
+                    for job_id in self._handles.keys() - self._claims.keys():
+                        self._end(job_id, explain(fault, "queue"))
+                raise
         return _POLL_S if state.peers else _POLL_ALONE_S
 
     def _sync_claims(self, state: QueueState) -> None:

@@ -1,8 +1,10 @@
 """Supervises one worker: validates its messages and enforces its limits."""
 
+import errno
 import os
 import select
 import selectors
+import shutil
 import signal
 import socket
 import time
@@ -23,6 +25,8 @@ _TICK_S = 0.05
 _PERSISTENT_TICK_MS = 200  # each check takes the GIL from requests
 _MAX_MESSAGES = 500
 _MAX_LEASE_S = 60  # in all; after it the job times beside the others, so that it cannot starve them
+_FULL_DISK_BYTES = 2**18
+_UNEXPLAINED = (Code.JOB_FAILED, Code.INTERNAL_ERROR)
 _OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "annot allocate memory")
 
 
@@ -41,7 +45,7 @@ class Supervisor:
         self._execution = execution
         self._cores = cores
         self._tenant = Tenant(task.threads, self._set_paused, self._grant)
-        self._inherited_bytes = _resident_bytes(self._counters("status"))
+        self._inherited_bytes = resident_bytes(self._counters("status"))
         # Some libraries size their pools by the host's cores, whatever the job asked for.
         self._max_threads = 64 + 8 * max(task.threads, os.cpu_count() or 1)
         self._unread = b""
@@ -126,6 +130,10 @@ class Supervisor:
         match reply:
             case protocol.Confined() if self._messages:
                 raise invalid_reply("it came out of order", self._execution.stage)
+            case protocol.Failed() if (
+                not self._messages or reply.code in _UNEXPLAINED
+            ) and self._disk_is_full():
+                raise self._exhausted("disk")
             case protocol.Failed() if not self._messages:
                 raise RuntimeError(f"a worker failed before it touched the upload: {reply.error}")
             case protocol.Confined():
@@ -156,7 +164,7 @@ class Supervisor:
 
     def _enforce_use(self, writes: tuple[str, ...]) -> None:
         status = self._counters("status")
-        self.memory_bytes = max(0, _resident_bytes(status) - self._inherited_bytes)
+        self.memory_bytes = max(0, resident_bytes(status) - self._inherited_bytes)
         if self.memory_bytes > self._task.memory_bytes:
             raise self._exhausted("memory")
         if status.get("Threads", 0) > self._max_threads:
@@ -195,6 +203,10 @@ class Supervisor:
     def _over(self, setting: str, limit: float, code: Code, finding: str) -> TorchKilnError:
         return exceeded(setting, limit, finding, code=code, stage=self._execution.stage)
 
+    def _disk_is_full(self) -> bool:
+        """On a full disk LLVM aborts, PyTorch raises unrelated errors, and the log cannot say why."""
+        return shutil.disk_usage(self._task.folder.root).free < _FULL_DISK_BYTES
+
     def _death(self, exit_code: int | None) -> TorchKilnError:
         log_tail = ""
         with suppress(OSError), self._task.folder.log.open("rb") as log:
@@ -202,6 +214,8 @@ class Supervisor:
             log_tail = log.read().decode(errors="replace").strip()
         if any(sign in log_tail for sign in _OUT_OF_MEMORY):
             return self._exhausted("memory")
+        if os.strerror(errno.ENOSPC) in log_tail or self._disk_is_full():
+            return self._exhausted("disk")
         return _worker_died(
             -signal.SIGKILL if exit_code is None else exit_code, self._execution.stage, log_tail
         )
@@ -212,8 +226,10 @@ def over_scratch(task: protocol.Task, stage: str) -> TorchKilnError:
     return exceeded("max_scratch_mb", limit, finding, code=Code.SCRATCH_LIMIT, stage=stage)
 
 
-def _resident_bytes(status: dict[str, int]) -> int:
-    return 1024 * sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
+def resident_bytes(status: dict[str, int]) -> int:
+    # gVisor gives only the total, which also counts mapped files.
+    counters = ("RssAnon", "RssShmem", "VmSwap") if "RssAnon" in status else ("VmRSS",)
+    return 1024 * sum(status.get(name, 0) for name in counters)
 
 
 def _worker_died(exit_code: int, stage: str, log_tail: str) -> TorchKilnError:

@@ -34,7 +34,7 @@ class Checks:
         if sha256 is None:
             raise not_found("The check left no result.", "Post it again.")
         with reading_stored():
-            return Check.model_validate_json(self._store.files.path(sha256).read_bytes())
+            return Check.model_validate_json(self._store.path(sha256, "result").read_bytes())
 
     def discard(self, job_id: str) -> None:
         self._scheduler.cancel(job_id)

@@ -143,7 +143,7 @@ class Lowerings:
         if sha256 is None:
             hint = "Ask again once it is done." if job.active else "GET the lowering to see what it has."
             raise not_found(f"This lowering has no {role}; its status is {job.status}.", hint)
-        return self._store.files.path(sha256)
+        return self._store.path(sha256, role)
 
 
 def _example_filename(name: str) -> str:

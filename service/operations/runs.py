@@ -19,7 +19,7 @@ from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
 from torchkiln.service.jobs.scheduler import DuplicateJob, Scheduler
 from torchkiln.service.operations import views
-from torchkiln.service.store.files import StagedFile, Uses
+from torchkiln.service.store.files import DamagedFile, StagedFile, Uses
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Job, JobRequest, as_posted, pipeline_label
 from torchkiln.service.store.reserve import Reserve
@@ -160,10 +160,10 @@ class Runs:
             under_way = self._child(run_id, kind, "queued", "running")
             if under_way and (handle := self._scheduler.handle(under_way.id)):
                 return handle
-            if self._child(run_id, kind, "done"):
-                return None
-            if failed := self._child(run_id, kind, "failed", "cancelled"):
-                self._store.delete(failed.id)
+            if ended := self._child(run_id, kind, "done", "failed", "cancelled"):
+                if ended.status == "done" and self._is_intact(ended):
+                    return None
+                self._store.delete(ended.id)
             with suppress(DuplicateJob):
                 job = Job(kind=kind, parent_id=run_id, **inherited)
                 return self._scheduler.submit(job, uses, only_child=True)
@@ -179,6 +179,13 @@ class Runs:
         if job is None:
             raise not_found(f"This run has no {kind} yet.", f"POST /v1/runs/{run_id}/{kind} makes one.")
         return self._file(job, role, role)
+
+    def _is_intact(self, child: Job) -> bool:
+        made = [sha256 for role, sha256 in self._store.files_of(child.id).items() if role not in RUN_PARTS]
+        try:
+            return all(self._store.files.path(sha256).exists() for sha256 in made)
+        except DamagedFile:
+            return False
 
     def _rows(self, jobs: list[Job]) -> list[RunRow]:
         files = self._store.files_of_each([job.id for job in jobs], RUN_PARTS)
@@ -219,7 +226,7 @@ class Runs:
         if sha256 is None:
             hint = "Ask again once it is done." if job.active else f"GET the {job.kind} to see what it has."
             raise not_found(f"This {job.kind} has no {what}; its status is {job.status}.", hint)
-        return self._store.files.path(sha256)
+        return self._store.path(sha256, what)
 
     def _read(self, path: Path) -> bytes:
         with reading_stored():
@@ -236,4 +243,7 @@ def reading_stored() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise not_found("The file is no longer stored.", "The run was probably deleted just now.") from None
+        raise not_found(
+            "The file is no longer stored.",
+            "If its run was not deleted just now, `torchkiln verify` lists the files that are missing.",
+        ) from None

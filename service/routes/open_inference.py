@@ -20,6 +20,7 @@ from torchkiln.service.serving.protocol.documents import (
     ServerLive,
     ServerMetadata,
     ServerReady,
+    index_of,
 )
 from torchkiln.service.serving.protocol.requests import refuse_load_parameters
 
@@ -110,8 +111,7 @@ async def model_statistics(model: _TheModel) -> AllStatistics:
 @router.post("/repository/index")
 async def repository_index(wanted: _TheRequest, registry: TheRegistry) -> list[IndexEntry]:
     """With the body `{"ready": true}`, only the models that take requests."""
-    entries = map(IndexEntry.of, await registry.current())
-    return [entry for entry in entries if entry.state == "READY" or not wanted.ready]
+    return index_of(await registry.current(), only_ready=wanted.ready)
 
 
 @router.post("/repository/models/{name}/load", response_class=Response)

@@ -1,8 +1,11 @@
 """One version of a served model in this process: its workers, queue and statistics."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import RunOptions
@@ -11,11 +14,15 @@ from torchkiln.service.core.settings import MB
 from torchkiln.service.serving.batching import Batcher
 from torchkiln.service.serving.sampling import Sampler
 from torchkiln.service.serving.statistics import Statistics
+from torchkiln.service.serving.tensors import RawTensor
 from torchkiln.service.serving.workers import WarmWorker, WorkerPool
 from torchkiln.service.store.records import Job, JobRequest, pipeline_label
 from torchkiln.service.store.served import ServedRecord
 
 _SERVE = "serve"
+_INLINE_BYTES = 2**16
+
+_Result = TypeVar("_Result")
 
 
 def worker_for(pool: WorkerPool, record: ServedRecord, *, serves: bool = True) -> WarmWorker:
@@ -47,6 +54,8 @@ class Deployment:
         self.max_rows = min(self.interface.max_rows, options.max_batch_size)
         self.batcher = Batcher(pool, self.worker, self.interface, self.max_rows, self.statistics)
         self.sampler = Sampler(pool, worker_for(pool, record, serves=False), options.check_rate)
+        # One thread, since more would only share the GIL. Its own, so that other models do not queue behind.
+        self._converter = ThreadPoolExecutor(1, "convert")
         self._requests = 0
         self._unused = asyncio.Event()
 
@@ -65,6 +74,29 @@ class Deployment:
             yield
         finally:
             self.release()
+
+    @contextmanager
+    def request(self, started: float) -> Iterator[None]:
+        """Surrounds one inference request, and counts it. `started` is by `time.perf_counter`."""
+        answered = False
+        try:
+            with self.in_use():
+                self.require_loaded()
+                yield
+            answered = True
+        finally:
+            self.statistics.count_request(time.perf_counter() - started, answered=answered)
+
+    async def infer(self, inputs: Sequence[RawTensor]) -> list[RawTensor]:
+        outputs = await self.batcher.infer(inputs)
+        self.sampler.offer(inputs, outputs)
+        return outputs
+
+    async def convert(self, size: int, work: Callable[[], _Result]) -> _Result:
+        """Parses or writes `size` bytes of text, off the event loop unless that is little."""
+        if size <= _INLINE_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._converter, work)
 
     @property
     def state(self) -> State:

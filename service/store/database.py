@@ -50,9 +50,12 @@ def clock(connection: sa.Connection) -> sa.ColumnElement[float]:
     return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
 
-def open_database(url: str) -> sa.Engine:
+def open_database(url: str, *, migrate: bool = True) -> sa.Engine:
     try:
         engine = _engine(sa.make_url(url))
+        if not migrate:
+            engine.connect().close()
+            return engine
         _migrate(engine)
         if engine.dialect.name == "sqlite":
             _fill_pool(engine)

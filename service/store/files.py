@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
+from torchkiln._errors import Code, TorchKilnError
+
 
 @dataclass(frozen=True)
 class StagedFile:
@@ -30,6 +32,16 @@ class StagedFile:
 Uses = dict[str, StagedFile | str]
 
 
+class DamagedFile(TorchKilnError):
+    def __init__(self, sha256: str, what: str = "file") -> None:
+        super().__init__(
+            f"The stored {what} is damaged: {sha256[:2]}/{sha256} does not have that hash.",
+            code=Code.FILE_DAMAGED,
+            hint="Posting a model or its inputs again repairs them; for a result, repeat the run. "
+            "`torchkiln verify` lists every damaged file, and what uses it.",
+        )
+
+
 class Files(Protocol):
     """A file store. Each server that shares it has a staging folder there, for partial files.
 
@@ -37,10 +49,13 @@ class Files(Protocol):
     """
 
     def path(self, sha256: str) -> Path:
-        """The file's path on this machine. Nothing is there if the store lacks the file."""
+        """The file's path on this machine, once its hash is checked. Nothing is there if it is missing."""
+
+    def digest(self, sha256: str) -> str | None:
+        """The hash that the stored file really has, or None if it is missing."""
 
     def put(self, staged: StagedFile) -> None:
-        """Stores the file, possibly by moving it."""
+        """Stores the file, possibly by moving it. It replaces any stored copy, which may be damaged."""
 
     def copy_in(self, source: Path, sha256: str) -> None: ...
 
@@ -51,6 +66,8 @@ class Files(Protocol):
     def has_staging(self, server_id: str) -> bool: ...
 
     def remove_staging(self, server_id: str) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class FileStore:
@@ -63,12 +80,16 @@ class FileStore:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def path(self, sha256: str) -> Path:
-        return self.root / sha256[:2] / sha256
+        path = self._place(sha256)
+        if digest_of(path) not in (None, sha256):
+            raise DamagedFile(sha256)
+        return path
+
+    def digest(self, sha256: str) -> str | None:
+        return digest_of(self._place(sha256))
 
     def put(self, staged: StagedFile) -> None:
-        target = self.path(staged.sha256)
-        if target.exists():
-            return
+        target = self._place(staged.sha256)
         target.parent.mkdir(exist_ok=True)
         try:
             staged.path.replace(target)
@@ -82,7 +103,7 @@ class FileStore:
     def copy_in(self, source: Path, sha256: str) -> None:
         assert self._staging is not None
         self.create_staging()
-        target, partial = self.path(sha256), self._staging / uuid.uuid4().hex
+        target, partial = self._place(sha256), self._staging / uuid.uuid4().hex
         target.parent.mkdir(exist_ok=True)
         try:
             _sync(shutil.copyfile(source, partial))
@@ -91,7 +112,7 @@ class FileStore:
             partial.unlink(missing_ok=True)
 
     def remove(self, sha256: str) -> None:
-        self.path(sha256).unlink(missing_ok=True)
+        self._place(sha256).unlink(missing_ok=True)
 
     def create_staging(self) -> None:
         if self._staging:
@@ -102,6 +123,25 @@ class FileStore:
 
     def remove_staging(self, server_id: str) -> None:
         shutil.rmtree(self._staging_root / server_id, ignore_errors=True)
+
+    def close(self) -> None:
+        pass
+
+    def _place(self, sha256: str) -> Path:
+        return self.root / sha256[:2] / sha256
+
+
+def digest_of(path: Path) -> str | None:
+    """A file's SHA-256. None if it is missing, and empty if the disk cannot read it."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return ""
 
 
 def _sync(path: Path) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import sqlalchemy as sa
+import structlog
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.store.database import DatabaseWriter
@@ -65,7 +66,8 @@ class Ledger:
         """Removes those of the files that no row refers to. Failures are left to the next sweep."""
         try:
             self._remove(among)
-        except (sa.exc.DBAPIError, TorchKilnError):
+        except (sa.exc.DBAPIError, TorchKilnError, OSError) as fault:
+            structlog.get_logger().warning("files cannot be removed yet", cause=str(fault))
             self.needs_sweep = True
 
     def sweep(self) -> None:

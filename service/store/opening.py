@@ -4,7 +4,7 @@ import fcntl
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -13,7 +13,7 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.core.settings import MB, Settings
 from torchkiln.service.core.trees import remove_tree
 from torchkiln.service.store.database import open_database
-from torchkiln.service.store.files import Files, FileStore
+from torchkiln.service.store.files import Files, FileStore, digest_of
 from torchkiln.service.store.maintenance import maintained
 from torchkiln.service.store.membership import ServerIdentity
 from torchkiln.service.store.remote import open_files
@@ -26,9 +26,8 @@ def open_store(settings: Settings) -> Iterator[JobStore]:
         server = ServerIdentity(settings.workers, settings.lease_s, _claim_folder(settings, cleanup))
         engine = open_database(settings.database)
         cleanup.callback(engine.dispose)
-        store = JobStore(
-            engine, _files(settings, server), lambda total: _check_stored(total, settings), server
-        )
+        files = cleanup.enter_context(closing(files_for(settings, server.id, settings.work / "mirror")))
+        store = JobStore(engine, files, lambda total: _check_stored(total, settings), server)
         cleanup.enter_context(maintained(store))
         _copy_to_url(settings.data / "files", store)
         yield store
@@ -69,11 +68,10 @@ def _claim_folder(settings: Settings, cleanup: ExitStack) -> str:
     return folder_id.decode()
 
 
-def _files(settings: Settings, server: ServerIdentity) -> Files:
+def files_for(settings: Settings, server_id: str, mirror: Path) -> Files:
     if settings.files_url is None:
         return FileStore(settings.data / "files")
-    url = settings.files_url.get_secret_value()
-    return open_files(url, server.id, settings.work / "mirror", settings.max_mirror_mb * MB)
+    return open_files(settings.files_url.get_secret_value(), server_id, mirror, settings.max_mirror_mb * MB)
 
 
 def _copy_to_url(folder: Path, store: JobStore) -> None:
@@ -84,7 +82,7 @@ def _copy_to_url(folder: Path, store: JobStore) -> None:
     elif folder.is_dir() and not copied.exists():
         structlog.get_logger().info("copying the data folder's files to TORCHKILN_FILES_URL")
         for path in folder.glob("??/*"):
-            if store.has_file(path.name):
+            if store.has_file(path.name) and digest_of(path) == path.name:
                 store.files.copy_in(path, path.name)
         copied.touch()
 

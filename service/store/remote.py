@@ -14,7 +14,8 @@ from fsspec import AbstractFileSystem
 
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln.service.core.errors import is_disk_full
-from torchkiln.service.store.files import Files, FileStore, StagedFile
+from torchkiln.service.store.connections import Connections
+from torchkiln.service.store.files import DamagedFile, Files, FileStore, StagedFile, digest_of
 
 # These show an object only once it is whole, and can rename one only by copying it.
 _OBJECT_STORES = {"abfs", "az", "gcs", "gs", "s3", "s3a"}
@@ -22,13 +23,15 @@ _IN_USE_S = 60  # whoever was given a path has opened it by then
 
 
 def open_files(url: str, server_id: str, mirror: Path, mirror_bytes: float) -> Files:
+    """Opens the store at a URL. With no `server_id` it is only read, and gets no staging folder."""
     with _explained(url, "start"):
-        filesystem, root = fsspec.url_to_fs(url)
+        filesystem, root = fsspec.url_to_fs(url, skip_instance_cache=True)
         if "file" in _protocols(filesystem):
             files: Files = FileStore(Path(root).resolve(), server_id)
         else:
-            files = RemoteFiles(url, server_id, _Mirror(mirror, mirror_bytes))
-        files.create_staging()
+            files = RemoteFiles(Connections(url, filesystem, root), server_id, _Mirror(mirror, mirror_bytes))
+        if server_id:
+            files.create_staging()
     return files
 
 
@@ -74,18 +77,27 @@ class _Mirror:
 
 
 class RemoteFiles:
-    def __init__(self, url: str, server_id: str, mirror: _Mirror) -> None:
-        self._url = url
+    def __init__(self, connections: Connections, server_id: str, mirror: _Mirror) -> None:
+        self._connections = connections
         self._server_id = server_id
         self._mirror = mirror
-        filesystem, root = fsspec.url_to_fs(url)
-        self._root = root.rstrip("/")
-        self._shared = filesystem if filesystem.async_impl else None
+        self._root = connections.root.rstrip("/")
 
     def path(self, sha256: str) -> Path:
-        if not self._mirror.use(sha256):
-            self._fetch(sha256)
-        return self._mirror.root / sha256
+        mirrored = self._mirror.root / sha256
+        if self._mirror.use(sha256) and digest_of(mirrored) == sha256:
+            return mirrored
+        self._mirror.drop(sha256)
+        with self._downloaded(sha256) as copy:
+            if (found := digest_of(copy)) == sha256:
+                self._mirror.add(copy, sha256)
+            elif found is not None:
+                raise DamagedFile(sha256)
+        return mirrored
+
+    def digest(self, sha256: str) -> str | None:
+        with self._downloaded(sha256) as copy:
+            return digest_of(copy)
 
     def put(self, staged: StagedFile) -> None:
         self.copy_in(staged.path, staged.sha256)
@@ -94,8 +106,6 @@ class RemoteFiles:
     def copy_in(self, source: Path, sha256: str) -> None:
         target = self._name(sha256)
         with self._connected() as filesystem:
-            if filesystem.exists(target):
-                return
             if _protocols(filesystem) & _OBJECT_STORES:
                 filesystem.put_file(str(source), target)
                 return
@@ -108,13 +118,12 @@ class RemoteFiles:
             except Exception:
                 with suppress(Exception):
                     filesystem.rm_file(partial)
-                if not filesystem.exists(target):  # or another server was first, and SFTP will not overwrite
+                if not _has_content(filesystem, target, sha256):  # some servers will not rename over a file
                     raise
 
     def remove(self, sha256: str) -> None:
         self._mirror.drop(sha256)
-        with self._connected() as filesystem, _unless_missing(filesystem, self._name(sha256)):
-            filesystem.rm(self._name(sha256))
+        self._delete(self._name(sha256), recursive=False)
 
     def create_staging(self) -> None:
         staging = self._staging(self._server_id)
@@ -128,27 +137,37 @@ class RemoteFiles:
             return bool(filesystem.exists(f"{self._staging(server_id)}/here"))
 
     def remove_staging(self, server_id: str) -> None:
-        with self._connected() as filesystem, _unless_missing(filesystem, self._staging(server_id)):
-            filesystem.rm(self._staging(server_id), recursive=True)
+        self._delete(self._staging(server_id), recursive=True)
 
-    def _fetch(self, sha256: str) -> None:
-        partial = self._mirror.root / f"{uuid.uuid4().hex}.partial"
+    def close(self) -> None:
+        self._connections.close()
+
+    def _delete(self, name: str, *, recursive: bool) -> None:
+        with self._connected() as filesystem:
+            with _unless_missing(filesystem, name):
+                filesystem.rm(name, recursive=recursive)
+            filesystem.invalidate_cache()
+            if filesystem.exists(name):  # s3fs deletes in bulk, and ignores the error of each object
+                raise PermissionError(f"{name} is still there after it was deleted")
+
+    @contextmanager
+    def _downloaded(self, sha256: str) -> Iterator[Path]:
+        """A temporary copy. Nothing is there if the store lacks the file."""
+        copy, name = self._mirror.root / f"{uuid.uuid4().hex}.partial", self._name(sha256)
         try:
-            with self._connected() as filesystem, _unless_missing(filesystem, self._name(sha256)):
-                filesystem.get_file(self._name(sha256), str(partial))
-                with partial.open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
-                        raise _damaged(sha256)
-                self._mirror.add(partial, sha256)
+            found = False
+            with self._connected() as filesystem, _unless_missing(filesystem, name):
+                filesystem.get_file(name, str(copy))
+                found = True
+            if not found:  # some drivers create the local file first
+                copy.unlink(missing_ok=True)
+            yield copy
         finally:
-            partial.unlink(missing_ok=True)
+            copy.unlink(missing_ok=True)
 
     @contextmanager
     def _connected(self) -> Iterator[AbstractFileSystem]:
-        """A synchronous file system has one connection, which threads cannot share, and may lose it."""
-        with _explained(self._url, "store"):
-            filesystem = self._shared or fsspec.url_to_fs(self._url, skip_instance_cache=True)[0]
-            filesystem.invalidate_cache()  # other servers write too
+        with _explained(self._connections.url, "store"), self._connections.borrowed() as filesystem:
             yield filesystem
 
     def _name(self, sha256: str) -> str:
@@ -160,6 +179,16 @@ class RemoteFiles:
 
 def _protocols(filesystem: AbstractFileSystem) -> set[str]:
     return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
+
+
+def _has_content(filesystem: AbstractFileSystem, name: str, sha256: str) -> bool:
+    if not filesystem.exists(name):
+        return False
+    with filesystem.open(name, "rb") as file:
+        digest = hashlib.sha256()
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest() == sha256
 
 
 def _make_folder(filesystem: AbstractFileSystem, folder: str) -> None:
@@ -203,11 +232,3 @@ def _explained(url: str, stage: str) -> Iterator[None]:
             stage=stage,
             hint="Install the package for its protocol." if isinstance(error, ImportError) else hint,
         ) from None
-
-
-def _damaged(sha256: str) -> TorchKilnError:
-    return TorchKilnError(
-        f"The file store's copy of {sha256} does not have that hash.",
-        code=Code.FILE_DAMAGED,
-        hint="Restore the file from a backup, or delete the runs that use it.",
-    )

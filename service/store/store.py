@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from pathlib import Path
 
 import sqlalchemy as sa
 
 from torchkiln.service.core.schemas import Progress, Status
 from torchkiln.service.store.database import DatabaseWriter
-from torchkiln.service.store.files import Files, StagedFile
+from torchkiln.service.store.files import DamagedFile, Files, StagedFile
 from torchkiln.service.store.ledger import Ledger, deleted
 from torchkiln.service.store.membership import Membership, ServerIdentity
 from torchkiln.service.store.queue import Queue
@@ -126,6 +127,13 @@ class JobStore:
     def has_file(self, sha256: str) -> bool:
         with self.engine.connect() as connection:
             return bool(connection.scalar(sa.select(sa.exists().where(files.c.sha256 == sha256))))
+
+    def path(self, sha256: str, what: str) -> Path:
+        """A stored file's path, once its hash is checked. `what` names it in an error."""
+        try:
+            return self.files.path(sha256)
+        except DamagedFile:
+            raise DamagedFile(sha256, what) from None
 
     def files_of(self, job_id: str) -> dict[str, str]:
         """Hashes by role."""

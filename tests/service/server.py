@@ -35,10 +35,10 @@ def all_dead(processes):
 class Server:
     """Its output goes to files beside the data folder. Entering it again restarts it on the same data."""
 
-    def __init__(self, data, env=None, flags=()):
+    def __init__(self, data, env=None, flags=(), wrapper=()):
         self.data = Path(data)
         self.env = {name: str(value) for name, value in (env or {}).items()}
-        self.flags = flags
+        self.flags, self.wrapper = flags, wrapper
         self.stdout = self.data.with_name(f"{self.data.name}.out")
         self.stderr = self.data.with_name(f"{self.data.name}.log")
 
@@ -47,7 +47,7 @@ class Server:
         command = [sys.executable, "-m", "torchkiln.service.main", "--port", "0", "--data", self.data]
         with self.stdout.open("w") as out, self.stderr.open("a") as log:
             self.process = subprocess.Popen(
-                [*command, *self.flags], env=inherited | self.env, stdout=out, stderr=log
+                [*self.wrapper, *command, *self.flags], env=inherited | self.env, stdout=out, stderr=log
             )
         try:
             self.url = eventually(self._address)

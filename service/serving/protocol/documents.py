@@ -1,5 +1,6 @@
 """The metadata, configuration and statistics documents of the protocol and Triton's extensions."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -103,6 +104,10 @@ class IndexEntry(Schema):
             state=_INDEX_STATES.get(state, "UNAVAILABLE"),
             reason="unloaded" if state == "unloaded" else failure.message if failure else "",
         )
+
+
+def index_of(models: Iterable[Deployment], *, only_ready: bool) -> list[IndexEntry]:
+    return [entry for entry in map(IndexEntry.of, models) if entry.state == "READY" or not only_ready]
 
 
 class Duration(Schema):

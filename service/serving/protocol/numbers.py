@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
 from torchkiln._dtypes import BY_DATATYPE, Datatype
 from torchkiln.service.serving.tensors import Bytes, Shape
@@ -13,11 +16,53 @@ from torchkiln.service.serving.tensors import Bytes, Shape
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def to_bytes(data: Any, datatype: Datatype, shape: Shape) -> bytes:
+CHUNK_VALUES = 2**15  # converted at a time, which bounds the Python objects and the wait for the GIL
+
+
+class LazyValues(ABC):
+    """A tensor's values that are not Python objects yet."""
+
+    @abstractmethod
+    def chunks(self, shape: Shape) -> Iterator[list[Any]]:
+        """The values in row-major order. Raises `ValueError` if they do not fit `shape`."""
+
+
+def to_bytes(data: Any, datatype: Datatype, shape: Shape) -> bytearray:
     """Packs `data`, which is flat or nested as `shape`. Raises `ValueError` if it does not fit."""
-    values = _flat(data if isinstance(data, list) else [data], shape)
-    if len(values) != math.prod(shape):
-        raise ValueError(f"has {len(values):,} values, but its shape {list(shape)} has {math.prod(shape):,}")
+    chunks = (
+        data.chunks(shape)
+        if isinstance(data, LazyValues)
+        else [_flat(data if isinstance(data, list) else [data], shape)]
+    )
+    packed, count = bytearray(), 0
+    for values in chunks:
+        count += len(values)
+        packed += _pack(values, datatype)
+    check_count(count, shape)
+    return packed
+
+
+def to_json_list(data: Bytes, datatype: Datatype) -> Iterator[bytes]:
+    """The pieces of a flat JSON list."""
+    array = np.frombuffer(data, BY_DATATYPE[datatype].numpy)
+    yield b"["
+    for start in range(0, len(array), CHUNK_VALUES):
+        chunk = array[start : start + CHUNK_VALUES]
+        values = (_from_bfloat16(chunk) if datatype == "BF16" else chunk).tolist()
+        yield b"," * bool(start) + to_json(values, inf_nan_mode="strings")[1:-1]
+    yield b"]"
+
+
+def check_count(count: int, shape: Shape) -> None:
+    if count != math.prod(shape):
+        raise ValueError(f"has {count:,} values, but its shape {list(shape)} has {math.prod(shape):,}")
+
+
+def badly_nested(shape: Shape) -> ValueError:
+    return ValueError(f"has data that is neither flat nor nested as its shape, {list(shape)}")
+
+
+def _pack(values: list[Any], datatype: Datatype) -> bytes:
     if datatype in ("FP16", "BF16", "FP32", "FP64"):
         return _floats(values, datatype).tobytes()
     kinds = (bool, int) if datatype == "BOOL" else (int,)
@@ -30,19 +75,13 @@ def to_bytes(data: Any, datatype: Datatype, shape: Shape) -> bytes:
     return np.array(values, BY_DATATYPE[datatype].numpy).tobytes()
 
 
-def to_list(data: Bytes, datatype: Datatype) -> list[Any]:
-    array = np.frombuffer(data, BY_DATATYPE[datatype].numpy)
-    values: list[Any] = (_from_bfloat16(array) if datatype == "BF16" else array).tolist()
-    return values
-
-
 def _flat(data: list[Any], shape: Shape) -> list[Any]:
     if not data or not isinstance(data[0], list):
         return data
     level = [data]
     for size in shape:
         if not all(isinstance(part, list) and len(part) == size for part in level):
-            raise ValueError(f"has data that is neither flat nor nested as its shape, {list(shape)}")
+            raise badly_nested(shape)
         level = list(itertools.chain.from_iterable(level))
     return level
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pydantic_core import to_json
 
@@ -14,7 +13,7 @@ from torchkiln.service.serving.tensors import RawTensor
 
 JSON_BYTES = b"inference-header-content-length"
 
-_MAX_JSON_ELEMENTS = 2**24  # each is a Python object on its way
+_MAX_JSON_ELEMENTS = 2**24  # each takes up to 25 bytes
 
 
 def content_headers(json_bytes: int | None) -> list[tuple[bytes, bytes]]:
@@ -27,20 +26,21 @@ def write_reply(
     name: str, version: int, request: ParsedRequest, specs: Sequence[TensorSpec], outputs: Sequence[RawTensor]
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
-    described, binary = [], []
-    for number, is_binary in request.outputs:
+    reply = {"model_name": name, "model_version": str(version)}
+    pieces = [to_json(reply if request.id is None else {"id": request.id} | reply)[:-1], b',"outputs":[']
+    binary = []
+    for position, (number, is_binary) in enumerate(request.outputs):
         spec, tensor = specs[number], outputs[number]
-        output: dict[str, Any] = {"name": spec.name, "datatype": spec.datatype, "shape": tensor.shape}
+        described = to_json({"name": spec.name, "datatype": spec.datatype, "shape": tensor.shape})
+        pieces.append(b"," * bool(position) + described[:-1])
         if is_binary:
-            output["parameters"] = {"binary_data_size": len(tensor.data)}
+            pieces.append(b',"parameters":{"binary_data_size":%d}}' % len(tensor.data))
             binary.append(tensor.data)
         else:
             _check_size(spec, tensor)
-            output["data"] = numbers.to_list(tensor.data, spec.datatype)
-        described.append(output)
-    reply = {"model_name": name, "model_version": str(version), "outputs": described}
-    text = to_json(reply if request.id is None else {"id": request.id} | reply, inf_nan_mode="strings")
-    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+            pieces += [b',"data":', *numbers.to_json_list(tensor.data, spec.datatype), b"}"]
+    pieces.append(b"]}")
+    return b"".join([*pieces, *binary]), sum(map(len, pieces)) if binary else None
 
 
 def _check_size(spec: TensorSpec, tensor: RawTensor) -> None:

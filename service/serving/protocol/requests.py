@@ -2,7 +2,8 @@
 
 import codecs
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.served import ANY_SIZE, TensorSpec
 from torchkiln.service.core.schemas import ModelInterface
 from torchkiln.service.serving.protocol import numbers
+from torchkiln.service.serving.protocol.large_json import MAX_REST_BYTES, PIECE_BYTES, cut_arrays
 from torchkiln.service.serving.tensors import RawTensor, admits, byte_size, expectation, listed
 
 _MAX_ELEMENTS = 2**48  # even where another size is 0
@@ -67,8 +69,8 @@ class ParsedRequest:
 
 
 def read_request(body: bytes, json_bytes: int | None, interface: ModelInterface) -> ParsedRequest:
-    """Parses a body. `json_bytes` is the header Inference-Header-Content-Length."""
-    try:
+    """Parses an HTTP body. `json_bytes` is the header Inference-Header-Content-Length."""
+    with as_bad_input(interface):
         if json_bytes == 0:
             every = [(number, True) for number in range(len(interface.outputs))]
             return ParsedRequest(None, [_raw_input(memoryview(body), interface.inputs)], every, [slice(None)])
@@ -77,29 +79,13 @@ def read_request(body: bytes, json_bytes: int | None, interface: ModelInterface)
                 f"Inference-Header-Content-Length is {json_bytes:,}, but the body has {len(body):,} bytes"
             )
         text = body[:json_bytes]
-        request = _parse(text, json_bytes)
-        inputs, spans = _inputs(request.inputs, memoryview(body), len(text), interface.inputs)
-        return ParsedRequest(request.id, inputs, _outputs(request, interface.outputs), spans)
-    except ValueError as finding:
-        raise TorchKilnError(
-            f"{finding}. {expectation(interface.inputs)}",
-            code=Code.BAD_INPUT,
-            hint="GET /v2/models/{name} gives the model's inputs and outputs.",
-            status=400,
-        ) from None
+        return checked_request(_parse(text, json_bytes), memoryview(body), len(text), interface)
 
 
-def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
-    try:
-        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = text.decode("utf-16", errors="replace").encode()
-        request = InferenceRequest.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        place = ".".join(map(str, problem["loc"])) or "body"
-        unmarked = json_bytes is None and problem["type"] == "json_invalid" and b"binary_data_size" in text
-        advice = " (binary tensors need the header Inference-Header-Content-Length)" * unmarked
-        raise ValueError(f"The request's {place} cannot be used: {problem['msg']}{advice}") from None
+def checked_request(
+    request: InferenceRequest, body: memoryview, start: int, interface: ModelInterface
+) -> ParsedRequest:
+    """Raises `ValueError` unless the request fits the model. Binary tensors begin at `start` in `body`."""
     parts: list[InferenceRequest | RequestInput | RequestOutput] = [request, *request.inputs]
     for part in (*parts, *(request.outputs or ())):
         for name, extension in _REFUSED.items() if part.parameters else ():
@@ -107,6 +93,44 @@ def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
                 raise ValueError(
                     f"The parameter {name} came, but this server has no extension for {extension}"
                 )
+    inputs, spans = _inputs(request.inputs, body, start, interface.inputs)
+    return ParsedRequest(request.id, inputs, _outputs(request, interface.outputs), spans)
+
+
+@contextmanager
+def as_bad_input(interface: ModelInterface) -> Iterator[None]:
+    """Turns a `ValueError` into the error for a request that does not fit, with what the model expects."""
+    try:
+        yield
+    except ValueError as error:
+        raise TorchKilnError(
+            f"{_finding(error)}. {expectation(interface.inputs)}",
+            code=Code.BAD_INPUT,
+            hint="GET /v2/models/{name} gives the model's inputs and outputs.",
+            status=400,
+        ) from None
+
+
+def _finding(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors(include_input=False)[0]
+    return f"The request's {'.'.join(map(str, problem['loc'])) or 'body'} cannot be used: {problem['msg']}"
+
+
+def _parse(text: bytes, json_bytes: int | None) -> InferenceRequest:
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    try:
+        text, arrays = cut_arrays(text) if len(text) > PIECE_BYTES else (text, {})
+        request = InferenceRequest.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        unmarked = json_bytes is None and b"binary_data_size" in text[:MAX_REST_BYTES]
+        advice = " (binary tensors need the header Inference-Header-Content-Length)" * unmarked
+        raise ValueError(_finding(error) + advice) from None
+    for each in request.inputs if arrays else ():
+        if isinstance(each.data, str):
+            each.data = arrays.get(each.data, each.data)
     return request
 
 
