@@ -61,6 +61,7 @@ class _RunBase(Schema):
     options: dict[str, Any] = Field(description="As they were posted.")
     model_filename: str
     inputs_filename: str | None = Field(default=None, description="None if no inputs were posted.")
+    dataset_filename: str | None = Field(default=None, description="None if no dataset was posted.")
     example: str | None = Field(default=None, description="The bundled example that this run came from.")
     progress: list[Progress] = []
 

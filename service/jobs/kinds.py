@@ -15,6 +15,7 @@ from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.core.settings import MB
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files
+from torchkiln.service.jobs.protocol import SAMPLE_ROLES
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.records import Job, Summary
 
@@ -118,7 +119,7 @@ def _shapes(path: Path) -> dict[str, list[int]] | None:
 _KINDS = {
     RUN: _Kind(
         required={"result": _RESULT_BYTES, "outputs.compiled": None, "outputs.eager": None},
-        optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES},
+        optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES} | dict.fromkeys(SAMPLE_ROLES),
         check=_check_run,
     ),
     LOWERING: _Kind(

@@ -1,5 +1,6 @@
 """Starts workers for jobs: prepares the folder, executes the task, then checks and stores the results."""
 
+import hashlib
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -41,7 +42,7 @@ class Launcher:
             summary, made = collect(job, folder.made)
             model_id = job.model_id or made["model"].sha256
             if _uses_cache(job):
-                inputs = None if execution.inputs_are_data else uses.get("inputs")
+                inputs = None if execution.inputs_are_data else _inputs_id(uses)
                 self.caches.save(model_id, inputs, folder.cache)
             won = self.store.finish(
                 job.id, "done", attempt=job.attempts, progress=execution.progress, summary=summary, made=made
@@ -67,7 +68,7 @@ class Launcher:
             )
         with job_folder(self.work, given) as folder:
             if job.model_id and _uses_cache(job):
-                self.caches.restore(job.model_id, uses.get("inputs"), folder.cache)
+                self.caches.restore(job.model_id, _inputs_id(uses), folder.cache)
             yield folder
 
     def _task(self, job: Job, folder: JobFolder) -> Task:
@@ -85,6 +86,13 @@ class Launcher:
             scratch_bytes=int(self.settings.max_scratch_mb * MB),
             timeout_s=self.settings.job_timeout_s,
         )
+
+
+def _inputs_id(uses: Mapping[str, str]) -> str | None:
+    """Identifies all that a job reads besides its model."""
+    if "dataset" not in uses:
+        return uses.get("inputs")
+    return hashlib.sha256((uses.get("inputs", "") + uses["dataset"]).encode()).hexdigest()
 
 
 def _uses_cache(job: Job) -> bool:

@@ -1,5 +1,6 @@
 """The messages between the server and a worker, as lines of JSON, and the layout of a job's folder."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +12,7 @@ from torchkiln._workbench.options import LoweringOptions
 
 MAX_ERROR_CHARS = 60_000
 MAX_MESSAGE_BYTES = 2**20
+SAMPLE_ROLES = tuple(f"sample.{rank}" for rank in range(5))  # of a dataset's worst samples, in order
 
 _Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 
@@ -24,6 +26,9 @@ class JobFolder:
     @property
     def given(self) -> Path:
         return self.root / "given"
+
+    def given_file(self, role: str) -> Path | None:
+        return self.given / role if os.path.lexists(self.given / role) else None
 
     @property
     def scratch(self) -> Path:

@@ -107,14 +107,18 @@ class Models:
         if job.problem:
             raise job.problem.as_error()
         run = _require_pass(self._runs.get(run_id))
+        role = "dataset" if "dataset" in files and "inputs" not in files else "inputs"
         definition = Definition(
-            options=plan.options, model_filename=job.request.model_filename, threads=job.threads
+            options=plan.options,
+            model_filename=job.request.model_filename,
+            threads=job.threads,
+            inputs_role=role,
         )
         return run, ServedRecord(
             name=plan.name,
             run_id=run_id,
             model_id=job.model_id,
-            inputs_id=files.get("inputs"),
+            inputs_id=files.get(role),
             definition=definition,
         )
 

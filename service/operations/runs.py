@@ -12,7 +12,7 @@ from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._schemas.options import RunOptions, parse_options
 from torchkiln.service.core.errors import bad_request, not_found
-from torchkiln.service.core.schemas import PageQuery, Run, RunFilter, RunPage, RunRow
+from torchkiln.service.core.schemas import FinishedRun, PageQuery, Run, RunFilter, RunPage, RunRow
 from torchkiln.service.core.settings import Settings
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.handles import JobHandle
@@ -37,7 +37,7 @@ class Upload:
 Uploads = Mapping[str, Upload]
 
 # The roles of the files that a run is given, as opposed to those that it makes.
-RUN_PARTS = ("model", "inputs")
+RUN_PARTS = ("model", "inputs", "dataset")
 
 
 class Runs:
@@ -142,6 +142,17 @@ class Runs:
     def file(self, run_id: str, role: str, what: str) -> tuple[Job, Path]:
         job = self.job(run_id)
         return job, self._file(job, role, what)
+
+    def sample(self, run_id: str, index: int) -> Path:
+        """One of the dataset's worst samples, by its place in the dataset."""
+        run = self.get(run_id)
+        kept = (
+            [each.index for each in run.dataset.worst] if isinstance(run, FinishedRun) and run.dataset else []
+        )
+        if index not in kept:
+            hint = f"Only a dataset's worst samples are kept: {', '.join(map(str, kept)) or 'none here'}."
+            raise not_found(f"This run has no sample {index}.", hint)
+        return self.file(run_id, f"sample.{kept.index(index)}", "sample")[1]
 
     def diagnose(self, run_id: str) -> JobHandle | None:
         return self.derive(run_id, DIAGNOSIS)

@@ -13,7 +13,7 @@ from torchkiln.service.routes import openapi
 router = APIRouter(prefix="/v1", tags=["checks"])
 
 
-@router.post("/checks", response_model=Check, openapi_extra=openapi.RUN_FORM)
+@router.post("/checks", response_model=Check, openapi_extra=openapi.CHECK_FORM)
 async def check_model(request: Request, service: TheService) -> Response:
     """Lists each operation's route and everything unsupported, without compiling to native code.
 

@@ -51,6 +51,19 @@ def get_inputs(id: str, service: TheService) -> Response:
     return stored_file(path, job.request.inputs_filename or "inputs")
 
 
+@router.get("/runs/{id}/dataset", responses=openapi.media(BINARY))
+def get_dataset(id: str, service: TheService) -> Response:
+    """The dataset, as it was uploaded."""
+    job, path = service.runs.file(id, "dataset", "dataset")
+    return stored_file(path, job.request.dataset_filename or "dataset")
+
+
+@router.get("/runs/{id}/samples/{index}", responses=openapi.media(BINARY))
+def get_sample(id: str, index: int, service: TheService) -> Response:
+    """One of `dataset.worst`, by its `index`, as an inputs file."""
+    return stored_file(service.runs.sample(id, index), f"sample_{index}.safetensors")
+
+
 @router.get("/runs/{id}/artifact", responses=openapi.media(BINARY))
 async def get_artifact(id: str, service: TheService) -> Response:
     """Native code and weights for `torchkiln.load`. The first request builds it, and checks parity again."""

@@ -59,6 +59,7 @@ _RUN_FILES = {
     "model": "From `torch.export.save`, `torch.jit.save`, or `torch.save` of an FX `GraphModule`.",
     "inputs": "`.npz`, `.npy`, safetensors, JSON or `torch.save`. Default: those saved in the model.",
 }
+_DATASET = "An inputs file whose every entry has one more axis in front, or a zip of inputs files."
 
 
 def _ref(schema: str) -> dict[str, str]:
@@ -74,10 +75,11 @@ def _form(options: str, **files: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}
 
 
-RUN_FORM = _form("RunOptions", **_RUN_FILES)
-REPEAT_FORM = _form("RunOptions", inputs="In place of the run's own inputs.")
+CHECK_FORM = _form("RunOptions", **_RUN_FILES)
+RUN_FORM = _form("RunOptions", **_RUN_FILES, dataset=_DATASET)
+REPEAT_FORM = _form("RunOptions", inputs="In place of the run's own inputs.", dataset=_DATASET)
 REPEAT_FORM["requestBody"]["required"] = False
-SERVE_FORM = _form("ServeOptions", **_RUN_FILES)
+SERVE_FORM = _form("ServeOptions", **_RUN_FILES, dataset=_DATASET)
 LOWERING_FORM = _form(
     "LoweringOptions",
     source="MLIR text or bytecode, or a model file.",

@@ -19,6 +19,7 @@ class JobRequest(Schema):
     options: dict[str, Any] = Field(default={}, description="Only those that were posted.")
     model_filename: str = ""
     inputs_filename: str | None = None
+    dataset_filename: str | None = None
     example: str | None = None
 
 

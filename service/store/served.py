@@ -19,6 +19,9 @@ class Definition(Schema):
     options: dict[str, Any] = Field(description="Only those that were posted.")
     model_filename: str
     threads: int
+    inputs_role: str = Field(
+        default="inputs", description="Or `dataset`, where that alone gives the example."
+    )
     interface: ModelInterface | None = Field(default=None, description="Known once a worker has loaded it.")
     memory_bytes: int = 0
 
@@ -39,7 +42,9 @@ class ServedRecord(Schema):
 
     @property
     def uses(self) -> dict[str, str]:
-        return {"model": self.model_id} | ({"inputs": self.inputs_id} if self.inputs_id else {})
+        return {"model": self.model_id} | (
+            {self.definition.inputs_role: self.inputs_id} if self.inputs_id else {}
+        )
 
 
 class ServedOutline(NamedTuple):

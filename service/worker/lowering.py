@@ -1,8 +1,6 @@
 """What a confined worker does for a lowering."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._run import Lease
@@ -14,14 +12,10 @@ from torchkiln.service.jobs.protocol import Task
 def lower(task: Task, begin: Callable[[str], None], lease: Lease) -> None:
     assert task.lowering is not None
     folder = task.folder
-
-    def given(role: str) -> Path | None:
-        return folder.given / role if os.path.lexists(folder.given / role) else None
-
     source = folder.given / "source"
     if task.example:
         begin("export")
         source = folder.made / "model"
         EXAMPLES[task.example].save(source)
-    files = SourceFiles(source, given("inputs"), given("weights"))
+    files = SourceFiles(source, folder.given_file("inputs"), folder.given_file("weights"))
     lower_files(files, task.lowering, folder.made, limits=task.limits, on_stage=begin, timing_lease=lease)

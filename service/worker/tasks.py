@@ -1,6 +1,5 @@
 """What a confined worker does for each kind of job. `jobs.kinds` checks what it leaves."""
 
-import os
 import zipfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,7 +11,7 @@ from torchkiln._diagnosis.engine import diagnose_files
 from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._run import run_files
 from torchkiln._schemas.report import IR_STAGES
-from torchkiln.service.jobs.protocol import Task
+from torchkiln.service.jobs.protocol import SAMPLE_ROLES, Task
 from torchkiln.service.worker.lowering import lower
 from torchkiln.service.worker.serving.loop import serve
 
@@ -30,9 +29,10 @@ class ServerCalls(Protocol):
 
 def inputs_are_data(task: Task) -> bool:
     """False if reading the inputs may unpickle, which can run their author's code."""
-    inputs = _inputs(task)
-    if inputs is None:
-        return True
+    return all(map(_is_data, filter(None, map(task.folder.given_file, ("inputs", "dataset")))))
+
+
+def _is_data(inputs: Path) -> bool:
     with inputs.open("rb") as file:
         head = file.read(2)
     if head != b"PK":
@@ -44,11 +44,6 @@ def inputs_are_data(task: Task) -> bool:
         return False
 
 
-def _inputs(task: Task) -> Path | None:
-    path = task.folder.given / "inputs"
-    return path if os.path.lexists(path) else None
-
-
 def _run(task: Task, server: ServerCalls) -> None:
     made, model = task.folder.made, task.folder.given / "model"
     if task.example:
@@ -57,10 +52,11 @@ def _run(task: Task, server: ServerCalls) -> None:
         EXAMPLES[task.example].save(model)
     result = run_files(
         model,
-        _inputs(task),
+        task.folder.given_file("inputs"),
         task.options,
         model_name=task.model_filename,
         limits=task.limits,
+        dataset=task.folder.given_file("dataset"),
         cache_dir=task.folder.cache,
         on_stage=server.begin,
         timing_lease=server.lease,
@@ -68,6 +64,8 @@ def _run(task: Task, server: ServerCalls) -> None:
     (made / "result").write_text(result.report.model_dump_json())
     result.save_outputs(made / "outputs.compiled", of="compiled")
     result.save_outputs(made / "outputs.eager", of="eager")
+    for rank, role in enumerate(SAMPLE_ROLES[: len(result.worst_samples)]):
+        result.save_sample(rank, made / role)
     for stage in IR_STAGES:
         (made / f"ir.{stage}").write_text(result.ir(stage), errors="replace")
 
@@ -76,9 +74,10 @@ def _diagnose(task: Task, server: ServerCalls) -> None:
     folder = task.folder
     diagnosis = diagnose_files(
         folder.given / "model",
-        _inputs(task),
+        task.folder.given_file("inputs"),
         task.options,
         limits=task.limits,
+        dataset=folder.given_file("dataset"),
         cache_dir=folder.cache,
         on_stage=server.begin,
     )
@@ -91,9 +90,10 @@ def _artifact(task: Task, server: ServerCalls) -> None:
     folder = task.folder
     result = run_files(
         folder.given / "model",
-        _inputs(task),
+        task.folder.given_file("inputs"),
         task.options.model_copy(update={"timing_budget_s": 0}),
         limits=task.limits,
+        dataset=folder.given_file("dataset"),
         cache_dir=folder.cache,
         on_stage=server.begin,
     )
@@ -103,7 +103,7 @@ def _artifact(task: Task, server: ServerCalls) -> None:
 def _check(task: Task, server: ServerCalls) -> None:
     check = check_files(
         task.folder.given / "model",
-        _inputs(task),
+        task.folder.given_file("inputs"),
         task.options,
         model_name=task.model_filename,
         limits=task.limits,
@@ -118,5 +118,5 @@ TASKS: dict[str, Callable[[Task, ServerCalls], None]] = {
     "check": _check,
     "artifact": _artifact,
     "lowering": lambda task, server: lower(task, server.begin, server.lease),
-    "serve": lambda task, server: serve(task, _inputs(task), server.begin, server.ready),
+    "serve": lambda task, server: serve(task, server.begin, server.ready),
 }

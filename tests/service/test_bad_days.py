@@ -113,12 +113,19 @@ def test_a_job_on_a_nearly_full_disk_blames_the_disk(tmp_path, mlp_file):
     mount = [*private, "sh", "-c", 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"', disk]
     with Server(disk, {"TORCHKILN_WORKERS": 1}, wrapper=mount) as server:
         seen = Path(f"/proc/{server.process.pid}/root{disk}")
-        for free_kb in (16, 48, 96):
+
+        def post_with(free_kb):
             (seen / "filler").write_bytes(bytes(shutil.disk_usage(seen).free - 1024 * free_kb))
-            reply = server.post(mlp_file)
-            if not reply.is_success or free_kb == 16:
-                refusal(reply, 413, "disk_full")
+            refusal(reply := server.post(mlp_file), 413, "disk_full")
             (seen / "filler").unlink()
+            return reply.json()["stage"]
+
+        # In a new store the database's log must grow, so the database is the first to find no room.
+        assert {post_with(free_kb) for free_kb in (16, 48, 96)} & {"request", "queue"}
+        for _ in range(12):
+            refusal(server.post(b"not a model"), 422)
+        shutil.rmtree(seen / "cache", ignore_errors=True)
+        assert post_with(16) not in ("request", "queue")
         assert server.post(mlp_file).json()["parity"]["verdict"] == "pass"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from torch.testing import assert_close
 
@@ -70,6 +71,25 @@ def test_a_run_and_all_that_it_gives(client, model_file, expected, tmp_path):
         client.save_artifact(run.id, tmp_path / "model.kiln")
     assert (raised.value.status, raised.value.code) == (404, "not_found") and raised.value.hint
     torchkiln.load(tmp_path / "model.kiln")
+
+
+def test_a_dataset_is_judged_and_its_worst_sample_comes_back(client, tmp_path):
+    model, samples = (
+        models.save(*models.mlp(), tmp_path / "mlp.pt", "fx"),
+        np.stack([X * scale for scale in range(1, 8)]),
+    )
+    np.save(tmp_path / "samples.npy", samples)
+    run = client.run(model, dataset=tmp_path / "samples.npy", timing_budget_s=0)
+    assert (run.dataset.samples, run.dataset.failed, run.dataset_filename) == (7, 0, "samples.npy")
+    for worst in run.dataset.worst:
+        client.save_sample(run.id, worst.index, tmp_path / "sample")
+        (saved,) = safetensors.numpy.load_file(tmp_path / "sample").values()
+        assert_close(saved, samples[worst.index])
+    with pytest.raises(TorchKilnError, match="no sample 7"):
+        client.save_sample(run.id, 7, tmp_path / "sample")
+    assert client.diagnose(run.id).first_divergence is None
+    assert client.serve("sampled", run_id=run.id).inputs[0].shape == X.shape
+    client.delete_model("sampled")
 
 
 def test_a_run_that_fails_parity_has_no_artifact(client, tmp_path):

@@ -59,6 +59,7 @@ class Client:
         model: FilePath | None = None,
         inputs: Inputs | None = None,
         *,
+        dataset: FilePath | None = None,
         name: str | None = None,
         on_upload: OnUpload | None = None,
         on_stage: OnStage | None = None,
@@ -66,10 +67,11 @@ class Client:
     ) -> Run:
         """Post a saved model and follow the run to its end. An interrupt cancels it.
 
-        `inputs` is a file, or arrays by name or in order. `on_upload(sent, total)` counts bytes.
+        `inputs` is a file, or arrays by name or in order, and `dataset` a file.
+        `on_upload(sent, total)` counts bytes.
         """
         queued = {**options, "wait": False} | ({} if name is None else {"name": name})
-        posted = self._upload("POST", "/v1/runs", model, inputs, queued, on_upload)
+        posted = self._upload("POST", "/v1/runs", model, inputs, queued, on_upload, dataset=dataset)
         run_id = self._connection.parse(RunState, posted).id
         try:
             return self.get_run(run_id, on_stage=on_stage)
@@ -134,6 +136,10 @@ class Client:
         form = "safetensors" if Path(path).suffix == ".safetensors" else "npz"
         self._connection.download(f"{_run_path(run_id)}/outputs", path, of=of, format=form)
 
+    def save_sample(self, run_id: str, index: int, path: FilePath) -> None:
+        """Download one of `run.dataset.worst`, by its `index`, as a safetensors inputs file."""
+        self._connection.download(f"{_run_path(run_id)}/samples/{index:d}", path)
+
     def ir(self, run_id: str, stage: IrStage) -> str:
         return self._connection.request("GET", f"{_run_path(run_id)}/ir/{_segment(stage)}").text
 
@@ -190,9 +196,10 @@ class Client:
         options: Mapping[str, Any],
         on_upload: OnUpload | None,
         kind: type[RunOptions] = RunOptions,
+        dataset: FilePath | None = None,
     ) -> httpx.Response:
         checked = parse_into(kind, dict(options)).model_dump_json(exclude_unset=True)
-        with opened(model, inputs) as files:
+        with opened(model, inputs, dataset) as files:
             return self._connection.upload(method, path, files, checked, on_upload)
 
 

@@ -42,13 +42,17 @@ class ServingOptions(RunKeywords, total=False):
 
 
 @contextlib.contextmanager
-def opened(model: FilePath | None, inputs: Inputs | None) -> Iterator[dict[str, Part]]:
+def opened(
+    model: FilePath | None, inputs: Inputs | None, dataset: FilePath | None
+) -> Iterator[dict[str, Part]]:
     with contextlib.ExitStack() as stack:
         parts = {} if model is None else {"model": _open("model", model, stack)}
         if isinstance(inputs, str) or hasattr(inputs, "__fspath__"):
             parts["inputs"] = _open("inputs", inputs, stack)
         elif inputs is not None:
             parts["inputs"] = "inputs.npz", _as_npz(inputs)
+        if dataset is not None:
+            parts["dataset"] = _open("dataset", dataset, stack)
         yield parts
 
 

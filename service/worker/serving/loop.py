@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -27,10 +26,17 @@ from torchkiln.service.worker.serving.threads import ThreadPolicy
 _Result = Tensors | frames.CallError
 
 
-def serve(task: Task, inputs: Path | None, on_stage: OnStage, ready: Callable[[], int]) -> None:
+def serve(task: Task, on_stage: OnStage, ready: Callable[[], int]) -> None:
     torch.set_num_threads(task.threads)
+    inputs, dataset = map(task.folder.given_file, ("inputs", "dataset"))
     job = open_job(
-        task.folder.given / "model", inputs, task.options, task.limits, task.model_filename, on_stage
+        task.folder.given / "model",
+        inputs,
+        task.options,
+        task.limits,
+        task.model_filename,
+        on_stage,
+        dataset=dataset,
     )
     model = FlatModel(job, task, on_stage)
     gc.collect()

@@ -86,8 +86,9 @@ class FlatModel:
     def judge(self, inputs: Tensors, outputs: Tensors) -> Parity:
         """Compares outputs that were served with eager's."""
         call = self._call(inputs)
-        eager = self._checker.run_eager(call)
-        return self._checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
+        checker = self._checker.for_call(call)
+        eager = checker.run_eager(call)
+        return checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
 
     def _smallest_shapes(self, inputs: Tensors, example: Call) -> list[list[int]]:
         """Each dynamic size at the start of its range, or the example's sizes if a guard forbids those."""

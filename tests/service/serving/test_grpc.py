@@ -117,7 +117,7 @@ def test_statistics_have_every_field_of_tritons(site, client):
         (figures["inference_stats"], service_pb2.InferStatistics),
         (figures["batch_stats"][0], service_pb2.InferBatchStatistics),
     ):
-        assert found.keys() == message.DESCRIPTOR.fields_by_name.keys()
+        assert set(found) == set(message.DESCRIPTOR.fields_by_name)
 
 
 def test_every_datatype_raw_and_in_typed_fields(site, client):
@@ -193,7 +193,11 @@ def test_a_prefix_works_whether_or_not_a_proxy_strips_it(site):
         with torchkiln.Client(url, api_key=KEY) as client:
             for _ in range(4):
                 assert client.infer("shift", {"x": rows(1)})["output_0"].tolist() == [[1, 2, 3]]
-    assert put(site, "other", b"", wait=False).headers["Location"].startswith("/ml/kiln/v1/models/other/")
+    assert (
+        put(site, "other", b"no model", wait=False)
+        .headers["Location"]
+        .startswith("/ml/kiln/v1/models/other/")
+    )
 
 
 def test_a_grpc_port_that_is_taken_stops_the_start(site, tmp_path):
