@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import time
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.pipelines import plain
 from torchkiln.backend.pipelines.definitions import OPTIMISE, TO_LINALG
-from torchkiln.backend.runtime.executable import Executable
+from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.runtime.executable import Executable, ObjectCode
 from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.staging import program as staging
 from torchkiln.backend.steps import Observer
-from torchkiln.backend.target import Target, find_target
+from torchkiln.backend.target import Target, find_target, find_targets
 
 OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 
@@ -28,7 +30,15 @@ OPTIMISATIONS = tuple(step.name for step in OPTIMISE if step.optional)
 def compile_module(
     source: str | bytes, options: CompileOptions, observer: Observer = steps.unobserved
 ) -> Executable:
-    target = find_target(options.target, options.threads)
+    targets = find_targets(options.target, options.threads)
+    first, *others = (_compile_for(target, source, options, observer) for target in targets)
+    notes = dict.fromkeys(note for each in (first, *others) for note in each.notes)
+    return replace(first, siblings=tuple(others), notes=tuple(notes))
+
+
+def _compile_for(
+    target: Target, source: str | bytes, options: CompileOptions, observer: Observer
+) -> Executable:
     if options.cache_dir is None:
         return build(mlir.parse(source), options, target, observer)
     cache, key = DiskCache(options.cache_dir), _cache_key(source, options, target)
@@ -62,13 +72,22 @@ def build_linalg(
     texts["llvm"] = mlir.text(module, locations=False)
     start = time.perf_counter()
     library, code = build_native(module, target, entry_points(manifest))
+    foreign = None
+    if missing_features(target.level):
+        foreign, host = ObjectCode(manifest, code), find_target()
+        library, code = build_native(module, host, entry_points(manifest))
+        manifest = replace(manifest, level=host.level)
+        notes.append(
+            f"This processor cannot run {target.name}, so that target's own code is built but never run here."
+        )
     observer("llvm", time.perf_counter() - start, None)
-    return Executable(manifest, library, code, texts, notes=tuple(notes))
+    return Executable(manifest, library, code, texts, notes=tuple(notes), foreign=foreign)
 
 
 def _cache_key(source: str | bytes, options: CompileOptions, target: Target) -> str:
     graph = hashlib.sha256(source.encode() if isinstance(source, str) else source).hexdigest()
-    return repr((graph, options.pipeline, sorted(options.disabled), target, _compiler_version()))
+    host = find_target().level
+    return repr((graph, options.pipeline, sorted(options.disabled), target, host, _compiler_version()))
 
 
 @functools.cache

@@ -10,15 +10,15 @@ PIPELINES = ("tuned", "reference")
 class CompileOptions:
     """The options of one compilation.
 
-    `target` names an instruction set (None: the host's best).
-    `threads` is the thread count to tune for (None: the host's cores). The code runs on any number.
+    `target` names an instruction set, or several (None: the host's best).
+    `threads` is the thread count to tune for (None: the available cores). The code runs on any number.
     `disabled` switches off optimisations by the names in `compiler.OPTIMISATIONS`, to find the one at fault.
     `cache_dir` holds compiled code between processes (None: nothing is read or written).
     `fallback` lets PyTorch run what cannot be compiled. The backend then sees one stage at a time.
     """
 
     pipeline: str = "tuned"
-    target: str | None = None
+    target: str | tuple[str, ...] | None = None
     disabled: frozenset[str] = frozenset()
     cache_dir: Path | None = None
     threads: int | None = None

@@ -1,6 +1,6 @@
 """The compilation target: instruction set, caches and thread count."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,17 @@ def find_target(name: str | None = None, threads: int | None = None) -> Target:
         l2_bytes=_cache_bytes(2, 512 * _KIB),
         threads=threads or available_resources().cores,
     )
+
+
+def find_targets(names: str | Sequence[str] | None, threads: int | None = None) -> list[Target]:
+    """The named targets. The best that the host runs comes first."""
+    listed = {names} if isinstance(names, str) else set(names or ())
+    targets = [find_target(name, threads) for name in listed] or [find_target(None, threads)]
+    return sorted(targets, key=lambda each: (bool(missing_features(each.level)), TARGETS.index(each.name)))
+
+
+def target_name(level: str) -> str:
+    return next(name for name, (own, _, _) in _INSTRUCTION_SETS.items() if own == level)
 
 
 def _cache_bytes(index: int, default: int) -> int:

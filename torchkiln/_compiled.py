@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchkiln._artifact.saving import save_artifact
+from torchkiln._artifact.saving import check_savable, save_artifact
 from torchkiln._bound import BoundModel
 from torchkiln._build import Build
 from torchkiln._system.files import FilePath
@@ -32,10 +32,8 @@ class CompiledModel:
 
     def save(self, path: FilePath) -> None:
         """Write the native code, and the weights and buffers that it holds now, for `torchkiln.load`."""
-        bound = self._bound
-        with bound.state_lock:
-            state = [tensor.clone() for tensor in bound.state]
-        save_artifact(path, bound.build, bound.instance, state)
+        check_savable(self._bound.build)
+        save_artifact(path, self._versions.for_saving())
 
     def ir(self, stage: str) -> str:
         """The IR at "torch", "tosa", "linalg" or "llvm", with large constants elided."""

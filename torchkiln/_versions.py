@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,10 @@ from torchkiln._bound import BoundModel
 from torchkiln._build import Build
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._system.memory import release_compiler
+from torchkiln._torch.graphs import EXPORT_LOCK
 from torchkiln._torch.memory import memory_of
+from torchkiln.backend.runtime.executable import Executable
+from torchkiln.backend.runtime.locks import fork_safe_lock
 from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES
 from torchkiln.frontend.program.program import Program, autocast_dtype
 from torchkiln.frontend.program.structure import Call
@@ -22,6 +24,8 @@ from torchkiln.frontend.program.structure import Call
 # Each holds its own packed weights.
 MOST_VERSIONS = 8
 _CHECKSUM_BLOCK = 4096
+
+fork_safe_lock(EXPORT_LOCK)  # A child may have to build a version too.
 
 
 class Versions:
@@ -38,7 +42,7 @@ class Versions:
         )
         self._modes = self._training_modes()
         self._refused: set[Any] = set()
-        self._building = threading.Lock()
+        self._building = fork_safe_lock()
 
     @property
     def all(self) -> list[BoundModel]:
@@ -57,7 +61,13 @@ class Versions:
         for call in itertools.islice(judge.other_calls() if judge else (), MOST_VERSIONS // 2):
             with contextlib.suppress(TorchKilnError):  # The artifact will refuse such a call.
                 self.bound_for(call.args, call.kwargs)
-        return self.all
+        # Nor can it run PyTorch's operations, or tell which setting of autocast it is called under.
+        return [
+            bound
+            for bound in self.all
+            if isinstance(bound.build.executable, Executable)
+            and bound.build.program.autocast == self.first.build.program.autocast
+        ]
 
     def bound_for(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torchkiln.backend.codegen.barriers import KernelSlot
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.index import ZERO, Index, maximum
-from torchkiln.backend.runtime.cpu import CACHE_LINE
+from torchkiln.backend.runtime.cpu import CACHE_LINE, PAGE
 
-_PAGE = 4096
+_LARGE_CONSTANT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,22 @@ def end_to_end(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], Index]:
     return offsets, end
 
 
+def place_constants(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], int, tuple[int, ...]]:
+    """Each one's offset, the total size, and the cuts that give each large one pages of its own.
+
+    An artifact can then store a buffer once, however many stages, versions or layers hold it.
+    """
+    offsets, end, cuts = {}, ZERO, set()
+    for buffer in buffers:
+        is_large = buffer.bytes.offset >= _LARGE_CONSTANT_BYTES
+        alignment = PAGE if is_large else CACHE_LINE
+        offsets[buffer] = _aligned(end, alignment)
+        end = offsets[buffer] + _aligned(buffer.bytes, alignment)
+        if is_large:
+            cuts |= {offsets[buffer].offset, end.offset}
+    return offsets, end.offset, tuple(sorted(cuts - {0, end.offset}))
+
+
 def plan_workspace(slots: Sequence[KernelSlot]) -> WorkspacePlan:
     lives: dict[Buffer, tuple[int, int]] = {}
     offsets: dict[Buffer, Index] = {}
@@ -52,7 +68,7 @@ def plan_workspace(slots: Sequence[KernelSlot]) -> WorkspacePlan:
         {buffer: life for buffer, life in lives.items() if buffer not in static}, end, offsets
     )
     # A page apart, so that one core's prefetcher does not take another's lines.
-    return WorkspacePlan(offsets, _aligned(end, _PAGE), _aligned(scratch, _PAGE) + _PAGE)
+    return WorkspacePlan(offsets, _aligned(end, PAGE), _aligned(scratch, PAGE) + PAGE)
 
 
 def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, Index]) -> int:

@@ -9,7 +9,7 @@ from torchkiln.backend.codegen.barriers import place_barriers
 from torchkiln.backend.codegen.entry import EntryPhase, EntryWriter, KernelCall
 from torchkiln.backend.codegen.fingerprint import fingerprint
 from torchkiln.backend.codegen.kernel import write_kernel
-from torchkiln.backend.codegen.memory import end_to_end, plan_workspace
+from torchkiln.backend.codegen.memory import place_constants, plan_workspace
 from torchkiln.backend.codegen.probes import probes
 from torchkiln.backend.codegen.threads import BARRIER, CLAIM, write_launcher
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
@@ -32,7 +32,7 @@ def write_module(
     `loops` holds the functions in plain loops, already in the LLVM dialect. They are moved out of it.
     """
     kept = _kept_buffers(program)
-    constants, constant_bytes = end_to_end(kept)
+    constants, constant_bytes, cuts = place_constants(kept)
     written: dict[Hashable, tuple[str, list[int], list[int]]] = {}
     parts = [BARRIER, CLAIM]
     declarations: set[str] = set()
@@ -75,7 +75,8 @@ def write_module(
         signature,
         tuple(map(_describe, program.kernels, run.functions)),
         tuple(messages),
-        constant_bytes=constant_bytes.offset,
+        constant_bytes=constant_bytes,
+        constant_cuts=cuts,
         copied_weights=tuple((b.number, constants[b].offset) for b in kept if b.role is Role.WEIGHT),
         preparation_kernels=len(prepare.slots),
         probes=probes(program, run.workspace),

@@ -31,6 +31,8 @@ llvm.func @__truncdfbf2(%x: f64) -> bf16 {
 
 
 def add_bfloat16_conversions(module: ir.Module) -> None:
+    if "__truncsfbf2" in mlir.functions(module):  # It is being built for a second processor.
+        return
     conversions = mlir.parse(_CONVERSIONS, module.context)
     for function in list(conversions.body.operations):
         module.body.append(function)

@@ -15,9 +15,10 @@ from torchkiln.backend.rewrites import (
     long_contractions,
     pairs,
     scales,
+    tied_weights,
     winograd,
 )
-from torchkiln.backend.schedules import packing, tilings
+from torchkiln.backend.schedules import tilings
 from torchkiln.backend.steps import PipelineStep, passes
 
 TO_LINALG = (
@@ -45,7 +46,7 @@ OPTIMISE: tuple[PipelineStep[LoopProgram], ...] = (
     PipelineStep("split-off-preparation", hoisting.split_off_preparation),
     PipelineStep("choose-layouts", layout.choose_layouts),
     PipelineStep("unroll-pairs", pairs.unroll_pairs, optional=True),
-    PipelineStep("pack-operands", packing.pack_operands, optional=True),
+    PipelineStep("pack-operands", tied_weights.pack_and_share, optional=True),
     PipelineStep("hoist-expressions", hoisting.hoist_expressions, optional=True),
     PipelineStep("form-kernels", chunks.form_kernels),
     PipelineStep("fuse-chunks", chunks.fuse_chunks, optional=True),

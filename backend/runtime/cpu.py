@@ -2,7 +2,7 @@
 
 import functools
 
-CACHE_LINE = 64  # bytes
+CACHE_LINE, PAGE = 64, 4096  # bytes
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2")
 LEVELS = {
     "x86-64": ("sse2",),

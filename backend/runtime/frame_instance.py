@@ -31,6 +31,9 @@ class FrameInstance(Instance):
     def packed(self) -> list[Array]:
         return [self._code.constants]
 
+    def adopt(self, packed: Sequence[Array]) -> None:
+        (self._code.constants,) = packed
+
     def run(
         self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]
     ) -> list[Result]:

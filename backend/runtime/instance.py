@@ -20,7 +20,12 @@ _PROFILE_CALLS = 25
 
 
 class Instance(ABC):
-    """Code bound to weights. It is safe to call from several threads, and results belong to the caller."""
+    """Code bound to weights. It is safe to call from several threads, and results belong to the caller.
+
+    `siblings` hold the same weights, packed for the executable's other targets.
+    """
+
+    siblings: Sequence["Instance"] = ()
 
     def __init__(self, manifest: Manifest, library: Library) -> None:
         require_level(manifest.level)
@@ -34,6 +39,10 @@ class Instance(ABC):
     @abstractmethod
     def packed(self) -> list[Array]:
         """The memory that holds the snapshot, not a copy."""
+
+    @abstractmethod
+    def adopt(self, packed: Sequence[Array]) -> None:
+        """Use this memory as the snapshot, before the first call. It must come from the arena."""
 
     @abstractmethod
     def run(

@@ -32,7 +32,7 @@ def require_level(level: str) -> None:
         raise TorchKilnError(
             f"This code was built for {level}, and this processor lacks {', '.join(missing)}.",
             code=Code.UNSUPPORTED_CPU,
-            hint="Compile it again on this machine.",
+            hint="Compile it again with a `target` that this processor runs, or with several.",
         )
 
 

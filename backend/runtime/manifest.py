@@ -87,6 +87,7 @@ class Manifest:
     probes: tuple[Probe, ...] = ()
     stages: tuple["Manifest", ...] = ()
     control: Control | None = None
+    constant_cuts: tuple[int, ...] = ()  # page boundaries between the constants' large buffers
 
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:
         """The error for a failed check. Status n stands for message n - 1."""

@@ -37,6 +37,10 @@ class UnpackedInstance(Instance):
     def packed(self) -> list[Array]:
         return [weight.reshape(-1).view(np.uint8) for weight in self._weights]
 
+    def adopt(self, packed: Sequence[Array]) -> None:
+        pairs = zip(self._weights, packed, strict=True)
+        self._weights = [block.view(own.dtype).reshape(own.shape) for own, block in pairs]
+
 
 class MemrefInstance(UnpackedInstance):
     def __init__(self, manifest: Manifest, library: Library) -> None:

@@ -40,6 +40,10 @@ class StagedInstance(Instance):
     def packed(self) -> list[Array]:
         return [stage.constants for stage in self._stages]
 
+    def adopt(self, packed: Sequence[Array]) -> None:
+        for stage, constants in zip(self._stages, packed, strict=True):
+            stage.constants = constants
+
     def run(
         self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]
     ) -> list[Result]:

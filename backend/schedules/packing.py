@@ -19,17 +19,22 @@ _ROWS_TO_REPAY = 48
 _TINY = 64
 
 
-def pack_operands(program: LoopProgram) -> None:
+def pack_operands(program: LoopProgram) -> dict[Expr, Expr]:
+    """Gives, for each constant operand of a call, the load that now reads it."""
+    copies: dict[Expr, Expr] = {}
     prepare: list[Nest] = []
     for nest in program.prepare:
-        prepare.append(_packed(nest, program.target, prepare, prepare))
+        prepare.append(_packed(nest, program.target, prepare, prepare, {}))
     nests: list[Nest] = []
     for nest in program.nests:
-        nests.append(_packed(nest, program.target, prepare, nests))
+        nests.append(_packed(nest, program.target, prepare, nests, copies))
     program.prepare, program.nests = prepare, nests
+    return copies
 
 
-def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest]) -> Nest:
+def _packed(
+    nest: Nest, target: Target, prepare: list[Nest], before: list[Nest], copies: dict[Expr, Expr]
+) -> Nest:
     if nest.panel is None or (contraction := contraction_of(nest)) is None:
         return nest
     _, vector = operands(nest)
@@ -68,6 +73,8 @@ def _packed(nest: Nest, target: Target, prepare: list[Nest], before: list[Nest])
     # Stale memory would do for the lanes past the end, but subnormal numbers in it would be slow.
     fill(whole, partial, rest, -rest + width, constant(vector.dtype, 0))
     packed = place(column.index // width, column.index % width)
+    if once:
+        copies[vector] = packed
     broadcast, loaded = sorted(contraction.factors, key=lambda factor: column in factor.free)
     factors = broadcast, Rewriter(before={vector: packed}.get)(loaded)
     return replace(nest, reductions=replace(contraction, factors=factors).reductions)

@@ -24,8 +24,8 @@ from torchkiln import TorchKilnError
 from torchkiln.backend.runtime import cpu
 
 ROOT = Path(__file__).parents[2]
-# Written by the first release that had artifacts, for the portable target. Never replace it.
-VERSION_1 = Path(__file__).with_name("version_1.kiln")
+# Each was written by the first release of its format, and holds the portable target. Never replace one.
+VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version_{number}.kiln") for number in (1, 2))
 CALLS = [([0, 4, 2], 1.0), ([1], -9.0), ([3, 3, 0, 1, 2, 4, 4], 0.25)]
 
 
@@ -47,9 +47,9 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("convert", [as_numpy, lambda tree: tree], ids=["arrays", "tensors"])
-@pytest.mark.parametrize("stored", [False, True], ids=["new", "version 1"])
+@pytest.mark.parametrize("stored", [None, VERSION_1, VERSION_2], ids=["new", "version 1", "version 2"])
 def test_it_behaves_as_the_model_does(saved, stored, convert):
-    loaded, model = torchkiln.load(VERSION_1 if stored else saved), Everything()
+    loaded, model = torchkiln.load(stored or saved), Everything()
     for ids, shift in CALLS:
         args, kwargs = convert(call(ids, shift))
         actual = loaded(*args, **kwargs)
@@ -142,8 +142,9 @@ def refusal(content, tmp_path):
     return raised.value
 
 
-def test_a_damaged_file_is_never_run(tmp_path):
-    content, chance = VERSION_1.read_bytes(), random.Random(0)
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=["version 1", "version 2"])
+def test_a_damaged_file_is_never_run(tmp_path, stored):
+    content, chance = stored.read_bytes(), random.Random(0)
     for length in (3, 20, 24, len(content) // 2, len(content) - 1):
         assert "truncated" in refusal(content[:length], tmp_path).message
     for place in (*range(12, 64), *chance.sample(range(len(content)), 50)):
@@ -156,7 +157,7 @@ def test_other_files_are_told_apart(tmp_path):
     content = VERSION_1.read_bytes()
     assert "not a TorchKiln artifact" in refusal(b"PK\x03\x04" + bytes(99), tmp_path).message
     assert "is empty" in refusal(b"", tmp_path).message
-    assert "format version 2" in refusal(content[:8] + b"\x02" + content[9:], tmp_path).message
+    assert "format version 3" in refusal(content[:8] + b"\x03" + content[9:], tmp_path).message
     with pytest.raises(TorchKilnError, match=r"torchkiln\.load"):
         torchkiln.compile(VERSION_1)
 

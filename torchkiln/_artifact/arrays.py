@@ -58,7 +58,7 @@ def checked(spec: ArrayType, value: Any) -> Array:
         )
     check_dtype(spec, dtype_name(value.dtype))
     try:
-        tensor = value.detach().resolve_neg()
+        tensor = value.detach().resolve_conj().resolve_neg()
         array: Array = np.from_dlpack(
             tensor.view(sys.modules["torch"].int16) if spec.dtype == "bfloat16" else tensor
         )

@@ -1,6 +1,8 @@
-"""An artifact's first block: how it is called. It is stored, so a new field needs a default."""
+"""An artifact's first block: what it holds, and how it is called. A new field needs a default."""
 
-from torchkiln.frontend.calling.contract import ArrayType, Contract
+from pydantic import Field
+
+from torchkiln.frontend.calling.contract import ArrayType, Contract, Stored
 
 
 class Description(Contract):
@@ -10,3 +12,38 @@ class Description(Contract):
     state: tuple[ArrayType, ...]
     result_dtypes: tuple[str, ...]
     is_random: bool
+
+
+class Variant(Stored):
+    """A version's code for one target, by block numbers. Each of `weights` is some blocks, end to end."""
+
+    code: int
+    weights: tuple[tuple[int, ...], ...]
+
+
+class Version(Stored):
+    """The code for one kind of call, best target first."""
+
+    description: Description
+    variants: tuple[Variant, ...] = Field(min_length=1)
+
+
+class Contents(Stored):
+    """`state` gives the block of each buffer that the model changes, by name. All versions share those."""
+
+    versions: tuple[Version, ...] = Field(min_length=1)
+    state: dict[str, int]
+
+    @classmethod
+    def of_format_1(cls, description: Description, blocks: int) -> "Contents":
+        """Format 1 has a description, the code, the state and the weights, in that order."""
+        weights = tuple((number,) for number in range(2 + len(description.state), blocks))
+        return cls(
+            versions=(Version(description=description, variants=(Variant(code=1, weights=weights),)),),
+            state={spec.name: number for number, spec in enumerate(description.state, 2)},
+        )
+
+
+def is_complex(dtype: str) -> bool:
+    """To native code, a complex tensor is a real one with a last axis of 2."""
+    return dtype.startswith("complex")
