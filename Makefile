@@ -3,7 +3,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0+cpu
 BIN := .venv/bin
 
-.PHONY: run test test-matrix supported-python quick lint tree types docs bench fuzz ops image-test
+.PHONY: run test test-matrix supported-python quick lint tree types docs bench fuzz ops runtime-wheel image-test
 
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
@@ -53,6 +53,10 @@ fuzz: .venv/.installed-test
 
 ops: .venv/.installed-test
 	$(BIN)/python -m benchmarks.operator_sweep $(ARGS)
+
+runtime-wheel:
+	$(PYTHON) -m venv build/pip
+	build/pip/bin/pip wheel -q --no-deps --wheel-dir dist ./runtime
 
 image-test:
 	docker/image-test.sh

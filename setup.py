@@ -15,6 +15,7 @@ setup(
     ],
     package_data={
         "torchkiln": ["py.typed"],
+        "torchkiln._c_export": ["files/*", "files/runtime/*"],
         "torchkiln._workbench": ["examples/*"],
         "torchkiln.backend.workbench": ["*.json", "**/*.mlir"],
         "torchkiln.service": ["**/*.css", "**/*.html", "**/*.js", "**/*.json", "**/*.mako", "**/*.svg"],

@@ -20,7 +20,13 @@ def __getattr__(name: str) -> object:
     """Each name loads on first use. Most import torch, which takes seconds; the others must work without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"torchkiln.{_MODULES.get(name, '_api')}"), name)
+    try:
+        return getattr(importlib.import_module(f"torchkiln.{_MODULES.get(name, '_api')}"), name)
+    except ModuleNotFoundError as error:
+        error.add_note(
+            f"torchkiln.{name} needs the whole of torchkiln. The runtime has only load and Client."
+        )
+        raise
 
 
 def __dir__() -> list[str]:

@@ -42,6 +42,7 @@ def compile(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    target: str | Sequence[str] | None = None,
     fallback: bool = False,
 ) -> CompiledModel:
     """Compile `model` for calls like `model(*example_inputs, **example_kwargs)`.
@@ -50,6 +51,7 @@ def compile(
     an export brings its own examples. `dynamic_shapes` is as for `torch.export`, or `{"x": [0]}`.
     `threads` defaults to PyTorch's count, within the container's CPU quota. The weights are copied:
     `refresh()` takes them again. With `fallback`, what cannot be compiled runs in PyTorch.
+    `target` is "avx512", "avx2", "portable" or a list of them, for an artifact that runs elsewhere.
     """
     job, options = prepare(**locals())
     built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
@@ -68,9 +70,11 @@ def compare(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    target: str | Sequence[str] | None = None,
     fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
+    artifact: str | os.PathLike[str] | None = None,
     timing_budget_s: float = 0.5,
     trials: Sequence[TrialKind] = (),
     trial_seeds: int = 3,
@@ -82,6 +86,7 @@ def compare(
     `rtol` and `atol`, if given, alone decide the verdict. `trials` adds more inputs: any of "seeds",
     "scaled", "zeros" and "extreme". `dataset` is an iterable of more calls, each a tuple or a dict of
     arguments, or the path of a saved one. The model and the inputs are left as they were.
+    With `artifact`, that file is judged and timed in place of new code.
     """
     job, options = prepare(**locals())
     return run_job(job, options, cache_dir=default_cache_dir()).report
@@ -95,6 +100,7 @@ def diagnose(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    target: str | Sequence[str] | None = None,
     fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
@@ -117,6 +123,7 @@ def prepare(
     example_kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     dataset: DatasetSource = None,
+    artifact: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> tuple[RunRequest, RunOptions]:
     """Check the arguments that the public functions share, and load the model."""
@@ -137,7 +144,8 @@ def prepare(
             first, samples = peek(from_iterable(loaded, dataset, call))
         call, samples = call or copy_call(first.call), _with_progress_bar(samples, first.total)
     assert call is not None
-    return RunRequest(loaded, info, call, dynamic_shapes, (), tolerance, samples), parsed
+    judged = None if artifact is None else Path(artifact)
+    return RunRequest(loaded, info, call, dynamic_shapes, (), tolerance, samples, judged), parsed
 
 
 def _with_progress_bar(samples: Iterator[Sample], total: int | None) -> Iterator[Sample]:

@@ -1,5 +1,6 @@
 """`assert_parity`, for use in tests."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,8 @@ def assert_parity(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     pipeline: str = "tuned",
+    target: str | Sequence[str] | None = None,
+    artifact: str | os.PathLike[str] | None = None,
     fallback: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
@@ -58,6 +61,8 @@ def assert_parity(
 
 
 def _failure_message(parity: Parity, job: RunRequest, options: RunOptions) -> str:
+    if job.artifact:  # A diagnosis would be of new code.
+        return f"The artifact {job.artifact} fails parity with eager. {parity.reason}"
     try:
         diagnosis = diagnose_job(job, options, cache_dir=default_cache_dir())
     except TorchKilnError as error:

@@ -1,5 +1,6 @@
 """A compiled model, called like the original."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torchkiln._artifact.saving import check_savable, save_artifact
@@ -15,8 +16,8 @@ class CompiledModel:
     It holds a snapshot of the weights, and its own copy of any buffer that the model changes.
     """
 
-    def __init__(self, build: Build, threads: int) -> None:
-        self._versions = Versions(build, threads)
+    def __init__(self, build: Build, threads: int, others: Sequence[Build] = ()) -> None:
+        self._versions = Versions(build, threads, others)
 
     @property
     def _bound(self) -> BoundModel:

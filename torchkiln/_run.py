@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from torchkiln._artifact.format import is_artifact
+from torchkiln._artifact.loading import Artifact
 from torchkiln._bound import BoundModel
 from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
@@ -24,15 +25,16 @@ from torchkiln._inputs.generated import variations
 from torchkiln._inputs.snapshots import copy_call, restoring
 from torchkiln._measure.profile import profile_kernels
 from torchkiln._measure.timing import Samples, cpu_name, latencies, time_in_turns, torch_threads
+from torchkiln._parity.artifacts import dynamic_shapes_of
 from torchkiln._parity.check import CallResult, ParityChecker, output_name, with_trials
 from torchkiln._parity.dataset import JudgedSample, OnProgress, check_dataset
 from torchkiln._parity.judge import Tolerance
 from torchkiln._parity.saved_tolerance import read_tolerance
+from torchkiln._parity.targets import Targets
 from torchkiln._parity.values import inline_output, input_infos
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
 from torchkiln._system.memory import keep_heap
-from torchkiln._versions import Versions
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.loading.load import load
@@ -53,6 +55,7 @@ class RunRequest:
     notes: tuple[str, ...] = ()
     saved_tolerance: Tolerance | None = None
     dataset: Iterator[Sample] | None = None
+    artifact: Path | None = None  # judged in place of the code that is compiled
 
     def tolerance(self, options: RunOptions) -> Tolerance | None:
         return Tolerance.given(options.rtol, options.atol) or self.saved_tolerance
@@ -74,6 +77,7 @@ class RunResult:
     eager_outputs: list[torch.Tensor]
     model: Model
     worst_samples: list[JudgedSample]
+    other_builds: list[Build]  # the versions that trials and samples needed
 
     @property
     def mlir(self) -> str:
@@ -100,7 +104,7 @@ class RunResult:
                 code=Code.PARITY_FAILED,
                 hint="A diagnosis finds the cause. If the tolerance is too tight, run again with another.",
             )
-        CompiledModel(self.build, self.report.timing.threads).save(path)
+        CompiledModel(self.build, self.report.timing.threads, self.other_builds).save(path)
 
 
 def run_files(
@@ -179,7 +183,11 @@ def saved_tolerance(path: Path, model: Model) -> Tolerance | None:
 def backend_options(options: RunOptions, cache_dir: Path | None = None) -> CompileOptions:
     threads = options.threads or default_threads()
     return CompileOptions(
-        pipeline=options.pipeline, threads=threads, cache_dir=cache_dir, fallback=options.fallback
+        pipeline=options.pipeline,
+        target=tuple(options.target) if options.target else None,
+        threads=threads,
+        cache_dir=cache_dir,
+        fallback=options.fallback,
     )
 
 
@@ -195,12 +203,18 @@ def run_job(
 ) -> RunResult:
     with torch_threads(options.threads) as threads:
         backend = backend_options(options, cache_dir)
-        built = build(job.model, job.call, backend, job.dynamic_shapes, limits, on_stage)
+        artifact, dynamic_shapes = Artifact(job.artifact) if job.artifact else None, job.dynamic_shapes
+        if artifact and job.dataset and dynamic_shapes is None:
+            dynamic_shapes = dynamic_shapes_of(artifact, job.model)
+        built = build(job.model, job.call, backend, dynamic_shapes, limits, on_stage)
         started = time.perf_counter()
-        versions = Versions(built, threads)
+        targets = Targets(job.model, built, threads, job.tolerance(options), artifact)
+        versions = targets.best
         compiled = versions.first
         stages = [*built.stages, StageTime(stage="pack weights", seconds=time.perf_counter() - started)]
         notes = [*job.model.notes, *job.notes, *built.notes, *job.tolerance_notes(options)]
+        if job.artifact:
+            notes.append(f"Parity and latency are those of the artifact {job.artifact}.")
 
         on_stage("run")
         checker = ParityChecker(job.model, versions, job.tolerance(options))
@@ -213,9 +227,10 @@ def run_job(
         dataset = None
         if job.dataset:
             on_stage("dataset")
-            dataset = check_dataset(checker, job.dataset, on_progress)
+            dataset = check_dataset(checker, targets.checking(job.dataset), on_progress)
             parity = dataset.applied_to(parity)
             notes += dataset.notes
+        parity = targets.combined(parity, job.call, options)
 
         timing = Timing(
             threads=threads,
@@ -244,7 +259,8 @@ def run_job(
         profile=profile,
         notes=list(dict.fromkeys(notes)),
     )
-    return RunResult(report, built, ours.outputs, eager.outputs, job.model, dataset.worst if dataset else [])
+    worst, others = dataset.worst if dataset else [], [bound.build for bound in versions.all[1:]]
+    return RunResult(report, built, ours.outputs, eager.outputs, job.model, worst, others)
 
 
 def _inline(result: CallResult) -> list[Output]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,15 @@ fork_safe_lock(EXPORT_LOCK)  # A child may have to build a version too.
 class Versions:
     """All share the first one's snapshot of the weights, and the buffers that the model changes."""
 
-    def __init__(self, build: Build, threads: int) -> None:
-        self.first = BoundModel(build, threads)
+    def __init__(
+        self,
+        build: Build,
+        threads: int,
+        others: Sequence[Build] = (),
+        bind: Callable[[Build, int], BoundModel] = BoundModel,
+    ) -> None:
+        self._bind = bind
+        self.first = bind(build, threads)
         self._recent = [self.first]
         self._state = {
             w.name: tensor for w, tensor in zip(build.program.state, self.first.state, strict=True)
@@ -43,6 +50,8 @@ class Versions:
         self._modes = self._training_modes()
         self._refused: set[Any] = set()
         self._building = fork_safe_lock()
+        for other in others:
+            self._add(other)
 
     @property
     def all(self) -> list[BoundModel]:
@@ -50,10 +59,8 @@ class Versions:
 
     def refreshed(self) -> "Versions":
         """The same code, with the model's current weights and buffers."""
-        versions = Versions(self.first.build, self.first.threads)
-        for bound in self.all[1:]:
-            versions._add(bound.build)
-        return versions
+        others = [bound.build for bound in self.all[1:]]
+        return Versions(self.first.build, self.first.threads, others, self._bind)
 
     def for_saving(self) -> list[BoundModel]:
         """An artifact cannot compile, so the versions for a size of 1 are built now."""
@@ -121,7 +128,7 @@ class Versions:
     def _add(self, build: Build) -> BoundModel:
         program = build.program
         self._check_state(program)
-        bound = BoundModel(build, self.first.threads)
+        bound = self._bind(build, self.first.threads)
         bound.state = [
             self._state.setdefault(w.name, t) for w, t in zip(program.state, bound.state, strict=True)
         ]

@@ -131,6 +131,20 @@ def tensors_of(step: ControlStep) -> Registers:
     return (step.condition,)
 
 
+def dead_after(control: Control) -> list[list[int]]:
+    """For each outermost step, the registers of the tensors that it is the last to use."""
+    last_uses = {
+        register: position
+        for position, step in enumerate(control.steps)
+        for inner in nested([step])
+        for register in tensors_of(inner)
+        if register not in control.results
+    }
+    return [
+        [r for r, last in last_uses.items() if last == position] for position in range(len(control.steps))
+    ]
+
+
 def destinations(steps: Sequence[ControlStep], wanted: dict[int, int]) -> dict[int, int]:
     """For each register that a stage fills once, and is then sure to be returned, the result that it is."""
     found: dict[int, int] = {}

@@ -46,7 +46,11 @@ class ObjectCode:
     def to_bytes(self, others: Mapping[str, str | bytes] | None = None) -> bytes:
         """A zip, which may hold `others` too. Equal code gives equal bytes."""
         manifest = _manifests().dump_json(self.manifest)
-        files = {"layout": str(self.layout), "manifest.json": manifest, "model.o": self.content}
+        files: dict[str, str | bytes] = {
+            "layout": str(self.layout),
+            "manifest.json": manifest,
+            "model.o": self.content,
+        }
         stream = io.BytesIO()
         with zipfile.ZipFile(stream, "w") as archive:
             for name, content in {**files, **(others or {})}.items():

@@ -40,9 +40,9 @@ class Instance(ABC):
     def packed(self) -> list[Array]:
         """The memory that holds the snapshot, not a copy."""
 
-    @abstractmethod
     def adopt(self, packed: Sequence[Array]) -> None:
         """Use this memory as the snapshot, before the first call. It must come from the arena."""
+        raise NotImplementedError("Only code that can be stored takes stored weights.")
 
     @abstractmethod
     def run(

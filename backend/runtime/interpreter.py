@@ -17,8 +17,7 @@ from torchkiln.backend.runtime.control import (
     Move,
     RunStage,
     While,
-    nested,
-    tensors_of,
+    dead_after,
 )
 from torchkiln.backend.runtime.frame import REPEAT
 from torchkiln.backend.runtime.frame_code import Frame, FrameCode, Workspace
@@ -60,17 +59,7 @@ class Interpreter:
         self._registers: list[Any] = [None] * control.registers
         self._blank = list(self._registers)
         self._blocks = Blocks(control, manifest.signature.results)
-        last_uses = {
-            register: position
-            for position, step in enumerate(control.steps)
-            for inner in nested([step])
-            for register in tensors_of(inner)
-            if register not in control.results
-        }
-        self._actions = [
-            (self._action(step), [register for register, last in last_uses.items() if last == position])
-            for position, step in enumerate(control.steps)
-        ]
+        self._actions = list(zip(map(self._action, control.steps), dead_after(control), strict=True))
 
     def run(
         self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]

@@ -1,4 +1,4 @@
-"""The model in `version_1.kiln`, which has one of everything that an artifact stores."""
+"""Models for artifacts. `Everything`, in `version_N.kiln`, has one of everything that they store."""
 
 import collections
 
@@ -30,3 +30,20 @@ def call(ids, shift=0.0):
 
 
 DYNAMIC = {"batch": [0]}
+WORDS, WIDTH = 8203, 128
+
+
+class Tied(nn.Module):
+    """The table is also the head, and one layer is used twice."""
+
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
+        self.head.weight = self.table.weight
+        self.layer = nn.Sequential(nn.Linear(WIDTH, 2048), nn.Tanh(), nn.Linear(2048, WIDTH))
+        self.to(dtype).requires_grad_(False)
+
+    def forward(self, ids):
+        rows = self.table(ids)
+        return rows, self.head(self.layer(self.layer(rows)))

@@ -7,30 +7,13 @@ import threading
 import psutil
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import torchkiln
+from tests.torchkiln.artifact_models import WORDS, Tied
 from torchkiln import TorchKilnError
 
-WORDS, WIDTH = 8203, 128
 IDS = torch.tensor([[0, WORDS - 1, 17, 4096, 5]])
-
-
-class Tied(nn.Module):
-    """The table is also the head, and one layer is used twice."""
-
-    def __init__(self, dtype=torch.float32):
-        super().__init__()
-        torch.manual_seed(0)
-        self.table, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
-        self.head.weight = self.table.weight
-        self.layer = nn.Sequential(nn.Linear(WIDTH, 2048), nn.Tanh(), nn.Linear(2048, WIDTH))
-        self.to(dtype).requires_grad_(False)
-
-    def forward(self, ids):
-        rows = self.table(ids)
-        return rows, self.head(self.layer(self.layer(rows)))
 
 
 @pytest.fixture(scope="module")

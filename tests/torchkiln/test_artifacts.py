@@ -3,9 +3,8 @@
 import json
 import random
 import subprocess
-import sysconfig
 import venv
-from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -119,12 +118,35 @@ def test_export_s_ranges_and_derived_sizes_are_checked(tmp_path):
             loaded(torch.ones(first).bfloat16(), torch.ones(second))
 
 
-def test_a_size_at_which_the_model_takes_another_path_is_refused(tmp_path):
-    model = Fn(lambda x: -x if x.size(0) == 1 else x * 2)
-    loaded = reloaded(torchkiln.compile(model, (torch.ones(3, 4),), dynamic_shapes=([0, 1],)), tmp_path)
-    assert loaded(np.ones((2, 1), np.float32)).tolist() == [[2], [2]]
-    with pytest.raises(TorchKilnError, match=r"axis 0 of '\w+' is 1|size\(0\) != 1"):
-        loaded(np.ones((1, 4), np.float32))
+def test_each_version_is_saved_and_they_share_their_weights_and_buffers(tmp_path):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.arange(2.0**18).view(512, 512) % 7)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            y = x @ self.weight + self.calls
+            return -y if x.size(0) == 1 else y * 2 if x.size(0) < 8 else y
+
+    model, sizes = Branching(), (3, 1, 9, 2, 1)
+    compiled = torchkiln.compile(Branching(), (torch.ones(3, 512),), dynamic_shapes=([0],))
+    assert_close(compiled(torch.ones(9, 512)), model(torch.ones(9, 512)))
+    loaded = reloaded(compiled, tmp_path)
+    assert_close(*([side(torch.ones(size, 512)) for size in sizes] for side in (loaded, model)))
+    with pytest.raises(TorchKilnError, match=r"shape \[\*, 512\], got \[1, 5\]"):
+        loaded(torch.ones(1, 5))
+    assert len(loaded._versions) > 1
+    assert (tmp_path / "model.kiln").stat().st_size < 1.2 * model.weight.nbytes
+
+
+def test_code_from_a_user_s_own_pipeline_is_not_saved(tmp_path):
+    compiled = torchkiln.compile(nn.ReLU(), (torch.ones(2),), pipeline="reference")
+    build = compiled._bound.build
+    compiled._bound.build = replace(build, options=replace(build.options, pipeline="convert-to-llvm"))
+    with pytest.raises(TorchKilnError, match="your own pipeline"):
+        compiled.save(tmp_path / "model.kiln")
 
 
 def test_a_model_that_reads_memory_needs_the_example_s_layout(tmp_path):
@@ -188,18 +210,16 @@ def test_a_processor_that_lacks_instructions_is_told_which(saved, monkeypatch):
         cpu.missing_features.cache_clear()
 
 
-def test_it_runs_where_neither_torch_nor_torch_mlir_is_installed(saved, tmp_path):
-    venv.create(tmp_path)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
-    # What `pip install numpy llvmlite pydantic httpx` would bring, and this project without the rest.
-    wanted = "numpy llvmlite pydantic pydantic-core annotated-types typing-extensions typing-inspection"
-    for name in f"{wanted} httpx httpcore h11 anyio idna certifi".split():
-        distribution = metadata.distribution(name)
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            (packages / top).symlink_to(distribution.locate_file(top))
-    (packages / "torchkiln").mkdir()
-    for source in (*(ROOT / "torchkiln").iterdir(), ROOT / "frontend", ROOT / "backend"):
-        (packages / "torchkiln" / source.name).symlink_to(source)
+def test_the_runtime_package_runs_it_with_neither_torch_nor_torch_mlir(saved, tmp_path):
+    venv.create(tmp_path, with_pip=True)
+    subprocess.run([tmp_path / "bin/pip", "install", "-q", "--no-compile", ROOT / "runtime"], check=True)
+    for words, status, text in (
+        (["--version"], 0, "torchkiln-runtime"),
+        (["run", saved], 2, "`torchkiln run` needs torch, which is not installed"),
+        (["serve"], 2, "is not installed"),
+    ):
+        done = subprocess.run([tmp_path / "bin/torchkiln", *words], capture_output=True, text=True)
+        assert done.returncode == status and text in done.stdout + done.stderr
     script = """
 import importlib.util, json, sys, numpy as np, torchkiln
 assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("torch_mlir")

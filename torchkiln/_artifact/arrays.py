@@ -42,7 +42,10 @@ class TorchTensors:
         return int(self._torch.randint(_SEEDS, (), device="cpu"))
 
 
-def kind_of(values: Sequence[Any]) -> NumpyArrays | TorchTensors:
+Kind = NumpyArrays | TorchTensors
+
+
+def kind_of(values: Sequence[Any]) -> Kind:
     return TorchTensors(sys.modules["torch"]) if any(map(_is_tensor, values)) else NumpyArrays()
 
 

@@ -14,7 +14,7 @@ class Description(Contract):
     is_random: bool
 
 
-class Variant(Stored):
+class StoredVariant(Stored):
     """A version's code for one target, by block numbers. Each of `weights` is some blocks, end to end."""
 
     code: int
@@ -25,7 +25,7 @@ class Version(Stored):
     """The code for one kind of call, best target first."""
 
     description: Description
-    variants: tuple[Variant, ...] = Field(min_length=1)
+    variants: tuple[StoredVariant, ...] = Field(min_length=1)
 
 
 class Contents(Stored):
@@ -37,10 +37,13 @@ class Contents(Stored):
     @classmethod
     def of_format_1(cls, description: Description, blocks: int) -> "Contents":
         """Format 1 has a description, the code, the state and the weights, in that order."""
-        weights = tuple((number,) for number in range(2 + len(description.state), blocks))
+        code, first_buffer = 1, 2
+        weights = tuple((number,) for number in range(first_buffer + len(description.state), blocks))
         return cls(
-            versions=(Version(description=description, variants=(Variant(code=1, weights=weights),)),),
-            state={spec.name: number for number, spec in enumerate(description.state, 2)},
+            versions=(
+                Version(description=description, variants=(StoredVariant(code=code, weights=weights),)),
+            ),
+            state={spec.name: number for number, spec in enumerate(description.state, first_buffer)},
         )
 
 

@@ -48,9 +48,11 @@ class LoadedVersion:
             check_memory(description, given, values, Code.BAD_INPUT)
         return values, given
 
-    def run(self, values: Sequence[Any], given: Sequence[Array], state: dict[str, Array]) -> Any:
+    def run(
+        self, values: Sequence[Any], given: Sequence[Array], state: dict[str, Array], kind: arrays.Kind
+    ) -> Any:
         """Puts new buffers into `state`, and leaves the old ones as they were."""
-        description, kind = self.description, arrays.kind_of(values)
+        description = self.description
         first_change = len(description.result_dtypes) - len(description.mutated)
         first_state = first_change + len(self._changed_inputs)
         buffers = [state[spec.name] for spec in description.state]
@@ -91,7 +93,7 @@ class LoadedModel:
         if self._mapped:
             self._mapped.check_unchanged()
         with self._lock:
-            result = version.run(values, given, self._state)
+            result = version.run(values, given, self._state, arrays.kind_of(values))
         if self._mapped:
             self._mapped.check_unchanged()
         return result

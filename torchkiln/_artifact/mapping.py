@@ -17,7 +17,7 @@ def map_extents(descriptor: int, extents: Sequence[tuple[int, int]]) -> Array | 
 
     All offsets, and all lengths but the last, are whole pages.
     """
-    extents, size = _joined(extents), sum(length for _, length in extents)
+    extents, size = joined(extents), sum(length for _, length in extents)
     # A huge page can be used only where the address and the offset are aligned alike.
     shift = extents[0][0] % arena.HUGE_PAGE
     memory = arena.allocate(shift + size)[shift:]
@@ -32,14 +32,14 @@ def map_extents(descriptor: int, extents: Sequence[tuple[int, int]]) -> Array | 
     return memory
 
 
-def _joined(extents: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
+def joined(extents: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
     for offset, length in extents:
-        if joined and sum(joined[-1]) == offset:
-            joined[-1] = joined[-1][0], joined[-1][1] + length
+        if runs and sum(runs[-1]) == offset:
+            runs[-1] = runs[-1][0], runs[-1][1] + length
         else:
-            joined.append((offset, length))
-    return joined
+            runs.append((offset, length))
+    return runs
 
 
 @functools.cache

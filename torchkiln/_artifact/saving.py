@@ -3,13 +3,12 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchkiln._artifact.description import Contents, Description, Variant, Version
+from torchkiln._artifact.description import Contents, Description, StoredVariant, Version
 from torchkiln._artifact.format import write_blocks
 from torchkiln._bound import BoundModel
 from torchkiln._build import Build
@@ -17,6 +16,7 @@ from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.executable import PartitionedExecutable
 from torchkiln._system.files import FilePath
+from torchkiln._system.installation import release_name
 from torchkiln.backend.options import PIPELINES
 from torchkiln.backend.runtime.cpu import LEVELS
 from torchkiln.backend.runtime.executable import Executable
@@ -67,14 +67,14 @@ class _Blocks:
         return number
 
 
-def _variants(bound: BoundModel, blocks: _Blocks) -> tuple[Variant, ...]:
+def _variants(bound: BoundModel, blocks: _Blocks) -> tuple[StoredVariant, ...]:
     executable, variants = bound.build.executable, {}
     assert isinstance(executable, Executable)
     executables, instances = (executable, *executable.siblings), (bound.instance, *bound.instance.siblings)
     for code, instance in zip((each.target_code for each in executables), instances, strict=True):
         cuts = [stage.constant_cuts for stage in code.manifest.stages or [code.manifest]]
         pieces = map(np.split, instance.packed(), itertools.chain(cuts, itertools.repeat(())))
-        variants[code.manifest.level] = Variant(
+        variants[code.manifest.level] = StoredVariant(
             code=blocks.add(code.to_bytes()), weights=tuple(tuple(map(blocks.add, each)) for each in pieces)
         )
     return tuple(variants[level] for level in reversed(LEVELS) if level in variants)
@@ -86,7 +86,7 @@ def _describe(build: Build, state: Sequence[torch.Tensor]) -> Description:
         is_random, contract = bool(build.lowered.seeds()), program.binder.stored_contract()
     return Description(
         **dict(contract),
-        made_by=f"torchkiln {metadata.version('torchkiln')}",
+        made_by=release_name(),
         state=tuple(
             ArrayType(name=weight.name, dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape))
             for weight, tensor in zip(program.state, state, strict=True)

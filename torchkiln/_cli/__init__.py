@@ -6,8 +6,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from torchkiln._cli.escapes import printable
 from torchkiln._cli.parser import make_parser
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._system.installation import not_installed
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -27,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = importlib.import_module(f"torchkiln._cli.{arguments.command}").main(arguments)
     except TorchKilnError as error:
         return _report_error(error, as_json="--json" in words)
+    except ModuleNotFoundError as error:
+        return _report_error(not_installed(f"`torchkiln {command}`", error), as_json="--json" in words)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except Exception as error:  # Python's own status, 1, would read as "parity fails"
@@ -36,8 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report_error(error: TorchKilnError, as_json: bool) -> int:
-    from torchkiln._cli.terminal import printable
-
     if as_json:
         print(
             json.dumps({"error": error.message, "code": error.code, "stage": error.stage, "hint": error.hint})

@@ -9,7 +9,8 @@ import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from torchkiln._cli.terminal import milliseconds, printable, say, show_table
+from torchkiln._cli.escapes import printable
+from torchkiln._cli.terminal import milliseconds, say, show_table
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import parse_into
 from torchkiln._system.files import writing

@@ -1,8 +1,9 @@
 """Every subcommand's flags."""
 
 import argparse
-from importlib import metadata
 from pathlib import Path
+
+from torchkiln._system.installation import release_name
 
 
 def make_parser(command: str) -> argparse.ArgumentParser:
@@ -10,13 +11,20 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchkiln", description="Compile PyTorch models to fast CPU code, and check them against eager."
     )
-    parser.add_argument("--version", action="version", version=f"torchkiln {metadata.version('torchkiln')}")
+    parser.add_argument("--version", action="version", version=release_name())
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_run(
         commands.add_parser(
             "run",
             help="compile a model, check it against eager and time both",
             epilog="Exit status: 0 parity passes, 1 it fails, 2 an error, 3 inconclusive.",
+        )
+    )
+    _add_build(
+        commands.add_parser(
+            "build",
+            help="write an artifact, or a C library, once parity passes",
+            epilog="Exit status: 0 it is written, 1 parity fails, 2 an error, 3 inconclusive.",
         )
     )
     _add_diagnose(
@@ -64,6 +72,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="for both sides (default: all cores)")
     add("--fallback", action="store_const", const=True, help="run what cannot be compiled in PyTorch")
     add("--pipeline", help="tuned (default), reference, or your own MLIR passes")
+    add("--target", action="append", help="avx512, avx2, portable, or several (default: this machine's best)")
     add("--rtol", type=float, help="with --atol, alone decides the verdict")
     add("--atol", type=float)
     add("--trials", metavar="KINDS", help="more inputs: all, or some of seeds,scaled,zeros,extreme")
@@ -99,7 +108,21 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--profile", action="store_true", help="also list the kernels, slowest first")
     add("--outputs", type=Path, metavar="FILE", help="save the compiled outputs as .npz or .safetensors")
     add("--worst-samples", type=Path, metavar="DIR", help="save the dataset's worst samples as inputs files")
-    add("--artifact", type=Path, metavar="FILE", help="save the native code and weights, for torchkiln.load")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--artifact", type=Path, metavar="FILE", help="save the code and weights, for torchkiln.load")
+    either("--check-artifact", type=Path, metavar="FILE", help="judge and time this artifact, not new code")
+
+
+def _add_build(parser: argparse.ArgumentParser) -> None:
+    _add_job(parser)
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("-o", "--output", type=Path, metavar="FILE", help="the artifact, for torchkiln.load")
+    either("--c", type=Path, metavar="DIR", help="a folder with all that a C program needs")
+    parser.add_argument(
+        "--allow-inconclusive",
+        action="store_true",
+        help="write it unless parity fails, as for a random model",
+    )
 
 
 def _add_diagnose(parser: argparse.ArgumentParser) -> None:

@@ -34,6 +34,8 @@ def show_report(report: Report, with_profile: bool) -> None:
         say(f"The worst trial is {report.parity.worst_trial!r}.")
     if report.dataset:
         _show_dataset(report.dataset)
+    if len(report.parity.targets) > 1:
+        show_table(["Target", "Parity"], [[each.target, each.verdict] for each in report.parity.targets])
     _show_timing(report.timing)
     if with_profile and report.profile:
         show_profile(report.profile)

@@ -5,13 +5,14 @@ import json
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchkiln._cli.arguments import files_to_upload, open_request, options_from, require_files
 from torchkiln._cli.report_view import show_report
 from torchkiln._cli.terminal import StageProgress, say, stages
-from torchkiln._errors import TorchKilnError
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.report import Report
 from torchkiln._system.cache_dir import default_cache_dir
@@ -29,6 +30,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise TorchKilnError("--worst-samples needs a --dataset.")
     if arguments.server and arguments.dataset:
         raise TorchKilnError("--dataset cannot be used with --server.")
+    if arguments.check_artifact and arguments.server:
+        raise TorchKilnError("A server takes no artifact: leave out --server.", code=Code.ARTIFACT_REFUSED)
     with stages() as begin:
         reply = (_on_server if arguments.server else _locally)(arguments, options, begin)
     report = Report.model_validate(reply)
@@ -44,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _locally(arguments: argparse.Namespace, options: RunOptions, begin: StageProgress) -> dict[str, Any]:
-    job = open_request(arguments, options, begin)
+    job = replace(open_request(arguments, options, begin), artifact=arguments.check_artifact)
     from torchkiln._run import run_job
     from torchkiln._system.npz import safetensors_to_npz
 

@@ -1,7 +1,6 @@
 """Progress and tables in a terminal. Text from a model or a server is never read as markup or escapes."""
 
 import contextlib
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -14,12 +13,9 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from torchkiln._cli.escapes import printable
+
 _PIPED_WIDTH = 160
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("?", text)
 
 
 def console(stderr: bool = False) -> Console:

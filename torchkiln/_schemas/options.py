@@ -20,6 +20,7 @@ from torchkiln._errors import Code, TorchKilnError
 
 TrialKind = Literal["seeds", "scaled", "zeros", "extreme"]
 TRIAL_KINDS: tuple[TrialKind, ...] = get_args(TrialKind)
+TargetName = Literal["avx512", "avx2", "portable"]
 
 _Tolerance = Annotated[FiniteFloat, Field(ge=0)]
 _Bound = Annotated[int, Field(ge=-(2**63), lt=2**63)] | FiniteFloat
@@ -74,6 +75,11 @@ class RunOptions(StrictModel):
         default="tuned",
         description="`tuned`, `reference`, pass text, an `mlir-opt` command line or a schedule.",
     )
+    target: list[TargetName] | None = Field(
+        default=None,
+        min_length=1,
+        description="The instruction sets to build for, or just one. Default: this machine's best.",
+    )
     rtol: _Tolerance | None = Field(
         default=None, description="If given, rtol and atol alone decide the verdict."
     )
@@ -95,6 +101,20 @@ class RunOptions(StrictModel):
     )
     fallback: bool = Field(default=False, description="Run what cannot be compiled in PyTorch.")
     wait: bool = True
+
+    @field_validator("target", mode="before", json_schema_input_type=TargetName | list[TargetName] | None)
+    @classmethod
+    def _list_targets(cls, given: Any) -> Any:
+        listed = [given] if isinstance(given, str) else given
+        if isinstance(listed, list | tuple) and all(isinstance(each, str) for each in listed):
+            return [name.strip() for each in listed for name in each.split(",")]
+        return listed
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.target and self.pipeline not in ("tuned", "reference"):
+            raise ValueError("target needs the tuned or the reference pipeline")
+        return self
 
     @field_validator("pipeline")
     @classmethod

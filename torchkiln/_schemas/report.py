@@ -168,6 +168,12 @@ class Trial(FrozenModel):
     worst: WorstResult | None = None
 
 
+class TargetParity(FrozenModel):
+    target: str
+    verdict: Verdict | Literal["unchecked"] = Field(description="`unchecked` if this machine cannot run it.")
+    reason: str
+
+
 class Parity(FrozenModel):
     verdict: Verdict = Field(description="The worst over outputs and state; a failed trial fails it.")
     reason: str
@@ -177,6 +183,7 @@ class Parity(FrozenModel):
     state: list[OutputParity] = Field(default=[], description="Inputs and buffers that the call changed.")
     trials: list[Trial] = []
     worst_trial: str | None = None
+    targets: list[TargetParity] = Field(default=[], description="The worst of them gives the other fields.")
     failed_sample: Trial | None = Field(default=None, description="The worst sample that fails, if any does.")
 
     @computed_field  # type: ignore[prop-decorator]
