@@ -18,8 +18,7 @@ from torchkiln._build import Build, OnStage, build
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.report import fallback_report
-from torchkiln._inputs.binding import choose_call
-from torchkiln._inputs.datasets import Sample, as_inputs_file, from_path, peek
+from torchkiln._inputs.datasets import Sample, as_inputs_file, choose_example, from_path, peek
 from torchkiln._inputs.files import as_safetensors, unpacked_size
 from torchkiln._inputs.generated import variations
 from torchkiln._inputs.snapshots import copy_call, restoring
@@ -147,10 +146,7 @@ def open_job(
     model, info = open_model(path, limits, name)
     on_stage("inputs")
     first, samples = peek(from_path(model, dataset, limits)) if dataset else (None, None)
-    if first and not (inputs or model.examples or options.input_specs):
-        call, notes = first.call, list(first.notes)
-    else:
-        call, notes = choose_call(model, inputs, options, limits)
+    call, notes = choose_example(model, inputs, first, options, limits)
     return RunRequest(
         model, info, call, options.dynamic_shapes, tuple(notes), saved_tolerance(path, model), samples
     )

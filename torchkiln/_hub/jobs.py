@@ -18,8 +18,7 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._hub.calls import HubModel
 from torchkiln._hub.datasets import read_dataset
 from torchkiln._hub.decoder import is_decoder
-from torchkiln._inputs.binding import choose_call
-from torchkiln._inputs.datasets import Sample, peek
+from torchkiln._inputs.datasets import Sample, choose_example, peek
 from torchkiln._inputs.files import as_safetensors
 from torchkiln._inputs.snapshots import copy_call
 from torchkiln._parity.judge import judge_output
@@ -45,9 +44,10 @@ def open_hub_job(
     hub = HubModel(load_pretrained(source))
     model = hub.as_model()
     on_stage("inputs")
-    samples = peek(read_dataset(hub, model, dataset))[1] if dataset else None
-    without_example = replace(model, examples=None)
-    call, notes = choose_call(without_example if options.input_specs else model, inputs, options, Limits())
+    first, samples = peek(read_dataset(hub, model, dataset)) if dataset else (None, None)
+    if options.input_specs:
+        model = replace(model, examples=None)
+    call, notes = choose_example(model, inputs, first, options, Limits())
     if hub.example and not (inputs or options.input_specs):
         notes.append("The example input is random. Give your own with --inputs, or many with --dataset.")
     if is_decoder(hub.pretrained.module) and not hub.is_cached:

@@ -48,7 +48,7 @@ def load_pretrained(source: Path) -> Pretrained:
     notes = [f"{source} was loaded as {type(module).__name__}."]
     if missing:
         notes.append(
-            f"{len(missing)} weights, such as {min(missing)}, are not in the checkpoint and are random."
+            f"The checkpoint lacks {len(missing)} of the weights, such as {min(missing)}: those are random."
         )
     tokenizer = _optional(transformers.AutoTokenizer, source)
     if tokenizer is not None and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from torchkiln._errors import TorchKilnError, in_words
-from torchkiln._inputs.binding import bind
+from torchkiln._inputs.binding import bind, choose_call
 from torchkiln._inputs.entries import SuppliedInputs, invalid_inputs
-from torchkiln._inputs.files import as_safetensors, read_inputs, reading, unpacked_size
+from torchkiln._inputs.files import as_safetensors, is_zip, read_inputs, reading, unpacked_size
 from torchkiln._inputs.stacked import read_stacked
-from torchkiln._schemas.options import Limits
+from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._system.files import file_order, files_under, is_clutter
 from torchkiln.frontend.loading.model import Model
 from torchkiln.frontend.program.program import Program
@@ -63,6 +63,15 @@ def peek(samples: Iterator[Sample]) -> tuple[Sample, Iterator[Sample]]:
     if first is None:
         raise invalid_inputs("The dataset holds no samples.")
     return first, itertools.chain([first], samples)
+
+
+def choose_example(
+    model: Model, inputs: Path | None, first: Sample | None, options: RunOptions, limits: Limits
+) -> tuple[Call, list[str]]:
+    """As `choose_call`, with the dataset's first sample as the last resort."""
+    if first and not (inputs or model.examples or options.input_specs):
+        return first.call, list(first.notes)
+    return choose_call(model, inputs, options, limits)
 
 
 def from_iterable(model: Model, calls: Iterable[Any], example: Call | None) -> Iterator[Sample]:
@@ -113,7 +122,7 @@ def _from_files(
 
 def _inputs_files_in_zip(model: Model, path: Path, limits: Limits) -> list[str]:
     """Nothing for any other file, and for the zips that are one inputs file: .npz and torch.save."""
-    if not zipfile.is_zipfile(path):
+    if not is_zip(path):
         return []
     with reading("a zip"), zipfile.ZipFile(path) as archive:
         names = [each.filename for each in archive.infolist() if not each.is_dir()]

@@ -87,6 +87,11 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
+def is_zip(path: Path) -> bool:
+    """By its start too, since an array's last bytes may look like a zip's."""
+    return head_of(path).startswith(b"PK") and zipfile.is_zipfile(path)
+
+
 def is_binary(head: bytes) -> bool:
     """Whether a file starts like a known format other than text."""
     return is_safetensors(head) or head.startswith((NPY_MAGIC, b"PK\x03\x04", b"\x80", *_OTHER_FORMATS))

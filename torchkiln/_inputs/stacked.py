@@ -73,7 +73,7 @@ def _count(columns: list[_Column]) -> int:
 
 
 def _npz_members(path: Path) -> list[zipfile.ZipInfo]:
-    if not zipfile.is_zipfile(path):
+    if not files.is_zip(path):
         return []
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
