@@ -112,6 +112,15 @@ def test_a_tie_excuses_no_fault_in_capture():
     assert checker.check(Call((X,))).verdict == "fail"
 
 
+def test_compiled_singular_vectors_and_eigenvectors_pass_with_what_follows_from_them():
+    def model(x):
+        u, _, vh = torch.linalg.svd(x @ x.T)
+        return u[:, :3] * 2, vh.tanh(), torch.linalg.eigh(x.T @ x).eigenvectors.flip(1)
+
+    x = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))  # so that two singular values are 0
+    assert torchkiln.compare(Fn(model), (x,), timing_budget_s=0).parity.verdict == "pass"
+
+
 def is_followed(op, matrix, hint, **arguments):
     followed = rule_for(op, {}).follow({}, op(matrix, **arguments), hint)
     return all(torch.allclose(followed[part], value, atol=1e-5) for part, value in hint.items())
