@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 import torchkiln
+from tests.service.server import Server
 from torchkiln._cli import main
 from torchkiln._hub.calls import HubModel
 from torchkiln._hub.loading import load_pretrained
@@ -42,16 +44,27 @@ def command(capsys):
     return lambda *words: (main(list(map(str, words))), *capsys.readouterr())
 
 
-def test_a_text_file_goes_through_the_tokenizer(saved, command, tmp_path):
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path / "data") as running:
+        yield running
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_text_file_goes_through_the_tokenizer(saved, command, tmp_path, request, is_remote):
     folder = saved("BertForSequenceClassification")
     transformers.BertTokenizer({word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
     (tmp_path / "lines").write_text("[MASK] is hot\r\n\r\nclay\r\n" + "a kiln " * 40, encoding="utf-16")
-    status, out, _ = command("run", folder, "--dataset", tmp_path / "lines", "--json", "--timing-budget", 0)
+    flags = ["--dataset", tmp_path / "lines", "--worst-samples", tmp_path, "--json", "--timing-budget", 0]
+    where = ["--server", request.getfixturevalue("server").url] if is_remote else []
+    status, out, _ = command("run", folder, *flags, *where)
+    assert load_file(tmp_path / "sample_1.safetensors")["input_ids"].tolist() == [[2, 9, 3]]
     report = json.loads(out)
     assert (status, report["outputs"][0]["key"], report["outputs"][0]["shape"]) == (0, "logits", [1, 2])
     assert [each["name"] for each in report["inputs"]] == ["input_ids", "attention_mask", "token_type_ids"]
-    lengths = {sample["name"]: sample["inputs"][0]["shape"][1] for sample in report["dataset"]["worst"]}
-    assert lengths == {"sample 0 (line 1)": 5, "sample 1 (line 3)": 3, "sample 2 (line 4)": 16}
+    worst = sorted(report["dataset"]["worst"], key=lambda sample: sample["index"])
+    assert [sample["inputs"][0]["shape"][1] for sample in worst] == [5, 3, 16]
+    assert "line 4" in worst[2]["name"]
 
 
 def test_a_folder_of_images_goes_through_the_processor(saved, command, tmp_path):

@@ -14,7 +14,11 @@ from torchkiln._system.installation import not_installed
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
-_SERVICE_COMMANDS = {"serve": "torchkiln.service.main", "node": "torchkiln.service.cluster.main"}
+_SERVICE_COMMANDS = {
+    "serve": "torchkiln.service.main",
+    "node": "torchkiln.service.cluster.main",
+    "verify": "torchkiln.service.verify",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

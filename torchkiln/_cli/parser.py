@@ -50,6 +50,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     _add_bench(commands.add_parser("bench", help="benchmark beside eager and the installed peers"))
     commands.add_parser("serve", help="start the HTTP service and its dashboard")
     commands.add_parser("node", help="make this machine a node of a Ray cluster, for `serve --ray-address`")
+    commands.add_parser("verify", help="check every stored file against its hash")
     return parser
 
 

@@ -28,8 +28,6 @@ def main(arguments: argparse.Namespace) -> int:
         raise TorchKilnError(f"--outputs must end in .npz or .safetensors, but is {arguments.outputs}.")
     if arguments.worst_samples and not arguments.dataset:
         raise TorchKilnError("--worst-samples needs a --dataset.")
-    if arguments.server and arguments.dataset:
-        raise TorchKilnError("--dataset cannot be used with --server.")
     if arguments.check_artifact and arguments.server:
         raise TorchKilnError("A server takes no artifact: leave out --server.", code=Code.ARTIFACT_REFUSED)
     with stages() as begin:
@@ -83,12 +81,17 @@ def _on_server(arguments: argparse.Namespace, options: RunOptions, begin: StageP
 
     with Client(arguments.server) as client, files_to_upload(arguments, options, begin) as files:
         begin("upload")
+        model, inputs, dataset = files
         run = client.run(
-            *files[:2],
+            model,
+            inputs,
+            dataset=dataset,
             on_upload=begin.upload,
             on_stage=begin,
             **options.model_dump(exclude_unset=True),
         )
+        for index, path in _sample_files(arguments, run):
+            client.save_sample(run.id, index, path)
         if arguments.outputs:
             client.save_outputs(run.id, arguments.outputs)
         if arguments.artifact and run.parity.verdict != "fail":
