@@ -23,6 +23,7 @@ class RunKeywords(TypedDict, total=False):
 
     threads: int | None
     pipeline: str
+    target: str | Sequence[str] | None
     fallback: bool
     rtol: float | None
     atol: float | None
