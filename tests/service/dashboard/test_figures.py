@@ -1,9 +1,14 @@
 """The figures at the head of a report belong together, and to the result that decides the verdict."""
 
+import json
+
+import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from playwright.sync_api import expect
 
+from tests import models
 from tests.service.dashboard.pages import run_of
 
 
@@ -65,3 +70,18 @@ def test_what_ran_in_pytorch_is_listed(page, server, tmp_path):
     expect(figure(page, "Compile time")).to_contain_text(f"{run['lowering']['eager']} operation")
     rows = page.get_by_role("table", name="Run in PyTorch").locator("tbody tr")
     expect(rows).to_contain_text([each["op"] for each in run["fallback"]])
+
+
+def test_a_run_with_a_dataset(page, server, tmp_path):
+    model = models.save(models.Fn(lambda x: x.tanh().erf()), (torch.zeros(64),), tmp_path / "model.pt2")
+    np.save(tmp_path / "samples.npy", np.linspace(0, 3, 5 * 64, dtype=np.float32).reshape(5, 64))
+    files = {"model": model.read_bytes(), "dataset": (tmp_path / "samples.npy").read_bytes()}
+    options = {"options": json.dumps({"timing_budget_s": 0, "rtol": 0, "atol": 0})}
+    run = server.client.post("/v1/runs", files=files, data=options).raise_for_status().json()
+    page.goto(f"/runs/{run['id']}")
+    expect(figure(page, "Samples")).to_contain_text(f"{run['dataset']['failed']} fail")
+    assert number_in(figure(page, "Samples")) == 5
+    with page.expect_download() as started:
+        page.get_by_role("table", name="Worst samples").get_by_role("link").first.click()
+    (worst,) = safetensors.numpy.load_file(started.value.path()).values()
+    assert (worst == np.load(tmp_path / "samples.npy")[run["dataset"]["worst"][0]["index"]]).all()

@@ -17,14 +17,15 @@ export function bins({ edges, counts }, x, y, baseline) {
 }
 
 /** Both axes are logarithmic, so one wrong element among millions still shows. */
-export function errorHistogram(histogram, atol) {
+export function errorHistogram(histogram, atol, { noun = "element", axis = "|compiled − eager|" } = {}) {
   const { edges, counts } = histogram;
+  const counted = format.sentence(`${noun}s`);
   const legend = [
-    key("data", square, "Elements that differ"),
+    key("data", square, `${counted} that differ`),
     atol > 0 && key("guide", dash, "Smallest tolerance"),
   ];
   const marked = atol > 0 ? [atol] : [];
-  return chart({ name: "Histogram of absolute errors", legend }, (box) => {
+  return chart({ name: `Histogram of errors by ${noun}`, legend }, (box) => {
     const x = logarithmic(
       [Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)],
       [box.left, box.right],
@@ -35,17 +36,17 @@ export function errorHistogram(histogram, atol) {
     const limit = (at) => rule("dashed", x(at), box.top, x(at), box.bottom);
     return {
       marks: [
-        yAxis(box, y, format.compact, "Elements"),
+        yAxis(box, y, format.compact, counted),
         series(
           "data",
           drawn.map(({ bar }) => bar),
         ),
         series("guide", marked.map(limit)),
-        xAxis(box, x, format.number, "|compiled − eager|", 56),
+        xAxis(box, x, format.number, axis, 56),
       ],
       points: drawn.map((bin) => ({
         ...bin,
-        tip: `${format.plural(bin.count, "element")}\noff by ${format.number(bin.low, 2)} to ${format.number(bin.high, 2)}`,
+        tip: `${format.plural(bin.count, noun)}\noff by ${format.number(bin.low, 2)} to ${format.number(bin.high, 2)}`,
       })),
     };
   });

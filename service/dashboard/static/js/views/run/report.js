@@ -5,6 +5,7 @@ import { timed } from "../../components/timing.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { runPage, servePage } from "../../urls.js";
+import { datasetSection } from "./dataset.js";
 import { paritySection } from "./parity.js";
 import { reproduceSection } from "./reproduce.js";
 import { speedSection } from "./speed.js";
@@ -20,6 +21,7 @@ export const reportTab = (run, { query }) => [
   headlineFigures(run),
   notes(run.notes),
   paritySection(run, query.output),
+  datasetSection(run),
   speedSection(run),
   reproduceSection(run),
 ];
