@@ -1,4 +1,4 @@
-# Any Debian-based image whose apt has Python 3.11 or 3.12.
+# Any Debian-based image whose apt has Python 3.11 to 3.13.
 ARG BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE} AS runtime

@@ -47,9 +47,9 @@ def make_environment(folder, python, torch, options):
     if not options.cpu_only:
         sources.append([f"torch=={torch}"])
     for source in sources:
-        if not (reason := install(folder, *source)):
+        if not install(folder, *source):
             return
-    raise Unavailable(reason)
+    raise Unavailable(f"pip finds no build of PyTorch {torch} for Python {python}")
 
 
 def outcome(folder, python, torch, options, pytest_arguments):

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +20,8 @@ from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
 from torchkiln._torch.memory import address_of
 from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.runtime.locks import fork_safe_lock
+from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.calling.sizes import REMEMBERED_SHAPES, check_sizes, small_sizes
 from torchkiln.frontend.loading.load import adopt
 from torchkiln.frontend.program.structure import Call
@@ -42,13 +43,13 @@ class Variant:
         self, replay: ReplayModule, plan: ReplayPlan, arguments: Sequence[Any], given: BackendOptions
     ) -> None:
         self.plan = plan
-        threads = given.threads or torch.get_num_threads()
+        threads = given.threads or default_threads()
         self._replay, self._threads = replay, threads
         self._places = [each.index for each in plan.packed]
         self._packed: dict[Addresses, _Packed] = {}
         self._last: Addresses = ()
         self._accepted: set[tuple[torch.Size, ...]] = set()
-        self._packing = threading.Lock()
+        self._packing = fork_safe_lock()
         tensors = self.tensors(arguments)
         axes = {
             each.node.name: [axis for axis in _dynamic_axes(each) if tensor.size(axis) > 1]

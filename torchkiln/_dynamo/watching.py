@@ -10,7 +10,6 @@ such pointer. For that there are the version, the optimisers' hook and a sample 
 
 import functools
 import operator
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchkiln._torch.memory import memory_of
 from torchkiln._torch.tensors import is_copy_on_write, lazy_clone, write_count
+from torchkiln.backend.runtime.locks import fork_safe_lock
 
 _WHOLE_BYTES = 4096
 _SAMPLES = 24
@@ -37,7 +37,7 @@ class _Contents:
 
 
 _contents: weakref.WeakKeyDictionary[torch.UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
-_marking = threading.Lock()
+_marking = fork_safe_lock()
 
 
 class WriteWatcher:
