@@ -3,7 +3,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH := torch==2.13.0+cpu
 BIN := .venv/bin
 
-.PHONY: run test test-matrix supported-python quick lint tree types docs bench fuzz ops runtime-wheel image-test
+.PHONY: run test test-slow test-matrix supported-python quick lint tree types docs bench fuzz ops runtime-wheel image-test
 
 run: .venv/.installed
 	$(BIN)/torchkiln serve --examples
@@ -16,7 +16,10 @@ QUICK := tests/torchkiln/test_field_cases.py tests/torchkiln/test_model_cases.py
 	tests/frontend/test_signatures.py tests/frontend/test_mutation.py tests/test_conventions.py
 
 test: lint types .venv/kserve
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed-test
+	$(PYTEST) -m slow
 
 # Each supported pair of Python and PyTorch, in an environment of its own.
 test-matrix: supported-python

@@ -26,7 +26,7 @@ def test_avx512_code_is_made_on_any_host():
     lowered = Lowered(torch.nn.Linear(64, 64), [torch.randn(16, 64)])
     executable = compiled(lowered.text, CompileOptions(target="avx512"))
     assert "vector<16xf32>" in executable.ir("llvm")
-    assert executable.manifest.level == "x86-64-v4"
+    assert (executable.foreign or executable).manifest.level == "x86-64-v4"
     if missing_features("x86-64-v4"):
         with pytest.raises(TorchKilnError, match=r"lacks .*avx512f"):
-            executable.bind(lowered.weights, 1)
+            executable.foreign.load()

@@ -50,6 +50,7 @@ def inputs(batch, length):
     return *tensors, torch.randint(2, (batch, length))
 
 
+@pytest.mark.slow
 def test_one_build_serves_any_batch_and_length():
     model, shapes = Attention(), dict.fromkeys(("query", "key", "value"), (0, 2)) | {"documents": (0, 1)}
     compiled = torchkiln.compile(model, inputs(3, 6), dynamic_shapes={k: [*v] for k, v in shapes.items()})

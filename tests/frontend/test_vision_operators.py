@@ -80,6 +80,7 @@ torch.jit.save(torch.jit.trace(model, inputs), sys.argv[1] + "/model.pt")
 """
 
 
+@pytest.mark.slow
 def test_saved_models_that_name_torchvision_load_without_it(tmp_path):
     """They are saved by a process that defines operators of torchvision's names, after ours."""
     subprocess.run([sys.executable, "-c", _SAVE, tmp_path], check=True)

@@ -105,6 +105,7 @@ def test_verify_makes_no_store_where_there_is_none(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_job_on_a_nearly_full_disk_blames_the_disk(tmp_path, mlp_file):
     private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "true"], check=False).returncode:
@@ -129,6 +130,7 @@ def test_a_job_on_a_nearly_full_disk_blames_the_disk(tmp_path, mlp_file):
         assert server.post(mlp_file).json()["parity"]["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_models_and_metrics_go_on_while_the_database_is_read_only_or_away(postgres, tmp_path):
     def switch(statement):
         admin.execute(f"ALTER DATABASE {name} {statement}")

@@ -26,6 +26,8 @@ from tests.service.server import Server, all_dead, eventually, refusal
 from torchkiln._measure.timing import cpu_name
 from torchkiln._workbench.cookbook import FOLDER
 
+pytestmark = pytest.mark.slow
+
 LEASE_S = 6
 
 

@@ -212,6 +212,7 @@ def test_private_folders_are_cut_out_of_the_import_path(tmp_path, monkeypatch):
     assert allowed == {tmp_path / "package", tmp_path / "deep/other"}
 
 
+@pytest.mark.slow
 def test_without_landlock_the_service_says_so_and_stays_on_loopback(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OLD_KERNEL)
     env = {"PYTHONPATH": tmp_path, "TORCHKILN_API_KEY": secrets.token_hex()}

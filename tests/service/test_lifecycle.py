@@ -14,6 +14,7 @@ from torchkiln.service.store.database import open_database
 from torchkiln.service.store.tables import jobs
 
 
+@pytest.mark.slow
 def test_no_job_is_lost_and_no_worker_is_left(tmp_path, mlp_file):
     server = Server(tmp_path / "data", {"TORCHKILN_WORKERS": 2})
     with server:
@@ -47,6 +48,7 @@ def test_no_job_is_lost_and_no_worker_is_left(tmp_path, mlp_file):
         eventually(lambda: server.run(waiting.result().json()["id"])["stage"] == "load")
 
 
+@pytest.mark.slow
 def test_examples_run_on_an_empty_store_only(tmp_path):
     server = Server(tmp_path / "data", flags=["--examples"])
     for passes in (3, 0):

@@ -42,6 +42,7 @@ def test_the_docs_load_nothing_from_elsewhere(server):
         server.client.get(address, headers={"Range": "malformed"}).raise_for_status()
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(server, mlp_file, tmp_path):
     run_id = server.post(mlp_file).raise_for_status().json()["id"]
     config = tmp_path / "schemathesis.toml"

@@ -209,6 +209,7 @@ def test_a_processor_that_lacks_instructions_is_told_which(saved, monkeypatch):
         cpu.missing_features.cache_clear()
 
 
+@pytest.mark.slow
 def test_the_runtime_package_runs_it_with_neither_torch_nor_torch_mlir(saved, tmp_path):
     venv.create(tmp_path, with_pip=True)
     subprocess.run([tmp_path / "bin/pip", "install", "-q", "--no-compile", ROOT / "runtime"], check=True)

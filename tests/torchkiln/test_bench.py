@@ -10,6 +10,7 @@ from torchkiln._bench.runner import reset_peak_mb, status_mb
 from torchkiln._cli import main
 
 
+@pytest.mark.slow
 def test_a_short_run_writes_its_table_and_json(tmp_path, capsys):
     words = [
         "mlp",

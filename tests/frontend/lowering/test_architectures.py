@@ -6,6 +6,7 @@ from tests.frontend.lowering.against_eager import randint, randn
 from tests.frontend.lowering.architectures import ARCHITECTURES, build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_passes_parity(name):
     model, inputs = build(name)

@@ -22,6 +22,7 @@ SLICE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"), [(n, dtype) for dtype, names in SLICE.items() for n in names.split()], ids=str
 )

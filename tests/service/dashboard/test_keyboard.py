@@ -1,5 +1,6 @@
 """A run from start to finish with the keyboard alone, over a slow network."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.service.dashboard.pages import button, heading
@@ -21,6 +22,7 @@ def press(page, target):
     page.keyboard.press("Enter")
 
 
+@pytest.mark.slow
 def test_a_run_is_made_read_and_deleted(page, mlp_file):
     page.context.new_cdp_session(page).send("Network.emulateNetworkConditions", _SLOW)
     page.goto("/")

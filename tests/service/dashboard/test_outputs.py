@@ -35,6 +35,7 @@ def assert_drawn_in_place(page):
         assert not any(word in chart.inner_html() for word in ("NaN", "Infinity", "undefined"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "facts"),
     [

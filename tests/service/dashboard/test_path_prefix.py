@@ -13,6 +13,7 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_every_address_stays_under_the_prefix(page, server):
     root = f"{server.url.removesuffix('/kiln')}/kiln"
     requested = []

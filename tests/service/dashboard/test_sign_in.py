@@ -53,6 +53,7 @@ def test_a_wrong_key_is_refused_and_the_address_is_kept(page, complaints):
     expect(page.locator("h1")).to_have_text("New run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("remember", "other_tab"), [(False, "Sign in"), (True, "New run")])
 def test_the_key_outlives_the_tab_only_if_asked(page, remember, other_tab):
     page.goto("/new")

@@ -125,6 +125,7 @@ def test_state_carries_from_call_to_call_and_other_arguments_are_built_in(server
     server.client.delete("/v1/models/tally")
 
 
+@pytest.mark.slow
 def test_a_key_limits_a_restart_and_the_memory_bound(tmp_path, twice):
     settings = {"TORCHKILN_API_KEY": KEY, "TORCHKILN_INFER_TIMEOUT_S": 2, "TORCHKILN_MAX_WAITING_REQUESTS": 1}
     server = Server(tmp_path / "data", settings)
