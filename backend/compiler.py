@@ -69,7 +69,7 @@ def build_linalg(
                 f"because the tuned pipeline cannot plan {reason}."
             )
     manifest = manifest or plain.lower_program(module, signature, target, observer)
-    texts["llvm"] = mlir.text(module, locations=False)
+    texts["llvm"] = mlir.text(module, locations=False, verified=True)
     start = time.perf_counter()
     library, code = build_native(module, target, entry_points(manifest))
     foreign = None

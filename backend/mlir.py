@@ -23,8 +23,13 @@ def parse(source: str | bytes, context: ir.Context | None = None) -> ir.Module:
         ) from None
 
 
-def text(module: ir.Module, *, locations: bool = True) -> str:
-    return str(module.operation.get_asm(large_elements_limit=16, enable_debug_info=locations))
+def text(module: ir.Module, *, locations: bool = True, verified: bool = False) -> str:
+    """Printing verifies the module first, unless it is known to be `verified`."""
+    return str(
+        module.operation.get_asm(
+            large_elements_limit=16, enable_debug_info=locations, assume_verified=verified
+        )
+    )
 
 
 def functions(module: ir.Module) -> dict[str, ir.OpView]:

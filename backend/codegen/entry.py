@@ -1,17 +1,19 @@
 """Writes the entry points, which take a frame and call the kernels."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
 from torchkiln.backend.codegen.barriers import KernelSlot
+from torchkiln.backend.codegen.call_table import CallTable, Column
 from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
 from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import WorkspacePlan
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, listed
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.index import Index, Symbol, product
+from torchkiln.backend.loop_ir.index import ZERO, Index, Symbol, product
 from torchkiln.backend.loop_ir.program import LoopProgram, PlainCall
 from torchkiln.backend.runtime.frame import PLAN, FrameLayout, Word
 
@@ -32,6 +34,28 @@ class EntryPhase:
     slots: Sequence[KernelSlot]
     functions: Sequence[KernelCall | None]
     workspace: WorkspacePlan
+
+
+@dataclass(frozen=True)
+class _Function:
+    """A kernel's function, and how many buffers and sizes it takes."""
+
+    name: str
+    buffers: int
+    sizes: int
+
+
+@dataclass(frozen=True, eq=False)
+class _PlainLoops:
+    call: PlainCall
+
+
+@dataclass(frozen=True)
+class _Region:
+    """A place among the constants, in the shared workspace or in a thread's scratch."""
+
+    role: Role
+    start: Index
 
 
 class EntryWriter:
@@ -70,9 +94,19 @@ class EntryWriter:
         writer = self._writer
         self._workspace = phase.workspace
         self._thread, threads = SSAValue("%thread", "i64"), SSAValue("%threads", "i64")
+        header = (
+            f"func.func private @{name}_kernels({_FRAME}: {POINTER}, {self._thread}: i64, {threads}: i64)"
+        )
+        if not phase.slots:
+            return self._function(header)
         is_first = writer.compare("eq", self._thread, writer.constant(0))
         is_team = writer.compare("ne", threads, writer.constant(1))
         is_timed = self._is(Word.CLOCKS, "ne", 0)
+        calls = self._call_table(phase)
+        table = writer.pure(f"llvm.mlir.addressof @{name}_calls : {POINTER}", POINTER)
+        bases, arguments = self._words(len(calls.bases)), self._words(calls.most_arguments)
+        for number, base in enumerate(calls.bases):
+            writer.store(self._base(base), writer.offset(bases, number, "i64"))
 
         def clock(number: SSAValue) -> None:
             with writer.when(writer.op("arith.andi", is_timed, is_first)):
@@ -80,7 +114,12 @@ class EntryWriter:
                 writer.call("clock_gettime", [writer.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
 
         def step(number: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
-            waits = self._switch(number, len(phase.slots), lambda n: self._call(phase, n, is_first, threads))
+            start = writer.offset(table, number, f"!llvm.array<{len(Column)} x i64>")
+            row = [writer.load(writer.offset(start, int(column), "i64"), "i64") for column in Column]
+            self._fill_arguments(arguments, bases, writer.offset(table, len(calls.rows), "i64"), row)
+            with self._each_part(number, row, is_first, threads) as share:
+                self._switch(row[Column.FUNCTION], calls, share, arguments)
+            waits = writer.compare("ne", row[Column.WAITS], writer.constant(0))
             with writer.when(writer.op("arith.andi", is_team, writer.op("arith.ori", waits, is_timed))):
                 writer.line(f"llvm.call @barrier({_FRAME}, {threads}) : ({POINTER}, i64) -> ()")
             clock(writer.op("arith.addi", number, writer.constant(1)))
@@ -89,8 +128,7 @@ class EntryWriter:
         first = self._word(Word.FIRST_KERNEL)
         clock(first)
         writer.loop(first, self._word(Word.END_KERNEL), [], step)
-        arguments = f"{_FRAME}: {POINTER}, {self._thread}: i64, {threads}: i64"
-        return self._function(f"func.func private @{name}_kernels({arguments})")
+        return f"{calls.definition(f'{name}_calls')}\n{self._function(header)}"
 
     @property
     def declarations(self) -> set[str]:
@@ -107,47 +145,79 @@ class EntryWriter:
             ]
         )
 
-    def _switch(self, number: SSAValue, count: int, case: Callable[[int], bool]) -> SSAValue:
-        writer = self._writer
-        position, result = writer.cast("arith.index_cast", number, "index"), writer.fresh("i1")
-        writer.line(f"{result} = scf.index_switch {position} -> i1")
-        for n in range(count):
-            with writer.block(f"case {n}"):
-                writer.line(f"scf.yield {writer.constant(case(n), 'i1')} : i1")
-        with writer.block("default"):
-            writer.line(f"scf.yield {writer.constant(0, 'i1')} : i1")
-        return result
-
-    def _call(self, phase: EntryPhase, number: int, is_first: SSAValue, threads: SSAValue) -> bool:
-        """Call one kernel, and say whether a barrier follows."""
-        writer, slot, function = self._writer, phase.slots[number], phase.functions[number]
-
-        def run(part: SSAValue, parts: SSAValue) -> None:
-            if function is None:
+    def _call_table(self, phase: EntryPhase) -> CallTable:
+        calls = CallTable()
+        for number, (slot, call) in enumerate(zip(phase.slots, phase.functions, strict=True)):
+            waits = number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
+            if call is None:
                 assert slot.kernel.nests[0].call is not None
-                self._call_loops(slot.kernel.nests[0].call)
-                return
-            buffers, sizes = map(self._pointer, function.buffers), map(self._size, function.sizes)
-            names, types = listed([part, parts, _FRAME, *buffers, *sizes])
-            writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
+                calls.add(_PlainLoops(slot.kernel.nests[0].call), [], slot.shared, slot.parts, waits)
+                continue
+            arguments = [*map(self._place, call.buffers), *((size, 0) for size in call.sizes)]
+            function = _Function(call.name, len(call.buffers), len(call.sizes))
+            calls.add(function, arguments, slot.shared, slot.parts, waits)
+        return calls
 
-        if not slot.shared:
-            with writer.when(is_first):
-                run(writer.constant(0), writer.constant(1))
-        elif slot.parts == 1:
-            run(self._thread, threads)
-        else:
-            each = writer.constant(slot.parts)
-            names, types = listed([_FRAME, writer.constant(number), self._thread, threads, each])
-            with writer.block("scf.while : () -> i64", "} do {"):
-                part = writer.effect(f"llvm.call @claim({names}) : ({types}) -> i64", "i64")
-                writer.line(f"scf.condition({writer.compare('sge', part, writer.constant(0))}) {part} : i64")
-            with writer.scope():
-                part = writer.fresh("i64")
-                writer.line(f"^claimed({part}: i64):")
-                run(part, writer.op("arith.muli", threads, each))
-                writer.line("scf.yield\n}")
-        return number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
+    def _words(self, count: int) -> SSAValue:
+        size = self._writer.constant(max(count, 1))
+        return self._writer.effect(f"llvm.alloca {size} x i64 : (i64) -> {POINTER}", POINTER)
+
+    def _fill_arguments(
+        self, arguments: SSAValue, bases: SSAValue, pairs: SSAValue, row: Sequence[SSAValue]
+    ) -> None:
+        writer, pair_type = self._writer, "!llvm.array<2 x i64>"
+        own = writer.offset(pairs, row[Column.FIRST_ARGUMENT], pair_type)
+
+        def fill(number: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
+            pair = writer.offset(own, number, pair_type)
+            base = writer.load(writer.offset(bases, writer.load(pair, "i64"), "i64"), "i64")
+            value = writer.op("arith.addi", base, writer.load(writer.offset(pair, 1, "i64"), "i64"))
+            writer.store(value, writer.offset(arguments, number, "i64"))
+            return []
+
+        writer.loop(writer.constant(0), row[Column.ARGUMENTS], [], fill)
+
+    @contextmanager
+    def _each_part(
+        self, number: SSAValue, row: Sequence[SSAValue], is_first: SSAValue, threads: SSAValue
+    ) -> Iterator[list[SSAValue]]:
+        """A loop over the parts of a kernel that this thread takes. Gives the part and their count."""
+        writer = self._writer
+        zero, one, none = map(writer.constant, (0, 1, -1))
+        shared = writer.compare("ne", row[Column.SHARED], zero)
+        count = writer.select(shared, writer.op("arith.muli", threads, row[Column.PARTS]), one)
+        own = writer.select(writer.op("arith.ori", shared, is_first), self._thread, none)
+        names, types = listed([_FRAME, number, self._thread, threads, row[Column.PARTS]])
+        unclaimed = writer.fresh("i64")
+        with writer.block(f"scf.while ({unclaimed} = {own}) : (i64) -> i64", "} do {"):
+            part = writer.either(
+                writer.compare("ne", row[Column.PARTS], one),
+                lambda: writer.effect(f"llvm.call @claim({names}) : ({types}) -> i64", "i64"),
+                unclaimed,
+            )
+            writer.line(f"scf.condition({writer.compare('sge', part, zero)}) {part} : i64")
+        with writer.scope():
+            part = writer.fresh("i64")
+            writer.line(f"^claimed({part}: i64):")
+            yield [part, count]
+            writer.line(f"scf.yield {none} : i64\n}}")
+
+    def _switch(self, number: SSAValue, calls: CallTable, share: list[SSAValue], arguments: SSAValue) -> None:
+        writer = self._writer
+        places = [writer.offset(arguments, n, "i64") for n in range(calls.most_arguments)]
+        writer.line(f"scf.index_switch {writer.cast('arith.index_cast', number, 'index')}")
+        for case, function in enumerate(calls.functions):
+            with writer.block(f"case {case}"):
+                if isinstance(function, _Function):
+                    kinds = [POINTER] * function.buffers + ["i64"] * function.sizes
+                    names, types = listed([*share, _FRAME, *map(writer.load, places, kinds)])
+                    writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
+                else:
+                    assert isinstance(function, _PlainLoops)
+                    self._call_loops(function.call)
+                writer.line("scf.yield")
+        with writer.block("default"):
+            writer.line("scf.yield")
 
     def _call_loops(self, call: PlainCall) -> None:
         """Call a function in plain loops. A memref is its allocation, address, offset, sizes and strides."""
@@ -184,23 +254,42 @@ class EntryWriter:
         )
 
     def _pointer(self, buffer: Buffer) -> SSAValue:
-        writer, index = self._writer, self._evaluator.index
+        base, offset = self._place(buffer)
+        return self._writer.offset(self._base(base), offset, "i8")
+
+    def _place(self, buffer: Buffer) -> tuple[Hashable, int]:
+        """A base that many buffers may have, and the buffer's distance from it."""
         if buffer in self._constants:
-            return writer.offset(self._word(Word.CONSTANTS, POINTER), index(self._constants[buffer]), "i8")
-        if buffer.role is Role.WEIGHT:
-            return writer.load(
-                writer.offset(self._word(Word.WEIGHTS, POINTER), buffer.number, "i64"), POINTER
-            )
-        if buffer.role is Role.LITERAL:
-            return writer.pure(f"llvm.mlir.addressof @literal_{buffer.number} : {POINTER}", POINTER)
-        if buffer.role in (Role.INPUT, Role.RESULT):
-            first = self._layout.inputs if buffer.role is Role.INPUT else self._layout.results
-            return self._word(first + buffer.number, POINTER)
+            return _Region(Role.CONSTANT, ZERO), self._constants[buffer].offset
+        if buffer.role in (Role.WEIGHT, Role.LITERAL, Role.INPUT, Role.RESULT):
+            return buffer, 0
         assert self._workspace is not None
+        offset = self._workspace.offsets[buffer]
+        return _Region(buffer.role, offset - offset.offset), offset.offset
+
+    def _base(self, base: Hashable) -> SSAValue:
+        writer, index = self._writer, self._evaluator.index
+        if isinstance(base, Symbol):
+            return self._size(base)
+        if isinstance(base, Buffer):
+            return self._own_memory(base)
+        assert isinstance(base, _Region) and self._workspace is not None
+        if base.role is Role.CONSTANT:
+            return self._word(Word.CONSTANTS, POINTER)
         start = self._word(Word.WORKSPACE, POINTER)
-        if buffer.role is Role.SCRATCH:
+        if base.role is Role.SCRATCH:
             own = writer.op("arith.muli", self._thread, index(self._workspace.scratch_bytes))
             start = writer.offset(
                 start, writer.op("arith.addi", index(self._workspace.shared_bytes), own), "i8"
             )
-        return writer.offset(start, index(self._workspace.offsets[buffer]), "i8")
+        return writer.offset(start, index(base.start), "i8")
+
+    def _own_memory(self, buffer: Buffer) -> SSAValue:
+        writer = self._writer
+        if buffer.role is Role.WEIGHT:
+            weights = writer.once(Word.WEIGHTS, lambda: self._word(Word.WEIGHTS, POINTER))
+            return writer.load(writer.offset(weights, buffer.number, "i64"), POINTER)
+        if buffer.role is Role.LITERAL:
+            return writer.pure(f"llvm.mlir.addressof @literal_{buffer.number} : {POINTER}", POINTER)
+        first = self._layout.inputs if buffer.role is Role.INPUT else self._layout.results
+        return self._word(first + buffer.number, POINTER)
