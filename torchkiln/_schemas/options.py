@@ -17,6 +17,7 @@ from pydantic import (
 
 from torchkiln._dtypes import DTypeName
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln._schemas.precision import Precision, PrecisionPlan
 
 TrialKind = Literal["seeds", "scaled", "zeros", "extreme"]
 TRIAL_KINDS: tuple[TrialKind, ...] = get_args(TrialKind)
@@ -100,6 +101,11 @@ class RunOptions(StrictModel):
         default=3, ge=1, le=100, description="How many random inputs the `seeds` trial tries."
     )
     fallback: bool = Field(default=False, description="Run what cannot be compiled in PyTorch.")
+    precision: Precision = Field(default="exact", description="`auto` needs a dataset and `max_error`.")
+    max_error: _Tolerance | None = Field(
+        default=None, description="Bounds the mean relative error, and then decides the verdict."
+    )
+    plan: PrecisionPlan | None = Field(default=None, description="An earlier run's, in place of `precision`.")
     wait: bool = True
 
     @field_validator("target", mode="before", json_schema_input_type=TargetName | list[TargetName] | None)
@@ -114,6 +120,14 @@ class RunOptions(StrictModel):
     def _check_target(self) -> Self:
         if self.target and self.pipeline not in ("tuned", "reference"):
             raise ValueError("target needs the tuned or the reference pipeline")
+        return self
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        if self.plan and self.precision not in ("exact", self.plan.precision):
+            raise ValueError(f"precision is {self.precision!r}, but the plan is for {self.plan.precision!r}")
+        if self.precision == "auto" and self.max_error is None and not self.plan:
+            raise ValueError("precision 'auto' needs max_error, such as 0.01 for 1%")
         return self
 
     @field_validator("pipeline")

@@ -9,11 +9,15 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, computed_field
 
+from torchkiln._schemas.precision import Candidate, LayerReport, Precision, PrecisionPlan
+
 INLINE_ELEMENTS = 10_000
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 ModelFormat = Literal["export", "torchscript", "fx", "module"]
-Stage = Literal["load", "inputs", "capture", "import", "compile", "run", "parity", "dataset", "timing"]
+Stage = Literal[
+    "load", "inputs", "capture", "precision", "import", "compile", "run", "parity", "dataset", "timing"
+]
 IrStage = Literal["torch", "tosa", "linalg", "llvm"]
 Value = StrictBool | StrictInt | float | Literal["NaN", "Infinity", "-Infinity"]
 
@@ -324,6 +328,15 @@ class Report(FrozenModel):
     eager_outputs: list[Output]
     parity: Parity
     dataset: DatasetParity | None = None
+    precision: Precision = Field(default="exact", description="`exact` also where no layer was lowered.")
+    max_error: float | None = Field(default=None, description="The budget that decided the verdict.")
+    relative_error: float | None = Field(
+        default=None,
+        description="The dataset's mean, or else the input's; with a lower precision or a budget.",
+    )
+    layers: list[LayerReport] = Field(default=[], description="Empty unless a precision was asked for.")
+    candidates: list[Candidate] = Field(default=[], description="What `auto` tried.")
+    plan: PrecisionPlan | None = Field(default=None, description="Give it as `plan` to repeat this build.")
     timing: Timing
     lowering: Lowering
     fallback: list[FallbackOperation] = Field(default=[], description="What `lowering.eager` counts.")

@@ -1,0 +1,85 @@
+"""Precision plans, and what a report says of them. Imports no torch."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+LayerPrecision = Literal["exact", "bfloat16", "int8", "int8-weights", "int4-weights"]
+Precision = Literal["exact", "bfloat16", "int8", "int8-weights", "int4-weights", "auto"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+_Float32 = Annotated[float, Field(ge=-3e38, le=3e38)]
+
+
+class _PlanPart(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class InputPlan(_PlanPart):
+    """What calibration chose for a layer's input, which is quantised as `(x - mean) / smoothing`."""
+
+    mean: list[_Float32] = Field(description="Of each channel. It also corrects the bias.")
+    centred: bool = Field(default=False, description="If not, the mean is not subtracted.")
+    smoothing: list[Annotated[float, Field(ge=1e-30, le=1e30)]] | None = None
+    range: tuple[Annotated[_Float32, Field(le=0)], Annotated[_Float32, Field(ge=0)]] | None = Field(
+        default=None, description="What int8 covers. None: each call measures its own."
+    )
+
+
+class LayerPlan(_PlanPart):
+    name: str = Field(description="Its weight's name, with `#2` and so on for later uses of that weight.")
+    shape: list[int] = Field(description="Its weight's.")
+    precision: LayerPrecision
+    input: int | None = Field(default=None, ge=0, description="Its place in `inputs`, if it was calibrated.")
+
+
+class PrecisionPlan(_PlanPart):
+    """All that it takes to repeat a build at lower precision, with no dataset."""
+
+    version: Literal[1] = 1
+    precision: Precision = Field(description="What was asked for. It also covers layers that are not listed.")
+    layers: list[LayerPlan] = []
+    inputs: list[InputPlan] = []
+
+    @property
+    def is_exact(self) -> bool:
+        return all(layer.precision == "exact" for layer in self.layers)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, to give again as `plan=`."""
+        Path(path).write_text(self.model_dump_json(exclude_none=True), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return f"<precision plan, {self.precision}, {len(self.layers)} layers>"
+
+
+class LayerReport(BaseModel):
+    """A product with a weight, or an embedding. Only `auto` measures `error` and `saved_ms`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str
+    op: str
+    module: str = Field(description="The dotted path; empty at the top level.")
+    precision: LayerPrecision
+    scales: Literal["dataset", "call"] | None = Field(default=None, description="Of an int8 layer's input.")
+    error: float | None = Field(default=None, description="The relative error with this layer alone lowered.")
+    saved_ms: float | None = Field(default=None, description="Over one call, against the exact build.")
+    reason: str = Field(default="", description="Why it was kept wider than was asked, or than its fastest.")
+
+
+class Candidate(BaseModel):
+    """A build that `auto` tried."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str = Field(examples=["exact", "int8", "mix 1"])
+    layers: dict[LayerPrecision, int] = Field(description="How many have each precision.")
+    speedup: float = Field(description="Over the exact build.")
+    error: float = Field(description="The mean relative error, on samples that calibration did not see.")
+    bound: float = Field(description="`error` and a margin for unseen inputs. It must be within the budget.")
+    samples: int = Field(description="Those judged. A candidate far over the budget is given up early.")
+    within_budget: bool
+    chosen: bool = False
