@@ -1,6 +1,5 @@
 """Plans the workspace. Buffers whose live ranges do not overlap share memory."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +25,14 @@ class WorkspacePlan:
 
 def _aligned(size: Index, alignment: int = CACHE_LINE) -> Index:
     return size.ceil_div(alignment) * alignment
+
+
+def _largest(sizes: Iterable[Index]) -> Index:
+    """A balanced tree over the distinct sizes. A chain would be as deep as the model has kernels."""
+    level = list(dict.fromkeys(sizes))
+    while len(level) > 1:
+        level = [*map(maximum, level[::2], level[1::2]), *level[len(level) // 2 * 2 :]]
+    return level[0]
 
 
 def end_to_end(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], Index]:
@@ -54,21 +61,21 @@ def place_constants(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, Index], int
 def plan_workspace(slots: Sequence[KernelSlot]) -> WorkspacePlan:
     lives: dict[Buffer, tuple[int, int]] = {}
     offsets: dict[Buffer, Index] = {}
-    scratch = ZERO
+    scratch = [ZERO]
     for slot in slots:
         for buffer in slot.kernel.writes + slot.kernel.reads:
             if buffer.role is Role.TEMPORARY:
                 lives[buffer] = lives.get(buffer, (slot.epoch,))[0], slot.epoch
         private, size = end_to_end(buffer for buffer in slot.kernel.writes if buffer.role is Role.SCRATCH)
         offsets |= private
-        scratch = maximum(scratch, size)
+        scratch.append(size)
     static = {buffer: life for buffer, life in lives.items() if buffer.bytes.static is not None}
     end = Index.of(_place_static(static, offsets))
     end = _place_dynamic(
         {buffer: life for buffer, life in lives.items() if buffer not in static}, end, offsets
     )
     # A page apart, so that one core's prefetcher does not take another's lines.
-    return WorkspacePlan(offsets, _aligned(end, PAGE), _aligned(scratch, PAGE) + PAGE)
+    return WorkspacePlan(offsets, _aligned(end, PAGE), _aligned(_largest(scratch), PAGE) + PAGE)
 
 
 def _place_static(lives: dict[Buffer, tuple[int, int]], offsets: dict[Buffer, Index]) -> int:
@@ -100,5 +107,5 @@ def _place_dynamic(lives: dict[Buffer, tuple[int, int]], start: Index, offsets: 
             bins.append([buffer])
     for occupants in bins:
         offsets |= dict.fromkeys(occupants, start)
-        start += _aligned(functools.reduce(maximum, dict.fromkeys(occupant.bytes for occupant in occupants)))
+        start += _aligned(_largest(occupant.bytes for occupant in occupants))
     return start

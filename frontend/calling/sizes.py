@@ -1,15 +1,17 @@
 """Checks a call's dtypes and sizes."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torchkiln._errors import TorchKilnError, bad_input
 from torchkiln.frontend.calling.contract import ArrayType, Contract, Shape, SmallSizes
 
 REMEMBERED_SHAPES = 4096
+_REMEMBERED_RULES = 8192
 _HINT = "Give inputs of a size that the model was compiled for, or compile it again for this one."
 _SIZE = re.compile(r"size_(\d+)_(\d+)")
 _RULE_ON_ONE_AXIS = re.compile(rf"{_SIZE.pattern} (?:(<=|>=) (\d+)|== ([^<>=!]+))")
@@ -41,8 +43,9 @@ def check_sizes(contract: Contract, shapes: Sequence[Shape]) -> None:
                 f"Expected '{spec.name}' to have shape {spec.shape_text}, got {list(shape)}.",
                 "To let a size vary, name its axis in dynamic_shapes when you export or compile.",
             )
+    scope = _scope(shapes) if contract.rules else {}
     for rule in contract.rules:
-        if not evaluate_rule(rule, shapes):
+        if not _evaluate(rule, scope):
             raise _broken(rule, inputs, shapes)
     small = small_sizes(inputs, shapes)
     if small and contract.small_sizes is not None and small not in contract.small_sizes:
@@ -55,11 +58,25 @@ def size_name(index: int, axis: int) -> str:
 
 def evaluate_rule(rule: str, shapes: Sequence[Shape]) -> Any:
     """False if it divides by zero. A rule is trusted as far as the native code beside it."""
+    return _evaluate(rule, _scope(shapes))
+
+
+def _scope(shapes: Sequence[Shape]) -> dict[str, Any]:
     sizes = {size_name(i, axis): size for i, shape in enumerate(shapes) for axis, size in enumerate(shape)}
+    return _FUNCTIONS | sizes
+
+
+def _evaluate(rule: str, scope: dict[str, Any]) -> Any:
     try:
-        return eval(rule, _FUNCTIONS | sizes)
+        return eval(_compiled(rule), scope)
     except ZeroDivisionError:
         return False
+
+
+@functools.lru_cache(_REMEMBERED_RULES)
+def _compiled(rule: str) -> CodeType:
+    """A decoder has rules for each layer, and meets a new shape at each token."""
+    return compile(rule.strip(), "<rule>", "eval")
 
 
 def small_sizes(inputs: Sequence[ArrayType], shapes: Sequence[Shape]) -> SmallSizes:

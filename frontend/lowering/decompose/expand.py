@@ -1,12 +1,15 @@
 """Turn one step into steps that all have rules.
 
 An operation is traced once for each combination of shapes and arguments, and the trace is reused for every
-layer that repeats it, so no pass runs over the whole graph on fake tensors.
+layer that repeats it, even under other names for its sizes. So no pass runs over the whole graph on fake
+tensors.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import sympy
 import torch
 
 from torchkiln._torch.ops import OpOverload, decomposition_table, is_composite
@@ -16,7 +19,7 @@ from torchkiln.frontend.lowering.decompositions import DECOMPOSITIONS, complex_n
 from torchkiln.frontend.lowering.rules import rule_for
 from torchkiln.frontend.lowering.steps.complex_numbers import involves_complex, is_conversion, is_supported
 from torchkiln.frontend.lowering.steps.errors import Unsupported
-from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, map_leaves
+from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, leaves, map_leaves, renaming
 from torchkiln.frontend.lowering.steps.operators import find
 from torchkiln.frontend.program.bugs import raised_by_torchkiln
 
@@ -29,6 +32,7 @@ class Expander:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._traces: dict[Hashable, TracedSteps | Unsupported | None] = {}
+        self._by_pattern: dict[Hashable, tuple[list[sympy.Symbol], TracedSteps]] = {}
 
     def expand(self, step: Step) -> tuple[list[Step], list[Value | None]]:
         """Steps that all have rules, and the values that stand for the step's results."""
@@ -58,7 +62,7 @@ class Expander:
         if key not in self._traces:
             self._traces[key] = Unsupported()  # ends a cycle of decompositions
             try:
-                self._traces[key] = self._first_trace(step)
+                self._traces[key] = self._trace_up_to_names(step)
             except Unsupported as reason:
                 self._traces[key] = reason
         # Each use of a size read from data needs a symbol of its own, so such a trace is not kept.
@@ -66,6 +70,25 @@ class Expander:
         if isinstance(known, Unsupported):
             raise Unsupported(*known.args)
         return known
+
+    def _trace_up_to_names(self, step: Step) -> TracedSteps | None:
+        """Reuses the trace of a step that differs only in the names of the inputs' sizes."""
+        symbols = _symbols_in_order(list(step.args.values()))
+        if not symbols or not self._tracer.symbols.keys() >= set(symbols):
+            return self._first_trace(step)
+        numbered = {symbol: sympy.Symbol(f"n{n}", **symbol.assumptions0) for n, symbol in enumerate(symbols)}
+        pattern = (
+            step.op,
+            _cache_key(list(step.args.values()), renaming(numbered)),
+            *map(self._tracer.symbols.get, symbols),
+        )
+        if pattern in self._by_pattern:
+            earlier, known = self._by_pattern[pattern]
+            return _with_symbols(known, renaming(dict(zip(earlier, symbols, strict=True))))
+        symbols_before, trace = self._tracer.new_symbols, self._first_trace(step)
+        if trace and self._tracer.new_symbols == symbols_before:
+            self._by_pattern[pattern] = symbols, trace
+        return trace
 
     def _first_trace(self, step: Step) -> TracedSteps | None:
         for ours in _our_decompositions(step):
@@ -175,10 +198,26 @@ def _rename(step: Step, renamed: dict[Value, Value]) -> Step:
     return Step(step.op, args, tuple(renamed[result] for result in step.results))
 
 
-def _cache_key(tree: Any) -> Hashable:
+def _with_symbols(trace: TracedSteps, rename: Callable[[Any], Any]) -> TracedSteps:
+    value = functools.cache(lambda old: Value(tuple(map(rename, old.shape)), old.dtype))
+
+    def renamed(tree: Any) -> Any:
+        return map_leaves(lambda leaf: value(leaf) if isinstance(leaf, Value) else rename(leaf), tree)
+
+    steps = tuple(Step(step.op, renamed(step.args), tuple(renamed(step.results))) for step in trace.steps)
+    return TracedSteps(tuple(renamed(trace.operands)), steps, tuple(renamed(trace.results)))
+
+
+def _symbols_in_order(arguments: list[Any]) -> list[sympy.Symbol]:
+    numbers = [n for leaf in leaves(arguments) for n in (leaf.shape if isinstance(leaf, Value) else [leaf])]
+    return list(dict.fromkeys(s for number in numbers for s in sorted(free_symbols(number), key=str)))
+
+
+def _cache_key(tree: Any, rename: Callable[[Any], Any] = lambda size: size) -> Hashable:
     if isinstance(tree, list | tuple):
-        return tuple(_cache_key(item) for item in tree)
+        return tuple(_cache_key(item, rename) for item in tree)
     if isinstance(tree, Value):
-        return tree.dtype, tree.shape
+        return tree.dtype, tuple(map(rename, tree.shape))
     # 1, 1.0 and True are equal, as are 0.0 and -0.0, but an operation tells them apart.
-    return repr(tree) if isinstance(tree, int | float | complex) else tree
+    key: Hashable = repr(tree) if isinstance(tree, int | float | complex) else rename(tree)
+    return key

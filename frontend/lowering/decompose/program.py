@@ -1,7 +1,7 @@
 """Turn each operation of a program, and of its branches and loops, into steps that have rules."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchkiln._torch.ops import HigherOrderOperator, OpOverload, op_name, schem
 from torchkiln._torch.shapes import optimization_hint, statically_known_true
 from torchkiln.frontend.lowering.decompose import data_dependent
 from torchkiln.frontend.lowering.decompose.complex_values import without_complex_values
+from torchkiln.frontend.lowering.decompose.equal_sizes import EqualSizes
 from torchkiln.frontend.lowering.decompose.expand import UNTRACED_CUSTOM_OPERATOR, Expander
 from torchkiln.frontend.lowering.decompose.tracing import ITEMS, SymbolInfo, Tracer, check_step
 from torchkiln.frontend.lowering.rules import randomness
@@ -30,6 +31,7 @@ from torchkiln.frontend.lowering.steps.graph import (
     leaves,
     map_leaves,
     plain,
+    renaming,
 )
 from torchkiln.frontend.lowering.steps.operators import (
     NEAREST_CHANNELS_LAST,
@@ -50,8 +52,13 @@ _ANNOTATIONS = (aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym
 
 def decompose(program: Program) -> StepGraph:
     symbols = _symbols(program.graph)
-    decomposer = _Decomposer(Expander(Tracer(symbols)))
-    main = decomposer.block(program.graph)
+    expander, equal = Expander(Tracer(symbols)), EqualSizes(symbols)
+    equal.learn_from_contract(program)
+    while True:
+        decomposer = _Decomposer(expander, equal.replacements)
+        main = decomposer.block(program.graph)
+        if decomposer.refusals or not equal.learn_from_checks(main.operations):
+            break
     for node, value in zip(program.placeholders, main.arguments, strict=True):
         if not is_supported(value.dtype):
             decomposer.refusals[node] = f"{value.dtype} is not supported"
@@ -65,8 +72,9 @@ def decompose(program: Program) -> StepGraph:
 
 
 class _Decomposer:
-    def __init__(self, expander: Expander) -> None:
+    def __init__(self, expander: Expander, replacements: Mapping[sympy.Symbol, sympy.Symbol]) -> None:
         self._expander = expander
+        self._renamed = renaming(replacements)
         self._values: dict[fx.Node, Any] = {}
         self.refusals: dict[fx.Node, str] = {}
 
@@ -76,7 +84,7 @@ class _Decomposer:
             if node.target is operator.getitem and isinstance(values[node.args[0]], list):
                 values[node] = values[node.args[0]][node.args[1]]
                 continue
-            values[node] = map_leaves(_describe, node.meta.get("val"))
+            values[node] = map_leaves(self._describe, node.meta.get("val"))
             try:
                 if node.op == "call_function":
                     with blaming(node):
@@ -90,6 +98,11 @@ class _Decomposer:
         real = without_complex_values(Block(arguments, tuple(operations), results))
         live = _without_dead_steps(list(real.operations), (*real.results, *leaves(feeding)))
         return replace(real, operations=live)
+
+    def _describe(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return Value(tuple(self._renamed(plain(size)) for size in leaf.shape), leaf.dtype)
+        return self._renamed(plain(leaf))
 
     def _described(self, tree: Any) -> Any:
         return fx.map_arg(tree, self._values.__getitem__)
@@ -122,10 +135,6 @@ def _for_layout(step: Step, node: fx.Node) -> Step:
     if step.op is step.op.overloadpacket.vec:
         scales = scales[0] or [None] * (x.rank - 2)
     return make_step(NEAREST_CHANNELS_LAST, x, "exact" in op_name(step.op), scales, results=step.results)
-
-
-def _describe(leaf: Any) -> Any:
-    return Value.like(leaf) if isinstance(leaf, torch.Tensor) else plain(leaf)
 
 
 def _with_results(described: Any, step: Step, results: list[Value | None]) -> Any:

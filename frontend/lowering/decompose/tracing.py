@@ -85,7 +85,7 @@ class Tracer:
     """Traces decompositions. `new_symbols` counts the numbers that they have read from data so far."""
 
     def __init__(self, symbols: Mapping[sympy.Symbol, SymbolInfo]) -> None:
-        self._symbols = symbols
+        self.symbols = symbols
         self.new_symbols = 0
 
     def trace(
@@ -161,7 +161,7 @@ class Tracer:
         sizes.unbacked_symint_counter = sizes.unbacked_symfloat_counter = _FIRST_NEW_SYMBOL + self.new_symbols
         tensors = [leaf for leaf in leaves(list(args.values())) if isinstance(leaf, Value)]
         for symbol in free_symbols(args):
-            known = self._symbols.get(symbol)
+            known = self.symbols.get(symbol)
             if known is None:
                 is_size = any(symbol in tensor.shape for tensor in tensors)
                 whole = ValueRanges(0 if is_size else -int_oo, int_oo)

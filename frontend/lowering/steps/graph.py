@@ -1,6 +1,7 @@
 """The step graph: a program decomposed into steps, each a primitive operation that has a rule."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -114,6 +115,12 @@ def plain(number: Any) -> Any:
             return bool(number)
         return int(number) if number.is_integer else float(number)
     return number
+
+
+def renaming(symbols: Mapping[sympy.Symbol, sympy.Symbol]) -> Callable[[Any], Any]:
+    """A function that replaces these symbols in an expression, and leaves anything else as it is."""
+    replace = functools.cache(lambda expression: plain(expression.xreplace(symbols)))
+    return lambda leaf: replace(leaf) if symbols and isinstance(leaf, sympy.Basic) else leaf
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

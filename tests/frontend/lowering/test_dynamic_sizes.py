@@ -86,3 +86,24 @@ def test_only_dynamic_operations_leave_tosa():
         lambda x, y: (x.exp(), y.tanh()), randn(4, 3), randn(3), dynamic_shapes={"args_0": [0]}
     ).routes
     assert routes == {"exp": "direct", "tanh": "tosa"}
+
+
+def attend_to_each(query, cache):
+    for keys, values in cache:
+        query = F.scaled_dot_product_attention(query, keys, values)
+    return query
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_sizes_that_must_be_equal_share_a_symbol_and_are_checked(pipeline):
+    def call(*lengths):
+        tensors = [randn(1, 2, length, 8) * (n + 1) for n, length in enumerate(lengths)]
+        return randn(1, 2, 3, 8), [tensors[:2], tensors[2:]]
+
+    model, axes = Fn(attend_to_each), ((None, [[{2: Dim.DYNAMIC}] * 2] * 2),)
+    _, *cache = lowered(model, *call(5, 5, 5, 5), dynamic_shapes=axes).steps.arguments
+    assert cache[0].shape == cache[1].shape != cache[2].shape == cache[3].shape
+    compiled = torchkiln.compile(model, call(5, 5, 5, 5), dynamic_shapes=axes, pipeline=pipeline)
+    assert_same(compiled(*call(4, 4, 9, 9)), model(*call(4, 4, 9, 9)))
+    with pytest.raises(torchkiln.TorchKilnError, match="agree"):
+        compiled(*call(4, 4, 9, 8))
