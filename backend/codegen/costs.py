@@ -4,7 +4,7 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Apply, Expr, is_float, walk
 from torchkiln.backend.loop_ir.index import Index, minimum, product, total
-from torchkiln.backend.loop_ir.program import Kernel
+from torchkiln.backend.loop_ir.program import Kernel, attention_products
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.target import Target
 
@@ -18,6 +18,7 @@ def operations(kernel: Kernel) -> Index:
     return kernel.rounds * total(
         nest.points
         * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
+        + attention_products(nest) * 2
         for nest in kernel.nests
         if not nest.condition
     )

@@ -63,6 +63,20 @@ def _exp(writer: Writer, x: SSAValue) -> SSAValue:
     return writer.op("arith.mulf", writer.op("arith.mulf", polynomial(writer, _EXP, rest), first), second)
 
 
+def decay(writer: Writer, x: SSAValue) -> SSAValue:
+    """exp(x) for a float32 that is not positive, in half the operations. Subnormal results may be zero."""
+    real = writer.constants("f32", x.lanes)
+    clamped = at_least(writer, x, real(-88.0))
+    # The low bits are then the biased exponent of 2**n, which is zero at the clamp.
+    shifted = writer.multiply_add(clamped, real(1 / math.log(2)), real(_ROUNDER + 127))
+    n = writer.op("arith.subf", shifted, real(_ROUNDER + 127))
+    rest = writer.multiply_add(n, real(-_LN2_LOW), writer.multiply_add(n, real(-_LN2_HIGH), clamped))
+    bits = writer.op(
+        "arith.shli", writer.cast("arith.bitcast", shifted, "i32"), writer.constant(23, "i32", x.lanes)
+    )
+    return writer.op("arith.mulf", polynomial(writer, _EXP, rest), writer.cast("arith.bitcast", bits, "f32"))
+
+
 def _expm1(writer: Writer, x: SSAValue) -> SSAValue:
     series = writer.op("arith.mulf", x, polynomial(writer, _EXPM1, x))
     direct = writer.op("arith.subf", _exp(writer, x), writer.constant(1, "f32", x.lanes))

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from torchkiln.backend.codegen.attention.dispatch import write_attention
 from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
 from torchkiln.backend.codegen.microkernel import SPILL, Point, at
 from torchkiln.backend.codegen.reductions import write_vector_reduction
@@ -92,6 +93,8 @@ def _write_nest(
                 write_check(evaluator, check, dict(zip(nest.loops, digits, strict=True)), _STATUS, messages)
 
             for_each_task(evaluator, [var.extent for var in nest.loops], team, check_point)
+        elif nest.attention:
+            write_attention(evaluator, nest, team)
         elif isinstance(nest.schedule, VectorReduction):
             write_vector_reduction(evaluator, nest, nest.schedule, team, outer)
         else:

@@ -37,7 +37,7 @@ def write_vector_reduction(
     def task(digits: list[Index]) -> None:
         point = outer | dict(zip(nest.loops, digits, strict=True))
         partials = [writer.constant(_neutral(combiner.op, dtype), dtype, panel.lanes)] * panel.vectors
-        result = _across(
+        result = across_lanes(
             writer, combiner.op, _loops(evaluator, nest, vector_reduction, nest.reduced, point, partials)
         )
         initial = evaluator.value(at(point)(nest.reductions[0].initial))
@@ -84,7 +84,7 @@ def _loops(
     return first + partials[1:]
 
 
-def _across(writer: Writer, op: str, partials: list[SSAValue]) -> SSAValue:
+def across_lanes(writer: Writer, op: str, partials: list[SSAValue]) -> SSAValue:
     """Combine the vectors in pairs, then the halves of the one that is left."""
     dtype = partials[0].dtype
     while len(partials) > 1:

@@ -23,11 +23,11 @@ def load_transposed(evaluator: Evaluator, reads: Sequence[Expr], lane: Lane) -> 
         writer.load(evaluator.pointer(first.buffer, corner + stride * n), first.dtype, lane.width)
         for n in range(lane.width)
     ]
-    for read, value in zip(reads, _transposed(writer, lines), strict=True):
+    for read, value in zip(reads, transposed(writer, lines), strict=True):
         writer.remember(read, value)
 
 
-def _transposed(writer: Writer, lines: list[SSAValue]) -> list[SSAValue]:
+def transposed(writer: Writer, lines: list[SSAValue]) -> list[SSAValue]:
     """Swap the two off-diagonal quarters, then do the same within each quarter."""
     width = len(lines)
     half = width // 2

@@ -212,6 +212,16 @@ class Writer:
                 self.line("scf.yield {} : {}".format(*listed(following)))
         return results
 
+    def count_down(self, start: SSAValue, holds: Callable[[SSAValue], SSAValue]) -> SSAValue:
+        """Take one from `start` for as long as `holds` is true of what is left, and give that."""
+        result, tested, passed = (self.fresh("i64") for _ in range(3))
+        with self.block(f"{result} = scf.while ({tested} = {start}) : (i64) -> i64", "} do {"):
+            self.line(f"scf.condition({holds(tested)}) {tested} : i64")
+        with self.scope():
+            self.line(f"^passed({passed}: i64):")
+            self.line(f"scf.yield {self.op('arith.subi', passed, self.constant(1))} : i64\n}}")
+        return result
+
 
 POINTER = "!llvm.ptr"
 

@@ -1,5 +1,6 @@
 """Operations of the tensor dialect. Most only change how elements are found."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -76,9 +77,21 @@ def _cast(state: ReaderState, op: ir.OpView) -> View:
 
 def _reshaped(state: ReaderState, source: View, shape: tuple[Index, ...]) -> View:
     state.require("eq", product(source.shape), product(shape), "{0} elements cannot be reshaped to {1}")
-    return View(
-        source.dtype, shape, lambda indices: source.at(unflatten(flatten(indices, shape), source.shape))
+    # The last axes, where they stay as they are, keep their indices.
+    kept = len(
+        list(
+            itertools.takewhile(
+                lambda pair: pair[0] == pair[1], zip(shape[::-1], source.shape[::-1], strict=False)
+            )
+        )
     )
+    own, theirs = len(shape) - kept, len(source.shape) - kept
+
+    def at(indices: Sequence[Index]) -> Expr:
+        position = flatten(indices[:own], shape[:own])
+        return source.at([*unflatten(position, source.shape[:theirs]), *indices[own:]])
+
+    return View(source.dtype, shape, at)
 
 
 def _collapse(state: ReaderState, op: ir.OpView) -> View:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchkiln.backend.loop_ir.attention import Attention
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import (
     Accumulator,
@@ -122,6 +123,8 @@ class _NestPrinter:
             names = ", ".join(f"acc{number}" for number in range(len(updates)))
             yield from (f"  {line}" for line in self._statement(f"{names} = {', '.join(updates)}"))
             self._named = outside
+        if nest.attention:
+            yield from self._attention(nest.attention)
         for store in nest.stores:
             guard = f" if {self._expr(store.guard)}" if store.guard else ""
             yield from self._statement(f"{self._load(store.place)} = {self._expr(store.value)}{guard}")
@@ -130,6 +133,17 @@ class _NestPrinter:
         if call := nest.call:
             arguments = [*map(self._expr, call.scalars), *map(self._printer.name, call.reads + call.writes)]
             yield from self._statement(f"call {call.function}({', '.join(arguments)})")
+
+    def _attention(self, attention: Attention) -> Iterator[str]:
+        self._variables[attention.feature], outside = "r1", dict(self._named)
+        yield f"{self._loops(self._nest.reduced)}  // in blocks, with a running maximum"
+        factors = " * ".join(self._expr(factor, operand=True) for factor in (attention.query, attention.key))
+        lines = self._statement(f"acc0 = sum({factors} for r1 < {self.index(attention.feature.extent)})")
+        lines += self._statement(f"score = {self._expr(attention.score)}")
+        lines += self._statement(f"value = {self._expr(attention.value)}")
+        yield from (f"  {line}" for line in lines)
+        self._named = outside
+        yield "acc0, acc1 = sum(exp(score - max(score)) * value), sum(exp(score - max(score)))"
 
     def check(self, check: RunTimeCheck) -> list[str]:
         return self._statement(f"check {self._expr(check.condition)}  // {' '.join(check.message.split())}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from torchkiln.backend.loop_ir.attention import Attention
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, embedded, loads
 from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, product
@@ -73,7 +74,8 @@ class Nest:
     recurrence. `nodes` names the graph nodes that it computes. With a `condition`, it runs only if that
     holds. With a `length`, its one reduction loop takes that many steps, which may differ from point to
     point. Layout may reorder its loops unless `keeps_order` is set, and gives a contraction its `panel` and
-    `instruction`. Without a `schedule` it is plain loops.
+    `instruction`. Without a `schedule` it is plain loops. `attention` takes the place of both reductions and
+    schedule.
     """
 
     loops: tuple[Var, ...]
@@ -91,6 +93,7 @@ class Nest:
     condition: Expr | None = None
     length: Expr | None = None
     marker: Recurrence | None = None
+    attention: Attention | None = None
 
     @cached_property
     def roots(self) -> list[Expr]:
@@ -98,6 +101,8 @@ class Nest:
         roots = [part for reduction in self.reductions for part in (reduction.initial, reduction.update)]
         for store in self.stores:
             roots += [store.value, *embedded(store.place.indices), *([store.guard] if store.guard else [])]
+        if self.attention:
+            roots += self.attention.roots
         if self.check:
             roots += [self.check.condition, *self.check.values]
         scalars = self.call.scalars if self.call else ()
@@ -119,7 +124,9 @@ class Nest:
     @cached_property
     def writes(self) -> list[Buffer]:
         stored = (store.place.buffer for store in self.stores)
-        return list(dict.fromkeys([*stored, *(self.call.writes if self.call else ())]))
+        tiling = self.attention and self.attention.tiling
+        scratch = [tiling.scratch] if tiling else []
+        return list(dict.fromkeys([*stored, *scratch, *(self.call.writes if self.call else ())]))
 
     @property
     def is_constant(self) -> bool:
@@ -127,7 +134,7 @@ class Nest:
 
     @property
     def is_elementwise(self) -> bool:
-        return len(self.stores) == 1 and not self.reductions and self.stores[0].guard is None
+        return len(self.stores) == 1 and not (self.reductions or self.attention or self.stores[0].guard)
 
     @property
     def points(self) -> Index:
@@ -162,6 +169,7 @@ class Nest:
             "call": call and replace(call, scalars=tuple(map(rewriter, call.scalars))),
             "condition": optional(self.condition),
             "length": optional(self.length),
+            "attention": self.attention and self.attention.rewritten(rewriter),
         }
         return replace(self, **(parts | changes))
 
@@ -225,6 +233,14 @@ class LoopProgram:
     prepare_kernels: list[Kernel] = field(default_factory=list)
     node_values: dict[str, NodeValue] = field(default_factory=dict)
     is_laid_out: bool = False  # each access has one address, in place of an index for each axis
+
+
+def attention_products(nest: Nest) -> Index:
+    """The multiplications of an attention nest in which no key is skipped."""
+    if nest.attention is None:
+        return ZERO
+    *rows, column = nest.loops
+    return product(var.extent for var in rows) * nest.depth * (nest.attention.feature.extent + column.extent)
 
 
 def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ...]]:

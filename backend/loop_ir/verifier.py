@@ -80,7 +80,7 @@ def _as_kernels(nests: Iterable[Nest]) -> Iterator[Kernel]:
 def _nest_faults(nest: Nest, program: LoopProgram, kernel: Kernel) -> _Faults:
     if sum(map(bool, (nest.stores, nest.check, nest.call, nest.marker))) != 1:
         yield "a nest must hold exactly one of: stores, a check, a call, a marker"
-    if (nest.reduced and not nest.reductions) or (nest.length and len(nest.reduced) != 1):
+    if (nest.reduced and not (nest.reductions or nest.attention)) or (nest.length and len(nest.reduced) != 1):
         yield "the reduction loops do not fit the reductions"
     yield from _scope_faults(nest, program, kernel)
     yield from _type_faults(nest)
@@ -96,13 +96,13 @@ def _nest_faults(nest: Nest, program: LoopProgram, kernel: Kernel) -> _Faults:
 
 def _scope_faults(nest: Nest, program: LoopProgram, kernel: Kernel) -> _Faults:
     outer = {kernel.chunk} if kernel.chunk else set()
-    loops = [*outer, *nest.loops, *nest.reduced]
+    loops = [*outer, *nest.loops, *nest.reduced, *([nest.attention.feature] if nest.attention else [])]
     if len(set(loops)) != len(loops):
         yield "a variable is bound by two loops"
     if any(var.extent.free for var in loops):
         yield "a loop's extent depends on another loop"
 
-    updates = [reduction.update for reduction in nest.reductions]
+    updates = nest.attention.roots if nest.attention else [each.update for each in nest.reductions]
     stored = [part for store in nest.stores for part in (store.place, store.value, store.guard) if part]
     before = [reduction.initial for reduction in nest.reductions] + _parts(nest.check)
     before += filter(None, (nest.length, *(nest.call.scalars if nest.call else ())))
@@ -129,6 +129,8 @@ def _parts(check: RunTimeCheck | None) -> list[Expr]:
 def _type_faults(nest: Nest) -> _Faults:
     exprs = walk(nest.roots)
     accumulators = dict(enumerate(reduction.initial.dtype for reduction in nest.reductions))
+    if nest.attention:
+        accumulators = dict.fromkeys((0, 1), nest.attention.score.dtype)
     for expr in exprs:
         if isinstance(expr, Apply) and not is_well_typed(expr.op, [a.dtype for a in expr.args], expr.dtype):
             yield f"{expr.op} cannot make {expr.dtype} of ({', '.join(a.dtype for a in expr.args)})"

@@ -23,7 +23,11 @@ def _is_plain_sum(op: ir.OpView) -> bool:
     body = op.region.blocks[0]
     if len(op.results) != 1 or len(op.inputs) != 1 or len(body.operations) < 2:
         return False
-    *_, add, end = body.operations
+    *before, add, end = body.operations
+    if any(each.operation.name == "arith.mulf" for each in before) and any(
+        each.operation.name == "tensor.extract" for each in before
+    ):
+        return False  # a contraction, one of whose factors has no indexing map
     running = body.arguments[1]
     return (
         add.operation.name == "arith.addf"

@@ -7,13 +7,16 @@ from torchkiln.backend.passes.long_sums import widen_long_sums
 from torchkiln.backend.passes.loop_functions import outline_loop_nests
 from torchkiln.backend.passes.plain_math import expand_math
 from torchkiln.backend.rewrites import (
+    attention,
     borders,
     chunks,
+    concatenations,
     fusion,
     hoisting,
     layout,
     long_contractions,
     pairs,
+    results,
     scales,
     tied_weights,
     winograd,
@@ -36,10 +39,13 @@ TO_LINALG = (
 OPTIMISE: tuple[PipelineStep[LoopProgram], ...] = (
     PipelineStep("fold-views", fusion.fold_views),
     PipelineStep("drop-unread", fusion.drop_unread),
+    PipelineStep("assemble-results", results.assemble_results, optional=True),
     PipelineStep("share-borders", borders.share_borders, optional=True),
     PipelineStep("find-constants", hoisting.find_constants, optional=True),
     PipelineStep("fuse-elementwise", fusion.fuse_elementwise, optional=True),
+    PipelineStep("read-parts", concatenations.read_parts, optional=True),
     PipelineStep("fuse-epilogues", fusion.fuse_epilogues, optional=True),
+    PipelineStep("fuse-attention", attention.fuse_attention, optional=True),
     PipelineStep("fold-scales", scales.fold_scales, optional=True),
     PipelineStep("winograd", winograd.use_winograd, optional=True),
     PipelineStep("split-long-contractions", long_contractions.split_long_contractions, optional=True),

@@ -135,7 +135,7 @@ def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator
 
 
 def _may_join(nest: Nest) -> bool:
-    return bool(nest.stores) and nest.kind != "pack" and not nest.condition
+    return bool(nest.stores) and nest.kind != "pack" and not (nest.condition or nest.attention)
 
 
 def _cuts(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> list[_Chain]:

@@ -44,7 +44,7 @@ def hoist_expressions(program: LoopProgram) -> None:
 
 
 def _with_tables(nest: Nest, program: LoopProgram) -> Nest:
-    if not nest.stores:
+    if not nest.stores or nest.attention:
         return nest
     # The vector loop goes last.
     is_vector_reduction = not (nest.panel or nest.condition) and any(

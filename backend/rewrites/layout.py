@@ -38,18 +38,25 @@ def _has_layout(buffer: Buffer) -> bool:
 
 
 def _laid_out(nest: Nest, target: Target) -> Nest:
-    nest = split_divisions(nest.rewritten(Rewriter(after=_addressed)), varying_indices)
+    nest = nest.rewritten(Rewriter(after=_addressed))
+    if nest.attention:
+        return _with_stores_placed(nest)
+    nest = split_divisions(nest, varying_indices)
     if not nest.stores:
         return nest
     nest, instruction = _ordered(nest, target)
+    nest = merge_contiguous(split_divisions(_with_stores_placed(nest), varying_indices))
+    return choose_panel(nest, instruction, target) if instruction else nest
+
+
+def _with_stores_placed(nest: Nest) -> Nest:
     stores = []
     for store in nest.stores:
         buffer = store.place.buffer
         if not _has_layout(buffer):
             buffer.order = _axis_order(store.place, nest.loops)
         stores.append(Store(load(buffer, buffer.address(store.place.indices)), store.value, store.guard))
-    nest = merge_contiguous(split_divisions(replace(nest, stores=tuple(stores)), varying_indices))
-    return choose_panel(nest, instruction, target) if instruction else nest
+    return replace(nest, stores=tuple(stores))
 
 
 def _ordered(nest: Nest, target: Target) -> tuple[Nest, Instruction | None]:

@@ -41,7 +41,7 @@ def vectorise(program: LoopProgram) -> None:
 
 def _scheduled(nest: Nest, target: Target, tasks: int) -> Nest:
     # The lanes of a vector must all take the same number of steps.
-    if nest.stores and not (nest.length and nest.length.free & set(nest.loops[-1:])):
+    if nest.stores and not nest.attention and not (nest.length and nest.length.free & set(nest.loops[-1:])):
         for kind, schedule in SCHEDULES:
             if found := schedule(nest, target, tasks):
                 return replace(nest, schedule=found, kind=nest.kind or kind)

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln._torch.shapes import assume
 from torchkiln.frontend.lowering.decompositions.normalisation import softmax_parts
 from torchkiln.frontend.lowering.decompositions.precision import in_float32
 
 aten = torch.ops.aten
-
-_CAUSAL_ROWS = 192
-_MAX_CAUSAL_BLOCKS = 8
 
 
 @in_float32
@@ -80,33 +78,11 @@ def _attention(
     if enable_gqa:
         key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
     factor = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
-    length = query.shape[-2]
-    if not (causal and mask is None and isinstance(length, int) and length >= 2 * _CAUSAL_ROWS):
-        return _attend(query, key, value, mask, dropout, factor, 0 if causal else None)
-    # Each block of queries leaves out the keys that none of them may see.
-    rows = max(_CAUSAL_ROWS, length // _MAX_CAUSAL_BLOCKS)
-    blocks = []
-    for first in range(0, length, rows):
-        seen = [part[..., : first + rows, :] for part in (key, value)]
-        blocks.append(
-            _attend(query[..., first : first + rows, :], seen[0], seen[1], None, dropout, factor, first)
-        )
-    return torch.cat(blocks, -2)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    scale: Any,
-    first: int | None,
-) -> Tensor:
-    """Attention for one block of queries. If it is causal, `first` is the position of the first query."""
-    scores = (query @ key.transpose(-1, -2)) * scale
-    if first is not None:
-        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(first + 1)
+    assume(key.shape[-2] == value.shape[-2])
+    scores = (query @ key.transpose(-1, -2)) * factor
+    if causal:
+        rows, columns = map(torch.arange, scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows.unsqueeze(1), -math.inf)
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = torch.where(mask, scores.new_zeros(()), -math.inf)
