@@ -32,7 +32,7 @@ class AttentionTiling:
 
 @dataclass(frozen=True)
 class Attention:
-    """The body of a nest whose last two loops are the query and the value's column, and that reduces over keys.
+    """The body of a nest that reduces over keys. Its last two loops are the query and the value's column.
 
     `query` times `key` is summed over `feature`. In `score`, accumulator 0 is that dot product. With the
     powers exp(score - the row's maximum), the nest's stores get two accumulators: the sum of each power times

@@ -119,7 +119,8 @@ def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator
             or any(intermediate.border or len(writers[intermediate]) > 1 for intermediate in intermediates)
         ):
             return
-        if len(members) > 1:
+        # With nothing passing between them the nests make one chunk, which only a known size may be left to.
+        if len(members) > 1 and (intermediates or all(member.points.static for member in members)):
             leading = [_leading_loops(member, intermediates) for member in members]
             private = [
                 intermediate

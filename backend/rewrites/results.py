@@ -29,10 +29,11 @@ def assemble_results(program: LoopProgram) -> None:
     replaced: dict[Buffer, Buffer] = {}
     for result in program.results:
         source = copied_buffer(writers[result][0]) if len(writers[result]) == 1 else None
-        if source and source.role is Role.TEMPORARY and not (source.border or source.order):
-            if len(writers[source]) > 1 or source.pinned:
-                source.role, source.number = Role.RESULT, result.number
-                replaced[result] = source
+        if source is None or source.role is not Role.TEMPORARY or source.border or source.order:
+            continue
+        if len(writers[source]) > 1 or source.pinned:
+            source.role, source.number = Role.RESULT, result.number
+            replaced[result] = source
     program.results = [replaced.get(result, result) for result in program.results]
     program.nests = [nest for nest in program.nests if replaced.keys().isdisjoint(nest.writes)]
 

@@ -35,7 +35,7 @@ def tile_attention(nest: Nest, target: Target) -> Nest:
     groups = (n for n in range(_LARGEST_GROUP, 1, -1) if sharing % n == 0 and heads // n >= target.threads)
     group = next(groups, 1)
 
-    # Queries and sums, a block of keys and values, and one of scores for each of the score's loads and itself.
+    # Queries and sums, a block of keys and values, and a block for the scores and each of their tables.
     width = sum(math.ceil((var.extent.static or 0) / lanes) * lanes for var in (attention.feature, column))
     tables = 1 + len(score_tables(nest))
     size = (span * lanes + _KEYS) * (width + 2) + _KEYS * lanes * max(_VECTORS * tables, group + 1)

@@ -1,11 +1,12 @@
 """Small loop IR programs, written with NumPy-like subscripts and built without PyTorch or LLVM."""
 
 import dataclasses
+import math
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.contraction import Contraction
 from torchkiln.backend.loop_ir.expr import accumulator, apply, constant, load
-from torchkiln.backend.loop_ir.index import Index, Var
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var, total
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store
 from torchkiln.backend.loop_ir.verifier import verify
 from torchkiln.backend.pipelines.definitions import OPTIMISE
@@ -43,6 +44,22 @@ class Builder:
     def map(self, shape, body):
         loops = tuple(map(Var, shape))
         return self._add(Nest(loops), body(*(var.index for var in loops)))
+
+    def concatenate(self, *parts):
+        """Joins vectors."""
+        joined, start = Tensor("f32", (total(part.shape[0] for part in parts),)), ZERO
+        for part in parts:
+            var = Var(part.shape[0])
+            self.program.nests.append(Nest((var,), (Store(joined[start + var.index], part[var.index]),)))
+            start += var.extent
+        return joined
+
+    def row_maxima(self, x):
+        row, column = map(Var, x.shape)
+        update = apply("arith.maximumf", accumulator("f32"), x[row.index, column.index])
+        return self._add(
+            Nest((row,), (), (column,), (Reduction(constant("f32", -math.inf), update),)), accumulator("f32")
+        )
 
     def sum(self, shape, depths, body):
         """`body` gives a term, or the two factors of one."""

@@ -10,6 +10,7 @@ import pytest
 
 from tests.backend.loop_programs import STEPS, Builder, add, exp, multiply, rewrite
 from torchkiln.backend.loop_ir.buffer import Border
+from torchkiln.backend.loop_ir.expr import apply
 from torchkiln.backend.loop_ir.index import ONE
 from torchkiln.backend.loop_ir.printer import Printer
 
@@ -407,6 +408,79 @@ def each_nest_gets_the_first_schedule_that_matches(b):
     """
     product = b.matmul(b.input(6, 5), b.weight(5, 32))
     return b.sum([6], [32], lambda i, r: product[i, r])
+
+
+@case("assemble-results")
+def a_concatenation_is_put_together_in_the_result(b):
+    """
+      // On each call
+    - t0: f32[5]
+    + result0: f32[5]
+      for i0 < 2:
+    -   t0[i0] = input0[i0]
+    +   result0[i0] = input0[i0]
+    - t0: f32[5]
+    + result0: f32[5]
+      for i0 < 3:
+    -   t0[i0 + 2] = input1[i0]
+    +   result0[i0 + 2] = input1[i0]
+    - result0: f32[5]
+    - for i0 < 5:
+    -   result0[i0] = t0[i0]
+    """
+    joined = b.concatenate(b.input(2), b.input(3))
+    return b.map([5], lambda i: joined[i])
+
+
+@case("read-parts")
+def a_reader_is_cut_where_the_parts_meet(b):
+    """
+      // On each call
+    - t0: f32[24]
+    + result0: f32[24]
+      for i0 < 8:
+    -   t0[i0] = input0[i0]
+    +   result0[i0] = exp(input0[i0])
+    - t0: f32[24]
+    + result0: f32[24]
+      for i0 < 16:
+    -   t0[i0 + 8] = input1[i0]
+    - result0: f32[24]
+    - for i0 < 24:
+    -   result0[i0] = exp(t0[i0])
+    +   result0[i0 + 8] = exp(input1[i0])
+    """
+    joined = b.concatenate(b.input(8), b.input(16))
+    return b.map([24], lambda i: exp(joined[i]))
+
+
+@case("fuse-attention", only=("for", "acc0, ", "score", "value", "result"))
+def a_softmax_between_two_products_becomes_one_nest(b):
+    """
+    - for i0 < 4, i1 < 6:
+    -   for r0 < 8:
+    - for i0 < 4:
+    -   for r0 < 6:
+    - for i0 < 4, i1 < 6:
+    - for i0 < 4:
+    -   for r0 < 6:
+    - for i0 < 4, i1 < 6:
+      result0: f32[4, 8]
+      for i0 < 4, i1 < 8:
+    -   for r0 < 6:
+    -   result0[i0, i1] = acc0
+    +   for r0 < 6:  // in blocks, with a running maximum
+    +     score = acc0
+    +     value = input2[r0, i1]
+    +   acc0, acc1 = sum(exp(score - max(score)) * value), sum(exp(score - max(score)))
+    +   result0[i0, i1] = select(cmpf.oeq(acc1, 0), nan, acc0 / acc1)
+    """
+    scores = b.matmul(b.input(4, 8), b.input(8, 6))
+    maxima = b.row_maxima(scores)
+    powers = b.map([4, 6], lambda i, j: exp(apply("arith.subf", scores[i, j], maxima[i])))
+    totals = b.sum([4], [6], lambda i, j: powers[i, j])
+    weights = b.map([4, 6], lambda i, j: apply("arith.divf", powers[i, j], totals[i]))
+    return b.matmul(weights, b.input(6, 8))
 
 
 @pytest.mark.parametrize(("step", "after", "only", "build"), CASES)

@@ -31,9 +31,15 @@ def test_convolutions_need_no_transposes_or_padding_copies_between_them():
     assert kinds(nn.Sequential(*layers), torch.randn(1, 3, 9, 9)) == ["contraction", "contraction"]
 
 
-def test_attention_is_one_kernel_after_its_keys_are_packed():
-    module = Function(nn.functional.scaled_dot_product_attention)
-    assert kinds(module, *(torch.randn(2, 8, 64, 32) for _ in range(3))) == ["pack", "attention"]
+def test_a_rotary_embedding_is_written_straight_into_the_longer_cache():
+    def step(cache, x, cos, sin):
+        return torch.cat([cache, x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * sin], 1)
+
+    inputs = torch.randn(3, 900, 32), torch.randn(3, 2, 32), torch.randn(2, 32), torch.randn(2, 32)
+    lowered = Lowered(Function(step), inputs)
+    executable = lowered.build(disabled=["fuse-chunks"])
+    assert_same(lowered.run(executable, inputs), [step(*inputs)])
+    assert [kernel.kind for kernel in executable.kernels] == ["elementwise"] * 3
 
 
 def test_a_long_contraction_is_added_up_in_parts():
@@ -78,7 +84,15 @@ def test_any_optimisation_can_be_left_out():
         code[disabled] = executable.ir("llvm")
     # The others find nothing in so small a model, and fusion makes up for the first.
     unchanged = [name for name in OPTIMISATIONS if code[name,] == code[()]]
-    assert unchanged == ["share-borders", "winograd", "split-long-contractions", "unroll-pairs"]
+    assert unchanged == [
+        "assemble-results",
+        "share-borders",
+        "read-parts",
+        "fuse-attention",
+        "winograd",
+        "split-long-contractions",
+        "unroll-pairs",
+    ]
 
 
 def test_trace_gives_the_values_that_kernels_store():
