@@ -1,0 +1,1 @@
+"""Looks for work that is slower compiled than in eager."""
