@@ -36,7 +36,7 @@ def place_barriers(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot
     read: dict[Buffer, bool] = {}
     written: dict[Buffer, bool] = {}
     for kernel, size in zip(kernels, sizes, strict=True):
-        divisible = all(nest.stores for nest in kernel.nests)
+        divisible = all(nest.stores or (nest.call and nest.call.cycles) for nest in kernel.nests)
         # A recurrence passes a barrier after each nest.
         barriers = len(kernel.nests) * kernel.rounds.estimate() if kernel.recurrence else 1
         shared = threaded and divisible and (size >= _WORTH_SHARING * barriers or _is_dynamic(kernel))
@@ -60,4 +60,6 @@ def place_barriers(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot
 
 def _is_dynamic(kernel: Kernel) -> bool:
     loops = [var for nest in kernel.nests for var in nest.loops + nest.reduced]
-    return any(var.extent.static is None for var in filter(None, [*loops, kernel.chunk]))
+    sizes = [var.extent for var in filter(None, [*loops, kernel.chunk])]
+    sizes += [nest.call.elements for nest in kernel.nests if nest.call]
+    return any(size.static is None for size in sizes)

@@ -28,6 +28,9 @@ def traffic(kernel: Kernel) -> Index:
     """Bytes that must be read or written at least once."""
     touched: dict[Buffer, list[Index]] = {}
     for nest in (nest for nest in kernel.nests if not nest.condition):
+        for buffer in nest.call.reads + nest.call.writes if nest.call else ():
+            if buffer.role is not Role.SCRATCH:
+                touched.setdefault(buffer, []).append(buffer.bytes)
         for access in nest.accesses:
             if access.buffer.role is not Role.SCRATCH:
                 elements = product(

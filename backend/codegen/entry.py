@@ -214,12 +214,12 @@ class EntryWriter:
                     writer.line(f"func.call @{function.name}({names}) : ({types}) -> ()")
                 else:
                     assert isinstance(function, _PlainLoops)
-                    self._call_loops(function.call)
+                    self._call_loops(function.call, share)
                 writer.line("scf.yield")
         with writer.block("default"):
             writer.line("scf.yield")
 
-    def _call_loops(self, call: PlainCall) -> None:
+    def _call_loops(self, call: PlainCall, share: list[SSAValue]) -> None:
         """Call a function in plain loops. A memref is its allocation, address, offset, sizes and strides."""
 
         def memref(pointer: SSAValue, shape: Sequence[Index]) -> list[SSAValue]:
@@ -232,9 +232,9 @@ class EntryWriter:
             ]
 
         with self._writer.when(self._is(Word.STATUS, "eq", 0)):
-            arguments = [self._evaluator.value(scalar) for scalar in call.scalars]
-            for buffer in call.reads + call.writes:
-                arguments += memref(self._pointer(buffer), buffer.shape)
+            arguments = [*(share if call.cycles else []), *map(self._evaluator.value, call.scalars)]
+            for buffer, shape in zip(call.reads + call.writes, call.shapes, strict=True):
+                arguments += memref(self._pointer(buffer), shape)
             names, types = listed(arguments + memref(_FRAME, [Index.of(3)]))
             self._writer.line(f"llvm.call @{call.function}({names}) : ({types}) -> ()")
 

@@ -6,6 +6,7 @@ from torchkiln.backend import mlir
 from torchkiln.backend.from_linalg.generic import read_generic, read_scalar_or_element
 from torchkiln.backend.from_linalg.outline import outline
 from torchkiln.backend.from_linalg.recurrence import is_recurrence, read_recurrence
+from torchkiln.backend.from_linalg.routines import is_routine, read_routine
 from torchkiln.backend.from_linalg.state import ReaderState
 from torchkiln.backend.from_linalg.tensors import TENSOR_READERS
 from torchkiln.backend.from_linalg.values import NotANest, Unplannable, View
@@ -95,6 +96,8 @@ def _read_as_nests(state: ReaderState, op: ir.OpView) -> None:
         state.views.update(zip(op.results, read_generic(state, op), strict=True))
     elif is_recurrence(op):
         read_recurrence(state, op, _read_as_nests)
+    elif is_routine(op):
+        read_routine(state, op)
     elif mlir.is_check(op):
         _read_check(state, op)
     elif name in TENSOR_READERS and mlir.is_tensor(op.result):

@@ -27,6 +27,7 @@ class ReaderState:
     scalars: dict[ir.Value, Expr] = field(default_factory=dict)
     assembled: dict[ir.Value, Buffer] = field(default_factory=dict)
     last_views: dict[str, View] = field(default_factory=dict)  # by graph node
+    function_names: dict[str, str] = field(default_factory=dict)  # by the text of each in `outlined`
     nodes: tuple[str, ...] = ()
     in_recurrence: bool = False
 

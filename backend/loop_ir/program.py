@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from torchkiln.backend.loop_ir.attention import Attention
-from torchkiln.backend.loop_ir.buffer import Buffer
+from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, embedded, loads
-from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, product
+from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, product, total
 from torchkiln.backend.loop_ir.schedule import Instruction, Panel, Tiling, VectorReduction
 from torchkiln.backend.target import Target
 
@@ -46,12 +46,25 @@ class RunTimeCheck:
 
 @dataclass(frozen=True)
 class PlainCall:
-    """A call to a function in plain loops, for what loop nests cannot express."""
+    """A call to a function in plain loops, for what loop nests cannot express.
+
+    It sees `reads` and then `writes` as row-major arrays of `shapes`. With `cycles`, its cost for each of
+    their elements, it holds no check, and threads share it: it first takes a part's number and their count.
+    """
 
     function: str
     scalars: tuple[Expr, ...]
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
+    shapes: tuple[tuple[Index, ...], ...]
+    cycles: int = 0
+
+    @property
+    def elements(self) -> Index:
+        """The elements of its operands and results."""
+        return total(
+            buffer.elements for buffer in self.reads + self.writes if buffer.role is not Role.SCRATCH
+        )
 
 
 @dataclass(frozen=True)

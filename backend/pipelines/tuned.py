@@ -7,6 +7,7 @@ from torch_mlir import ir
 from torchkiln.backend import mlir, steps
 from torchkiln.backend.codegen.module import write_module
 from torchkiln.backend.from_linalg.function import read_function
+from torchkiln.backend.from_linalg.outline import mark_unaliased
 from torchkiln.backend.from_linalg.state import ReaderState
 from torchkiln.backend.options import CompileOptions
 from torchkiln.backend.pipelines import plain
@@ -33,6 +34,7 @@ def lower_nests(
     messages: list[str] = []
     outlined = [name for name in mlir.functions(state.outlined) if name != mlir.CHECK]
     plain.lower_functions(state.outlined, outlined, messages, observer if outlined else steps.unobserved)
+    mark_unaliased(state.outlined, outlined)
     start = time.perf_counter()
     lowered, manifest = write_module(state.program, signature, state.literals, state.outlined, messages)
     observer("write-kernels", time.perf_counter() - start, lowered)

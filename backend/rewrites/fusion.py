@@ -87,7 +87,12 @@ def drop_unread(program: LoopProgram) -> None:
     kept = []
     for nest in reversed(program.nests):
         stores = tuple(store for store in nest.stores if store.place.buffer in needed)
-        if stores or nest.check or nest.call or nest.marker:
+        if (
+            stores
+            or nest.check
+            or nest.marker
+            or (nest.call and (not nest.call.cycles or needed & set(nest.writes)))
+        ):
             kept.append(nest if len(stores) == len(nest.stores) else replace(nest, stores=stores))
             needed.update(kept[-1].reads, kept[-1].writes)
     program.nests = kept[::-1]

@@ -16,6 +16,8 @@ _PRODUCTS_PER_CYCLE = 1.5
 
 def cycles(nest: Nest, target: Target, row_parts: int = 1) -> float:
     """The cycles that a nest takes, if a contraction's rows are first cut into `row_parts` pieces."""
+    if nest.call:
+        return nest.call.cycles * nest.call.elements.estimate()
     points, depth = nest.points.estimate(), nest.depth.estimate()
     finishing = _instructions([store.value for store in nest.stores]) + len(nest.stores)
     per_vector = _INSTRUCTIONS_PER_CYCLE * target.vector_bytes / 4

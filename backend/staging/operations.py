@@ -5,6 +5,7 @@ from torch_mlir.dialects import arith
 
 from torchkiln.backend import mlir
 from torchkiln.backend.from_linalg.recurrence import is_recurrence
+from torchkiln.backend.from_linalg.routines import arrays_of, is_routine
 
 _LOOPS = ("scf.for", "scf.while")
 _ELEMENT_BY_ELEMENT = (*_LOOPS, "scf.if", "tensor.insert", "tensor.cast")
@@ -43,7 +44,7 @@ def may_need_stages(function: ir.OpView) -> bool:
 def is_control(op: ir.OpView) -> bool:
     """Whether `op` is control flow between stages.
 
-    A loop that works element by element, such as a sort, is not: it becomes one kernel.
+    A loop that works element by element, such as a scan, is not: it becomes one kernel.
     """
     name = op.operation.name
     if name == "arith.select":
@@ -62,6 +63,8 @@ def size_operands(op: ir.OpView) -> list[ir.Value]:
     name = op.operation.name
     if name == "tensor.splat":
         return list(op.dynamicSizes)
+    if is_routine(op):
+        return [size for array in arrays_of(op) for size in array.operands]
     if is_recurrence(op):
         return [op.operands[1]]
     return [value for value in op.operands if name in _SIZED and isinstance(value.type, ir.IndexType)]

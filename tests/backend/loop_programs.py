@@ -7,7 +7,7 @@ from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.contraction import Contraction
 from torchkiln.backend.loop_ir.expr import accumulator, apply, constant, load
 from torchkiln.backend.loop_ir.index import ZERO, Index, Var, total
-from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, PlainCall, Reduction, Store
 from torchkiln.backend.loop_ir.verifier import verify
 from torchkiln.backend.pipelines.definitions import OPTIMISE
 from torchkiln.backend.target import find_target
@@ -73,6 +73,12 @@ class Builder:
 
     def matmul(self, a, b):
         return self.sum([a.shape[0], b.shape[1]], [b.shape[0]], lambda i, j, k: (a[i, k], b[k, j]))
+
+    def call(self, function, operand):
+        operand.pinned, result = True, Tensor(operand.dtype, operand.shape, pinned=True)
+        call = PlainCall(function, (), (operand,), (result,), (operand.shape, result.shape))
+        self.program.nests.append(Nest((), call=call))
+        return result
 
     def returning(self, tensor):
         tensor.role = Role.RESULT

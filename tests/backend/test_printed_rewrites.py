@@ -165,6 +165,25 @@ def elementwise_work_joins_the_reduction_before_it(b):
     return b.map([4], lambda i: exp(total[i]))
 
 
+@case("forward-copies")
+def a_call_works_on_the_input_and_the_result(b):
+    """
+      // On each call
+    - t0: f32[6]
+    - for i0 < 6:
+    -   t0[i0] = input0[i0 // 3, i0 - 3*(i0 // 3)]
+    - t1: f32[6]
+    - call sort(t0, t1)
+      result0: f32[2, 3]
+    + call sort(input0, result0)
+    - for i0 < 2, i1 < 3:
+    -   result0[i0, i1] = t1[3*i0 + i1]
+    """
+    x = b.input(2, 3)
+    ordered = b.call("sort", b.map([6], lambda i: x[i // 3, i % 3]))
+    return b.map([2, 3], lambda i, j: ordered[i * 3 + j])
+
+
 @case("fold-scales", after=["fuse-epilogues"])
 def a_scale_and_a_shift_go_into_the_weights_and_the_initial_value(b):
     """

@@ -8,20 +8,21 @@
 
 Each loop or branch carries exactly the variables that it assigns to. Arrays are buffers, not tensors, because
 upstream's bufferization takes time exponential in the number of loops and branches that a tensor passes.
+LLVM vectorises an innermost `for_` that has no branch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch_mlir import ir
 
-from torchkiln.frontend.lowering.builder.scalars import Operand, Scalar, element_type, emit
+from torchkiln.frontend.lowering.builder.scalars import Operand, Scalar, element_type, emit, integer_attribute
 from torchkiln.frontend.lowering.builder.sizes import from_index
 from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor, tensor_type
-from torchkiln.frontend.lowering.steps.graph import Shape, Size, Value, plain
+from torchkiln.frontend.lowering.steps.graph import Shape, Size, plain
 
 
 @dataclass(eq=False)
@@ -51,11 +52,24 @@ class Variable(Scalar):
 
 @dataclass(eq=False)
 class _ArrayStorage:
-    """An array's buffer, inside the `kernel` loop. Outside it, `cell` holds the array as a tensor."""
+    """An array's `buffer` inside the `kernel` loop, and its `tensor`, if it has one, before and after."""
 
-    described: Value
-    cell: _VariableSlot | None
+    shape: Shape
+    dtype: torch.dtype
+    tensor: ir.Value | None = None
+    is_scratch: bool = False
     buffer: ir.Value | None = None
+
+    def allocate(self, dynamic_sizes: Sequence[ir.Value]) -> None:
+        kind, segments = (
+            tensor_type(self.shape, self.dtype),
+            ir.DenseI32ArrayAttr.get([len(dynamic_sizes), 0]),
+        )
+        buffer_type = ir.MemRefType.get(kind.shape, kind.element_type)
+        self.buffer = emit("memref.alloc", buffer_type, *dynamic_sizes, operandSegmentSizes=segments)
+        if self.tensor is not None:
+            operands, attributes = [self.tensor, self.buffer], {"writable": ir.UnitAttr.get()}
+            ir.Operation.create("bufferization.materialize_in_destination", [], operands, attributes)
 
 
 @dataclass(frozen=True)
@@ -68,16 +82,16 @@ class Array:
 
     @property
     def shape(self) -> Shape:
-        return self._storage.described.shape[len(self._leading) :]
+        return self._storage.shape[len(self._leading) :]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._storage.described.dtype
+        return self._storage.dtype
 
     @property
     def tensor(self) -> Tensor:
-        assert self._storage.cell, "scratch is no tensor"
-        return Tensor(self.shape, self.dtype, self._storage.cell.value)
+        assert self._storage.tensor is not None, "scratch is no tensor"
+        return Tensor(self.shape, self.dtype, self._storage.tensor)
 
     def part(self, *leading: Any) -> "Array":
         """The same array, with its first indices fixed."""
@@ -134,11 +148,15 @@ class Routine:
         return self._cells[-1]
 
     def array(self, initial: Tensor) -> Array:
-        return self._array(_ArrayStorage(initial, self._cell(initial.value)))
+        return self._array(_ArrayStorage(initial.shape, initial.dtype, initial.value))
+
+    def result(self, shape: Sequence[Size], dtype: torch.dtype) -> Array:
+        """An uninitialised array, which the `kernel` loop fills."""
+        return self._array(_ArrayStorage(tuple(map(plain, shape)), dtype))
 
     def scratch(self, shape: Sequence[Size], dtype: torch.dtype) -> Array:
-        """An uninitialised array, which is freed after the `kernel` loop."""
-        return self._array(_ArrayStorage(Value(tuple(map(plain, shape)), dtype), None))
+        """An uninitialised array, which lasts only for the `kernel` loop. Each thread has its own."""
+        return self._array(_ArrayStorage(tuple(map(plain, shape)), dtype, is_scratch=True))
 
     def _array(self, storage: _ArrayStorage) -> Array:
         self._storages.append(storage)
@@ -155,36 +173,43 @@ class Routine:
     @contextmanager
     def kernel(self, count: Size) -> Iterator[Scalar]:
         """The loop around a whole algorithm. Arrays are made before it, and read as tensors after it."""
-        # One loop becomes one kernel. MLIR removes a loop that runs once, so this one idles once too.
-        with self.for_(0, 2) as iteration, self.if_(iteration.eq(0)):
-            for storage in self._storages:
-                self._open(storage)
-            with self.for_(0, count) as index:
-                yield index
-            for storage in self._storages:
-                self._close(storage)
-
-    def _open(self, storage: _ArrayStorage) -> None:
-        array = Array(self.b, storage)
-        kind = tensor_type(array.shape, array.dtype)
-        sizes = [self.b.index(size) for size in array.shape if not isinstance(size, int)]
-        segments = ir.DenseI32ArrayAttr.get([len(sizes), 0])
-        buffer_type = ir.MemRefType.get(kind.shape, kind.element_type)
-        storage.buffer = emit("memref.alloc", buffer_type, *sizes, operandSegmentSizes=segments)
-        if storage.cell:
-            with self._everywhere(array.shape) as index:
-                array[index] = self.b.load(array.tensor, index)
-
-    def _close(self, storage: _ArrayStorage) -> None:
-        array = Array(self.b, storage)
-        if storage.cell:
-            with self._everywhere(array.shape) as index:
-                storage.cell.value = self.b.store(array.tensor, index, array[index]).value
+        with self._region(), self.for_(0, count) as index:
+            yield index
 
     @contextmanager
-    def _everywhere(self, shape: Shape) -> Iterator[tuple[Scalar, ...]]:
-        with ExitStack() as loops:
-            yield tuple(loops.enter_context(self.for_(0, size)) for size in shape)
+    def tasks(self, count: Size, cycles: int) -> Iterator[Scalar]:
+        """A `kernel` loop that threads share, at about so many cycles for each element of its tensors.
+
+        No step may use what another one writes, hold a check, or expect anything in scratch.
+        """
+        with self._region():
+            with self.for_(0, count) as index:
+                yield index
+            *_, loop = ir.InsertionPoint.current.block.operations
+            loop.attributes["torchkiln.tasks"] = integer_attribute(cycles)
+
+    @contextmanager
+    def _region(self) -> Iterator[None]:
+        storages, outer = self._storages, [(cell, cell.value) for cell in self._cells]
+        sizes = [[self.b.index(n) for n in each.shape if not isinstance(n, int)] for each in storages]
+        results = [each for each in storages if not each.is_scratch]
+        kinds = [tensor_type(each.shape, each.dtype) for each in results]
+        marks = dict.fromkeys(("no_inline", "torchkiln.routine"), ir.UnitAttr.get())
+        region = ir.Operation.create("scf.execute_region", kinds, attributes=marks, regions=1)
+        with ir.InsertionPoint(region.regions[0].blocks.append()):
+            for storage, dynamic in zip(storages, sizes, strict=True):
+                storage.allocate(dynamic)
+            yield
+            own = dict.fromkeys(("restrict", "writable"), ir.UnitAttr.get())
+            tensors = [
+                emit("bufferization.to_tensor", kind, each.buffer, **own)
+                for kind, each in zip(kinds, results, strict=True)
+            ]
+            ir.Operation.create("scf.yield", [], tensors)
+        for storage, result in zip(results, region.results, strict=True):
+            storage.tensor = result
+        for cell, value in outer:
+            cell.value = value
 
     @contextmanager
     def for_(self, start: Any, stop: Any, *, backwards: bool = False) -> Iterator[Scalar]:

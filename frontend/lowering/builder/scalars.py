@@ -199,8 +199,13 @@ def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     return Scalar(emit("arith.select", model.value.type, *operands), model.dtype)
 
 
-def bit_length(count: Scalar) -> Scalar:
-    return (count + 1).to(torch.float64).apply("math.log2").apply("math.ceil").to(torch.int64)
+def bit_length(number: Scalar) -> Scalar:
+    """The bits that an integer needs, taken as unsigned."""
+    bits, step = number.like(0), number.dtype.itemsize * 4
+    while step:
+        shift = where(number.apply("arith.shrui", step).ne(0), number.like(step), 0)
+        number, bits, step = number.apply("arith.shrui", shift), bits + shift, step // 2
+    return (bits + number).to(torch.int64)
 
 
 def check(condition: Scalar, message: str, first: Operand = 0, second: Operand = 0) -> None:

@@ -96,6 +96,7 @@ class Builder(SizeBuilder):
         self.seed = seed
         self.random_streams = itertools.count(1)
         self._generic: _GenericOp | None = None
+        self._broadcast_from: dict[ir.Value, Tensor] = {}
 
     def _dynamic(self, sizes: Sequence[Any]) -> list[ir.Value]:
         return [self.index(size) for size in sizes if not isinstance(size, int)]
@@ -142,6 +143,16 @@ class Builder(SizeBuilder):
         if not isinstance(operand, Tensor):
             return self.scalar(operand, dtype)
         return self.load(operand, aligned(operand.shape, index)).to(dtype)
+
+    def expand(self, tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
+        result = self.tabulate(shape, dtype, lambda index: self.broadcast(tensor, index, dtype))
+        if dtype == tensor.dtype:
+            self._broadcast_from[result.value] = self.before_broadcast(tensor)
+        return result
+
+    def before_broadcast(self, tensor: Tensor) -> Tensor:
+        """What `expand` made the tensor from, or else the tensor itself."""
+        return self._broadcast_from.get(tensor.value, tensor)
 
     def tabulate(
         self, shape: Sequence[Size], dtype: torch.dtype, element: Callable[[Index], Scalar]
@@ -385,3 +396,12 @@ def flat_position(index: Index, shape: Sequence[Size]) -> Size:
     for position, size in zip(index[1:], shape[1:], strict=True):
         flat = flat * size + position
     return flat
+
+
+def unflattened(b: Builder, flat: Scalar, shape: Sequence[Size]) -> list[Scalar]:
+    """The index at a position in row-major order."""
+    index = []
+    for size in map(b.scalar, reversed(shape[1:])):
+        index.append(flat % size)
+        flat = flat / size
+    return [flat, *reversed(index)][: len(shape)]

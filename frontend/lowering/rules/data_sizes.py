@@ -1,13 +1,17 @@
 """The primitives behind every size, position and condition that is read from a tensor."""
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 
-from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
-from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
+from torchkiln.frontend.lowering.builder.routine import Routine
+from torchkiln.frontend.lowering.builder.scalars import Scalar, check
+from torchkiln.frontend.lowering.builder.tensors import Builder, Tensor, replaced, unflattened
+from torchkiln.frontend.lowering.rules.scans import running
 from torchkiln.frontend.lowering.steps.errors import Unsupported
 from torchkiln.frontend.lowering.steps.graph import Size, Value, free_symbols
 from torchkiln.frontend.lowering.steps.operators import EQUATE, REQUIRE, WRITE_ROW
@@ -15,6 +19,8 @@ from torchkiln.frontend.lowering.steps.sizes import floor_divide, number_type, s
 from torchkiln.frontend.program.symbols import defined_by
 
 aten = torch.ops.aten
+
+_BLOCK = 4096
 
 
 def number_of(b: Builder, given: Any, dtype: torch.dtype) -> Scalar:
@@ -54,19 +60,34 @@ def _require(b: Builder, out: None, condition: Any, message: str, first: Size, s
 
 
 def _nonzero(b: Builder, out: Value, x: Tensor, size: Size, fill_value: int) -> Tensor:
-    """Every element writes its position; the zeros write to a spare last row, which is then cut off."""
-    if out.empty:
-        return b.empty(out.shape, out.dtype)
-    spare = b.scalar(size)
+    """Counts the elements in each block, and then lists each block's after those of the blocks before it."""
+    if out.empty or x.empty:
+        return b.full(out.shape, out.dtype, fill_value)
+    flat = b.reshape(b.cast(x, torch.bool), [math.prod(x.shape)])
+    blocks = floor_divide(flat.shape[0] + _BLOCK - 1, _BLOCK)
 
-    def visit(index: Index, count: Scalar, rows: Tensor) -> list[Any]:
-        counts = b.load(x, index).to(torch.bool) & (count < spare)
-        for axis, position in enumerate(index):
-            rows = b.store(rows, [where(counts, count, spare), axis], position)
-        return [count + counts.to(torch.int64), rows]
+    def span(block: Scalar) -> tuple[Scalar, Scalar]:
+        return block * _BLOCK, ((block + 1) * _BLOCK).minimum(b.scalar(flat.shape[0]))
 
-    blank = b.full([size + 1, x.rank], out.dtype, fill_value)
-    return b.slice(b.loop(x.shape, [b.scalar(0), blank], visit)[1], [0, 0], out.shape, [1, 1])
+    r = Routine(b)
+    counts = r.result([blocks], torch.int32)
+    with r.tasks(blocks, cycles=1) as block:
+        count = r.variable(0, torch.int32)
+        with r.for_(*span(block)) as position:
+            count.set(count + b.load(flat, [position]).to(torch.int32))
+        counts[block] = count
+    r, ends = Routine(b), running(b, counts.tensor, 0, torch.int64, operator.add)
+    rows, found = r.array(b.full(out.shape, out.dtype, fill_value)), r.scratch([_BLOCK], torch.int64)
+    with r.tasks(blocks, cycles=2) as block:
+        count = r.variable(0)
+        with r.for_(*span(block)) as position:
+            found[count] = position
+            count.set(count + b.load(flat, [position]).to(torch.int64))
+        first = b.load(ends, [block]) - count
+        with r.for_(0, count.minimum(b.scalar(size) - first)) as number:
+            for axis, position in enumerate(unflattened(b, found[number], x.shape)):
+                rows[first + number, axis] = position
+    return rows.tensor
 
 
 def _write_row(b: Builder, out: Value, x: Tensor, row: Tensor, axis: int, position: Size) -> Tensor:

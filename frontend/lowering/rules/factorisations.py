@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,10 +18,17 @@ from torchkiln.frontend.lowering.steps.sizes import smaller
 
 aten = torch.ops.aten
 
+_CYCLES = 10
+
 
 def matrix_count(x: Value) -> Size:
     """The number of matrices in a batch."""
     return math.prod(x.shape[:-2])
+
+
+def each_matrix(r: Routine, x: Value) -> AbstractContextManager[Scalar]:
+    """A routine's loop over a batch, which threads share."""
+    return r.tasks(matrix_count(x), _CYCLES)
 
 
 def stacked(r: Routine, x: Tensor) -> Array:
@@ -54,7 +62,7 @@ def _lu(b: Builder, out: Value, x: Tensor, pivot: bool, check_errors: bool) -> l
     steps = smaller(rows, columns)
     matrices = stacked(r, x)
     pivots, info = r.zeros([matrix_count(x), steps], torch.int32), r.zeros([matrix_count(x)], torch.int32)
-    with r.kernel(matrix_count(x)) as batch, r.for_(0, steps) as k:
+    with each_matrix(r, x) as batch, r.for_(0, steps) as k:
         a, best = matrices.part(batch), r.variable(k)
         with r.for_(k + 1, rows) as i:
             best.set(where(abs(a[i, k]) > abs(a[best, k]), i, best))
@@ -116,7 +124,7 @@ def _cholesky(b: Builder, out: Value, x: Tensor, upper: bool, check_errors: bool
     def at(row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
         return (column, row) if upper else (row, column)
 
-    with r.kernel(matrix_count(x)) as batch, r.for_(0, size) as i, r.for_(0, i + 1) as j:
+    with each_matrix(r, x) as batch, r.for_(0, size) as i, r.for_(0, i + 1) as j:
         a = matrices.part(batch)
         rest = a[at(i, j)] - r.sum(0, j, lambda k: a[at(i, k)] * a[at(j, k)])
         _note_failure(info, batch, i.eq(j) & ~(rest > 0), i)
@@ -140,7 +148,7 @@ def _solve_triangular(
 
     r, size, backwards = Routine(b), matrix.shape[-1], upper == left
     matrices, solutions, width = batched(matrix), batched(given), out.shape[-1 if left else -2]
-    with r.kernel(matrix_count(out)) as batch, r.for_(0, size, backwards=backwards) as i:
+    with each_matrix(r, out) as batch, r.for_(0, size, backwards=backwards) as i:
         a, x = matrices.part(batch), solutions.part(batch)
         with r.for_(*((i + 1, size) if backwards else (0, i))) as k, r.for_(0, width) as j:
             x[at(i, j)] -= a[at(i, k)] * x[at(k, j)]
@@ -162,7 +170,7 @@ def householder(b: Builder, out: Value, x: Tensor) -> list[Tensor]:
     r, (rows, columns) = Routine(b), x.shape[-2:]
     steps = smaller(rows, columns)
     matrices, scales = stacked(r, x), r.zeros([matrix_count(x), steps], torch.float64)
-    with r.kernel(matrix_count(x)) as batch, r.for_(0, steps) as k:
+    with each_matrix(r, x) as batch, r.for_(0, steps) as k:
         a = matrices.part(batch)
         head, below = a[k, k], r.sum(k + 1, rows, lambda i: a[i, k] * a[i, k])
         with r.if_(below.ne(0)):
@@ -183,7 +191,7 @@ def times_q(
     reflectors, products = stacked(r, vectors), stacked(r, x)
     scales = b.reshape(b.cast(scales, torch.float64), [matrix_count(x), steps])
     with (
-        r.kernel(matrix_count(x)) as batch,
+        each_matrix(r, x) as batch,
         r.for_(0, steps, backwards=not transpose) as k,
         r.for_(0, columns) as j,
     ):

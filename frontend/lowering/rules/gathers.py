@@ -20,29 +20,50 @@ from torchkiln.frontend.lowering.steps.sizes import larger, same_size
 aten = torch.ops.aten
 
 
-def checked_position(given: Scalar, size: Scalar, name: str = "index", *, from_end: bool = False) -> Scalar:
+def checked_position(given: Scalar, size: Scalar, name: str = "index") -> Scalar:
     """Checks a position against `size`. Returns it, or 0 if the check fails."""
     given = given.to(torch.int64)
-    position = where(given < 0, given + size, given) if from_end else given
-    valid = (position >= 0) & (position < size)
+    valid = (given >= 0) & (given < size)
     check(valid, name + " {0} is out of range for size {1}", given, size)
-    return where(valid, position, 0)
+    return where(valid, given, 0)
+
+
+def clamped(position: Scalar, size: Scalar) -> Scalar:
+    """The position, or the last one if it is out of range on either side."""
+    return position.to(torch.int64).apply("arith.minui", size - 1)
+
+
+def check_positions(b: Builder, positions: Tensor, size: Size, uses: Size, *, from_end: bool = False) -> None:
+    """Checks positions, which are used so many times in all, against an axis of `size`."""
+    if is_mask(positions):
+        raise Unsupported("the number of elements that a mask selects depends on the data")
+    if size == 0 and isinstance(uses, int) and uses:
+        raise Unsupported("it indexes an axis with no elements")
+    if size == 0 or not isinstance(size, int):
+        check(b.scalar(uses).eq(0) | (b.scalar(size) > 0), "an index is out of range for size 0")
+    may_be_unused = not same_size(uses, math.prod(positions.shape))
+
+    def element(index: Index) -> Scalar:
+        given, limit = b.load(positions, index).to(torch.int64), b.scalar(size)
+        valid = (given >= (-limit if from_end else 0)) & (given < limit)
+        valid = valid | b.scalar(uses).eq(0) if may_be_unused else valid
+        check(valid, "index {0} is out of range for size {1}", given, limit)
+        return valid
+
+    b.tabulate(positions.shape, torch.bool, element)
 
 
 def checked(b: Builder, positions: Tensor, size: Size, *, from_end: bool = False) -> Tensor:
     """Positions that are safe to use on an axis of `size`. Negative ones are errors unless `from_end`."""
-    if is_mask(positions):
-        raise Unsupported("the number of elements that a mask selects depends on the data")
-    if size == 0 and positions.static and not positions.empty:
-        raise Unsupported("it indexes an axis with no elements")
-    if size == 0 or not isinstance(size, int):
-        is_valid = b.scalar(math.prod(positions.shape)).eq(0) | (b.scalar(size) > 0)
-        check(is_valid, "an index is out of range for size 0")
+    check_positions(b, b.before_broadcast(positions), size, math.prod(positions.shape), from_end=from_end)
+    shape, positions = positions.shape, b.before_broadcast(positions)
 
     def element(index: Index) -> Scalar:
-        return checked_position(b.load(positions, index), b.scalar(size), from_end=from_end)
+        given, limit = b.load(positions, index).to(torch.int64), b.scalar(size)
+        return clamped(where(given < 0, given + limit, given) if from_end else given, limit)
 
-    return b.tabulate(positions.shape, torch.int64, element)
+    safe = b.tabulate(positions.shape, torch.int64, element)
+    return safe if safe.shape == shape else b.expand(safe, shape, torch.int64)
 
 
 def at_least_1d(b: Builder, x: Tensor) -> Tensor:
@@ -73,9 +94,14 @@ def _common_size(sizes: Sequence[Size]) -> Size:
 
 @dataclass(frozen=True)
 class Selection:
-    """What `x[indices]` selects: its shape, and for each index into it the index into `x`."""
+    """What `x[indices]` selects: its shape, and for each index into it the index into `x`.
+
+    `positions` has the safe positions for each axis of `x` that is indexed. The others are the `kept` axes.
+    """
 
     shape: list[Size]
+    positions: dict[int, Tensor]
+    kept: list[int]
     source: Callable[[Index], Index]
 
 
@@ -97,7 +123,8 @@ def select(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Selection:
             b.broadcast(given[n], shared, torch.int64) if n in given else rest.pop(0) for n in range(x.rank)
         ]
 
-    return Selection(others[:first] + common + others[first:], source)
+    kept = [*range(first), *range(first + rank, len(others) + rank)]
+    return Selection(others[:first] + common + others[first:], given, kept, source)
 
 
 def _index(b: Builder, out: Value, x: Tensor, indices: list[Tensor | None]) -> Tensor:
@@ -150,19 +177,19 @@ def _search_sorted(
     dtype, length = common_type(edges, wanted), b.scalar(edges.shape[-1])
     halvings = bit_length(length)
 
-    def search(index: Index, result: Tensor) -> list[Tensor]:
+    def search(index: Index) -> Scalar:
         number = b.broadcast(wanted, index, dtype)
 
         def halve(_: Index, low: Scalar, high: Scalar) -> list[Scalar]:
-            middle = (low + high) / 2
+            middle = (low + high).apply("arith.shrui", 1)
             edge = b.load(edges, [*index[: edges.rank - 1], middle.minimum(length - 1)]).to(dtype)
             before = (edge > number) if right or side == "right" else (edge >= number)
             return [where(~before & (low < high), middle + 1, low), where(before, middle, high)]
 
-        return [b.store(result, index, b.loop([halvings], [length.like(0), length], halve)[0])]
+        place: Scalar = b.loop([halvings], [length.like(0), length], halve)[0]
+        return place
 
-    places: Tensor = b.loop(out.shape, [b.full(out.shape, out.dtype, 0)], search)[0]
-    return places
+    return b.tabulate(out.shape, out.dtype, search)
 
 
 RULES: dict[Any, Callable[..., Any]] = {

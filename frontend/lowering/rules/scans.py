@@ -1,59 +1,101 @@
-"""Operations that walk along one axis in order: running totals, running extremes and sorting."""
+"""Running totals and extremes. Each line is walked in order, as in eager, and several side by side."""
 
+import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, where
-from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, replaced
-from torchkiln.frontend.lowering.rules.algorithms.sorting import sorts_before
-from torchkiln.frontend.lowering.rules.gathers import at_least_1d
-from torchkiln.frontend.lowering.steps.dtypes import highest, lowest
+from torchkiln.frontend.lowering.builder.math import exp
+from torchkiln.frontend.lowering.builder.routine import Array, Routine
+from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.rules.lines import around_axis, line_at, line_count
+from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
 from torchkiln.frontend.lowering.steps.graph import Value
+from torchkiln.frontend.lowering.steps.sizes import floor_divide
 
 aten = torch.ops.aten
 
 State = list[Scalar]
 
-
-def _scan(
-    b: Builder,
-    x: Tensor,
-    axis: int,
-    start: State,
-    advance: Callable[[State, Scalar, Scalar], State],
-    dtypes: list[torch.dtype],
-) -> list[Tensor]:
-    """A tensor for each part of the state that `advance(state, element, position)` leaves."""
-    rows = at_least_1d(b, x)
-
-    def row(index: Index, *results: Tensor) -> list[Any]:
-        def step(position: Index, *carried: Any) -> list[Any]:
-            place = replaced(index, axis, position[0])
-            state = advance(list(carried[: len(start)]), b.load(rows, place), position[0])
-            return [
-                *state,
-                *map(lambda result, part: b.store(result, place, part), carried[len(start) :], state),
-            ]
-
-        return b.loop([rows.shape[axis]], [*start, *results], step)[len(start) :]
-
-    results = b.loop(replaced(rows.shape, axis, 1), [b.full(rows.shape, dtype, 0) for dtype in dtypes], row)
-    return [b.reshape(result, x.shape) for result in results]
+_CYCLES = 1
+_INTERLEAVED = 4  # lines, which hide each other's latency
+_FEWEST_COLUMNS, _COLUMNS_IN_TASK = 8, 512
 
 
-def _running(combine: Callable[[Scalar, Scalar], Scalar], start: float) -> Callable[..., list[Tensor]]:
-    def rule(b: Builder, out: Value, x: Tensor, axis: int) -> list[Tensor]:
-        wide = torch.float64 if out.dtype.is_floating_point else out.dtype
+@dataclass(frozen=True)
+class _Scan:
+    """`advance(state, element, position)` gives the next state. Each part goes to a result of its dtype."""
 
-        def advance(state: State, element: Scalar, _: Scalar) -> State:
-            return [combine(state[0], element.to(out.dtype).to(wide))]
+    start: State
+    advance: Callable[[State, Scalar, Scalar], State]
+    dtypes: list[torch.dtype]
 
-        return _scan(b, x, axis, [b.scalar(start, wide)], advance, [out.dtype])
+    def along(self, b: Builder, x: Tensor, axis: int) -> list[Tensor]:
+        if x.empty:
+            return [b.empty(x.shape, dtype) for dtype in self.dtypes]
+        r, lines = Routine(b), around_axis(b, x, axis)
+        results, columns = [r.result(lines.shape, dtype) for dtype in self.dtypes], lines.shape[2]
+        is_narrow = isinstance(columns, int) and columns < _FEWEST_COLUMNS
+        (self._interleaved if is_narrow else self._by_columns)(r, lines, results)
+        return [b.reshape(result.tensor, x.shape) for result in results]
 
-    return rule
+    def _step(self, b: Builder, lines: Tensor, results: list[Array], state: State, *place: Scalar) -> State:
+        state = self.advance(state, b.load(lines, place), place[1])
+        for result, part in zip(results, state, strict=True):
+            result[place] = part
+        return state
+
+    def _interleaved(self, r: Routine, lines: Tensor, results: list[Array]) -> None:
+        b = r.b
+
+        def walk(numbers: list[Scalar]) -> None:
+            places = [line_at(b, lines, number) for number in numbers]
+            states = [[r.variable(part) for part in self.start] for _ in numbers]
+            with r.for_(0, lines.shape[1]) as position:
+                for (outer, inner), state in zip(places, states, strict=True):
+                    following = self._step(b, lines, results, [v.now for v in state], outer, position, inner)
+                    for variable, part in zip(state, following, strict=True):
+                        variable.set(part)
+
+        with r.tasks(floor_divide(line_count(lines) + _INTERLEAVED - 1, _INTERLEAVED), _CYCLES) as task:
+            first, count = task * _INTERLEAVED, b.scalar(line_count(lines))
+            is_whole = first + _INTERLEAVED <= count
+            with r.if_(is_whole):
+                walk([first + offset for offset in range(_INTERLEAVED)])
+            with r.for_(where(is_whole, count, first), count) as number:
+                walk([number])
+
+    def _by_columns(self, r: Routine, lines: Tensor, results: list[Array]) -> None:
+        b, (outers, length, columns) = r.b, lines.shape
+        states = [r.scratch([_COLUMNS_IN_TASK], part.dtype) for part in self.start]
+        blocks = floor_divide(columns + _COLUMNS_IN_TASK - 1, _COLUMNS_IN_TASK)
+        with r.tasks(outers * blocks, _CYCLES) as task:
+            outer, first = task / b.scalar(blocks), task % b.scalar(blocks) * _COLUMNS_IN_TASK
+            width = (b.scalar(columns) - first).minimum(_COLUMNS_IN_TASK)
+            with r.for_(0, width) as column:
+                for state, part in zip(states, self.start, strict=True):
+                    state[column] = part
+            with r.for_(0, length) as position, r.for_(0, width) as column:
+                before = [state[column] for state in states]
+                following = self._step(b, lines, results, before, outer, position, first + column)
+                for state, part in zip(states, following, strict=True):
+                    state[column] = part
+
+
+def running(
+    b: Builder, x: Tensor, axis: int, dtype: torch.dtype, combine: Callable[..., Scalar], start: float = 0
+) -> Tensor:
+    """The running results of `combine`, in `dtype`. Floats are combined in float64."""
+    wide = torch.float64 if dtype.is_floating_point else dtype
+
+    def advance(state: State, element: Scalar, _: Scalar) -> State:
+        return [combine(state[0], element.to(dtype).to(wide))]
+
+    return _Scan([b.scalar(start, wide)], advance, [dtype]).along(b, x, axis)[0]
 
 
 def log_add_exp(x: Scalar, y: Scalar) -> Scalar:
@@ -61,68 +103,46 @@ def log_add_exp(x: Scalar, y: Scalar) -> Scalar:
     return large + where(large.eq(small), 0, small - large).apply("math.exp").apply("math.log1p")
 
 
+def _running_log_sum_exp(b: Builder, out: Value, x: Tensor, axis: int) -> Tensor:
+    """The running maximum plus log1p of the other terms relative to it, so that no function is in a scan."""
+    lines, real = around_axis(b, b.cast(x, widened(out.dtype)), axis), torch.float64
+    peaks = running(b, lines, 1, lines.dtype, Scalar.maximum, -math.inf)
+
+    def ratio(index: Index) -> Scalar:
+        """The smaller term over the larger. It is negated if the new one is the larger."""
+        position = b.scalar(index[1])
+        new, old = b.load(lines, index), b.load(peaks, [index[0], (position - 1).maximum(0), index[2]])
+        size = exp(where(new.eq(old), 0, -abs(new.to(real) - old.to(real))))
+        return where(position > 0, where(new > old, -size, size), 0)
+
+    def add(rest: Scalar, term: Scalar) -> Scalar:
+        return where(term.bits() < 0, (rest + 1) * -term, rest + term)
+
+    rests = running(b, b.tabulate(lines.shape, real, ratio), 1, real, add)
+    totals = b.tabulate(
+        lines.shape, out.dtype, lambda i: b.load(peaks, i).to(real) + b.load(rests, i).apply("math.log1p")
+    )
+    return b.reshape(totals, out.shape)
+
+
 def _running_extreme(largest: bool) -> Callable[..., list[Tensor]]:
     def advance(state: State, element: Scalar, position: Scalar) -> State:
         best, place = state
+        element = element.to(best.dtype)
         wins = element.is_nan() | (element >= best if largest else element <= best)
         return [where(wins, element, best), where(wins, position, place)]
 
     def rule(b: Builder, out: Value, x: Tensor, axis: int) -> list[Tensor]:
-        start = [b.scalar((lowest if largest else highest)(x.dtype), x.dtype), b.scalar(0)]
-        return _scan(b, x, axis, start, advance, [x.dtype, torch.int64])
+        start = [b.scalar((lowest if largest else highest)(x.dtype), widened(x.dtype)), b.scalar(0)]
+        return _Scan(start, advance, [x.dtype, torch.int64]).along(b, x, axis)
 
     return rule
 
 
-def sort(
-    b: Builder, out: Value, x: Tensor, dim: int, descending: bool, stable: bool | None = None
-) -> list[Tensor]:
-    """A stable bottom-up merge sort of positions, to and fro between the halves of a scratch tensor."""
-    rows = at_least_1d(b, x)
-    length = b.scalar(rows.shape[dim])
-    passes = bit_length((length - 1).maximum(0))
-
-    def before(first: Scalar, second: Scalar) -> Scalar:
-        return sorts_before(second, first) if descending else sorts_before(first, second)
-
-    def merge(index: Index, order: Tensor) -> list[Tensor]:
-        level, *row = index
-        width, source = length.like(1).apply("arith.shli", level), level % 2
-
-        def step(position: Index, left: Scalar, order: Tensor) -> list[Any]:
-            start = position[0] - position[0] % (width * 2)
-            middle, end = (start + width).minimum(length), (start + width * 2).minimum(length)
-            left = where(position[0].eq(start), start, left)
-            right = middle + position[0] - left
-            first, second = (
-                b.load(order, [source, *replaced(row, dim, at.minimum(length - 1))]) for at in (left, right)
-            )
-            overtakes = before(
-                b.load(rows, replaced(row, dim, second)), b.load(rows, replaced(row, dim, first))
-            )
-            from_right = (left >= middle) | ((right < end) & overtakes)
-            place = [1 - source, *replaced(row, dim, position[0])]
-            return [
-                where(from_right, left, left + 1),
-                b.store(order, place, where(from_right, second, first)),
-            ]
-
-        return b.loop([rows.shape[dim]], [length, order], step)[1:]
-
-    unsorted = b.tabulate([2, *rows.shape], torch.int64, lambda index: b.scalar(index[1:][dim]))
-    (halves,) = b.loop([passes, *replaced(rows.shape, dim, 1)], [unsorted], merge)
-    order = b.tabulate(rows.shape, torch.int64, lambda index: b.load(halves, [passes % 2, *index]))
-    values = b.tabulate(
-        rows.shape, x.dtype, lambda index: b.load(rows, replaced(index, dim, b.load(order, index)))
-    )
-    return [b.reshape(values, x.shape), b.reshape(order, x.shape)]
-
-
 RULES: dict[Any, Callable[..., Any]] = {
-    aten.cumsum.default: _running(operator.add, 0),
-    aten.cumprod.default: _running(operator.mul, 1),
-    aten.logcumsumexp.default: _running(log_add_exp, lowest(torch.float64)),
+    aten.cumsum.default: lambda b, out, x, axis: running(b, x, axis, out.dtype, operator.add),
+    aten.cumprod.default: lambda b, out, x, axis: running(b, x, axis, out.dtype, operator.mul, 1),
+    aten.logcumsumexp.default: _running_log_sum_exp,
     aten.cummax.default: _running_extreme(largest=True),
     aten.cummin.default: _running_extreme(largest=False),
-    **dict.fromkeys((aten.sort.default, aten.sort.stable), sort),
 }

@@ -14,8 +14,14 @@ from torchkiln.frontend.lowering.builder.routine import Array, Routine, Variable
 from torchkiln.frontend.lowering.builder.scalars import Scalar, check, where
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
 from torchkiln.frontend.lowering.rules.factories import identity
-from torchkiln.frontend.lowering.rules.factorisations import householder, matrix_count, stacked, times_q
-from torchkiln.frontend.lowering.rules.scans import sort
+from torchkiln.frontend.lowering.rules.factorisations import (
+    each_matrix,
+    householder,
+    matrix_count,
+    stacked,
+    times_q,
+)
+from torchkiln.frontend.lowering.rules.ranks import sort
 from torchkiln.frontend.lowering.steps.graph import Size, Value
 from torchkiln.frontend.lowering.steps.sizes import smaller
 
@@ -50,7 +56,7 @@ def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], 
 def _orthogonalise(r: Routine, x: Tensor, *companions: Array) -> Tensor:
     """Rotate the columns until they are orthogonal, and those of each companion with them."""
     matrices, (rows, columns) = stacked(r, x), x.shape[-2:]
-    with r.kernel(matrix_count(x)) as batch, _sweeps(r, columns) as (p, q, changed):
+    with each_matrix(r, x) as batch, _sweeps(r, columns) as (p, q, changed):
         a = matrices.part(batch)
 
         def inner(first: Scalar, second: Scalar) -> Scalar:
@@ -160,7 +166,7 @@ def _diagonalise(r: Routine, x: Tensor, triangle: str, *companions: Array) -> li
     """The sorted eigenvalues, and their places. The columns of each companion are rotated too."""
     b, size = r.b, x.shape[-1]
     matrices = stacked(r, _finite(b, _symmetric(b, x, triangle)))
-    with r.kernel(matrix_count(x)) as batch, _sweeps(r, size) as (p, q, changed):
+    with each_matrix(r, x) as batch, _sweeps(r, size) as (p, q, changed):
         a = matrices.part(batch)
         with r.if_(abs(a[p, q]) > (abs(a[p, p]) + abs(a[q, q])) * _NEGLIGIBLE):
             changed.set(True)
@@ -223,7 +229,7 @@ def _exponential(b: Builder, out: Value, x: Tensor) -> Tensor:
         with r.for_(0, size) as i, r.for_(0, size) as j:
             right[i, j] = finish(scratch[i, j], i.eq(j).to(torch.float64))
 
-    with r.kernel(matrix_count(x)) as batch:
+    with each_matrix(r, x) as batch:
         a, result, norm = matrices.part(batch), results.part(batch), r.variable(1, torch.float64)
         with r.for_(0, size) as row:
             norm.set(norm.maximum(r.sum(0, size, lambda j: abs(a[row, j]))))

@@ -20,9 +20,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def _expand(b: Builder, out: Value, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    if x.shape == out.shape:
-        return x
-    return b.tabulate(out.shape, out.dtype, lambda index: b.broadcast(x, index, out.dtype))
+    return x if x.shape == out.shape else b.expand(x, out.shape, out.dtype)
 
 
 def _broadcast_in_dim(b: Builder, out: Value, x: Tensor, _: Any, axes: list[int]) -> Tensor:

@@ -14,30 +14,27 @@ from torchkiln.frontend.lowering.builder.scalars import Scalar, bit_length, wher
 from torchkiln.frontend.lowering.steps.graph import Size
 
 _SHORT_TO_SORT, _SHORT_TO_SELECT = 16, 3
+_BLOCK = 64  # keys, which are passed over together if none belongs in a heap
 _DEEPEST = 128  # twice the bits of any length
 
 
 @dataclass(frozen=True)
 class SortItem:
-    """A key, and the place in its row that it came from."""
+    """An integer key, and the place in its row that it came from."""
 
     key: Scalar
     place: Scalar
 
 
-def sorts_before(first: Scalar, second: Scalar) -> Scalar:
-    """`first < second`, with NaN as the greatest number."""
-    return (first < second) | (second.is_nan() & ~first.is_nan())
-
-
 class SortBuffer:
-    """Scratch space for sorting one row. `before` is a strict weak order, which keeps scans in bounds."""
+    """Scratch space for sorting one row. `before` orders by key, and may then order equal keys."""
 
     def __init__(
         self, r: Routine, length: Size, dtype: torch.dtype, before: Callable[[SortItem, SortItem], Scalar]
     ) -> None:
         self._r, self.before = r, before
         self._keys, self._places = r.scratch([length], dtype), r.scratch([length], torch.int64)
+        self._lows, self._highs = (r.scratch([length + 2], torch.int64) for _ in range(2))
         self._pending = r.scratch([_DEEPEST + 1, 3], torch.int64)
 
     def __getitem__(self, position: Any) -> SortItem:
@@ -90,21 +87,31 @@ class SortBuffer:
 
     def _partition(self, start: Scalar, stop: Scalar) -> Scalar:
         """Partitions about the median of three, which goes to `start`. Returns the upper part's start."""
-        r, before = self._r, self.before
+        before = self.before
         a, b, c = start + 1, start + (stop - start) / 2, stop - 1
         ab, bc, ac = before(self[a], self[b]), before(self[b], self[c]), before(self[a], self[c])
         self.swap(start, where(ab, where(bc, b, where(ac, c, a)), where(ac, a, where(bc, c, b))))
-        pivot, low, high = self[start], r.variable(start), r.variable(stop)
-        with r.while_(lambda: low < high):
+        return self.exchange(start + 1, stop, self[start])[0]
+
+    def exchange(self, start: Scalar, stop: Scalar, pivot: SortItem) -> tuple[Scalar, Scalar]:
+        """Hoare's partition. Gives the positions where its scans, from below and from above, met or crossed.
+
+        It first lists where each scan would stop, so that no branch depends on a key.
+        """
+        r, lows, highs = self._r, self._lows, self._highs
+        low, high = r.variable(1), r.variable(1)
+        with r.for_(start, stop) as position:
+            item = self[position]
+            lows[low] = highs[high] = position
+            low.set(low + (~self.before(item, pivot)).to(torch.int64))
+            high.set(high + (~self.before(pivot, item)).to(torch.int64))
+        lows[0] = highs[0] = start - 1
+        lows[low] = highs[high] = stop
+        low.set(1)
+        with r.while_(lambda: lows[low] < highs[high - low]):
+            self.swap(lows[low], highs[high - low])
             low.set(low + 1)
-            with r.while_(lambda: before(self[low], pivot)):
-                low.set(low + 1)
-            high.set(high - 1)
-            with r.while_(lambda: before(pivot, self[high])):
-                high.set(high - 1)
-            with r.if_(low < high):
-                self.swap(low, high)
-        return low.now
+        return lows[low].minimum(highs[high - low + 1]), highs[high - low].maximum(lows[low - 1])
 
     def _insertion_sort(self, start: Scalar, stop: Scalar) -> None:
         r = self._r
@@ -120,8 +127,17 @@ class SortBuffer:
         r = self._r
         with r.for_(0, (middle - start) / 2, backwards=True) as parent:
             self._sift(start, parent, middle - start, self[start + parent])
-        with r.for_(middle, stop) as position, r.if_(self.before(self[position], self[start])):
-            self._pop(start, middle, position)
+        with r.for_(0, (stop - middle + _BLOCK - 1) / _BLOCK) as block:
+            first = middle + block * _BLOCK
+            last, least = (first + _BLOCK).minimum(stop), r.variable(self[first].key)
+            with r.for_(first, last) as position:
+                least.set(least.minimum(self[position].key))
+            with (
+                r.if_(least <= self[start].key),
+                r.for_(first, last) as position,
+                r.if_(self.before(self[position], self[start])),
+            ):
+                self._pop(start, middle, position)
 
     def _pop(self, start: Scalar, stop: Scalar, position: Scalar) -> None:
         """Exchange the top of the heap for the item at `position`."""
