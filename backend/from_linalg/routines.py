@@ -1,7 +1,7 @@
 """An `scf.execute_region` marked `torchkiln.routine`, read as a call that works in planned memory.
 
-The region allocates its arrays, copies a tensor into some, runs its loops, and gives some as tensors. The
-steps of a loop marked `torchkiln.tasks` are independent, so threads share them.
+The region allocates its arrays, copies a tensor into each that is not scratch, runs its loops, and gives
+those as tensors. The steps of a loop marked `torchkiln.tasks` are independent, so threads share them.
 """
 
 from torch_mlir import ir
@@ -31,17 +31,17 @@ def read_routine(state: ReaderState, routine: ir.OpView) -> None:
     results = [_origin(value) for value in end.operands]
     # MLIR does away with a loop of one step.
     cycles = next((op.attributes[_TASKS].value for op in operations if _TASKS in op.attributes), 0)
+    initials = {
+        _origin(op.operands[1]): op.operands[0] for op in operations if op.operation.name == _INITIALISES
+    }
     buffers = {}
-    for array in arrays_of(routine):
-        kind, role = (
-            array.result.type,
-            Role.SCRATCH if cycles and array.result not in results else Role.TEMPORARY,
-        )
-        shape = state.sizes(kind.shape, array.operands)
-        buffers[array.result] = Buffer(dtype_of(kind.element_type), shape, role, pinned=True)
-    for op in operations:
-        if op.operation.name == _INITIALISES:
-            state.copy(state.views[op.operands[0]], buffers[_origin(op.operands[1])])
+    for op in arrays_of(routine):
+        array, shape = op.result, state.sizes(op.result.type.shape, op.operands)
+        role = Role.SCRATCH if cycles and array not in [*initials, *results] else Role.TEMPORARY
+        buffers[array] = Buffer(dtype_of(array.type.element_type), shape, role, pinned=True)
+    for array, initial in initials.items():
+        if not (isinstance(initial, ir.OpResult) and initial.owner.operation.name == "tensor.empty"):
+            state.copy(state.views[initial], buffers[array])
 
     left_out = ("memref.alloc", _INITIALISES, "bufferization.to_tensor", "tensor.cast")
     body = [op for op in operations if op.operation.name not in left_out]

@@ -21,7 +21,9 @@ def forward_copies(program: LoopProgram) -> None:
         copy = nest.writes[0] if source and len(writers[nest.writes[0]]) == 1 else None
         if source and copy and _is_operand(copy) and (source.pinned or source.role in _GIVEN):
             successors[copy] = source
-        elif source and copy and copy.role is Role.RESULT and _is_operand(source) and source not in successors:
+        elif (
+            source and copy and copy.role is Role.RESULT and _is_operand(source) and source not in successors
+        ):
             successors[source] = copy
         else:
             kept.append(nest)

@@ -57,7 +57,6 @@ class _ArrayStorage:
     shape: Shape
     dtype: torch.dtype
     tensor: ir.Value | None = None
-    is_scratch: bool = False
     buffer: ir.Value | None = None
 
     def allocate(self, dynamic_sizes: Sequence[ir.Value]) -> None:
@@ -152,11 +151,11 @@ class Routine:
 
     def result(self, shape: Sequence[Size], dtype: torch.dtype) -> Array:
         """An uninitialised array, which the `kernel` loop fills."""
-        return self._array(_ArrayStorage(tuple(map(plain, shape)), dtype))
+        return self.array(self.b.empty(shape, dtype))
 
     def scratch(self, shape: Sequence[Size], dtype: torch.dtype) -> Array:
         """An uninitialised array, which lasts only for the `kernel` loop. Each thread has its own."""
-        return self._array(_ArrayStorage(tuple(map(plain, shape)), dtype, is_scratch=True))
+        return self._array(_ArrayStorage(tuple(map(plain, shape)), dtype))
 
     def _array(self, storage: _ArrayStorage) -> Array:
         self._storages.append(storage)
@@ -192,7 +191,7 @@ class Routine:
     def _region(self) -> Iterator[None]:
         storages, outer = self._storages, [(cell, cell.value) for cell in self._cells]
         sizes = [[self.b.index(n) for n in each.shape if not isinstance(n, int)] for each in storages]
-        results = [each for each in storages if not each.is_scratch]
+        results = [each for each in storages if each.tensor is not None]
         kinds = [tensor_type(each.shape, each.dtype) for each in results]
         marks = dict.fromkeys(("no_inline", "torchkiln.routine"), ir.UnitAttr.get())
         region = ir.Operation.create("scf.execute_region", kinds, attributes=marks, regions=1)
