@@ -171,7 +171,7 @@ def a_call_works_on_the_input_and_the_result(b):
       // On each call
     - t0: f32[6]
     - for i0 < 6:
-    -   t0[i0] = input0[i0 // 3, i0 - 3*(i0 // 3)]
+    -   t0[i0] = input0[(i0 // 3), - 3*(i0 // 3) + i0]
     - t1: f32[6]
     - call sort(t0, t1)
       result0: f32[2, 3]
