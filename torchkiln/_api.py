@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import track
 from torch.export import ExportedProgram
 
-from torchkiln._build import build
 from torchkiln._compiled import CompiledModel
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._diagnosis.report import Diagnosis
@@ -19,8 +18,9 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.datasets import Sample, from_iterable, from_path, peek
 from torchkiln._inputs.matching import describe_all
 from torchkiln._inputs.snapshots import copy_call
-from torchkiln._run import RunRequest, backend_options, open_model, run_job, saved_tolerance
+from torchkiln._run import RunRequest, build_job, open_model, run_job, saved_tolerance
 from torchkiln._schemas.options import Limits, RunOptions, TrialKind, parse_options
+from torchkiln._schemas.precision import Precision, PrecisionPlan, read_plan
 from torchkiln._schemas.report import ModelInfo, Report
 from torchkiln._system.cache_dir import default_cache_dir
 from torchkiln._system.memory import release_compiler
@@ -32,6 +32,7 @@ from torchkiln.frontend.program.structure import Call
 ModelSource = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Inputs = Sequence[Any] | torch.Tensor | None
 DatasetSource = Iterable[Any] | str | os.PathLike[str] | None
+PlanSource = PrecisionPlan | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def compile(
@@ -44,6 +45,10 @@ def compile(
     pipeline: str = "tuned",
     target: str | Sequence[str] | None = None,
     fallback: bool = False,
+    precision: Precision = "exact",
+    max_error: float | None = None,
+    plan: PlanSource = None,
+    dataset: DatasetSource = None,
 ) -> CompiledModel:
     """Compile `model` for calls like `model(*example_inputs, **example_kwargs)`.
 
@@ -52,9 +57,14 @@ def compile(
     `threads` defaults to PyTorch's count, within the container's CPU quota. The weights are copied:
     `refresh()` takes them again. With `fallback`, what cannot be compiled runs in PyTorch.
     `target` is "avx512", "avx2", "portable" or a list of them, for an artifact that runs elsewhere.
+
+    `precision` is "bfloat16", "int8", "int8-weights", "int4-weights", or "auto" for the fastest mix whose
+    mean relative error on `dataset` is within `max_error`. The others are calibrated on `dataset` if there
+    is one, and refused if they are over `max_error`. `plan` repeats an earlier build: its `plan`, or the
+    path where that was saved.
     """
     job, options = prepare(**locals())
-    built = build(job.model, job.call, backend_options(options, default_cache_dir()), dynamic_shapes)
+    built = build_job(job, options, default_cache_dir())
     for note in dict.fromkeys((*job.model.notes, *built.notes)):
         logging.getLogger("torchkiln").warning(note)
     compiled = CompiledModel(built, options.threads or default_threads())
@@ -80,13 +90,17 @@ def compare(
     trial_seeds: int = 3,
     seed: int = 0,
     dataset: DatasetSource = None,
+    precision: Precision = "exact",
+    max_error: float | None = None,
+    plan: PlanSource = None,
 ) -> Report:
     """Compile `model` as `compile` does, then report its parity with eager and the time of each.
 
     `rtol` and `atol`, if given, alone decide the verdict. `trials` adds more inputs: any of "seeds",
     "scaled", "zeros" and "extreme". `dataset` is an iterable of more calls, each a tuple or a dict of
     arguments, or the path of a saved one. The model and the inputs are left as they were.
-    With `artifact`, that file is judged and timed in place of new code.
+    `max_error` bounds the mean relative error and decides the verdict, which at a lower precision is
+    otherwise inconclusive. With `artifact`, that file is judged and timed in place of new code.
     """
     job, options = prepare(**locals())
     return run_job(job, options, cache_dir=default_cache_dir()).report
@@ -124,10 +138,11 @@ def prepare(
     dynamic_shapes: Any,
     dataset: DatasetSource = None,
     artifact: str | os.PathLike[str] | None = None,
+    plan: PlanSource = None,
     **options: Any,
 ) -> tuple[RunRequest, RunOptions]:
     """Check the arguments that the public functions share, and load the model."""
-    parsed = parse_options(options)
+    parsed = parse_options(options | {"plan": read_plan(plan)})
     if isinstance(model, str | os.PathLike):
         loaded, info = open_model(Path(model), Limits())
         tolerance = saved_tolerance(Path(model), loaded)

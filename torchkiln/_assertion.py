@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchkiln._api import DatasetSource, Inputs, ModelSource, prepare
+from torchkiln._api import DatasetSource, Inputs, ModelSource, PlanSource, prepare
 from torchkiln._diagnosis.engine import diagnose_job
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._run import RunRequest, run_job
 from torchkiln._schemas.options import RunOptions, TrialKind
+from torchkiln._schemas.precision import Precision
 from torchkiln._schemas.report import Parity, Report
 from torchkiln._system.cache_dir import default_cache_dir
 
@@ -41,6 +42,9 @@ def assert_parity(
     trial_seeds: int = 3,
     seed: int = 0,
     dataset: DatasetSource = None,
+    precision: Precision = "exact",
+    max_error: float | None = None,
+    plan: PlanSource = None,
 ) -> Report:
     """Raise an AssertionError that names the first diverging operation, unless parity passes.
 
@@ -54,6 +58,10 @@ def assert_parity(
     if report.parity.verdict == "inconclusive":
         message = f"Parity with eager is inconclusive, which is not a pass. {report.parity.reason}"
         raise ParityError(message, code=Code.PARITY_INCONCLUSIVE)
+    if report.parity.verdict == "fail" and report.precision != "exact":  # No operation is at fault.
+        raise ParityError(
+            f"Parity with eager fails at the precision {report.precision}. {report.parity.reason}"
+        )
     if report.parity.verdict == "fail":
         job = replace(job, dataset=iter([result.worst_samples[0].sample]) if result.worst_samples else None)
         raise ParityError(_failure_message(report.parity, job, options))

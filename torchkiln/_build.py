@@ -10,7 +10,9 @@ import torch
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.executable import PartitionedExecutable
 from torchkiln._fallback.partition import Partition, eager_operations, lower_with_fallback
+from torchkiln._precision.plans import apply_plan
 from torchkiln._schemas.options import Limits
+from torchkiln._schemas.precision import LayerReport, Precision, PrecisionPlan
 from torchkiln._schemas.report import IR_STAGES, Lowering, Stage, StageTime
 from torchkiln._system.memory import gc_paused
 from torchkiln.backend.compiler import compile_module
@@ -36,9 +38,17 @@ class BuildSource:
     options: CompileOptions
     dynamic_shapes: Any
     limits: Limits | None
+    plan: PrecisionPlan | None = None
 
-    def build(self, call: Call) -> "Build":
-        return build(self.model, call, self.options, self.dynamic_shapes, self.limits)
+    def build(self, call: Call, program: Program | None = None) -> "Build":
+        return build(
+            self.model, call, self.options, self.dynamic_shapes, self.limits, plan=self.plan, program=program
+        )
+
+    def capture(self, call: Call, *, static: bool = False) -> Program:
+        program = capture(self.model, call.args, call.kwargs, self.dynamic_shapes, static=static)
+        _check_size(program, self.limits or Limits())
+        return program
 
     def kind_of(self, program: Program, call: Call) -> Hashable | None:
         """What a version for this call would be specialised to. None if no version may take it."""
@@ -58,6 +68,12 @@ class Build:
     notes: tuple[str, ...]
     options: CompileOptions = dataclasses.field(default_factory=CompileOptions)
     source: BuildSource | None = None
+    plan: PrecisionPlan | None = None  # with every layer at the precision that `program` has
+    layers: tuple[LayerReport, ...] = ()
+
+    @property
+    def precision(self) -> Precision:
+        return "exact" if self.plan is None or self.plan.is_exact else self.plan.precision
 
     def ir(self, stage: str) -> str:
         if stage not in IR_STAGES:
@@ -87,18 +103,24 @@ def build(
     dynamic_shapes: Any = None,
     limits: Limits | None = None,
     on_stage: OnStage = lambda stage: None,
+    plan: PrecisionPlan | None = None,
+    program: Program | None = None,
 ) -> Build:
-    """A dynamic program that cannot be compiled as such is specialised to this call, with a note."""
-    clock = _Clock()
+    """A dynamic program that cannot be compiled as such is specialised to this call, with a note.
+
+    `program` is the call's exact one, if it has been captured already.
+    """
+    clock, source = _Clock(), BuildSource(model, options, dynamic_shapes, limits, plan)
 
     def captured(static: bool) -> Program:
-        program = capture(model, call.args, call.kwargs, dynamic_shapes, static=static)
+        program = source.capture(call, static=static)
         clock.lap("capture")
-        _check_size(program, limits or Limits())
         return program
 
     def compiled(program: Program, *notes: str) -> Build:
         on_stage("import")
+        applied = plan and apply_plan(program, plan)
+        program = applied.program if applied else program
         lowered = lower_program(program, options)
         clock.lap("import")
         on_stage("compile")
@@ -111,11 +133,14 @@ def build(
             clock.stages(),
             (*program.notes, *executable.notes, *notes),
             options,
-            BuildSource(model, options, dynamic_shapes, limits),
+            source,
+            applied.plan if applied else None,
+            applied.layers if applied else (),
         )
 
-    on_stage("capture")
-    program = captured(static=False)
+    if program is None:
+        on_stage("capture")
+        program = captured(static=False)
     try:
         return compiled(program)
     except TorchKilnError as error:

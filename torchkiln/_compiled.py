@@ -6,6 +6,7 @@ from typing import Any
 from torchkiln._artifact.saving import check_savable, save_artifact
 from torchkiln._bound import BoundModel
 from torchkiln._build import Build
+from torchkiln._schemas.precision import Precision, PrecisionPlan
 from torchkiln._system.files import FilePath
 from torchkiln._versions import Versions
 
@@ -22,6 +23,16 @@ class CompiledModel:
     @property
     def _bound(self) -> BoundModel:
         return self._versions.first
+
+    @property
+    def precision(self) -> Precision:
+        """What was asked for, or "exact" if no layer was lowered."""
+        return self._bound.build.precision
+
+    @property
+    def plan(self) -> PrecisionPlan | None:
+        """Each layer's precision and calibration. `plan.save(path)` keeps it, to give again as `plan`."""
+        return self._bound.build.plan
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound, inputs = self._versions.bound_for(args, kwargs)
@@ -44,4 +55,5 @@ class CompiledModel:
         build = self._bound.build
         specs = build.program.signature.inputs
         inputs = ", ".join(f"{spec.name}: [{', '.join(map(str, spec.shape))}]" for spec in specs)
-        return f"<compiled model ({inputs}), {len(build.executable.kernels)} kernels>"
+        precision = "" if self.precision == "exact" else f", {self.precision}"
+        return f"<compiled model ({inputs}), {len(build.executable.kernels)} kernels{precision}>"

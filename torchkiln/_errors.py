@@ -36,6 +36,7 @@ class Code(StrEnum):
     WRONG_SHAPE = auto(), "inputs", 422, "An example input has the wrong shape"
     INVALID_OPTIONS = auto(), "request", 422, "An option is unknown, or its value is not allowed"
     BAD_OPTION = auto(), "capture", 422, "`dynamic_shapes` or the target does not fit"
+    BAD_PLAN = auto(), "precision", 422, "A precision plan cannot be read, or is for another model"
     LIMIT_EXCEEDED = auto(), "upload", 413, "A request, file, graph or tensor is over a size limit"
 
     # Calling compiled code

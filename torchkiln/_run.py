@@ -14,7 +14,7 @@ import torch
 from torchkiln._artifact.format import is_artifact
 from torchkiln._artifact.loading import Artifact
 from torchkiln._bound import BoundModel
-from torchkiln._build import Build, OnStage, build
+from torchkiln._build import Build, BuildSource, OnStage
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.report import fallback_report
@@ -31,6 +31,8 @@ from torchkiln._parity.judge import Tolerance
 from torchkiln._parity.saved_tolerance import read_tolerance
 from torchkiln._parity.targets import Targets
 from torchkiln._parity.values import inline_output, input_infos
+from torchkiln._planning.planned_build import planned_build
+from torchkiln._planning.spool import spooled
 from torchkiln._schemas.options import Limits, RunOptions
 from torchkiln._schemas.report import ModelInfo, Output, Profile, Report, StageTime, Timing
 from torchkiln._system.memory import keep_heap
@@ -187,6 +189,25 @@ def backend_options(options: RunOptions, cache_dir: Path | None = None) -> Compi
     )
 
 
+def build_job(job: RunRequest, options: RunOptions, cache_dir: Path | None) -> Build:
+    """The code alone. With a budget that no search has proved, it is judged first."""
+    is_searched = options.precision == "auto" and options.plan is None
+    if options.max_error is not None and not is_searched:
+        result = run_job(job, options.model_copy(update={"timing_budget_s": 0}), cache_dir=cache_dir)
+        if result.report.parity.verdict == "fail":
+            raise TorchKilnError(
+                f"The compiled model is not within max_error. {result.report.parity.reason}",
+                code=Code.PARITY_FAILED,
+                hint='precision="auto" keeps the layers that add the most error wide.',
+            )
+        return result.build
+    source = BuildSource(job.model, backend_options(options, cache_dir), job.dynamic_shapes, None)
+    if not (job.dataset and options.is_calibrated):
+        return planned_build(source, job.call, options, None)[0]
+    with torch_threads(options.threads), spooled(job.dataset) as spool:
+        return planned_build(source, job.call, options, spool)[0]
+
+
 def run_job(
     job: RunRequest,
     options: RunOptions,
@@ -197,14 +218,20 @@ def run_job(
     on_progress: OnProgress = lambda done, total: None,
     timing_lease: Lease = contextlib.nullcontext,
 ) -> RunResult:
-    with torch_threads(options.threads) as threads:
+    with torch_threads(options.threads) as threads, contextlib.ExitStack() as stack:
         backend = backend_options(options, cache_dir)
         artifact, dynamic_shapes = Artifact(job.artifact) if job.artifact else None, job.dynamic_shapes
         if artifact and job.dataset and dynamic_shapes is None:
             dynamic_shapes = dynamic_shapes_of(artifact, job.model)
-        built = build(job.model, job.call, backend, dynamic_shapes, limits, on_stage)
+        samples, spool = job.dataset, None
+        if samples and options.is_calibrated:
+            on_stage("precision")
+            spool = stack.enter_context(spooled(samples))
+            samples = spool.read()
+        source = BuildSource(job.model, backend, dynamic_shapes, limits)
+        built, candidates = planned_build(source, job.call, options, spool, on_stage, on_progress)
         started = time.perf_counter()
-        targets = Targets(job.model, built, threads, job.tolerance(options), artifact)
+        targets = Targets(job.model, built, threads, job.tolerance(options), artifact, options.max_error)
         versions = targets.best
         compiled = versions.first
         stages = [*built.stages, StageTime(stage="pack weights", seconds=time.perf_counter() - started)]
@@ -213,17 +240,18 @@ def run_job(
             notes.append(f"Parity and latency are those of the artifact {job.artifact}.")
 
         on_stage("run")
-        checker = ParityChecker(job.model, versions, job.tolerance(options))
+        checker = ParityChecker(job.model, versions, job.tolerance(options), options.max_error)
         eager = checker.run_eager(job.call)
         ours = checker.run_compiled(job.call)
 
         on_stage("parity")
         trials = (checker.trial(name, call) for name, call in variations(job.call, options))
-        parity = with_trials(checker.judge(job.call, ours, eager), trials)
+        parity = (checker.unbounded() if samples else checker).judge(job.call, ours, eager)
+        parity = with_trials(parity, trials)
         dataset = None
-        if job.dataset:
+        if samples:
             on_stage("dataset")
-            dataset = check_dataset(checker, targets.checking(job.dataset), on_progress)
+            dataset = check_dataset(checker, targets.checking(samples), on_progress)
             parity = dataset.applied_to(parity)
             notes += dataset.notes
         parity = targets.combined(parity, job.call, options)
@@ -249,6 +277,14 @@ def run_job(
         eager_outputs=_inline(eager),
         parity=parity,
         dataset=dataset.report if dataset else None,
+        precision=built.precision,
+        max_error=options.max_error,
+        relative_error=dataset.report.relative_error.mean
+        if dataset and parity.relative_error is not None
+        else parity.relative_error,
+        layers=list(built.layers),
+        candidates=candidates,
+        plan=built.plan,
         timing=timing,
         lowering=built.counts,
         fallback=fallback_report(built.lowered, profile),

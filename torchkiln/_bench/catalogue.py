@@ -24,7 +24,16 @@ MODELS = STANDARD_MODELS | EXTRA_MODELS
 
 OURS, EAGER = "torchkiln", "eager"
 PEER_PACKAGES = {"onnxruntime": ("onnxruntime", "onnxscript"), "openvino": ("openvino",), "inductor": ()}
+# The peers that have each precision, and what else they need for it.
+PRECISIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "exact": dict.fromkeys(PEER_PACKAGES, ()),
+    "bfloat16": {"openvino": ()},
+    "int8": {"onnxruntime": (), "openvino": ("nncf",)},
+    "int8-weights": {"openvino": ("nncf",)},
+    "int4-weights": {"openvino": ("nncf",)},
+}
 
 
-def installed_peers() -> list[str]:
-    return [peer for peer, packages in PEER_PACKAGES.items() if all(map(find_spec, packages))]
+def installed_peers(precision: str = "exact") -> list[str]:
+    peers = PRECISIONS[precision].items()
+    return [peer for peer, extra in peers if all(map(find_spec, (*PEER_PACKAGES[peer], *extra)))]

@@ -13,7 +13,7 @@ TURN_S = 0.2
 
 
 def measure_model(
-    model: str, sides: Sequence[str], threads: int, seconds: float, on_stage: Callable[[str], None]
+    model: str, sides: Sequence[str], threads: int, seconds: float, on_stage: Callable[[str], None], precision: str = "exact"
 ) -> ModelResult:
     """Compile and time `model`, one side at a time. A side that fails is dropped, with its error."""
     running: dict[str, RunnerProcess] = {}
@@ -32,7 +32,7 @@ def measure_model(
     with contextlib.ExitStack() as stack:
         on_stage(f"{model}: loading")
         for side in sides:
-            running[side] = stack.enter_context(contextlib.closing(RunnerProcess(side, model, threads)))
+            running[side] = stack.enter_context(contextlib.closing(RunnerProcess(side, model, threads, precision)))
         call_each(None)
 
         on_stage(f"{model}: compiling")
@@ -44,7 +44,8 @@ def measure_model(
         rounds = [call_each("time_calls", seconds / turns) for _ in range(turns)]
         memory = call_each("memory")
         profile = call_each("profile").get(OURS)
-        parity = call_each("check")
+        parity = call_each("check") if precision == "exact" else {}
+        relative_error = call_each("relative_error")
 
     samples = {side: [sample for turn in rounds for sample in turn[side]] for side in running}
     measured = {
@@ -53,7 +54,8 @@ def measure_model(
             samples=len(samples[side]),
             compile_s=compile_s[side],
             memory=memory[side],
-            parity=parity[side],
+            parity=parity.get(side),
+            relative_error=relative_error[side],
         )
         for side in running
     }

@@ -10,6 +10,8 @@ from torch import nn
 from torchkiln._errors import TorchKilnError
 from torchkiln._examples.models import Built, mlp
 
+_TOKENS = 1000
+
 
 class Classifier(nn.Module):
     def __init__(self, model: nn.Module) -> None:
@@ -50,7 +52,7 @@ def _image(family: str, batch: int = 1, **settings: Any) -> Built:
 
 def _text(family: str, head: str, length: int, batch: int = 1, **settings: Any) -> Built:
     model = _transformers_model(family, head, **settings)
-    ids = torch.randint(0, 1000, (batch, length))
+    ids = torch.randint(0, _TOKENS, (batch, length))
     return TextModel(model), (ids, torch.ones_like(ids))
 
 
@@ -104,3 +106,17 @@ def build_model(name: str, seed: int = 0) -> Built:
                 layer.get_buffer("running_mean").normal_(0, 0.1)
                 layer.get_buffer("running_var").uniform_(0.8, 1.2)
     return model.eval().requires_grad_(False), args
+
+
+def inputs_like(args: tuple[torch.Tensor, ...], count: int, seed: int) -> list[tuple[torch.Tensor, ...]]:
+    """More calls, with other pixels or tokens. A mask stays as it is."""
+    random = torch.Generator().manual_seed(seed)
+    first, *rest = args
+    if first.is_floating_point():
+        return [(torch.randn(first.shape, generator=random), *rest) for _ in range(count)]
+    return [(torch.randint(0, _TOKENS, first.shape, generator=random), *rest) for _ in range(count)]
+
+
+def is_transformer(model: nn.Module) -> bool:
+    """The peers' quantisers must be told."""
+    return any("Attention" in type(layer).__name__ for layer in model.modules())

@@ -17,11 +17,11 @@ class RunnerError(Exception):
 class RunnerProcess:
     """A `Runner` in another process, which starts to load at once."""
 
-    def __init__(self, side: str, model: str, threads: int) -> None:
+    def __init__(self, side: str, model: str, threads: int, precision: str = "exact") -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="torchkiln-bench-", ignore_cleanup_errors=True)
         spawn = multiprocessing.get_context("spawn")
         self._pool = ProcessPoolExecutor(1, spawn, _isolate, (self._scratch.name, threads))
-        self._setup = side, model, threads
+        self._setup = side, model, threads, precision
         self._loaded = self._pool.submit(_call, self._setup, None)
 
     def call(self, method: str | None, *args: Any) -> Any:
@@ -52,13 +52,13 @@ def _isolate(scratch: str, threads: int) -> None:
 
 
 @functools.cache
-def _runner(side: str, model: str, threads: int) -> object:
+def _runner(side: str, model: str, threads: int, precision: str) -> object:
     from torchkiln._bench.runner import Runner
 
-    return Runner(side, model, threads)
+    return Runner(side, model, threads, precision)
 
 
-def _call(setup: tuple[str, str, int], method: str | None, *args: Any) -> Any:
+def _call(setup: tuple[str, str, int, str], method: str | None, *args: Any) -> Any:
     try:
         runner = _runner(*setup)
         return method and getattr(runner, method)(*args)

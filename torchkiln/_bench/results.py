@@ -20,7 +20,8 @@ class SideResult(FrozenModel):
     samples: int
     compile_s: float = Field(description="From the module to the first result, with empty caches.")
     memory: Memory
-    parity: OutputParity
+    parity: OutputParity | None = Field(description="None at a lower precision.")
+    relative_error: float = Field(default=0.0, description="The mean, on inputs that calibration did not see.")
 
 
 class ModelResult(FrozenModel):
@@ -45,6 +46,14 @@ class ModelResult(FrozenModel):
         """The speed-up over the fastest other side, which may be eager."""
         return min(self.speedups.values(), default=None)
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def error_against_fastest(self) -> float | None:
+        """TorchKiln's relative error over that of the fastest peer."""
+        peers = [name for name in self.speedups if name != EAGER]
+        theirs = self.sides[min(peers, key=self.speedups.__getitem__)].relative_error if peers else 0
+        return self.sides[OURS].relative_error / theirs if theirs else None
+
     def speed_over_eager(self, side: str) -> float | None:
         if side not in self.sides or EAGER not in self.sides:
             return None
@@ -54,6 +63,7 @@ class ModelResult(FrozenModel):
 class Results(FrozenModel):
     cpu: str
     versions: dict[str, str]
+    precision: str = "exact"
     sides: list[str]
     models: list[ModelResult]
 

@@ -3,38 +3,44 @@
 import copy
 import functools
 import gc
+import statistics
 import time
 from pathlib import Path
 
 import torch
 
 from torchkiln._bench import sides
-from torchkiln._bench.models import build_model
+from torchkiln._bench.models import build_model, inputs_like, is_transformer
 from torchkiln._bench.results import Memory
 from torchkiln._compiled import CompiledModel
 from torchkiln._measure.profile import profile_kernels
 from torchkiln._measure.timing import time_call
 from torchkiln._parity.judge import judge_output
+from torchkiln._parity.relative_error import largest_relative_error
 from torchkiln._schemas.report import OutputParity, Profile
 from torchkiln._system.memory import gc_paused, keep_heap, trim_heap
 from torchkiln.frontend.program.structure import Call
 
 IDLE_POLL_S, IDLE_TIMEOUT_S = 0.02, 2.0
+CALIBRATION_SAMPLES, JUDGED_SAMPLES = 16, 4
 
 
 class Runner:
-    def __init__(self, side: str, model: str, threads: int) -> None:
+    def __init__(self, side: str, model: str, threads: int, precision: str) -> None:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        self._threads = threads
         self._prepare = sides.load(side)
         self._model, self._args = build_model(model)
+        is_calibrated = precision not in ("exact", "bfloat16")
+        calibration = inputs_like(self._args, CALIBRATION_SAMPLES * is_calibrated, seed=1)
+        self._settings = sides.SideSettings(threads, precision, calibration, is_transformer(self._model))
         self._loaded_mb = reset_peak_mb()
 
     def compile(self) -> float:
         """Seconds from the module to its first result."""
         started = time.perf_counter()
-        self._call = self._prepare(self._model, self._args, self._threads)
+        self._bind = self._prepare(self._model, self._args, self._settings)
+        self._call = self._bind(self._args)
         with torch.inference_mode():
             self._call()
         seconds = time.perf_counter() - started
@@ -69,6 +75,13 @@ class Runner:
         with torch.inference_mode():
             output = torch.as_tensor(self._call())
             return judge_output("output_0", output, self._model(*self._args), exact=exact, summarise=False)
+
+    def relative_error(self) -> float:
+        with torch.inference_mode():
+            return statistics.fmean(
+                largest_relative_error([torch.as_tensor(self._bind(args)())], [self._model(*args)])
+                for args in inputs_like(self._args, JUDGED_SAMPLES, seed=2)
+            )
 
     def profile(self) -> Profile | None:
         if isinstance(self._call, functools.partial) and isinstance(self._call.func, CompiledModel):

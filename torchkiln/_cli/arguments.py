@@ -12,6 +12,7 @@ from torchkiln._cli.terminal import StageProgress
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._hub.names import is_hub_model
 from torchkiln._schemas.options import TRIAL_KINDS, Limits, RunOptions, parse_options
+from torchkiln._schemas.precision import read_plan
 from torchkiln._system.files import files_under
 
 if TYPE_CHECKING:
@@ -22,8 +23,12 @@ def options_from(arguments: argparse.Namespace) -> RunOptions:
     flags = {key: value for key, value in vars(arguments).items() if key in RunOptions.model_fields}
     if trials := flags.get("trials"):
         flags["trials"] = TRIAL_KINDS if trials == "all" else [kind.strip() for kind in trials.split(",")]
+    flags["plan"] = read_plan(flags.get("plan"))
     given = parse_options(arguments.options).model_dump(exclude_unset=True)
-    return parse_options(given | {key: value for key, value in flags.items() if value is not None})
+    options = parse_options(given | {key: value for key, value in flags.items() if value is not None})
+    if getattr(arguments, "save_plan", None) and options.precision == "exact" and not options.plan:
+        raise TorchKilnError("--save-plan needs a --precision.", code=Code.INVALID_OPTIONS)
+    return options
 
 
 def require_files(arguments: argparse.Namespace) -> None:

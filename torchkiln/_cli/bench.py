@@ -7,14 +7,14 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from torchkiln._bench.catalogue import EAGER, MODELS, OURS, PEER_PACKAGES, STANDARD_MODELS, installed_peers
+from torchkiln._bench.catalogue import EAGER, MODELS, OURS, PEER_PACKAGES, PRECISIONS, STANDARD_MODELS, installed_peers
 from torchkiln._bench.results import ModelResult, Results, SideResult, geometric_mean
 from torchkiln._cli.report_view import show_profile
 from torchkiln._cli.terminal import milliseconds, say, show_table, stages
 from torchkiln._errors import TorchKilnError
 from torchkiln._system.files import writing
 
-_PACKAGES = ("torchkiln", "torch", "torch-mlir", "transformers", "onnxruntime", "openvino")
+_PACKAGES = ("torchkiln", "torch", "torch-mlir", "transformers", "onnxruntime", "openvino", "nncf")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -25,17 +25,19 @@ def main(arguments: argparse.Namespace) -> int:
         show_table(["Model", "Set", "What it is"], rows)
         return 0
     models = _known("model", arguments.models, MODELS) or list(STANDARD_MODELS)
-    sides = [OURS, EAGER, *_peers(arguments.peers)]
+    sides = [OURS, EAGER, *_peers(arguments.peers, arguments.precision)]
     counts = _thread_counts(arguments.threads)
     if not 0 < arguments.seconds <= 3600:
         raise TorchKilnError(f"--seconds must be above 0 and at most 3600, but is {arguments.seconds}.")
     with writing(arguments.out):
         arguments.out.mkdir(parents=True, exist_ok=True)
 
-    results = _measure(models, sides, counts, arguments.seconds, arguments.out / "bench.json")
+    results = _measure(models, sides, counts, arguments.seconds, arguments.precision, arguments.out / "bench.json")
     for threads, measured in results.by_threads().items():
-        say(f"\n{results.cpu}, {threads} thread{'s' * (threads != 1)}", "bold")
+        say(f"\n{results.cpu}, {threads} thread{'s' * (threads != 1)}, precision {results.precision}", "bold")
         _show_tables(measured, sides)
+        if results.precision != "exact":
+            _show_errors(measured, sides)
         for result in measured:
             _show_problems(result)
             if arguments.profile and result.profile:
@@ -51,20 +53,20 @@ def main(arguments: argparse.Namespace) -> int:
         say("The plot needs matplotlib: pip install '.[bench]' in a clone")
     if any(OURS in result.errors for result in results.models):
         return 2
-    return int(any(result.sides[OURS].parity.verdict != "pass" for result in results.models))
+    return int(any(_differs(result.sides[OURS]) for result in results.models))
 
 
-def _measure(models: list[str], sides: list[str], counts: list[int], seconds: float, path: Path) -> Results:
+def _measure(models: list[str], sides: list[str], counts: list[int], seconds: float, precision: str, path: Path) -> Results:
     """Benchmark each model. The JSON is written after each, so an interrupted run keeps what it had."""
     from torchkiln._bench.measure import measure_model
     from torchkiln._measure.timing import cpu_name
     from torchkiln.backend.runtime.resources import default_threads
 
-    results = Results(cpu=cpu_name(), versions=_versions(), sides=sides, models=[])
+    results = Results(cpu=cpu_name(), versions=_versions(), precision=precision, sides=sides, models=[])
     with stages() as begin:
         for threads in counts or [default_threads()]:
             for model in models:
-                results.models.append(measure_model(model, sides, threads, seconds, begin))
+                results.models.append(measure_model(model, sides, threads, seconds, begin, precision))
                 path.write_text(results.model_dump_json(indent=1))
     return results
 
@@ -75,11 +77,13 @@ def _known(kind: str, names: list[str], known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _peers(given: str | None) -> list[str]:
+def _peers(given: str | None, precision: str) -> list[str]:
     if given is None:
-        return installed_peers()
+        return installed_peers(precision)
     peers = _known("peer", [name for name in given.split(",") if name not in ("none", EAGER)], PEER_PACKAGES)
-    if absent := [peer for peer in peers if peer not in installed_peers()]:
+    if lacking := [peer for peer in peers if peer not in PRECISIONS[precision]]:
+        raise TorchKilnError(f"{lacking[0]} is not benchmarked at {precision}: leave it out of --peers.")
+    if absent := [peer for peer in peers if peer not in installed_peers(precision)]:
         raise TorchKilnError(f"{absent[0]} is not installed.", hint="pip install '.[bench]' in a clone")
     return peers
 
@@ -122,9 +126,26 @@ def _show_tables(results: list[ModelResult], sides: list[str]) -> None:
     )
 
 
+def _show_errors(results: list[ModelResult], sides: list[str]) -> None:
+    lowered = [side for side in sides if side != EAGER]
+    rows = [
+        [
+            result.model,
+            *(f"{result.sides[side].relative_error:.4f}" if side in result.sides else "-" for side in lowered),
+            f"{result.error_against_fastest:.2f}" if result.error_against_fastest else "-",
+        ]
+        for result in results
+    ]
+    show_table(["Relative error", *(f">{side}" for side in lowered), ">ours over the fastest peer's"], rows)
+
+
+def _differs(side: SideResult) -> bool:
+    return side.parity is not None and side.parity.verdict != "pass"
+
+
 def _show_problems(result: ModelResult) -> None:
     for side, error in result.errors.items():
         say(f"{side} cannot run {result.model}. {error}", "red")
     for side, measured in result.sides.items():
-        if measured.parity.verdict != "pass":
+        if measured.parity and _differs(measured):
             say(f"{side} differs from eager on {result.model}. {measured.parity.reason}", "red")

@@ -34,12 +34,16 @@ def main(arguments: argparse.Namespace) -> int:
         if is_accepted := verdict == "pass" or (verdict == "inconclusive" and arguments.allow_inconclusive):
             begin("write")
             _write(result, arguments)
+    if arguments.save_plan and result.report.plan:
+        result.report.plan.save(arguments.save_plan)
     if arguments.json:
         print(json.dumps({"status": "done", **result.report.model_dump(mode="json")}))
     else:
         show_report(result.report, with_profile=False)
     if not is_accepted:
-        advice = " To write it anyway, add --allow-inconclusive." * (verdict == "inconclusive")
+        is_unbounded = result.report.precision != "exact" and options.max_error is None
+        advice = " Give a budget with --max-error." * is_unbounded + " To write it anyway, add --allow-inconclusive."
+        advice *= verdict == "inconclusive"
         print(f"Nothing was written, since parity does not pass.{advice}", file=sys.stderr)
         return EXIT_CODES[verdict]
     if not arguments.json:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from torchkiln._bench.catalogue import PRECISIONS
 from torchkiln._system.installation import release_name
 
 
@@ -87,6 +88,14 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for input_specs and trials")
 
 
+def _add_precision(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--precision", help="exact (default), bfloat16, int8, int8-weights, int4-weights or auto")
+    add("--max-error", type=float, metavar="E", help="bounds the mean relative error, such as 0.01 for 1%%")
+    add("--plan", type=Path, metavar="FILE", help="repeat the build that saved this, with no dataset")
+    add("--save-plan", type=Path, metavar="FILE", help="save each layer's precision and calibration as JSON")
+
+
 def _add_check(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument
@@ -96,6 +105,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
     _add_job(parser)
+    _add_precision(parser)
     add = parser.add_argument
     add("--server", metavar="URL", help="run on this service; its key is read from TORCHKILN_API_KEY")
     add("--name", help="what the run is called on the server")
@@ -116,6 +126,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 def _add_build(parser: argparse.ArgumentParser) -> None:
     _add_job(parser)
+    _add_precision(parser)
     either = parser.add_mutually_exclusive_group(required=True).add_argument
     either("-o", "--output", type=Path, metavar="FILE", help="the artifact, for torchkiln.load")
     either("--c", type=Path, metavar="DIR", help="a folder with all that a C program needs")
@@ -150,6 +161,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="none, or some of onnxruntime,openvino,inductor (default: all installed)",
     )
+    add("--precision", choices=PRECISIONS, default="exact", help="for every side that has it, but not eager")
     add("--threads", metavar="COUNTS", help="such as 1,8 (default: all cores)")
     add("--seconds", type=float, default=2.0, help="timed for each side and model (default: 2)")
     add("--profile", action="store_true", help="also list each model's kernels, slowest first")

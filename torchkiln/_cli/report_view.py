@@ -1,5 +1,6 @@
 """Print a run's report in a terminal."""
 
+from torchkiln._cli.precision_view import show_precision
 from torchkiln._cli.terminal import milliseconds, say, show_table
 from torchkiln._schemas.report import (
     DatasetParity,
@@ -18,12 +19,13 @@ _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yello
 
 def show_report(report: Report, with_profile: bool) -> None:
     counts = report.lowering
-    say(f"\n{report.model.name} ({report.model.format})", "bold")
+    say(f"\n{report.model.name} ({report.model.format}), precision {report.precision}", "bold")
     say(
         f"{counts.tosa} operations through TOSA and {counts.direct} directly to Linalg; "
         f"{counts.kernels} kernels, {counts.plain_loops} of them plain loops"
     )
     _show_fallback(report.fallback)
+    show_precision(report, with_profile)
     _show_outputs(report)
     _show_worst(report.parity)
     if report.parity.trials:
@@ -42,7 +44,7 @@ def show_report(report: Report, with_profile: bool) -> None:
     for note in report.notes:
         say(f"Note: {note}")
     say(f"\nParity: {report.parity.verdict}. {report.parity.reason}", _STYLES[report.parity.verdict])
-    if (worst := report.parity.worst) and worst.verdict != "pass":
+    if (worst := report.parity.worst) and worst.verdict != "pass" and report.relative_error is None:
         where = f"{worst.name} on {worst.trial}" if worst.trial else worst.name
         say(f"Worst: {where}, with {worst.mismatched:,} mismatched, by up to {worst.max_abs_error:.3g}")
 
@@ -81,7 +83,7 @@ def _show_worst(parity: Parity) -> None:
     rows = [
         [f"{one.name}{element.index}", str(element.eager), str(element.compiled), f"{element.allowed:.2g}"]
         for one in (*parity.outputs, *parity.state)
-        if one.verdict != "pass" and one.summary
+        if one.verdict != "pass" and one.summary and (one.mismatched or parity.relative_error is None)
         for element in one.summary.worst[:3]
         if element.mismatched
     ]

@@ -33,6 +33,8 @@ def main(arguments: argparse.Namespace) -> int:
     with stages() as begin:
         reply = (_on_server if arguments.server else _locally)(arguments, options, begin)
     report = Report.model_validate(reply)
+    if arguments.save_plan and report.plan:
+        report.plan.save(arguments.save_plan)
     if arguments.json:
         print(json.dumps(reply))
     else:

@@ -1,6 +1,8 @@
 """Run one call in eager and in compiled code, and judge all its outputs and state."""
 
+import copy
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +12,9 @@ from torchkiln._bound import BoundModel
 from torchkiln._compiled import CompiledModel
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.snapshots import copy_call, restoring
+from torchkiln._parity.budget import judge_by_error
 from torchkiln._parity.judge import Tolerance, judge_output
+from torchkiln._parity.relative_error import largest_relative_error
 from torchkiln._parity.reruns import Reruns
 from torchkiln._parity.unspecified import TieFollower, unspecified_operations
 from torchkiln._parity.values import output_keys
@@ -41,25 +45,44 @@ class ParityChecker:
     """Compares a compiled model with eager. It changes neither the model's state nor a call's inputs."""
 
     def __init__(
-        self, model: Model, compiled: BoundModel | Versions | CompiledModel, tolerance: Tolerance | None
+        self,
+        model: Model,
+        compiled: BoundModel | Versions | CompiledModel,
+        tolerance: Tolerance | None,
+        max_error: float | None = None,
     ) -> None:
         compiled = compiled._versions if isinstance(compiled, CompiledModel) else compiled
-        self._model, self._tolerance = model, tolerance
+        self._model, self._tolerance, self.max_error = model, tolerance, max_error
         self._versions = compiled if isinstance(compiled, Versions) else None
         self.compiled = compiled.first if isinstance(compiled, Versions) else compiled
         self.program = self.compiled.build.program
         self.ties = TieFollower(self.program, self.compiled.build.options, self.compiled.threads)
 
+    @property
+    def judges_by_error(self) -> bool:
+        """Whether the verdict goes by the relative error of whole outputs, and not by their elements."""
+        return self.max_error is not None or (
+            self.compiled.build.precision != "exact" and not self._tolerance
+        )
+
+    def unbounded(self) -> "ParityChecker":
+        """The checker for one call of many, whose mean error is what the budget bounds."""
+        checker = copy.copy(self)
+        checker.max_error = None if self.max_error is None else math.inf
+        return checker
+
     def for_call(self, call: Call) -> "ParityChecker":
         """The checker of the version of the code that runs this call, which is built if need be."""
         bound = self._versions.bound_for(call.args, call.kwargs)[0] if self._versions else self.compiled
-        return self if bound is self.compiled else ParityChecker(self._model, bound, self._tolerance)
+        if bound is self.compiled:
+            return self
+        return ParityChecker(self._model, bound, self._tolerance, self.max_error)
 
     def run_eager(self, call: Call) -> CallResult:
-        copy = copy_call(call)
-        inputs = self.program.signature.flatten(copy.args, copy.kwargs)
+        own = copy_call(call)
+        inputs = self.program.signature.flatten(own.args, own.kwargs)
         with restoring(self.program.state):
-            result = call_eager(self._model, copy.args, copy.kwargs)
+            result = call_eager(self._model, own.args, own.kwargs)
             outputs = leaves(result)
             if self.program.state:  # an output may be a buffer, which is about to be put back
                 outputs = [output.clone() for output in outputs]
@@ -91,6 +114,9 @@ class ParityChecker:
         ours = compiled.outputs + compiled.tensors
         reruns = Reruns(self.program, before, eager.outputs + eager.tensors)
         parity = self._judge(ours, reruns, summarise)
+        if self.judges_by_error or self.compiled.build.precision != "exact":
+            error = largest_relative_error(compiled.outputs, eager.outputs)
+            return parity.model_copy(update={"relative_error": error})
         if parity.verdict == "pass" or not (unspecified := unspecified_operations(self.program)):
             return parity
         if random_operations(self.program) or not reruns.agrees_with_eager():
@@ -113,8 +139,14 @@ class ParityChecker:
             if i in self.program.signature.mutated or not _identical(tensor, theirs[count + i])
         ]
         compared = [*range(count), *changed]
+        has_floats = any(theirs[i].is_floating_point() or theirs[i].is_complex() for i in compared)
+        by_error = functools.partial(judge_by_error, max_error=self.max_error, is_beside_floats=has_floats)
         judged = [
-            judge_output(
+            by_error(
+                names[i], ours[i], theirs[i], self._tolerance, summarise and position < SUMMARISED_OUTPUTS
+            )
+            if self.judges_by_error
+            else judge_output(
                 names[i],
                 ours[i],
                 theirs[i],
@@ -136,6 +168,7 @@ class ParityChecker:
             ]
         elif (
             self._tolerance is None
+            and not self.judges_by_error
             and any(one.verdict == "fail" for one in judged)
             and reruns.took_other_branch(ours)
         ):
@@ -164,6 +197,7 @@ def as_trial(name: str, parity: Parity) -> Trial:
         mismatched=sum(one.mismatched for one in parity.outputs + parity.state),
         max_abs_error=parity.max_abs_error,
         max_rel_error=parity.max_rel_error,
+        relative_error=parity.relative_error,
         worst=parity.worst and parity.worst.model_copy(update={"trial": name}),
     )
 

@@ -12,8 +12,9 @@ import torch
 from torchkiln._errors import TorchKilnError
 from torchkiln._inputs.datasets import Sample, naming
 from torchkiln._inputs.snapshots import copy_call
+from torchkiln._parity.budget import with_mean_error
 from torchkiln._parity.check import CallResult, ParityChecker, as_trial, raised_trial
-from torchkiln._parity.errors import as_real
+from torchkiln._parity.relative_error import distance, float_outputs
 from torchkiln._parity.summary import log_histogram
 from torchkiln._parity.values import input_infos
 from torchkiln._schemas.report import (
@@ -49,10 +50,15 @@ class DatasetResult:
     report: DatasetParity
     worst: list[JudgedSample]
     notes: list[str]
+    is_judged_by_mean: bool = False  # There is a budget or a lower precision, and no sample fails outright.
+    max_error: float | None = None
 
     def applied_to(self, parity: Parity) -> Parity:
         """A failed sample fails the verdict. As with trials, an inconclusive one does not change it."""
         report, worst = self.report, self.worst[0].trial
+        if self.is_judged_by_mean:
+            judged = with_mean_error(parity, report.relative_error.mean, report.samples, self.max_error)
+            return judged.model_copy(update={"failed_sample": worst}) if report.failed else judged
         if not report.failed:
             passed = f"{report.samples - report.inconclusive:,} of {report.samples:,} samples pass"
             rest = ", and the others are inconclusive" * bool(report.inconclusive)
@@ -70,7 +76,11 @@ class DatasetResult:
 def check_dataset(
     first: ParityChecker, samples: Iterable[Sample], on_progress: OnProgress = lambda done, total: None
 ) -> DatasetResult:
-    """Of each sample, only two numbers are kept, unless it is among the worst."""
+    """Of each sample, only two numbers are kept, unless it is among the worst.
+
+    A budget bounds the mean error. Only if that is over it do the samples that are over it fail.
+    """
+    max_error, first = first.max_error, first.unbounded()
     errors, cosines = array.array("d"), array.array("d")
     verdicts = dict.fromkeys(SEVERITY, 0)
     agreeing = rows = 0
@@ -86,7 +96,7 @@ def check_dataset(
             trial, compiled = raised_trial(sample.name, error), CallResult([], [])
         else:
             trial = as_trial(sample.name, checker.judge(sample.call, compiled, eager, summarise=False))
-        distances = [_distance(*pair) for pair in _float_outputs(compiled, eager)]
+        distances = [distance(*pair) for pair in float_outputs(compiled.outputs, eager.outputs)]
         errors.append(max((error for error, _ in distances), default=0.0))
         if distances:
             cosines.append(min(cosine for _, cosine in distances))
@@ -113,6 +123,10 @@ def check_dataset(
             )[:WORST_SAMPLES]
         on_progress(len(errors), sample.total)
 
+    is_judged_by_mean = first.judges_by_error and bool(cosines) and not verdicts["fail"]
+    if is_judged_by_mean and max_error is not None and statistics.fmean(errors) > max_error:
+        verdicts["fail"] = sum(error > max_error for error in errors)
+        worst = [_failed(each) if each.report.relative_error > max_error else each for each in worst]
     summary = DatasetParity(
         samples=len(errors),
         failed=verdicts["fail"],
@@ -127,47 +141,21 @@ def check_dataset(
         else None,
         worst=[each.report for each in worst],
     )
-    return DatasetResult(summary, worst, list(notes))
+    return DatasetResult(summary, worst, list(notes), is_judged_by_mean, max_error)
+
+
+def _failed(judged: JudgedSample) -> JudgedSample:
+    trial, report = (each.model_copy(update={"verdict": "fail"}) for each in (judged.trial, judged.report))
+    return JudgedSample(judged.sample, judged.program, trial, report)
 
 
 def _badness(judged: JudgedSample) -> tuple[int, float]:
     return SEVERITY[judged.trial.verdict], judged.report.relative_error
 
 
-def _float_outputs(compiled: CallResult, eager: CallResult) -> list[tuple[torch.Tensor | None, torch.Tensor]]:
-    """Each of eager's float outputs, after the compiled one if that has the same shape and dtype."""
-    pairs = []
-    for index, theirs in enumerate(eager.outputs):
-        if as_real(theirs).is_floating_point() and theirs.numel():
-            ours = compiled.outputs[index] if index < len(compiled.outputs) else None
-            fits = ours is not None and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            pairs.append((ours if fits else None, theirs))
-    return pairs
-
-
-def _distance(compiled: torch.Tensor | None, eager: torch.Tensor) -> tuple[float, float]:
-    """The relative L2 error and the cosine similarity. Outputs that cannot be compared give 1 and 0."""
-    if compiled is None:
-        return 1.0, 0.0
-    ours, theirs = (as_real(each.detach()).double().flatten() for each in (compiled, eager))
-    finite = ours.isfinite() & theirs.isfinite()
-    if not finite.all():
-        if not torch.allclose(ours[~finite], theirs[~finite], equal_nan=True):
-            return 1.0, 0.0
-        ours, theirs = ours[finite], theirs[finite]
-    if torch.equal(ours, theirs):
-        return 0.0, 1.0
-    scale = max(ours.abs().max(), theirs.abs().max())  # so that no square overflows
-    ours, theirs = ours / scale, theirs / scale
-    if not (ours.norm() and theirs.norm()):
-        return 1.0, 0.0
-    cosine = (ours / ours.norm()) @ (theirs / theirs.norm())
-    return float((ours - theirs).norm() / theirs.norm()), float(cosine.clamp(-1, 1))
-
-
 def _same_top1(compiled: CallResult, eager: CallResult) -> torch.Tensor:
     """For each row of the first float output that has scores, whether both sides rank the same one first."""
-    for ours, theirs in _float_outputs(compiled, eager):
+    for ours, theirs in float_outputs(compiled.outputs, eager.outputs):
         if theirs.is_floating_point() and theirs.dim() and theirs.shape[-1] > 1:
             return theirs.argmax(-1) == (-1 if ours is None else ours.argmax(-1))
     return torch.empty(0)

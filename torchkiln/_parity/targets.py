@@ -1,6 +1,7 @@
 """Judges each target of a build, or of an existing artifact."""
 
 import functools
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from torchkiln._build import Build
 from torchkiln._inputs.datasets import Sample
 from torchkiln._inputs.generated import variations
 from torchkiln._parity.artifacts import BoundArtifact
+from torchkiln._parity.budget import with_mean_error
 from torchkiln._parity.check import ParityChecker, with_trials
 from torchkiln._parity.judge import Tolerance
 from torchkiln._schemas.options import RunOptions
@@ -25,7 +27,13 @@ class Targets:
     """The code under test. `best` is for the target that this processor would choose."""
 
     def __init__(
-        self, model: Model, build: Build, threads: int, tolerance: Tolerance | None, artifact: Artifact | None
+        self,
+        model: Model,
+        build: Build,
+        threads: int,
+        tolerance: Tolerance | None,
+        artifact: Artifact | None,
+        max_error: float | None = None,
     ) -> None:
         if artifact:
             self._levels = artifact.levels
@@ -42,16 +50,21 @@ class Targets:
             self._levels = [level for level in reversed(LEVELS) if level in code]
         self._best_level = next(iter(code), "")
         self.best = code.pop(self._best_level) if code else Versions(build, threads)
-        self._others = {level: ParityChecker(model, versions, tolerance) for level, versions in code.items()}
+        self._others = {
+            level: ParityChecker(model, versions, tolerance, max_error) for level, versions in code.items()
+        }
         self._failed_samples: dict[str, Trial] = {}
+        self._errors: dict[str, list[float]] = {level: [] for level in code}
 
     def checking(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """The same samples, each judged on the other targets as it passes: a dataset is read only once."""
         for sample in samples:
             yield sample
             for level, checker in self._others.items():
-                if (trial := checker.trial(sample.name, sample.call)).verdict == "fail":
+                if (trial := checker.unbounded().trial(sample.name, sample.call)).verdict == "fail":
                     self._failed_samples.setdefault(level, trial)
+                elif checker.judges_by_error and trial.relative_error is not None:
+                    self._errors[level].append(trial.relative_error)
 
     def combined(self, parity: Parity, call: Call, options: RunOptions) -> Parity:
         """Add the other targets to the `parity` of the best. The worst verdict decides."""
@@ -68,7 +81,10 @@ class Targets:
     def _judge(self, level: str, call: Call, options: RunOptions) -> Parity:
         checker = self._others[level]
         trials = (checker.trial(name, variation) for name, variation in variations(call, options))
-        parity = with_trials(checker.check(call), trials)
+        errors = self._errors[level]
+        parity = with_trials((checker.unbounded() if errors else checker).check(call), trials)
+        if errors:
+            parity = with_mean_error(parity, statistics.fmean(errors), len(errors), checker.max_error)
         if parity.verdict == "fail" or not (failed := self._failed_samples.get(level)):
             return parity
         reason = f"{failed.name} fails. {failed.reason}"

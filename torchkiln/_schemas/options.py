@@ -130,6 +130,11 @@ class RunOptions(StrictModel):
             raise ValueError("precision 'auto' needs max_error, such as 0.01 for 1%")
         return self
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether a dataset, if there is one, is read to make the plan."""
+        return self.plan is None and self.precision not in ("exact", "bfloat16")
+
     @field_validator("pipeline")
     @classmethod
     def _check_pipeline(cls, text: str) -> str:

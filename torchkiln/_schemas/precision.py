@@ -1,14 +1,20 @@
 """Precision plans, and what a report says of them. Imports no torch."""
 
+import json
 import os
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from torchkiln._errors import Code, TorchKilnError
+from torchkiln._system.files import replacing
 
 LayerPrecision = Literal["exact", "bfloat16", "int8", "int8-weights", "int4-weights"]
 Precision = Literal["exact", "bfloat16", "int8", "int8-weights", "int4-weights", "auto"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+LEAST_RANGE = 1e-20
 
 _Float32 = Annotated[float, Field(ge=-3e38, le=3e38)]
 
@@ -27,6 +33,14 @@ class InputPlan(_PlanPart):
         default=None, description="What int8 covers. None: each call measures its own."
     )
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.smoothing is not None and len(self.smoothing) != len(self.mean):
+            raise ValueError(f"it has {len(self.mean)} means, but {len(self.smoothing)} smoothing factors")
+        if self.range and self.range[1] - self.range[0] < LEAST_RANGE:
+            raise ValueError(f"its range {list(self.range)} is empty")
+        return self
+
 
 class LayerPlan(_PlanPart):
     name: str = Field(description="Its weight's name, with `#2` and so on for later uses of that weight.")
@@ -43,16 +57,41 @@ class PrecisionPlan(_PlanPart):
     layers: list[LayerPlan] = []
     inputs: list[InputPlan] = []
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({layer.name for layer in self.layers}) < len(self.layers):
+            raise ValueError("a layer is listed twice")
+        for layer in self.layers:
+            if layer.input is not None and layer.input >= len(self.inputs):
+                raise ValueError(
+                    f"{layer.name!r} has the input {layer.input}, but there are {len(self.inputs)}"
+                )
+        return self
+
     @property
     def is_exact(self) -> bool:
         return all(layer.precision == "exact" for layer in self.layers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, to give again as `plan=`."""
-        Path(path).write_text(self.model_dump_json(exclude_none=True), encoding="utf-8")
+        with replacing(path) as file:
+            file.write(self.model_dump_json(exclude_none=True).encode())
 
     def __repr__(self) -> str:
         return f"<precision plan, {self.precision}, {len(self.layers)} layers>"
+
+
+def read_plan(given: Any) -> Any:
+    """The JSON at a path, for the options to check. Anything else is given back."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    try:
+        return json.loads(Path(given).read_bytes())
+    except OSError as error:
+        message, code = f"The plan file {given} cannot be read: {error.strerror}.", Code.MISSING_FILE
+    except (ValueError, RecursionError) as error:
+        message, code = f"The plan file {given} is not valid JSON: {error}.", Code.BAD_PLAN
+    raise TorchKilnError(message, code=code)
 
 
 class LayerReport(BaseModel):

@@ -169,6 +169,7 @@ class Trial(FrozenModel):
     mismatched: int = 0
     max_abs_error: float = 0.0
     max_rel_error: float = 0.0
+    relative_error: float | None = Field(default=None, description="With a lower precision or a budget.")
     worst: WorstResult | None = None
 
 
@@ -183,6 +184,7 @@ class Parity(FrozenModel):
     reason: str
     max_abs_error: float = Field(default=0.0, description="The largest over `outputs`.")
     max_rel_error: float = 0.0
+    relative_error: float | None = Field(default=None, description="With a lower precision or a budget.")
     outputs: list[OutputParity]
     state: list[OutputParity] = Field(default=[], description="Inputs and buffers that the call changed.")
     trials: list[Trial] = []

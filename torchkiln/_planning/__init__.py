@@ -1,0 +1,1 @@
+"""Makes precision plans from a dataset: by calibration, and for `auto` by a search within a budget."""
