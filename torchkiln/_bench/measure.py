@@ -13,7 +13,12 @@ TURN_S = 0.2
 
 
 def measure_model(
-    model: str, sides: Sequence[str], threads: int, seconds: float, on_stage: Callable[[str], None], precision: str = "exact"
+    model: str,
+    sides: Sequence[str],
+    threads: int,
+    seconds: float,
+    on_stage: Callable[[str], None],
+    precision: str = "exact",
 ) -> ModelResult:
     """Compile and time `model`, one side at a time. A side that fails is dropped, with its error."""
     running: dict[str, RunnerProcess] = {}
@@ -32,7 +37,9 @@ def measure_model(
     with contextlib.ExitStack() as stack:
         on_stage(f"{model}: loading")
         for side in sides:
-            running[side] = stack.enter_context(contextlib.closing(RunnerProcess(side, model, threads, precision)))
+            running[side] = stack.enter_context(
+                contextlib.closing(RunnerProcess(side, model, threads, precision))
+            )
         call_each(None)
 
         on_stage(f"{model}: compiling")

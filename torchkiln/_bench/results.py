@@ -21,7 +21,9 @@ class SideResult(FrozenModel):
     compile_s: float = Field(description="From the module to the first result, with empty caches.")
     memory: Memory
     parity: OutputParity | None = Field(description="None at a lower precision.")
-    relative_error: float = Field(default=0.0, description="The mean, on inputs that calibration did not see.")
+    relative_error: float = Field(
+        default=0.0, description="The mean, on inputs that calibration did not see."
+    )
 
 
 class ModelResult(FrozenModel):

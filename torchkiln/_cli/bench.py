@@ -7,7 +7,15 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from torchkiln._bench.catalogue import EAGER, MODELS, OURS, PEER_PACKAGES, PRECISIONS, STANDARD_MODELS, installed_peers
+from torchkiln._bench.catalogue import (
+    EAGER,
+    MODELS,
+    OURS,
+    PEER_PACKAGES,
+    PRECISIONS,
+    STANDARD_MODELS,
+    installed_peers,
+)
 from torchkiln._bench.results import ModelResult, Results, SideResult, geometric_mean
 from torchkiln._cli.report_view import show_profile
 from torchkiln._cli.terminal import milliseconds, say, show_table, stages
@@ -32,7 +40,9 @@ def main(arguments: argparse.Namespace) -> int:
     with writing(arguments.out):
         arguments.out.mkdir(parents=True, exist_ok=True)
 
-    results = _measure(models, sides, counts, arguments.seconds, arguments.precision, arguments.out / "bench.json")
+    results = _measure(
+        models, sides, counts, arguments.seconds, arguments.precision, arguments.out / "bench.json"
+    )
     for threads, measured in results.by_threads().items():
         say(f"\n{results.cpu}, {threads} thread{'s' * (threads != 1)}, precision {results.precision}", "bold")
         _show_tables(measured, sides)
@@ -56,7 +66,9 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(_differs(result.sides[OURS]) for result in results.models))
 
 
-def _measure(models: list[str], sides: list[str], counts: list[int], seconds: float, precision: str, path: Path) -> Results:
+def _measure(
+    models: list[str], sides: list[str], counts: list[int], seconds: float, precision: str, path: Path
+) -> Results:
     """Benchmark each model. The JSON is written after each, so an interrupted run keeps what it had."""
     from torchkiln._bench.measure import measure_model
     from torchkiln._measure.timing import cpu_name
@@ -131,7 +143,10 @@ def _show_errors(results: list[ModelResult], sides: list[str]) -> None:
     rows = [
         [
             result.model,
-            *(f"{result.sides[side].relative_error:.4f}" if side in result.sides else "-" for side in lowered),
+            *(
+                f"{result.sides[side].relative_error:.4f}" if side in result.sides else "-"
+                for side in lowered
+            ),
             f"{result.error_against_fastest:.2f}" if result.error_against_fastest else "-",
         ]
         for result in results

@@ -42,7 +42,10 @@ def main(arguments: argparse.Namespace) -> int:
         show_report(result.report, with_profile=False)
     if not is_accepted:
         is_unbounded = result.report.precision != "exact" and options.max_error is None
-        advice = " Give a budget with --max-error." * is_unbounded + " To write it anyway, add --allow-inconclusive."
+        advice = (
+            " Give a budget with --max-error." * is_unbounded
+            + " To write it anyway, add --allow-inconclusive."
+        )
         advice *= verdict == "inconclusive"
         print(f"Nothing was written, since parity does not pass.{advice}", file=sys.stderr)
         return EXIT_CODES[verdict]
