@@ -1,11 +1,12 @@
 """Finds the module path and source line of an operation."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
-from traceback import FrameSummary, extract_stack
+from traceback import FrameSummary, extract_stack, walk_stack
 from types import FrameType
 
 from torch import fx
@@ -37,6 +38,23 @@ def innermost(frames: Sequence[FrameSummary]) -> FrameSummary | None:
     ]
     written = [f for f in outside if not f.filename.startswith(_GENERATED)]
     return next(iter(written or outside or [f for f in frames if _TORCH_LAYER.search(f.filename)]), None)
+
+
+def innermost_running(frame: FrameType, within: str) -> FrameSummary | None:
+    """`innermost`, of the running frames from this one out to the first in the file `within`."""
+    frames = []
+    for each, line in walk_stack(frame):
+        code = each.f_code
+        if code.co_filename == within:
+            break
+        if _may_be_source(code.co_filename):
+            frames.append(FrameSummary(code.co_filename, line, code.co_name, lookup_line=False))
+    return innermost(frames[::-1])
+
+
+@functools.lru_cache(1024)
+def _may_be_source(file: str) -> bool:
+    return innermost([FrameSummary(file, 0, "", lookup_line=False)]) is not None
 
 
 def is_users(frame: FrameSummary) -> bool:

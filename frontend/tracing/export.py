@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torchkiln._errors import Code, TorchKilnError, in_words
 from torchkiln._torch import pytree
 from torchkiln._torch.attention import flex_attention_without_dynamo
-from torchkiln._torch.graphs import EXPORT_LOCK, filter_recorded_frames, node_numbers_by_line
+from torchkiln._torch.graphs import EXPORT_LOCK, node_numbers_by_line, record_sources
 from torchkiln._torch.memory import strided_copy
 from torchkiln._torch.ops import composed_as
 from torchkiln._torch.shapes import LOGGER_NAME, GuardOnDataDependentSymNode, detect_fake_mode
@@ -118,12 +118,8 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         # Export records only frames named `forward`, and would miss the line in a helper function.
-        filter_recorded_frames(self._source_frame)
+        record_sources(lambda frame: origins.innermost_running(frame, within=__file__))
         return self._run(tensors)
-
-    def _source_frame(self, stack: traceback.StackSummary) -> traceback.StackSummary:
-        frame = origins.innermost(_model_frames(stack))
-        return traceback.StackSummary.from_list([frame] if frame else [])
 
 
 def _model_frames(stack: Sequence[traceback.FrameSummary]) -> Sequence[traceback.FrameSummary]:

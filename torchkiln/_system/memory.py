@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import mmap
+import sys
 from collections.abc import Iterator
 
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_COMPILER_PACKAGES = ("/torch_mlir/", "/llvmlite/")
+_COMPILER_MODULES = ("torch_mlir.execution_engine", "llvmlite.binding")
 
 
 def keep_heap() -> None:
@@ -32,6 +34,7 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.collect(1)  # Left to itself, it would walk all that is new once for each generation.
             gc.enable()
 
 
@@ -47,10 +50,23 @@ def release_compiler() -> None:
     """
     trim_heap()
     madvise = ctypes.CDLL(None).madvise
-    with contextlib.suppress(OSError, psutil.Error):
-        for region in psutil.Process().memory_maps(grouped=False):
-            # A region that was ever written, as by relocation, would lose those writes.
-            same_as_file = "w" not in region.perms and not region.anonymous and not region.swap
-            if same_as_file and any(package in region.path for package in _COMPILER_PACKAGES):
-                start, end = (int(address, 16) for address in region.addr.split("-"))
-                madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    for start, end in _compiler_code(tuple(name for name in _COMPILER_MODULES if name in sys.modules)):
+        madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _compiler_code(loaded: tuple[str, ...]) -> list[tuple[int, ...]]:
+    """The addresses of these modules' packages. Reading them takes longer than compiling a small model."""
+    folders = [f"/{name.partition('.')[0]}/" for name in loaded]
+    try:
+        regions = psutil.Process().memory_maps(grouped=False)
+    except (OSError, psutil.Error):
+        return []
+    # A region that was ever written, as by relocation, would lose those writes.
+    return [
+        tuple(int(address, 16) for address in region.addr.split("-"))
+        for region in regions
+        if "w" not in region.perms
+        and not (region.anonymous or region.swap)
+        and any(folder in region.path for folder in folders)
+    ]

@@ -1,8 +1,10 @@
 """FX graphs, exported programs and their tracer."""
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,10 +32,23 @@ def node_numbers_by_line(module: fx.GraphModule) -> dict[int, int | None]:
     return module._lineno_map or {}
 
 
-def filter_recorded_frames(choose: Callable[[traceback.StackSummary], traceback.StackSummary]) -> None:
-    """Sets which frames the running tracer records as each node's source."""
+def record_sources(choose: Callable[[FrameType], traceback.FrameSummary | None]) -> None:
+    """Makes the running tracer record, as each node's source, what `choose` finds from the running frame.
+
+    Its own way summarises the whole stack first, which takes a tenth of an export's time.
+    """
     tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-    tracer._filter_traceback_frames = choose
+    create_node, tracer.record_stack_traces = tracer.create_node, False
+
+    def with_source(*args: Any, **kwargs: Any) -> fx.Node:
+        node: fx.Node = create_node(*args, **kwargs)
+        if not node.stack_trace and (frame := choose(sys._getframe())):
+            node.stack_trace = (
+                f'File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+            )
+        return node
+
+    tracer.create_node = with_source
 
 
 def guards_of(program: ExportedProgram) -> tuple[str, ...]:
