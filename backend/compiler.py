@@ -71,11 +71,14 @@ def build_linalg(
     manifest = manifest or plain.lower_program(module, signature, target, observer)
     texts["llvm"] = mlir.text(module, locations=False, verified=True)
     start = time.perf_counter()
-    library, code = build_native(module, target, entry_points(manifest))
+    # LLVM would find uses of its own for an extension, so it gets only those that the manifest names.
+    library, code = build_native(
+        module, replace(target, extensions=manifest.extensions), entry_points(manifest)
+    )
     foreign = None
     if missing_features(target.level):
         foreign, host = ObjectCode(manifest, code), find_target()
-        library, code = build_native(module, host, entry_points(manifest))
+        library, code = build_native(module, replace(host, extensions=()), entry_points(manifest))
         manifest = replace(manifest, level=host.level)
         notes.append(
             f"This processor cannot run {target.name}, so that target's own code is built but never run here."

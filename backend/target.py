@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.backend.runtime.cpu import LEVELS, missing_features
+from torchkiln.backend.runtime.cpu import EXTENSIONS, LEVELS, missing_features
 from torchkiln.backend.runtime.resources import available_resources
 
 _KIB = 1024
@@ -15,7 +15,8 @@ _KIB = 1024
 class Target:
     """The processor and thread count that code is tuned for.
 
-    `level` is an x86-64 microarchitecture level. Cache sizes are one core's, in bytes.
+    `level` is an x86-64 microarchitecture level, and `extensions` are features beyond it. Cache sizes are one
+    core's, in bytes.
     """
 
     name: str
@@ -25,11 +26,12 @@ class Target:
     l1_bytes: int
     l2_bytes: int
     threads: int
+    extensions: tuple[str, ...] = ()
 
     @property
     def features(self) -> tuple[str, ...]:
-        """LLVM's names for the instructions in use. Stored code names its level, so they follow from it."""
-        return LEVELS[self.level]
+        """LLVM's names for the instructions that may be used."""
+        return LEVELS[self.level] + self.extensions
 
     def supports(self, features: Iterable[str]) -> bool:
         return set(features) <= set(self.features)
@@ -47,10 +49,14 @@ TARGETS = tuple(_INSTRUCTION_SETS)
 def find_target(name: str | None = None, threads: int | None = None) -> Target:
     """The named instruction set, or the best that the host runs, with the host's caches.
 
+    Only the host's own has extensions, so a named one runs on every processor of its level.
     `threads` defaults to the cores that this process may use.
     """
+    extensions: tuple[str, ...] = ()
     if name is None:
-        name = next(key for key, (level, _, _) in _INSTRUCTION_SETS.items() if not missing_features(level))
+        level = next(level for level in reversed(LEVELS) if not missing_features(level))
+        name = target_name(level)
+        extensions = tuple(each for each in EXTENSIONS[level] if not missing_features(level, (each,)))
     if name not in _INSTRUCTION_SETS:
         raise TorchKilnError(
             f"Unknown target {name!r}: expected one of {', '.join(TARGETS)}.",
@@ -63,6 +69,7 @@ def find_target(name: str | None = None, threads: int | None = None) -> Target:
         l1_bytes=_cache_bytes(0, 32 * _KIB),
         l2_bytes=_cache_bytes(2, 512 * _KIB),
         threads=threads or available_resources().cores,
+        extensions=extensions,
     )
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from torchkiln.backend.codegen import via_float64
+from torchkiln.backend.codegen import bfloat16, dots, via_float64
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most
 from torchkiln.backend.codegen.writer import SSAValue, Writer
-from torchkiln.backend.loop_ir.scalar_ops import CASTS, LIBM, MULTIPLY_ADD
+from torchkiln.backend.loop_ir.expr import is_float
+from torchkiln.backend.loop_ir.scalar_ops import CASTS, CONCATENATE, DOTS, LIBM, MULTIPLY_ADD
 
 # The maximum or minimum with a second operand that is known not to be NaN.
 BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
@@ -19,9 +20,16 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[SSAValue]) -
         return writer.select(condition, writer.broadcast(chosen, lanes), writer.broadcast(other, lanes))
     values = [writer.broadcast(operand, lanes) for operand in operands]
     if op in CASTS:
-        return writer.cast(op, values[0], dtype)
+        return _cast(writer, op, values[0], dtype)
+    if op == CONCATENATE:
+        return dots.concatenate(writer, values)
+    if op in DOTS:
+        left, right, addend = (*values, writer.constant(0, dtype, lanes))[:3]
+        return dots.dot(writer, op, left, right, addend)
     if op.startswith("arith.cmp"):
         return writer.compare(op.split()[1], *values)
+    if op == MULTIPLY_ADD and not is_float(dtype):
+        return writer.op("arith.addi", values[2], writer.op("arith.muli", *values[:2]))
     if op == MULTIPLY_ADD:
         return writer.multiply_add(*values)
     if op in BOUNDS.values():
@@ -35,6 +43,14 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[SSAValue]) -
     if op in LIBM or op == "math.rsqrt":
         return _function(writer, op, values)
     return writer.op(op, *values)
+
+
+def _cast(writer: Writer, op: str, value: SSAValue, dtype: str) -> SSAValue:
+    if (value.dtype, dtype) == ("f32", "bf16"):
+        return bfloat16.from_float32(writer, value)
+    if (value.dtype, dtype) == ("bf16", "f32"):
+        return bfloat16.to_float32(writer, value)
+    return writer.cast(op, value, dtype)
 
 
 def _function(writer: Writer, op: str, values: Sequence[SSAValue]) -> SSAValue:

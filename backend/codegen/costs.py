@@ -2,22 +2,28 @@
 
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
+from torchkiln.backend.loop_ir.contraction import contraction_of
 from torchkiln.backend.loop_ir.expr import Apply, Expr, is_float, walk
 from torchkiln.backend.loop_ir.index import Index, minimum, product, total
-from torchkiln.backend.loop_ir.program import Kernel, attention_products
+from torchkiln.backend.loop_ir.program import Kernel, Nest, attention_products
 from torchkiln.backend.schedules.estimates import cycles
+from torchkiln.backend.schedules.words import elements_per_word
 from torchkiln.backend.target import Target
 
 
 def operations(kernel: Kernel) -> Index:
-    """Floating-point operations, with a function such as exp counted as one."""
+    """Floating-point operations, and a contraction's integer ones. A function such as exp counts as one."""
 
     def count(roots: list[Expr]) -> int:
         return sum(isinstance(expr, Apply) and is_float(expr.dtype) for expr in walk(roots))
 
+    def in_each_step(nest: Nest) -> int:
+        if nest.instruction and nest.instruction.widenings:
+            return 2 * elements_per_word(nest.instruction.operand_types[0])
+        return 2 if contraction_of(nest) else count([reduction.update for reduction in nest.reductions])
+
     return kernel.rounds * total(
-        nest.points
-        * (nest.depth * count([r.update for r in nest.reductions]) + count([s.value for s in nest.stores]))
+        nest.points * (nest.depth * in_each_step(nest) + count([store.value for store in nest.stores]))
         + attention_products(nest) * 2
         for nest in kernel.nests
         if not nest.condition

@@ -11,7 +11,7 @@ from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, type_nam
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Apply, Constant, DataIndex, Expr, IndexValue, Load, Rewriter, loads
 from torchkiln.backend.loop_ir.index import ZERO, Atom, Index, Minimum, Quotient, Symbol, Var, minimum
-from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS
+from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS, WORD_AT
 
 # The runtime leaves room after these, so a last, partial vector may be read whole.
 _OWN_MEMORY = (Role.TEMPORARY, Role.CONSTANT, Role.SCRATCH)
@@ -280,6 +280,9 @@ class Evaluator:
 
     def _apply(self, expr: Apply) -> SSAValue:
         op, args = expr.op, list(expr.args)
+        if op == WORD_AT:
+            assert isinstance(args[0], Load) and _lane_of(expr) is None
+            return self.writer.load(self.pointer(args[0].buffer, args[0].indices[0]), "i32", is_aligned=False)
         if op in BOUNDS:
             args.sort(key=lambda arg: isinstance(arg, Constant))
             if isinstance(args[1], Constant) and not math.isnan(args[1].value):

@@ -9,7 +9,7 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.evaluator import Computed, Evaluator, Lane
 from torchkiln.backend.codegen.transposes import load_transposed
 from torchkiln.backend.codegen.writer import POINTER, SSAValue
-from torchkiln.backend.loop_ir.contraction import combiner_of, float_contraction_of, instruction_inputs
+from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of, instruction_inputs
 from torchkiln.backend.loop_ir.expr import (
     Accumulator,
     Apply,
@@ -21,12 +21,12 @@ from torchkiln.backend.loop_ir.expr import (
     main_load,
     walk,
 )
-from torchkiln.backend.loop_ir.index import ZERO, Index, Var, flatten, maximum
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var, flatten, maximum, product
 from torchkiln.backend.loop_ir.program import Nest
 from torchkiln.backend.loop_ir.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.loop_ir.schedule import Tiling
 from torchkiln.backend.runtime.cpu import CACHE_LINE
-from torchkiln.backend.schedules.panels import operands
+from torchkiln.backend.schedules.panels import packed_load
 
 _LARGEST_UNROLLED_EPILOGUE = 8
 SPILL = SSAValue("%spill", POINTER)
@@ -81,8 +81,9 @@ def updates_of(nest: Nest) -> list[Expr]:
     """The updates of a nest's reductions, with a product and its sum as one operation."""
     if instruction := nest.instruction:
         return [apply(instruction.op, *instruction_inputs(nest), accumulator(instruction.accumulator_type))]
-    if contraction := float_contraction_of(nest):
-        return [apply(MULTIPLY_ADD, *contraction.factors, accumulator(contraction.accumulator_type))]
+    if contraction := contraction_of(nest):
+        running = accumulator(contraction.accumulator_type)
+        return [apply(contraction.dot or MULTIPLY_ADD, *contraction.factors, running)]
     return [reduction.update for reduction in nest.reductions]
 
 
@@ -221,24 +222,22 @@ class _Reducer:
     def _prefetch(self, steps: list[Point]) -> None:
         """Prefetch this tile's share of the next panel, a little at each step."""
         evaluator, nest = self._evaluator, self._nest
-        _, packed = operands(nest)
-        point, lane = self._cells[0]
-        if not isinstance(packed, Load) or lane is None:
+        packed, (point, lane) = packed_load(nest), self._cells[0]
+        if packed is None or lane is None:
             return
-        width = self._tiling.panel.width
+        # Several steps may share one load, as the nibbles of a word do.
+        loops = [var for var in nest.reduced if var in packed.free]
+        count = len({tuple(step[var] for var in loops) for step in steps})
+        width, depth = self._tiling.panel.width, product(var.extent for var in loops)
         corner = Rewriter(point | dict.fromkeys(nest.reduced, ZERO)).index(packed.indices[0])
-        following = evaluator.pointer(
-            packed.buffer, Rewriter({lane: ZERO}).index(corner) + nest.depth * width
-        )
+        following = evaluator.pointer(packed.buffer, Rewriter({lane: ZERO}).index(corner) + depth * width)
         row_bytes, block_size = width * BY_MLIR[packed.dtype].size, self._tile.block_size
         # A lone tile reads straight on, which the processor follows by itself.
         share = Index.of(row_bytes).ceil_div(
             block_size if block_size.static else maximum(block_size, Index.of(2))
         )
-        step = flatten([steps[0][var] for var in nest.reduced], [var.extent for var in nest.reduced])
+        step = flatten([steps[0][var] for var in loops], [var.extent for var in loops])
         writer = evaluator.writer
-        start = writer.offset(
-            following, evaluator.index((self._tile.number * nest.depth + step) * share), "i8"
-        )
-        for offset in range(0, (share.static or row_bytes // 2) * len(steps), CACHE_LINE):
+        start = writer.offset(following, evaluator.index((self._tile.number * depth + step) * share), "i8")
+        for offset in range(0, (share.static or row_bytes // 2) * count, CACHE_LINE):
             writer.prefetch(writer.offset(start, offset, "i8"))

@@ -17,6 +17,7 @@ from torchkiln.backend.loop_ir.expr import loads
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram
 from torchkiln.backend.runtime.frame import PREPARE, RUN, FrameLayout
 from torchkiln.backend.runtime.manifest import EntrySignature, KernelInfo, Manifest
+from torchkiln.backend.schedules.instructions import extensions_used
 from torchkiln.backend.schedules.panels import operands
 
 
@@ -80,6 +81,7 @@ def write_module(
         copied_weights=tuple((b.number, constants[b].offset) for b in kept if b.role is Role.WEIGHT),
         preparation_kernels=len(prepare.slots),
         probes=probes(program, run.workspace),
+        extensions=extensions_used(program.prepare + program.nests, program.target),
     )
 
 

@@ -147,9 +147,9 @@ class Writer:
             f"llvm.getelementptr {pointer}[{step}] : (!llvm.ptr, i64) -> !llvm.ptr, {dtype}", POINTER
         )
 
-    def load(self, pointer: SSAValue, dtype: str, lanes: int = 0) -> SSAValue:
-        kind = type_name(dtype, lanes)
-        return self.effect(f"llvm.load {pointer} {_aligned(dtype)} : !llvm.ptr -> {kind}", dtype, lanes)
+    def load(self, pointer: SSAValue, dtype: str, lanes: int = 0, is_aligned: bool = True) -> SSAValue:
+        kind, alignment = type_name(dtype, lanes), _aligned(dtype if is_aligned else "i8")
+        return self.effect(f"llvm.load {pointer} {alignment} : !llvm.ptr -> {kind}", dtype, lanes)
 
     def store(self, value: SSAValue, pointer: SSAValue) -> None:
         self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torchkiln.backend.loop_ir.constants import is_constant
 from torchkiln.backend.loop_ir.expr import Accumulator, Expr, accumulator, apply, is_float, is_op, walk
 from torchkiln.backend.loop_ir.program import Nest, Reduction
-from torchkiln.backend.loop_ir.scalar_ops import ASSOCIATIVE
+from torchkiln.backend.loop_ir.scalar_ops import ASSOCIATIVE, DOTS
 from torchkiln.backend.loop_ir.schedule import Instruction
 
-_WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
+WIDENING = ("arith.extf", "arith.extsi", "arith.extui")
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,14 @@ def combiner_of(nest: Nest) -> Combiner | None:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`initial` plus a sum of products. The two `factors` have the accumulator's type."""
+    """`initial` plus a sum of products.
+
+    The two `factors` have the accumulator's type, unless they are words that the operation `dot` multiplies.
+    """
 
     factors: tuple[Expr, Expr]
     initial: Expr
+    dot: str | None = None
 
     @property
     def accumulator_type(self) -> str:
@@ -45,7 +49,7 @@ class Contraction:
     @property
     def operands(self) -> tuple[Expr, Expr]:
         """The factors before any cast that widens them."""
-        left, right = (factor.args[0] if is_op(factor, *_WIDENING) else factor for factor in self.factors)
+        left, right = (factor.args[0] if is_op(factor, *WIDENING) else factor for factor in self.factors)
         return left, right
 
     @property
@@ -57,15 +61,20 @@ class Contraction:
     @property
     def reductions(self) -> tuple[Reduction]:
         add, multiply = _sum_and_product(self.accumulator_type)
-        update = apply(add, accumulator(self.accumulator_type), apply(multiply, *self.factors))
-        return (Reduction(self.initial, update),)
+        term = apply(self.dot or multiply, *self.factors, dtype=self.accumulator_type)
+        return (Reduction(self.initial, apply(add, accumulator(self.accumulator_type), term)),)
 
     def inputs_for(self, instruction: Instruction) -> tuple[Expr, Expr] | None:
-        """The operands or else the factors, whichever have the types that the instruction takes."""
-        if instruction.accumulator_type == self.accumulator_type:
-            for left, right in (self.operands, self.factors):
-                if (left.dtype, right.dtype) == instruction.operand_types:
-                    return left, right
+        """What the instruction would multiply, in its own order, if the types fit."""
+        if instruction.accumulator_type != self.accumulator_type:
+            return None
+        if self.dot:
+            return self.factors if instruction.op == self.dot else None
+        for step in (1, -1):
+            left, right = (self.operands if instruction.widenings else self.factors)[::step]
+            casts = zip(self.factors[::step], instruction.widenings or (), strict=False)
+            if (left.dtype, right.dtype) == instruction.operand_types and all(is_op(*cast) for cast in casts):
+                return left, right
         return None
 
 
@@ -73,10 +82,11 @@ def contraction_of(nest: Nest) -> Contraction | None:
     if (combiner := combiner_of(nest)) is None:
         return None
     add, multiply = _sum_and_product(combiner.term.dtype)
-    if combiner.op != add or not is_op(combiner.term, multiply):
+    if combiner.op != add or not is_op(combiner.term, multiply, *DOTS):
         return None
     left, right = combiner.term.args
-    return Contraction((left, right), nest.reductions[0].initial)
+    dot = next((op for op in DOTS if is_op(combiner.term, op)), None)
+    return Contraction((left, right), nest.reductions[0].initial, dot)
 
 
 def float_contraction_of(nest: Nest) -> Contraction | None:

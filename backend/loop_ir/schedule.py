@@ -12,7 +12,10 @@ class Instruction:
 
     `op` is the scalar operation that code generation writes for it, on the two operands and the accumulator.
     It needs the target's `features`, and `scratch_registers` beside a tile's sums and vectors, for instance
-    for the broadcast operand. `throughput` of them start in a cycle, and each takes `latency` cycles.
+    for the broadcast operand. Each vector takes `vector_registers`. `throughput` of them start in a cycle,
+    and each takes `latency` cycles.
+
+    A dot instruction has `widenings`, the casts that it stands for. It takes its operands as words.
     """
 
     name: str
@@ -21,8 +24,10 @@ class Instruction:
     op: str
     features: tuple[str, ...] = ()
     scratch_registers: int = 1
-    throughput: int = 2
+    vector_registers: int = 1
+    throughput: float = 2
     latency: int = 4
+    widenings: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,12 @@ def _move_border(copy: Nest) -> bool:
     if loops is None or (border := copy.writes[0].border) is None:
         return False
     read = copy.stores[0].value
-    if not isinstance(read, Load) or not read.buffer.is_movable:
+    if not isinstance(read, Load) or not read.buffer.is_movable or read.buffer.is_constant:
+        return False
+    order = copy.writes[0].order
+    if order is not None and (
+        read.buffer.order not in (None, order) or read.indices != copy.stores[0].place.indices
+    ):
         return False
     low, high = [ZERO] * len(read.indices), [ZERO] * len(read.indices)
     for var, before, after in zip(loops, border.low, border.high, strict=True):
@@ -47,7 +52,10 @@ def _move_border(copy: Nest) -> bool:
         ):
             return False
         low[axes[0]], high[axes[0]] = before, after
-    return _widen_border(read.buffer, Border(tuple(low), tuple(high), border.fill))
+    if not _widen_border(read.buffer, Border(tuple(low), tuple(high), border.fill)):
+        return False
+    read.buffer.order = order or read.buffer.order
+    return True
 
 
 def _border_nests(buffer: Buffer) -> list[Nest]:

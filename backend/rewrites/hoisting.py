@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.constants import constants_among, hoistable, varying_indices
-from torchkiln.backend.loop_ir.contraction import combiner_of, instruction_inputs
+from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.expr import Accumulator, Expr, Load, Rewriter, load, loads, walk
 from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, writers_of
+from torchkiln.backend.schedules.panels import operands
 
 # A table may have this many elements even if it is made from fewer, or from none.
 _SMALL_TABLE = 1 << 18
@@ -76,9 +77,14 @@ def _with_tables(nest: Nest, program: LoopProgram) -> Nest:
 
 
 def _computed_by_instruction(nest: Nest) -> set[Expr]:
-    """A tiled contraction's product and widening casts, which must stay in the nest even if constant."""
+    """A tiled contraction's product and the widening of what is packed, which stay even if constant."""
     combiner = combiner_of(nest) if nest.instruction else None
-    return {combiner.term, *combiner.term.args} - set(instruction_inputs(nest)) if combiner else set()
+    if combiner is None:
+        return set()
+    _, vector = operands(nest)
+    packed = {read for read in loads([vector]) if read.buffer.role is Role.CONSTANT}
+    widening = [expr for expr in walk([vector]) if packed and (expr.free or packed & set(loads([expr])))]
+    return {combiner.term, *widening}
 
 
 def _is_worth_a_table(expr: Expr, vector: Sequence[Var]) -> bool:

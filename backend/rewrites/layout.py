@@ -12,10 +12,12 @@ from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, main_load
 from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
+from torchkiln.backend.loop_ir.narrow import is_widened
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
-from torchkiln.backend.loop_ir.schedule import Instruction
-from torchkiln.backend.schedules.instructions import choose_instruction
+from torchkiln.backend.schedules.instructions import choose_instruction, fitting_instructions
+from torchkiln.backend.schedules.narrow_weights import in_groups
 from torchkiln.backend.schedules.panels import choose_panel
+from torchkiln.backend.schedules.words import in_words, with_byte_in_each_word
 from torchkiln.backend.target import Target
 
 # Up to this depth, scattering a tile into a result would cost a good part of computing it.
@@ -44,9 +46,9 @@ def _laid_out(nest: Nest, target: Target) -> Nest:
     nest = split_divisions(nest, varying_indices)
     if not nest.stores:
         return nest
-    nest, instruction = _ordered(nest, target)
+    nest, is_tiled = _ordered(nest, target)
     nest = merge_contiguous(split_divisions(_with_stores_placed(nest), varying_indices))
-    return choose_panel(nest, instruction, target) if instruction else nest
+    return _with_instruction(nest, is_tiled, target)
 
 
 def _with_stores_placed(nest: Nest) -> Nest:
@@ -59,8 +61,19 @@ def _with_stores_placed(nest: Nest) -> Nest:
     return replace(nest, stores=tuple(stores))
 
 
-def _ordered(nest: Nest, target: Target) -> tuple[Nest, Instruction | None]:
-    """The nest with its vector loop last, and its instruction if it is to be tiled as a contraction."""
+def _with_instruction(nest: Nest, is_tiled: bool, target: Target) -> Nest:
+    """Give a contraction the best instruction that its accesses allow, and a panel."""
+    contraction = contraction_of(nest)
+    instructions = fitting_instructions(contraction, target) if contraction else []
+    for row in instructions if is_tiled else ():
+        shaped, instruction = (in_words(nest, row), row) if row.widenings else in_groups(nest, row)
+        if shaped and (tiled := choose_panel(shaped, instruction, target)).panel:
+            return tiled
+    return with_byte_in_each_word(nest, instructions[0]) if instructions else nest
+
+
+def _ordered(nest: Nest, target: Target) -> tuple[Nest, bool]:
+    """The nest with its vector loop last, and whether it is to be tiled as a contraction."""
     place = nest.stores[0].place
     stored = place.buffer.address(place.indices) if _has_layout(place.buffer) else None
     updates = [reduction.update for reduction in nest.reductions]
@@ -69,16 +82,16 @@ def _ordered(nest: Nest, target: Target) -> tuple[Nest, Instruction | None]:
     contraction = contraction_of(nest)
     instruction = choose_instruction(contraction, target) if contraction else None
     factors = contraction.inputs_for(instruction) if contraction and instruction else None
-    columns = _columns(nest, factors, stored, target) if factors else []
+    # A dot instruction's words are broadcast from the data, wherever the result goes.
+    is_dot = instruction is not None and instruction.widenings is not None
+    columns = _columns(nest, factors, None if is_dot else stored, target) if factors else []
     if nest.keeps_order or (factors and columns and not any(map(is_constant, factors))):
         loops = nest.loops
     else:
         loops = _by_stride(nest.loops, (read or stored) if updates else (stored or read))
     loops = (*(var for var in loops if var not in columns), *columns)
     reduced = _by_stride(nest.reduced, read) if combiner_of(nest) else nest.reduced
-    return replace(
-        nest, loops=loops, reduced=reduced
-    ), instruction if columns and not nest.condition else None
+    return replace(nest, loops=loops, reduced=reduced), bool(columns) and not nest.condition
 
 
 def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]:
@@ -104,7 +117,8 @@ def _columns(nest: Nest, factors: tuple[Expr, Expr], stored: Index | None, targe
         return isinstance(factor, Load) and factor.indices[0].stride(var) == 1
 
     if is_constant(right) and not is_constant(left):
-        for var in own[left] if own[right] and stored and nest.depth.estimate() <= _SHALLOW else ():
+        may_broadcast = own[right] and not is_widened(right) and nest.depth.estimate() <= _SHALLOW
+        for var in own[left] if may_broadcast else ():
             is_long = var.extent.estimate() >= target.vector_bytes // 2
             if stored and stored.stride(var) == 1 and is_contiguous(left, var) and is_long:
                 return [var]

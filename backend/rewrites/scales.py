@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from torchkiln.backend.loop_ir.constants import is_constant
-from torchkiln.backend.loop_ir.contraction import Contraction, float_contraction_of
+from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
 from torchkiln.backend.loop_ir.expr import Apply, Constant, Expr, Rewriter, accumulator, apply, walk
+from torchkiln.backend.loop_ir.narrow import is_widened
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest
+
+_ADDITIONS, _SUBTRACTIONS = ("arith.addf", "arith.addi"), ("arith.subf", "arith.subi")
 
 
 def fold_scales(program: LoopProgram) -> None:
@@ -13,23 +16,23 @@ def fold_scales(program: LoopProgram) -> None:
 
 
 def _folded(nest: Nest) -> Nest:
-    contraction = float_contraction_of(nest)
+    contraction = contraction_of(nest)
     if contraction is None or len(nest.stores) != 1:
         return nest
     data, weight = contraction.data_and_weight
     initial, value = contraction.initial, nest.stores[0].value
     if not is_constant(weight) or not is_constant(initial):
         return nest
-    body = walk([value])
+    body, may_scale = walk([value]), not is_widened(weight)
     running = current = accumulator(initial.dtype)
     while step := _only_user(current, body):
         other = step.args[1 - step.args.index(current)]
         is_left = step.args[0] is current
         if not is_constant(other) or not other.free <= weight.free or _is_degenerate(other):
             break
-        if step.op == "arith.mulf" or (step.op == "arith.divf" and is_left):
+        if may_scale and (step.op == "arith.mulf" or (step.op == "arith.divf" and is_left)):
             weight = apply(step.op, weight, other)
-        elif step.op != "arith.addf" and not (step.op == "arith.subf" and is_left):
+        elif step.op not in _ADDITIONS and not (step.op in _SUBTRACTIONS and is_left):
             break
         initial, current = apply(step.op, initial, other), step
     folded = nest.rewritten(Rewriter(before=lambda expr: running if expr is current else None))

@@ -24,6 +24,7 @@ from torchkiln.backend.loop_ir.expr import (
     load,
 )
 from torchkiln.backend.loop_ir.index import ZERO, Index, Var, minimum, product
+from torchkiln.backend.loop_ir.narrow import is_widened
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store, loops_over
 from torchkiln.backend.loop_ir.size_hints import small_and_large
 from torchkiln.backend.rewrites.winograd_transforms import TRANSFORMS, Transform
@@ -67,6 +68,8 @@ def _match(nest: Nest) -> _Convolution | None:
         return None
     image, weight = contraction.data_and_weight
     if not isinstance(image, Load) or image.dtype != "f32" or image.children or not is_constant(weight):
+        return None
+    if is_widened(weight):  # transformed weights would be wide, and several times as many
         return None
     windows = tuple(
         (var, slide)

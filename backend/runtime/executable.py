@@ -13,7 +13,7 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln.backend.runtime.frame import LAYOUT_VERSION, entry_points
 from torchkiln.backend.runtime.frame_instance import FrameInstance
 from torchkiln.backend.runtime.instance import Array, Instance, contiguous
-from torchkiln.backend.runtime.library import Library, load_object, require_level
+from torchkiln.backend.runtime.library import Library, load_object, require_features
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest
 from torchkiln.backend.runtime.memref_instance import MemrefInstance
 from torchkiln.backend.runtime.staged_instance import StagedInstance
@@ -39,7 +39,7 @@ class ObjectCode:
     layout: int = LAYOUT_VERSION
 
     def load(self) -> "Executable":
-        require_level(self.manifest.level)
+        require_features(self.manifest.level, self.manifest.extensions)
         library = load_object(self.content, entry_points(self.manifest))
         return Executable(self.manifest, library, self.content, {}, cached=True, layout=self.layout)
 

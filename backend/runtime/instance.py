@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln.backend.runtime.library import Library, require_level
+from torchkiln.backend.runtime.library import Library, require_features
 from torchkiln.backend.runtime.manifest import KernelInfo, KernelProfile, Manifest, Shape, TensorType
 
 Array = NDArray[Any]
@@ -28,7 +28,7 @@ class Instance(ABC):
     siblings: Sequence["Instance"] = ()
 
     def __init__(self, manifest: Manifest, library: Library) -> None:
-        require_level(manifest.level)
+        require_features(manifest.level, manifest.extensions)
         self._manifest = manifest
         self._library = library
 

@@ -27,8 +27,8 @@ class Library:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.addresses[name])
 
 
-def require_level(level: str) -> None:
-    if missing := missing_features(level):
+def require_features(level: str, extensions: tuple[str, ...]) -> None:
+    if missing := missing_features(level, extensions):
         raise TorchKilnError(
             f"This code was built for {level}, and this processor lacks {', '.join(missing)}.",
             code=Code.UNSUPPORTED_CPU,

@@ -88,6 +88,7 @@ class Manifest:
     stages: tuple["Manifest", ...] = ()
     control: Control | None = None
     constant_cuts: tuple[int, ...] = ()  # page boundaries between the constants' large buffers
+    extensions: tuple[str, ...] = ()  # the features beyond `level` that the code uses
 
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:
         """The error for a failed check. Status n stands for message n - 1."""

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Role
-from torchkiln.backend.loop_ir.expr import Load, loads
+from torchkiln.backend.loop_ir.expr import Load, is_op, loads
 from torchkiln.backend.loop_ir.index import Var, product, total
 from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import WORD_AT
 from torchkiln.backend.loop_ir.schedule import Panel, Tiling
 from torchkiln.backend.loop_ir.size_hints import in_case
 from torchkiln.backend.loop_ir.windows import slides
 from torchkiln.backend.schedules.blocking import panel_count, part_size, with_unrolling
-from torchkiln.backend.schedules.panels import most_rows, operands, row_loops, tile_cycles
+from torchkiln.backend.schedules.panels import most_rows, operands, packed_load, row_loops, tile_cycles
 from torchkiln.backend.target import Target
 
 _CONTRACTION_UNROLL = 2
@@ -47,6 +48,7 @@ def _register_tile(nest: Nest, panel: Panel, loops: list[Var], height: int) -> T
 def _rows_overlap(nest: Nest, loops: list[Var]) -> bool:
     """Whether unrolled steps would share loads. Keeping those in registers would spill the sums."""
     scalar, _ = operands(nest)
+    scalar = scalar.args[0] if is_op(scalar, WORD_AT) else scalar
     return (
         bool(loops and nest.reduced)
         and isinstance(scalar, Load)
@@ -80,16 +82,19 @@ def _cache_blocks(nest: Nest, tiling: Tiling, loops: list[Var], target: Target, 
     block = max(math.ceil(tiles / blocks), min(tiles, 4))
     if rows.static is None and blocks == 1:
         block = max(block, room // (row_bytes * tiling.rows))
-    streams = isinstance(vector, Load) and (vector.buffer.role is Role.CONSTANT or panels * block > 64)
+    packed = packed_load(nest)
+    streams = packed is not None and (packed.buffer.role is Role.CONSTANT or panels * block > 64)
     return replace(tiling, tiles=block, prefetch=streams)
 
 
 def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...]) -> Tiling | None:
     """A tiling for one or two rows: two panels at once, for enough sums to hide the latency."""
     wide = Panel(panel.lanes, panel.vectors * 2)
-    if panel.vectors > 2 or (nest.loops[-1].extent.static or 0) < wide.width:
-        return None
-    return Tiling(wide, _SKINNY_ROWS, positions)
+    is_wide = panel.vectors <= 2 and (nest.loops[-1].extent.static or 0) >= wide.width
+    if isinstance(operands(nest)[1], Load):
+        return Tiling(wide, _SKINNY_ROWS, positions) if is_wide else None
+    # Weights that are widened in registers leave no time to compute one row twice.
+    return with_unrolling(Tiling(wide if is_wide else panel, _SKINNY_ROWS, positions, short_rows=1), nest, 1)
 
 
 def _tiled_rows(nest: Nest, cycles: Callable[[int], float], height: int) -> list[Var]:

@@ -1,12 +1,32 @@
 """The instructions that compute a contraction, and the choice among them."""
 
-from torchkiln.backend.loop_ir.contraction import Contraction
-from torchkiln.backend.loop_ir.scalar_ops import MULTIPLY_ADD
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
+from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import MULTIPLY_ADD, PMADDWD, VDPBF16PS, VPDPBUSD
 from torchkiln.backend.loop_ir.schedule import Instruction
 from torchkiln.backend.target import Target
 
-# Best first. A contraction that no row fits, such as one of integers, is scheduled like any other reduction.
+_BYTES = Instruction("vpdpbusd", ("i8", "i8"), "i32", VPDPBUSD, widenings=("arith.extui", "arith.extsi"))
+_HALVES = Instruction("vdpbf16ps", ("bf16", "bf16"), "f32", VDPBF16PS, widenings=("arith.extf", "arith.extf"))
+
+# Best first. A contraction that no row fits, such as one of int64, is scheduled like any other reduction.
 INSTRUCTIONS = (
+    replace(_BYTES, features=("avx512vnni",)),
+    replace(_BYTES, features=("avxvnni",)),
+    # Even and odd bytes are widened to 16 bits and multiplied apart, since pmaddubsw would saturate.
+    replace(
+        _BYTES,
+        name="pmaddwd",
+        op=PMADDWD,
+        scratch_registers=4,
+        vector_registers=2,
+        throughput=0.75,
+        latency=2,
+    ),
+    replace(_HALVES, features=("avx512bf16",), latency=6),
     Instruction("fma", ("f32", "f32"), "f32", MULTIPLY_ADD, features=("fma",)),
     Instruction("fma", ("f64", "f64"), "f64", MULTIPLY_ADD, features=("fma",)),
     # LLVM computes these two in float32.
@@ -15,12 +35,22 @@ INSTRUCTIONS = (
     # Without FMA the product needs a register too.
     *(
         Instruction("mul-add", (dtype, dtype), dtype, MULTIPLY_ADD, scratch_registers=2)
-        for dtype in ("f32", "f64", "f16", "bf16")
+        for dtype in ("f32", "f64", "f16", "bf16", "i32")
     ),
 )
 
 
+def fitting_instructions(contraction: Contraction, target: Target) -> list[Instruction]:
+    """The rows that the target has and whose types fit, best first."""
+    return [row for row in INSTRUCTIONS if target.supports(row.features) and contraction.inputs_for(row)]
+
+
 def choose_instruction(contraction: Contraction, target: Target) -> Instruction | None:
-    """The first row that the target has and whose types fit."""
-    usable = (row for row in INSTRUCTIONS if target.supports(row.features))
-    return next((row for row in usable if contraction.inputs_for(row)), None)
+    return next(iter(fitting_instructions(contraction, target)), None)
+
+
+def extensions_used(nests: Iterable[Nest], target: Target) -> tuple[str, ...]:
+    """The target's extensions that these nests cannot run without."""
+    dots = (found for nest in nests if (found := contraction_of(nest)) and found.dot)
+    needed = {feature for dot in dots for feature in fitting_instructions(dot, target)[0].features}
+    return tuple(feature for feature in target.extensions if feature in needed)

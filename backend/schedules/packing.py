@@ -6,10 +6,18 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.constants import is_constant, varying_indices
 from torchkiln.backend.loop_ir.contraction import contraction_of
-from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, constant, load, loads
+from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, constant, is_op, load, loads
 from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Var, flatten, minimum, product
 from torchkiln.backend.loop_ir.loops import split_divisions
+from torchkiln.backend.loop_ir.narrow import NIBBLE_BITS, stored_parts
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
+from torchkiln.backend.loop_ir.scalar_ops import CONCATENATE
+from torchkiln.backend.schedules.narrow_weights import (
+    element_of_word,
+    nibble_loop,
+    without_narrowing,
+    word_of_nibbles,
+)
 from torchkiln.backend.schedules.panels import operands, row_loops
 from torchkiln.backend.target import Target
 
@@ -20,7 +28,7 @@ _TINY = 64
 
 
 def pack_operands(program: LoopProgram) -> dict[Expr, Expr]:
-    """Gives, for each constant operand of a call, the load that now reads it."""
+    """Gives, for each stored part of a call's constant operands, what now reads it."""
     copies: dict[Expr, Expr] = {}
     prepare: list[Nest] = []
     for nest in program.prepare:
@@ -41,8 +49,25 @@ def _packed(
     once = is_constant(vector)
     if not once and not _is_worth_packing(nest, vector, target):
         return nest
-    *outer, column = [var for var in nest.loops if var in vector.free]
-    inner = [var for var in nest.reduced if var in vector.free]
+    fills, packed = prepare if once else before, {}
+    for part in stored_parts(vector) if once and not nest.is_constant else [vector]:
+        if loop := nibble_loop(nest, part):
+            word = _pack(nest, word_of_nibbles(part, loop), fills)
+            packed[part] = element_of_word(word, loop.index, NIBBLE_BITS, part.dtype)
+        elif nest.loops[-1] in part.free:
+            packed[part] = _pack(nest, part, fills)
+    if once:
+        copies.update(packed)
+    rewriter = Rewriter(before=packed.get, after=without_narrowing)
+    left, right = (rewriter(factor) if factor is vector else factor for factor in contraction.factors)
+    return replace(nest, reductions=replace(contraction, factors=(left, right)).reductions)
+
+
+def _pack(nest: Nest, value: Expr, fills: list[Nest]) -> Load:
+    """Add the nests that store `value` to `fills`, and give the load that reads it back."""
+    assert nest.panel is not None
+    *outer, column = [var for var in nest.loops if var in value.free]
+    inner = [var for var in nest.reduced if var in value.free]
     width = nest.panel.width
     shape = [
         *(v.extent for v in outer),
@@ -50,34 +75,30 @@ def _packed(
         *(v.extent for v in inner),
         Index.of(width),
     ]
+    once = is_constant(value)
     role = Role.CONSTANT if once and not nest.is_constant else Role.TEMPORARY
-    buffer = Buffer(vector.dtype, (product(shape),), role, is_constant=once)
+    buffer = Buffer(value.dtype, (product(shape),), role, is_constant=once)
 
     def place(panel: Index, lane: Index) -> Load:
         return load(
             buffer, flatten([*(v.index for v in outer), panel, *(v.index for v in inner), lane], shape)
         )
 
-    def fill(first_panel: Index, panels: Index, first_lane: Index, lanes: Index, value: Expr) -> None:
+    def fill(first_panel: Index, panels: Index, first_lane: Index, lanes: Index, stored: Expr) -> None:
         if panels != 0 and lanes != 0:
             panel, lane = Var(panels), Var(lanes)
             at = first_panel + panel.index, first_lane + lane.index
-            store = Store(place(*at), Rewriter({column: at[0] * width + at[1]})(value))
+            store = Store(place(*at), Rewriter({column: at[0] * width + at[1]})(stored))
             copy = Nest((*outer, panel, *inner, lane), (store,), nodes=nest.nodes, kind="pack")
-            (prepare if once else before).append(split_divisions(copy, varying_indices))
+            fills.append(split_divisions(copy, varying_indices))
 
     whole, rest = column.extent // width, column.extent % width
     partial = minimum(rest, ONE)
-    fill(ZERO, whole, ZERO, Index.of(width), vector)
-    fill(whole, partial, ZERO, rest, vector)
+    fill(ZERO, whole, ZERO, Index.of(width), value)
+    fill(whole, partial, ZERO, rest, value)
     # Stale memory would do for the lanes past the end, but subnormal numbers in it would be slow.
-    fill(whole, partial, rest, -rest + width, constant(vector.dtype, 0))
-    packed = place(column.index // width, column.index % width)
-    if once:
-        copies[vector] = packed
-    broadcast, loaded = sorted(contraction.factors, key=lambda factor: column in factor.free)
-    factors = broadcast, Rewriter(before={vector: packed}.get)(loaded)
-    return replace(nest, reductions=replace(contraction, factors=factors).reductions)
+    fill(whole, partial, rest, -rest + width, constant(value.dtype, 0))
+    return place(column.index // width, column.index % width)
 
 
 def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:
@@ -87,7 +108,8 @@ def _is_worth_packing(nest: Nest, vector: Expr, target: Target) -> bool:
     if size <= _TINY:
         return False
     column = nest.loops[-1]
-    if not isinstance(vector, Load) or vector.indices[0].stride(column) != 1:
+    sources = loads([vector]) if is_op(vector, CONCATENATE) else [vector]
+    if not all(isinstance(source, Load) and source.indices[0].stride(column) == 1 for source in sources):
         return True
     rows = product(var.extent for var in row_loops(nest)).estimate()
     matrix_bytes = (nest.depth * column.extent).estimate() * BY_MLIR[vector.dtype].size

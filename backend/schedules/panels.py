@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 
 from torchkiln._dtypes import BY_MLIR
+from torchkiln.backend.loop_ir.constants import is_constant
 from torchkiln.backend.loop_ir.contraction import instruction_inputs
-from torchkiln.backend.loop_ir.expr import Expr
+from torchkiln.backend.loop_ir.expr import Expr, Load, main_load
 from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.program import Nest
 from torchkiln.backend.loop_ir.schedule import Instruction, Panel
@@ -32,6 +33,12 @@ def operands(nest: Nest) -> tuple[Expr, Expr]:
     return scalar, vector
 
 
+def packed_load(nest: Nest) -> Load | None:
+    """The vector operand's load, or the largest of those that it is widened from."""
+    _, vector = operands(nest)
+    return main_load([vector]) if isinstance(vector, Load) or is_constant(vector) else None
+
+
 def row_loops(nest: Nest) -> list[Var]:
     """The loops along which the vector operand is reused."""
     _, vector = operands(nest)
@@ -40,7 +47,7 @@ def row_loops(nest: Nest) -> list[Var]:
 
 def most_rows(instruction: Instruction, vectors: int, target: Target) -> int:
     """The height of the tallest tile whose sums fit in registers beside the panel's vectors."""
-    spare = target.registers - vectors - instruction.scratch_registers
+    spare = target.registers - vectors * instruction.vector_registers - instruction.scratch_registers
     return max(1, min(_MOST_ROWS, spare // vectors))
 
 

@@ -71,6 +71,7 @@ def lower_program(
         preparation_kernels=sum(manifest.preparation_kernels for manifest in manifests),
         stages=tuple(manifests),
         control=control,
+        extensions=tuple(sorted({extension for manifest in manifests for extension in manifest.extensions})),
     )
 
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torchkiln._c_export.code_tables import declarations, stored, variant_table
 from torchkiln._c_export.rules import rule_table
 from torchkiln._c_export.syntax import braces, listed, numbers, string, struct
 from torchkiln._errors import Code, TorchKilnError
+from torchkiln.backend.runtime.cpu import EXTENSIONS
 from torchkiln.backend.runtime.manifest import EntrySignature, Shape
 from torchkiln.frontend.calling.contract import ArrayType, Tree
 
@@ -44,10 +46,12 @@ class ProgramTable:
         inputs = map(_merged, zip(*(each.inputs for each in descriptions), strict=True))
         outputs = map(_merged, zip(*map(self._output_types, self._versions), strict=True))
         changed = {index for each in descriptions for index in each.changed_inputs}
+        used = {name for block in self.prefixes for name in artifact.codes[block].manifest.extensions}
         program = struct(
             file_bytes=artifact.file.size,
             file_crc=_crc(Path(artifact.file.path)),
             levels=numbers(int(level.partition("-v")[2] or 1) for level in artifact.levels),
+            extensions=sum(1 << bit for bit, name in enumerate(chain(*EXTENSIONS.values())) if name in used),
             inputs=listed(
                 "tk_info", (_info(spec, example_shapes[n], n in changed) for n, spec in enumerate(inputs))
             ),

@@ -12,6 +12,10 @@
 /* The registers that the kernel saves, as bits of XCR0. */
 #define SAVES_YMM 0x06
 #define SAVES_ZMM 0xe6
+/* Bits of CPUID's leaf 7, which the headers of older compilers lack. */
+#define HAS_AVX_VNNI (1 << 4)
+#define HAS_AVX512_BF16 (1 << 5)
+#define HAS_AVX512_VNNI (1 << 11)
 
 static bool has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
@@ -28,6 +32,14 @@ int tk_host_level(void) {
         return 1;
     unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
     return has(structured, avx512) && has(saved, SAVES_ZMM) ? 4 : 3;
+}
+
+/* One bit for each extension, in the order of their names in opening.c. */
+int tk_host_extensions(void) {
+    unsigned a, b, c, d, structured = 0, further = 0;
+    __get_cpuid_count(7, 0, &a, &b, &structured, &d);
+    __get_cpuid_count(7, 1, &further, &b, &c, &d);
+    return has(further, HAS_AVX_VNNI) | has(structured, HAS_AVX512_VNNI) << 1 | has(further, HAS_AVX512_BF16) << 2;
 }
 
 /* Reads up to two numbers from a file of a control group. Those that it lacks are left as they are. */

@@ -38,7 +38,11 @@ static void start_child(void) {
 static void follow_forks(void) { pthread_atfork(lock_all, unlock_all, start_child); }
 
 static tk_status choose_target(const tk_program *program, size_t *target) {
-    int host = tk_host_level();
+    static const char *const extensions[] = {"avxvnni", "avx512vnni", "avx512bf16"};
+    int host = tk_host_level(), missing = program->extensions & ~tk_host_extensions();
+    if (missing)
+        return tk_fail(TK_UNSUPPORTED_CPU, "This code needs %s, which this processor lacks.",
+                       extensions[__builtin_ctz(missing)]);
     for (*target = 0; *target < program->levels.count; ++*target)
         if (program->levels.at[*target] <= host)
             return TK_OK;

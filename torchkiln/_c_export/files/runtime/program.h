@@ -110,6 +110,7 @@ struct tk_program {
     int64_t file_bytes;
     uint32_t file_crc;
     tk_numbers levels; /* of x86-64, best first */
+    int extensions;    /* that the code needs beyond its level, as tk_host_extensions gives them */
     TK_LIST(tk_info) inputs, outputs;
     TK_LIST(tk_stored) buffers;
     TK_LIST(tk_version) versions;

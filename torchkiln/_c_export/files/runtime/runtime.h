@@ -30,6 +30,7 @@ tk_status tk_failed_check(const char *message, int64_t first, int64_t second);
 
 /* host.c */
 int tk_host_level(void);
+int tk_host_extensions(void);
 int tk_available_cores(void);
 int tk_default_threads(void);
 
