@@ -39,14 +39,20 @@ def keep_weights_narrow(program: LoopProgram) -> None:
     contractions = (contraction_of(nest) for nest in program.nests if not nest.is_constant)
     factors = (factor for contraction in filter(None, contractions) for factor in contraction.factors)
     weights = {factor.buffer for factor in factors if isinstance(factor, Load) and is_constant(factor)}
+    inlined: set[Buffer] = set()
+    # Last to first, so that the widening of a scale follows that of the weights that it scales.
+    for nest in reversed(program.nests):
+        if nest.is_elementwise and nest.writes[0] in weights and _widens(nest, writers):
+            inlined.update(nest.writes)
+            weights.update(nest.reads)
+    inline_where(program, lambda nest: not inlined.isdisjoint(nest.writes))
 
-    def widens(nest: Nest) -> bool:
-        if not (nest.is_elementwise and nest.writes[0] in weights and _only_writer(nest.writes[0], writers)):
-            return False
-        grouped = split_divisions(nest, lambda each: [i for read in each.loads for i in read.indices])
-        return nest.writes[0].border is None and is_widened(grouped.stores[0].value)
 
-    inline_where(program, widens)
+def _widens(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:
+    if nest.writes[0].border or not _only_writer(nest.writes[0], writers):
+        return False
+    grouped = split_divisions(nest, lambda each: [index for read in each.loads for index in read.indices])
+    return is_widened(grouped.stores[0].value)
 
 
 def prepare_dots(program: LoopProgram) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Role
+from torchkiln.backend.loop_ir.constants import is_constant
 from torchkiln.backend.loop_ir.expr import Load, is_op, loads
 from torchkiln.backend.loop_ir.index import Var, product, total
 from torchkiln.backend.loop_ir.program import Nest
@@ -41,7 +42,10 @@ def _register_tile(nest: Nest, panel: Panel, loops: list[Var], height: int) -> T
     if rows.static is not None:
         count = max(1, rows.static)
         return Tiling(panel, math.ceil(count / math.ceil(count / height)), positions)
-    skinny = _skinny(nest, panel, positions) if in_case("small", rows.estimate) <= _SKINNY_ROWS else None
+    # A decoder's length is that of a prompt in one call, and 1 in the next.
+    may_be_one = is_constant(operands(nest)[1]) and rows == product(a.index for a in rows.atoms())
+    may_be_few = may_be_one or in_case("small", rows.estimate) <= _SKINNY_ROWS
+    skinny = _skinny(nest, panel, positions) if may_be_few else None
     return Tiling(panel, height, positions, short_rows=height * 2 // 3, skinny=skinny)
 
 

@@ -47,9 +47,10 @@ def compiled(text, options):
     return compile_module(text, options, verify_step)
 
 
-def runnable_target(name, threads=None):
+def runnable_target(name, threads=None, extensions=()):
     """The target's own schedules. Where the host lacks its instructions, LLVM splits the vectors."""
     target = find_target(name, threads)
+    target = dataclasses.replace(target, extensions=extensions) if name else target
     return (
         dataclasses.replace(target, level=find_target().level) if missing_features(target.level) else target
     )
@@ -62,7 +63,7 @@ class Lowered:
         self.text = self._lowered.mlir
         self.weights = [as_array(weight.read()) for weight in program.weights]
 
-    def build(self, pipeline="tuned", target=None, disabled=(), threads=None):
+    def build(self, pipeline="tuned", target=None, disabled=(), threads=None, extensions=()):
         """Leaves the names of the steps that ran in `steps`."""
         self.steps = []
 
@@ -71,7 +72,7 @@ class Lowered:
             verify_step(name, seconds, subject)
 
         options = CompileOptions(pipeline, disabled=frozenset(disabled))
-        return build(mlir.parse(self.text), options, runnable_target(target, threads), observe)
+        return build(mlir.parse(self.text), options, runnable_target(target, threads, extensions), observe)
 
     def model(self, executable, threads):
         """Called as a user would, so results come back whole even where they share memory."""

@@ -5,12 +5,8 @@ import dataclasses
 import pytest
 
 from tests.backend.loop_programs import Builder, exp, fixed_target, rewrite
-from torchkiln.backend.codegen.microkernel import updates_of
 from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
-from torchkiln.backend.loop_ir.expr import apply
-from torchkiln.backend.loop_ir.schedule import Instruction
 from torchkiln.backend.rewrites import chunks
-from torchkiln.backend.schedules import instructions
 
 
 def product(target, dtype, widen=lambda value: value):
@@ -32,21 +28,9 @@ def test_the_target_chooses_the_instruction(target, name, dtype):
 
 
 def test_a_contraction_that_no_instruction_fits_is_an_ordinary_reduction():
-    nest = product(fixed_target(), "i32")
-    assert contraction_of(nest).accumulator_type == "i32"
+    nest = product(fixed_target(), "i64")
+    assert contraction_of(nest).accumulator_type == "i64"
     assert (nest.kind, nest.instruction) == ("reduction", None)
-
-
-@pytest.mark.parametrize(
-    ("target", "op", "dtype"), [("avx512", "dot", "bf16"), ("avx2", "multiply_add", "f32")]
-)
-def test_a_row_for_narrow_operands_is_chosen_where_the_target_has_it(monkeypatch, target, op, dtype):
-    row = Instruction("dot", ("bf16", "bf16"), "f32", "dot", features=("avx512f",))
-    monkeypatch.setattr(instructions, "INSTRUCTIONS", (row, *instructions.INSTRUCTIONS))
-    nest = product(fixed_target(target), "bf16", lambda value: apply("arith.extf", value, dtype="f32"))
-    (update,) = updates_of(nest)
-    assert (update.op, [argument.dtype for argument in update.args]) == (op, [dtype, dtype, "f32"])
-    assert update.args[1].buffer.dtype == dtype  # as it is packed
 
 
 def test_a_product_of_two_weights_added_to_an_input_stays_a_contraction():

@@ -10,7 +10,7 @@ import pytest
 
 from tests.backend.loop_programs import STEPS, Builder, add, exp, multiply, rewrite
 from torchkiln.backend.loop_ir.buffer import Border
-from torchkiln.backend.loop_ir.expr import apply
+from torchkiln.backend.loop_ir.expr import apply, constant
 from torchkiln.backend.loop_ir.index import ONE
 from torchkiln.backend.loop_ir.printer import Printer
 
@@ -182,6 +182,49 @@ def a_call_works_on_the_input_and_the_result(b):
     x = b.input(2, 3)
     ordered = b.call("sort", b.map([6], lambda i: x[i // 3, i % 3]))
     return b.map([2, 3], lambda i, j: ordered[i * 3 + j])
+
+
+@case("prepare-dots", only=("t", "acc0 = acc0"))
+def bytes_are_widened_where_they_are_multiplied(b):
+    """
+    - t0: i32[6, 8]
+    -   t0[i0, i1] = extui(input0[i0, i1])
+    - t1: i32[8, 32]
+    -   t1[i0, i1] = extsi(weight0[i0, i1])
+    -     acc0 = acc0 + (t0[i0, r0] * t1[r0, i1])
+    +     acc0 = acc0 + (extui(input0[i0, r0]) * extsi(weight0[r0, i1]))
+    """
+    x, w = b.input(6, 8, dtype="i8"), b.weight(8, 32, dtype="i8")
+    wide_x = b.map([6, 8], lambda i, k: apply("arith.extui", x[i, k], dtype="i32"))
+    return b.matmul(wide_x, b.map([8, 32], lambda k, j: apply("arith.extsi", w[k, j], dtype="i32")))
+
+
+@case("keep-weights-narrow", after=("find-constants",), only=("t", "acc0 = acc0"))
+def weights_are_widened_where_they_are_multiplied(b):
+    """
+    - t0: f32[8, 32], constant
+    -   t0[i0, i1] = extf(weight0[i0, i1])
+    -     acc0 = acc0 + (input0[i0, r0] * t0[r0, i1])
+    +     acc0 = acc0 + (input0[i0, r0] * extf(weight0[r0, i1]))
+    """
+    x, w = b.input(6, 8), b.weight(8, 32, dtype="f16")
+    return b.matmul(x, b.map([8, 32], lambda k, j: apply("arith.extf", w[k, j], dtype="f32")))
+
+
+@case("simplify-roundings", only=("v", "result0["))
+def a_clamped_float_is_rounded_by_an_addition(b):
+    """
+    -   result0[i0] = trunci(fptosi(minimumf(maximumf(roundeven(input0[i0]), 0), 255)))
+    +   result0[i0] = trunci(bitcast(minimumf(maximumf(input0[i0], 0), 255) + 12582912))
+    """
+    x = b.input(4)
+
+    def level(i):
+        above = apply("arith.maximumf", apply("math.roundeven", x[i]), constant("f32", 0))
+        whole = apply("arith.fptosi", apply("arith.minimumf", above, constant("f32", 255)), dtype="i64")
+        return apply("arith.trunci", whole, dtype="i8")
+
+    return b.map([4], level)
 
 
 @case("fold-scales", after=["fuse-epilogues"])
