@@ -1,5 +1,6 @@
 """One build with its weights packed, ready to call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class BoundModel:
 
         self._allocate = allocate
         self.instance = self._packed()
+        self._in_place = self.instance.updated_in_place(build.program.signature.mutated)
         with torch.inference_mode(False):
             self.state = [weight.read().detach().clone() for weight in build.program.state]
 
@@ -61,8 +63,17 @@ class BoundModel:
         addresses = [address_of(tensor) for tensor in dense]
         if 0 in addresses:
             _check_have_data(dense)
-        results = self.instance.run(addresses, [tensor.shape for tensor in dense], self._allocate)
+        allocate = functools.partial(self._reuse, tensors) if self._in_place else self._allocate
+        results = self.instance.run(addresses, [tensor.shape for tensor in dense], allocate)
         return self._rebuild(results, tensors)
+
+    def _reuse(
+        self, tensors: Sequence[torch.Tensor], index: int, shape: tuple[int, ...]
+    ) -> tuple[torch.Tensor, int]:
+        """Gives a changed tensor as its own result, where the code allows that."""
+        if index in self._in_place and _is_dense(tensor := tensors[self._in_place[index]]):
+            return tensor, tensor.data_ptr()
+        return self._allocate(index, shape)
 
     def profile(self, inputs: Sequence[torch.Tensor]) -> Sequence[KernelProfile]:
         return self.instance.profile(*self._arrays([*inputs, *self.state]))
@@ -99,6 +110,10 @@ class BoundModel:
 
 def _is_complex(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_complex()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_complex())
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

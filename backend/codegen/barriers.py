@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen.costs import work
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.program import Kernel
+from torchkiln.backend.loop_ir.program import COPY, Kernel
 from torchkiln.backend.target import Target
 
 # In cycles. Less work than this is done before a barrier has been passed, or a pool woken.
@@ -13,6 +13,8 @@ _WORTH_SHARING = 3_000
 _WORTH_WAKING = 25_000
 _SMALLEST_PART = 30_000
 _MOST_PARTS = 8
+# Checks set the status, and an update in place waits to see it.
+_STATUS = Buffer("i64", ())
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def place_barriers(kernels: Sequence[Kernel], target: Target) -> list[KernelSlot
         reads, writes = (
             [b for b in group if b.role is not Role.SCRATCH] for group in (kernel.reads, kernel.writes)
         )
+        writes += [_STATUS] * any(nest.check or nest.call for nest in kernel.nests)
+        reads += [_STATUS] * any(buffer.updates and kernel.nests[0].kind != COPY for buffer in writes)
         hazards = [written[b] for b in reads + writes if b in written] + [
             read[b] for b in writes if b in read
         ]

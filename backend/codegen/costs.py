@@ -5,7 +5,7 @@ from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.contraction import contraction_of
 from torchkiln.backend.loop_ir.expr import Apply, Expr, is_float, walk
 from torchkiln.backend.loop_ir.index import Index, minimum, product, total
-from torchkiln.backend.loop_ir.program import Kernel, Nest, attention_products
+from torchkiln.backend.loop_ir.program import COPY, Kernel, Nest, attention_products
 from torchkiln.backend.schedules.estimates import cycles
 from torchkiln.backend.schedules.words import elements_per_word
 from torchkiln.backend.target import Target
@@ -33,7 +33,7 @@ def operations(kernel: Kernel) -> Index:
 def traffic(kernel: Kernel) -> Index:
     """Bytes that must be read or written at least once."""
     touched: dict[Buffer, list[Index]] = {}
-    for nest in (nest for nest in kernel.nests if not nest.condition):
+    for nest in (nest for nest in kernel.nests if not nest.condition and nest.kind != COPY):
         for buffer in nest.call.reads + nest.call.writes if nest.call else ():
             if buffer.role is not Role.SCRATCH:
                 touched.setdefault(buffer, []).append(buffer.bytes)

@@ -41,7 +41,7 @@ def fingerprint(kernel: Kernel) -> Fingerprint:
 
     def contents(part: Buffer | Expr | Atom) -> Hashable:
         if isinstance(part, Buffer):
-            return part.dtype, part.role
+            return part.dtype, part.role, part.updates is None
         return tuple(describe(value) for name, value in vars(part).items() if name not in _IGNORED)
 
     # Operands first, so that a long chain is not followed by recursion.

@@ -1,5 +1,6 @@
 """Writes a kernel as a function of its thread, its buffers and the dynamic sizes."""
 
+import functools
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -11,8 +12,8 @@ from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
 from torchkiln.backend.codegen.tile_loops import write_tiled
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer
 from torchkiln.backend.loop_ir.buffer import Buffer
-from torchkiln.backend.loop_ir.index import Index, Symbol
-from torchkiln.backend.loop_ir.program import Kernel, Nest, RunTimeCheck
+from torchkiln.backend.loop_ir.index import ZERO, Index, Symbol
+from torchkiln.backend.loop_ir.program import COPY, Kernel, Nest, RunTimeCheck
 from torchkiln.backend.loop_ir.schedule import MOST_TILE_BYTES, Panel, Tiling, VectorReduction
 
 _PLAIN_LOOPS = Tiling(Panel(1, 1))
@@ -86,7 +87,8 @@ def write_kernel(kernel: Kernel, messages: list[str]) -> KernelCode:
 def _write_nest(
     evaluator: Evaluator, nest: Nest, team: ThreadShare | None, outer: Point, messages: list[str]
 ) -> None:
-    with evaluator.writer.when(evaluator.value(nest.condition)) if nest.condition else nullcontext():
+    is_needed = _condition(evaluator, nest)
+    with evaluator.writer.when(is_needed) if is_needed else nullcontext():
         if check := nest.check:
 
             def check_point(digits: list[Index]) -> None:
@@ -99,6 +101,19 @@ def _write_nest(
             write_vector_reduction(evaluator, nest, nest.schedule, team, outer)
         else:
             write_tiled(evaluator, nest, nest.schedule or _PLAIN_LOOPS, team, outer)
+
+
+def _condition(evaluator: Evaluator, nest: Nest) -> SSAValue | None:
+    """What must hold for the nest to run, if it does not always."""
+    writer = evaluator.writer
+    if nest.kind == COPY:
+        source, result = (evaluator.pointer(buffer, ZERO) for buffer in nest.reads + nest.writes)
+        return writer.pure(f'llvm.icmp "ne" {source}, {result} : {POINTER}', "i1")
+    conditions = [evaluator.value(nest.condition)] if nest.condition else []
+    if any(buffer.updates for buffer in nest.writes):
+        # After a failed check the positions are made up, and this may be the caller's own tensor.
+        conditions.append(writer.compare("eq", writer.load(_STATUS, "i64"), writer.constant(0)))
+    return functools.reduce(functools.partial(writer.op, "arith.andi"), conditions) if conditions else None
 
 
 def write_check(

@@ -80,6 +80,7 @@ def write_module(
         constant_cuts=cuts,
         copied_weights=tuple((b.number, constants[b].offset) for b in kept if b.role is Role.WEIGHT),
         preparation_kernels=len(prepare.slots),
+        in_place=tuple((each.number, each.updates.number) for each in program.results if each.updates),
         probes=probes(program, run.workspace),
         extensions=extensions_used(program.prepare + program.nests, program.target),
     )

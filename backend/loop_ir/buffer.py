@@ -32,7 +32,8 @@ class Buffer:
 
     `shape` is the tensor's own. `order` lists its axes as they lie in memory, outermost first. `number` is
     its position among the weights, inputs, literals or results. A constant buffer depends on no input. A
-    `pinned` one is passed to a function that expects it whole and row-major.
+    `pinned` one is passed to a function that expects it whole and row-major. A result that `updates` an
+    input may be given that input's own memory.
     """
 
     dtype: str
@@ -43,6 +44,7 @@ class Buffer:
     pinned: bool = False
     border: Border | None = None
     order: tuple[int, ...] | None = None
+    updates: "Buffer | None" = None
 
     @property
     def is_movable(self) -> bool:

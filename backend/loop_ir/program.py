@@ -16,6 +16,9 @@ from torchkiln.backend.loop_ir.index import ONE, ZERO, Index, Symbol, Var, produ
 from torchkiln.backend.loop_ir.schedule import Instruction, Panel, Tiling, VectorReduction
 from torchkiln.backend.target import Target
 
+# The kind of the nest that copies an input to the result that updates it.
+COPY = "copy"
+
 
 @dataclass(frozen=True)
 class Store:

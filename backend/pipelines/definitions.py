@@ -53,6 +53,7 @@ OPTIMISE: tuple[PipelineStep[LoopProgram], ...] = (
     PipelineStep("forward-copies", copies.forward_copies, optional=True),
     PipelineStep("keep-weights-narrow", narrow_operands.keep_weights_narrow, optional=True),
     PipelineStep("simplify-roundings", roundings.simplify_roundings, optional=True),
+    PipelineStep("update-in-place", results.update_in_place, optional=True),
     PipelineStep("fold-scales", scales.fold_scales, optional=True),
     PipelineStep("winograd", winograd.use_winograd, optional=True),
     PipelineStep("split-long-contractions", long_contractions.split_long_contractions, optional=True),

@@ -104,7 +104,8 @@ def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator
     members: list[Nest] = []
     skipped: list[Nest] = []
     for nest in itertools.islice(nests, _LOOKAHEAD):
-        if nest.marker:
+        # An update in place must stay after the reads of what it overwrites.
+        if nest.marker or any(buffer.updates for buffer in nest.writes):
             return
         written = {buffer for member in members for buffer in member.writes}
         if members and written.isdisjoint(nest.reads + nest.writes):

@@ -1,10 +1,11 @@
 """Builds a result where the caller will find it, rather than in the workspace."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load
-from torchkiln.backend.loop_ir.program import LoopProgram, Nest, writers_of
+from torchkiln.backend.loop_ir.program import COPY, LoopProgram, Nest, sections_of, writers_of
 from torchkiln.backend.rewrites.fusion import axis_loops
 
 
@@ -27,7 +28,7 @@ def assemble_results(program: LoopProgram) -> None:
     """
     writers = writers_of(program.nests)
     replaced: dict[Buffer, Buffer] = {}
-    for result in program.results:
+    for result in reversed(program.results):  # new values of inputs come last
         source = copied_buffer(writers[result][0]) if len(writers[result]) == 1 else None
         if source is None or source.role is not Role.TEMPORARY or source.border or source.order:
             continue
@@ -37,10 +38,44 @@ def assemble_results(program: LoopProgram) -> None:
     program.results = [replaced.get(result, result) for result in program.results]
     program.nests = [nest for nest in program.nests if replaced.keys().isdisjoint(nest.writes)]
 
-    def redirected(expr: Expr) -> Expr:
-        is_moved = isinstance(expr, Load) and expr.buffer in replaced
-        return load(replaced[expr.buffer], *expr.indices) if is_moved and isinstance(expr, Load) else expr
-
-    rewriter = Rewriter(after=redirected)
+    rewriter = _redirecting(replaced)
     for node, value in program.node_values.items():
         program.node_values[node] = replace(value, place=rewriter(value.place))
+
+
+def _redirecting(replaced: Mapping[Buffer, Buffer]) -> Rewriter:
+    def redirected(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer in replaced:
+            return load(replaced[expr.buffer], *expr.indices)
+        return expr
+
+    return Rewriter(after=redirected)
+
+
+def update_in_place(program: LoopProgram) -> None:
+    """Let a result that is an input with some elements changed, such as a cache, share the input's memory.
+
+    The copy then comes before every read of the input, which reads the result instead, and is skipped if
+    the caller gives both one address.
+    """
+    for result in reversed(program.results):
+        nests = program.nests
+        copy, *changes = [n for n, nest in enumerate(nests) if result in nest.writes] or [0]
+        source = copied_buffer(nests[copy]) if changes else None
+        if (
+            source is None
+            or source.role is not Role.INPUT
+            or any(r.updates is source for r in program.results)
+        ):
+            continue
+        readers = [n for n, nest in enumerate(nests) if source in nest.reads]
+        if readers[-1] >= changes[0] or any(nests[n].call or nests[n].marker for n in readers):
+            continue
+        if any(nest.marker for nest in nests[readers[0] : changes[-1]]) or sections_of(nests)[copy] % 2:
+            continue
+        result.updates, rewriter = source, _redirecting({source: result})
+        others = [
+            nests[n].rewritten(rewriter) if n in readers else nests[n] for n in range(len(nests)) if n != copy
+        ]
+        others.insert(readers[0], replace(nests[copy], kind=COPY))
+        program.nests = others

@@ -32,6 +32,11 @@ class Instance(ABC):
         self._manifest = manifest
         self._library = library
 
+    def updated_in_place(self, mutated: Sequence[int]) -> dict[int, int]:
+        """The results that may share an input's memory, given that the last are new values for `mutated`."""
+        first = len(self._manifest.signature.results) - len(mutated)
+        return dict(set(enumerate(mutated, first)) & set(self._manifest.in_place))
+
     @abstractmethod
     def pack(self, weights: list[Array]) -> None:
         """Take a snapshot of contiguous weights, before the first call."""

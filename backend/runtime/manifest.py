@@ -89,6 +89,7 @@ class Manifest:
     control: Control | None = None
     constant_cuts: tuple[int, ...] = ()  # page boundaries between the constants' large buffers
     extensions: tuple[str, ...] = ()  # the features beyond `level` that the code uses
+    in_place: tuple[tuple[int, int], ...] = ()  # pairs of a result and an input that may share memory
 
     def failure(self, status: int, first: int, second: int) -> TorchKilnError:
         """The error for a failed check. Status n stands for message n - 1."""

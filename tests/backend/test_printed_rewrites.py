@@ -13,6 +13,7 @@ from torchkiln.backend.loop_ir.buffer import Border
 from torchkiln.backend.loop_ir.expr import apply, constant
 from torchkiln.backend.loop_ir.index import ONE
 from torchkiln.backend.loop_ir.printer import Printer
+from torchkiln.backend.loop_ir.program import Nest, Store
 
 CASES = []
 
@@ -492,6 +493,28 @@ def a_concatenation_is_put_together_in_the_result(b):
     """
     joined = b.concatenate(b.input(2), b.input(3))
     return b.map([5], lambda i: joined[i])
+
+
+@case("update-in-place")
+def the_copy_comes_first_and_the_input_is_read_no_more(b):
+    """
+      // On each call
+    + // (copy)
+    - t0: f32[]
+    - t0[] = input0[7] + input1[]
+      result0: f32[8]
+      for i0 < 8:
+        result0[i0] = input0[i0]
+    + t0: f32[]
+    + t0[] = result0[7] + input1[]
+      result0: f32[8]
+      result0[7] = t0[]
+    """
+    cache, new = b.input(8), b.input()
+    doubled = b.map([], lambda: add(cache[7], new[()]))
+    result = b.map([8], lambda i: cache[i])
+    b.program.nests.append(Nest((), (Store(result[7], doubled[()]),)))
+    return result
 
 
 @case("read-parts")

@@ -89,6 +89,7 @@ def test_any_optimisation_can_be_left_out():
         "share-borders",
         "read-parts",
         "fuse-attention",
+        "update-in-place",
         "winograd",
         "split-long-contractions",
         "unroll-pairs",

@@ -76,6 +76,10 @@ def dense(array: Array) -> Array:
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
+def address(value: Any) -> int:
+    return int(value.data_ptr() if _is_tensor(value) else value.ctypes.data)
+
+
 def check_writable(spec: ArrayType, value: Any) -> None:
     if not _is_tensor(value) and not value.flags.writeable:
         raise bad_input(

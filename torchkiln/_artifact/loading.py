@@ -32,6 +32,7 @@ class LoadedVersion:
     def __init__(self, description: Description, executable: Executable, instance: Instance) -> None:
         self.description, self.executable, self.instance = description, executable, instance
         self._changed_inputs = description.changed_inputs
+        self._in_place = instance.updated_in_place(description.mutated)
         self._check_sizes = functools.lru_cache(REMEMBERED_SHAPES)(
             functools.partial(check_sizes, description)
         )
@@ -51,20 +52,23 @@ class LoadedVersion:
     def run(
         self, values: Sequence[Any], given: Sequence[Array], state: dict[str, Array], kind: arrays.Kind
     ) -> Any:
-        """Puts new buffers into `state`, and leaves the old ones as they were."""
+        """Puts the new buffers into `state`. They may be the old ones, changed in place."""
         description = self.description
         first_change = len(description.result_dtypes) - len(description.mutated)
         first_state = first_change + len(self._changed_inputs)
         buffers = [state[spec.name] for spec in description.state]
+        operands, changing = [*map(arrays.dense, given), *buffers], [*values, *buffers]
 
         def allocate(index: int, shape: tuple[int, ...]) -> tuple[Any, int]:
+            own = self._in_place.get(index)
+            if own is not None and arrays.address(changing[own]) == operands[own].ctypes.data:
+                return changing[own], operands[own].ctypes.data
             if index < first_state:
                 dtype = description.result_dtypes[index]
                 return kind.new(dtype, shape[:-1] if is_complex(dtype) else shape)
             array = np.empty_like(buffers[index - first_state])
             return array, array.ctypes.data
 
-        operands = [*map(arrays.dense, given), *buffers]
         if description.is_random:
             operands.append(np.array(kind.seed(), np.int64))
         shapes = [(*array.shape, 2) if array.dtype.kind == "c" else array.shape for array in operands]

@@ -81,6 +81,9 @@ class PartitionedInstance(Instance):
         with torch.inference_mode(False):
             self._weights = {node: tensor.detach().clone() for node, tensor in given.items() if node in read}
 
+    def updated_in_place(self, mutated: Sequence[int]) -> dict[int, int]:
+        return {}
+
     def pack(self, weights: list[Array]) -> None:
         raise AssertionError("it takes its weights, as tensors, when it is made")
 

@@ -64,6 +64,8 @@ def _slice_scatter(
         return source
     first, count = slice_start(start, x.shape[axis]), source.shape[axis]
     require(b, first + (count - 1) * step, x.shape[axis], "a slice reaches index {0} of size {1}")
+    if step == 1:
+        return b.insert(x, replaced([0] * x.rank, axis, first), source.shape, b.cast(source, x.dtype))
     source = b.never_empty(source, axis)
 
     def element(index: Index) -> Scalar:
