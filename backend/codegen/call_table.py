@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 
-class Column(IntEnum):
+class CallField(IntEnum):
     FUNCTION = 0
     SHARED = 1  # 0 if the first thread runs it alone
     PARTS = 2  # of each thread's share
@@ -16,7 +16,7 @@ class Column(IntEnum):
 
 @dataclass
 class CallTable:
-    """A row of `Column`s for each kernel, and two words for each argument.
+    """A row of `CallField`s for each kernel, and two words for each argument.
 
     Those are the number of a base, such as a size or the workspace's address, and what to add to it.
     """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
 from torchkiln.backend.codegen.barriers import KernelSlot
-from torchkiln.backend.codegen.call_table import CallTable, Column
+from torchkiln.backend.codegen.call_table import CallTable, CallField
 from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
 from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import WorkspacePlan
@@ -114,12 +114,12 @@ class EntryWriter:
                 writer.call("clock_gettime", [writer.constant(time.CLOCK_MONOTONIC, "i32"), place], "i32")
 
         def step(number: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
-            start = writer.offset(table, number, f"!llvm.array<{len(Column)} x i64>")
-            row = [writer.load(writer.offset(start, int(column), "i64"), "i64") for column in Column]
+            start = writer.offset(table, number, f"!llvm.array<{len(CallField)} x i64>")
+            row = [writer.load(writer.offset(start, int(column), "i64"), "i64") for column in CallField]
             self._fill_arguments(arguments, bases, writer.offset(table, len(calls.rows), "i64"), row)
             with self._each_part(number, row, is_first, threads) as share:
-                self._switch(row[Column.FUNCTION], calls, share, arguments)
-            waits = writer.compare("ne", row[Column.WAITS], writer.constant(0))
+                self._switch(row[CallField.FUNCTION], calls, share, arguments)
+            waits = writer.compare("ne", row[CallField.WAITS], writer.constant(0))
             with writer.when(writer.op("arith.andi", is_team, writer.op("arith.ori", waits, is_timed))):
                 writer.line(f"llvm.call @barrier({_FRAME}, {threads}) : ({POINTER}, i64) -> ()")
             clock(writer.op("arith.addi", number, writer.constant(1)))
@@ -166,7 +166,7 @@ class EntryWriter:
         self, arguments: SSAValue, bases: SSAValue, pairs: SSAValue, row: Sequence[SSAValue]
     ) -> None:
         writer, pair_type = self._writer, "!llvm.array<2 x i64>"
-        own = writer.offset(pairs, row[Column.FIRST_ARGUMENT], pair_type)
+        own = writer.offset(pairs, row[CallField.FIRST_ARGUMENT], pair_type)
 
         def fill(number: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
             pair = writer.offset(own, number, pair_type)
@@ -175,7 +175,7 @@ class EntryWriter:
             writer.store(value, writer.offset(arguments, number, "i64"))
             return []
 
-        writer.loop(writer.constant(0), row[Column.ARGUMENTS], [], fill)
+        writer.loop(writer.constant(0), row[CallField.ARGUMENTS], [], fill)
 
     @contextmanager
     def _each_part(
@@ -184,14 +184,14 @@ class EntryWriter:
         """A loop over the parts of a kernel that this thread takes. Gives the part and their count."""
         writer = self._writer
         zero, one, none = map(writer.constant, (0, 1, -1))
-        shared = writer.compare("ne", row[Column.SHARED], zero)
-        count = writer.select(shared, writer.op("arith.muli", threads, row[Column.PARTS]), one)
+        shared = writer.compare("ne", row[CallField.SHARED], zero)
+        count = writer.select(shared, writer.op("arith.muli", threads, row[CallField.PARTS]), one)
         own = writer.select(writer.op("arith.ori", shared, is_first), self._thread, none)
-        names, types = listed([_FRAME, number, self._thread, threads, row[Column.PARTS]])
+        names, types = listed([_FRAME, number, self._thread, threads, row[CallField.PARTS]])
         unclaimed = writer.fresh("i64")
         with writer.block(f"scf.while ({unclaimed} = {own}) : (i64) -> i64", "} do {"):
             part = writer.either(
-                writer.compare("ne", row[Column.PARTS], one),
+                writer.compare("ne", row[CallField.PARTS], one),
                 lambda: writer.effect(f"llvm.call @claim({names}) : ({types}) -> i64", "i64"),
                 unclaimed,
             )
