@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchkiln.backend.codegen import costs
 from torchkiln.backend.codegen.barriers import KernelSlot
-from torchkiln.backend.codegen.call_table import CallTable, CallField
+from torchkiln.backend.codegen.call_table import CallField, CallTable
 from torchkiln.backend.codegen.evaluator import Evaluator, ExternalValues
 from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import WorkspacePlan
