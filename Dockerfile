@@ -33,7 +33,7 @@ RUN python3 -m venv /opt/torchkiln \
 WORKDIR /src
 COPY . .
 # For a cluster, EXTRAS=postgres,grpc,ray. PACKAGES is for a file store's driver, such as s3fs.
-ARG EXTRAS=postgres,grpc
+ARG EXTRAS=postgres,grpc,torchao
 ARG PACKAGES=
 # hadolint ignore=SC2086
 RUN /opt/torchkiln/bin/pip install --no-compile ".[${EXTRAS}]" ${PACKAGES} && sh docker/slim.sh /opt/torchkiln

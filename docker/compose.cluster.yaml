@@ -53,7 +53,7 @@ services:
     build:
       context: ..
       args:
-        EXTRAS: postgres,grpc,ray
+        EXTRAS: postgres,grpc,torchao,ray
     pull_policy: build
     command: [torchkiln, node, "head:6379", --head, --cores, "0"]
 

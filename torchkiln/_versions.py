@@ -164,7 +164,8 @@ class Versions:
 
     def _training_modes(self) -> list[bool]:
         module = self.first.build.source and self.first.build.source.model.source
-        return [part.training for part in module.modules()] if isinstance(module, torch.nn.Module) else []
+        parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+        return [getattr(part, "training", False) for part in parts]  # Freezing TorchScript removes it.
 
 
 def _checksum(weight: torch.Tensor) -> int:

@@ -16,7 +16,7 @@ from torchkiln.frontend.capture.agreement import agrees, run_in_eager
 from torchkiln.frontend.capture.assembling import check_call, traced
 from torchkiln.frontend.capture.example import ExampleCall
 from torchkiln.frontend.capture.hidden_state import hidden_state_notes
-from torchkiln.frontend.capture.inspection import check_not_quantised, mixes_types
+from torchkiln.frontend.capture.inspection import mixes_types
 from torchkiln.frontend.program.binding import check_plain_tensor
 from torchkiln.frontend.program.control import bodies_of, every_node
 from torchkiln.frontend.program.evaluation import reason
@@ -25,6 +25,7 @@ from torchkiln.frontend.torchscript.from_python import scripted
 from torchkiln.frontend.torchscript.traceable import traceable_script
 from torchkiln.frontend.tracing import export
 from torchkiln.frontend.tracing.export import Trace, Traceable
+from torchkiln.frontend.tracing.packed_weights import watching_layers, with_unpacked_layers
 from torchkiln.frontend.tracing.padded_encoders import zeroing_padding
 
 _CONSTANT_TYPES = (*export.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
@@ -32,14 +33,15 @@ _CONSTANT_TYPES = (*export.CONSTANT_TYPES, Enum, torch.dtype, torch.device)
 
 def from_module(module: torch.nn.Module, example: ExampleCall) -> Program:
     _check_leaves(example)
-    check_not_quantised(module)
-    is_script = isinstance(module, torch.jit.ScriptModule)
-    program = (_from_script if is_script else _from_python)(module, example)
+    if isinstance(module, torch.jit.ScriptModule):
+        program = _from_script(module, example)
+    else:
+        program = _from_python(with_unpacked_layers(module), example)
     if any(map(mixes_types, every_node(program.graph))):
         run_in_eager(example, module.buffers())
     if isinstance(module, fx.GraphModule):
         export.restore_fx_lines(program.graph, module)
-    return program
+    return watching_layers(program, module)
 
 
 def _from_script(module: torch.nn.Module, example: ExampleCall) -> Program:

@@ -13,9 +13,6 @@ from torchkiln.frontend.program.control import every_node
 from torchkiln.frontend.program.program import Program, origin_of
 from torchkiln.frontend.program.views import arguments_by_name, name_of, share_memory
 
-_QUANTISED_LAYERS = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
-_FLOAT_LAYERS = ("FloatFunctional", "FXFloatFunctional")
-
 
 def mixes_types(node: fx.Node) -> bool:
     """Fake tensors let a layer take an input of the wrong dtype, where eager raises."""
@@ -27,22 +24,6 @@ def mixes_types(node: fx.Node) -> bool:
     values = [operand.meta["val"] for operand in node.all_input_nodes]
     dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor)]
     return dtypes[1] not in (torch.int32, torch.int64) if "embedding" in name else len(set(dtypes)) > 1
-
-
-def check_not_quantised(module: torch.nn.Module) -> None:
-    """Tracing such a layer fails with an error that does not say why."""
-    for path, layer in module.named_modules():
-        kind = type(layer)
-        if (
-            kind.__module__.startswith(_QUANTISED_LAYERS)
-            and kind.__name__ not in _FLOAT_LAYERS
-            and ".reference." not in kind.__module__
-        ):
-            raise TorchKilnError(
-                f"The layer '{path}' ({kind.__module__}.{kind.__name__}) is quantised, which is refused.",
-                code=Code.UNSUPPORTED_OPERATION,
-                hint="Compile the model as it was before it was quantised.",
-            )
 
 
 def check_weights(program: Program) -> None:

@@ -4,6 +4,7 @@
 around a repaired description.
 """
 
+import importlib
 import io
 import json
 import operator
@@ -53,6 +54,8 @@ def read_archive(path: Path) -> tuple[ExportedProgram, bool]:
 
 def _check_operators(graph: schema.Graph) -> None:
     """A custom operator's code is not in the archive, so the model cannot even be loaded."""
+    if any(node.target.startswith("torch.ops.torchao.") for node in graph.nodes):
+        importlib.import_module("torchao.quantization")  # It defines them.
     unknown = [
         node for node in graph.nodes if node.target.startswith("torch.ops.") and not _exists(node.target)
     ]

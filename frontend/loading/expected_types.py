@@ -17,6 +17,7 @@ _LAYERS = frozenset(
     "linear conv1d conv2d conv3d _convolution conv_transpose1d conv_transpose2d conv_transpose3d "  # noqa: SIM905
     "batch_norm layer_norm group_norm matmul mm lstm gru".split()
 )
+_LOOKUPS = ("embedding", "embedding_bag", "quantized::embedding_byte", "quantized::embedding_bag_byte")
 
 
 def _float_type(module: nn.Module) -> torch.dtype | None:
@@ -59,8 +60,10 @@ def of_script(module: Any) -> dict[str, torch.dtype]:
     def expected(value: Any) -> torch.dtype | None:
         for use in value.uses():
             name, found = use.user.kind().removeprefix("aten::"), None
-            if name in ("embedding", "embedding_bag") and use.offset == 1:
+            if name in _LOOKUPS and use.offset == 1:
                 found = torch.int64
+            elif use.offset == 0 and ("quantize_per_tensor" in name or "quantized::linear" in name):
+                found = torch.float32
             elif use.offset == 0 and name in _LAYERS:
                 found = floats
             elif use.offset == 0 and name in _KEEPS_TYPE:

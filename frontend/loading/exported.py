@@ -50,7 +50,7 @@ def weights_of(program: ExportedProgram) -> dict[int, Weight]:
             raise TorchKilnError(
                 f"The model uses a custom object or an operation with side effects ('{spec.arg.name}').",
                 code=Code.UNSUPPORTED_OPERATION,
-                hint="Only operations on tensors compile. Quantised models and custom classes do not.",
+                hint="Only operations on tensors compile. Custom classes do not.",
             )
     return weights
 

@@ -38,6 +38,12 @@ def load(path: str | os.PathLike[str]) -> Model:
     except TorchKilnError:
         raise
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torchao":
+            raise TorchKilnError(
+                "The model was quantised with torchao, which is not installed here.",
+                code=Code.BAD_MODEL,
+                hint='Install it with pip install "torchkiln[torchao]".',
+            ) from error
         name = {"export": "a torch.export archive", "torchscript": "a TorchScript file"}.get(
             kind, "a torch.save file"
         )

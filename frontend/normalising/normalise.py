@@ -17,9 +17,11 @@ from torchkiln.frontend.loading import exported
 from torchkiln.frontend.mutation.functional import UntrackedWrite, functionalised_by_pytorch, remove_mutations
 from torchkiln.frontend.normalising.copying import Copier, inner_constants, varies
 from torchkiln.frontend.normalising.outlining import is_marked, outlined
+from torchkiln.frontend.normalising.quantised import resolve_quantised
 from torchkiln.frontend.normalising.size_rules import InputSizes, take_conditions
 from torchkiln.frontend.normalising.sparse import resolve_sparse
 from torchkiln.frontend.normalising.strides import layout_of, resolve_strides
+from torchkiln.frontend.normalising.subclasses import resolve_subclasses
 from torchkiln.frontend.program.control import bodies_of
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.program.layouts import drop_idle_contiguous, layout_readers, layout_sources
@@ -89,7 +91,7 @@ def normalise(
     )
     remove_dead_nodes(graph, keep=tensors)
     constant = {operands[i]: w for i, w in weights.items() if operands[i].users and operands[i] not in state}
-    constant = resolve_sparse(graph, constant)
+    constant = resolve_quantised(graph, resolve_subclasses(graph, resolve_sparse(graph, constant)))
     for node in reversed([*constant, *tensors]):
         if (first := next(iter(graph.nodes))) is not node:
             first.prepend(node)

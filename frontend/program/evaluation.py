@@ -197,6 +197,6 @@ def _widened(tree: Any) -> Any:
 def _needing_float64(node: fx.Node) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         message = f"{origin_of(node)} cannot run in float64: {reason(error)}"
         raise TorchKilnError(message, code=Code.NO_FLOAT64) from error

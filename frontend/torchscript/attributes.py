@@ -9,9 +9,11 @@ import torch
 
 from torchkiln._torch import pytree
 from torchkiln._torch.modules import NativeModule, NativeObject, native_attribute_names, native_children
+from torchkiln._torch.quantisation import script_class_path
 from torchkiln.frontend.program.program import Weight
 from torchkiln.frontend.torchscript.values import ScriptInstance, UnsupportedScript
 from torchkiln.frontend.torchscript.wrapped_numbers import as_tensor
+from torchkiln.frontend.tracing.packed_weights import is_quantiser_parameter, number_in, unpacked
 
 
 def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
@@ -56,6 +58,8 @@ class ModuleAttributes:
         if isinstance(owner, ScriptInstance):
             return owner.attributes[name]
         path = owner.prefix + name
+        if is_quantiser_parameter(script_class_path(owner.script), name, self.tensors.get(path)):
+            return number_in(owner.script.getattr(name))
         if path in self.tensors:
             return self.tensors[path]
         if name not in owner.read:
@@ -63,7 +67,11 @@ class ModuleAttributes:
             if isinstance(value, NativeModule):
                 owner.read[name] = _ModuleHandle(value, f"{path}.")
             elif isinstance(value, NativeObject):
-                raise UnsupportedScript(f"reads '{name}', a quantised layer or custom class")
+                owner.read[name] = unpacked(value)
+                if owner.read[name] is None:
+                    raise UnsupportedScript(
+                        f"reads '{name}', an object of the class {script_class_path(value)}"
+                    )
             else:
                 value = owner.read[name] = self.with_weights(path, value)
                 if isinstance(value, list | dict):

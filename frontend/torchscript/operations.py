@@ -191,9 +191,10 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: a.shape == b.shape and (a == b).all().item(),
     "allclose": lambda a, b, *tolerances: torch.isclose(a, b, *tolerances).all().item(),
     "is_cpu": lambda tensor: True,
+    "is_quantized": lambda tensor: tensor.is_quantized,
     "is_sparse": lambda tensor: tensor.is_sparse,
     "is_floating_point": lambda tensor: tensor.is_floating_point(),
-    **dict.fromkeys(("requires_grad", "is_cuda", "is_nested", "is_quantized", "is_meta"), lambda _: False),
+    **dict.fromkeys(("requires_grad", "is_cuda", "is_nested", "is_meta"), lambda _: False),
     "_native_multi_head_attention": fused_layers.multi_head_attention,
     "_nested_tensor_from_mask": fused_layers.pack,
     "_nested_tensor_from_mask_left_aligned": lambda rows, kept: True,  # `pack` checks it on each call.

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from torchkiln._torch.modules import native_module
+from torchkiln._torch.modules import NativeObject, native_module
 from torchkiln.frontend.program.structure import CallStructure
 from torchkiln.frontend.torchscript import wrapped_numbers
 from torchkiln.frontend.torchscript.attributes import ModuleAttributes, attribute_weights, tensors_in
 from torchkiln.frontend.torchscript.interpreter import ScriptInterpreter
 from torchkiln.frontend.torchscript.sources import SourceLocator
 from torchkiln.frontend.tracing.export import Traceable
+from torchkiln.frontend.tracing.packed_weights import unpacked
 
 
 def traceable_script(module: Any, layout: CallStructure) -> Traceable:
@@ -24,6 +25,8 @@ def traceable_script(module: Any, layout: CallStructure) -> Traceable:
     for key, value in constants.items():
         if wrapped_numbers.is_number(value):
             constants[key] = wrapped_numbers.WrappedNumber.of(value)
+        elif isinstance(value, NativeObject):  # in a frozen module
+            constants[key] = unpacked(value) or value
         else:
             weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
     sources = SourceLocator(module)

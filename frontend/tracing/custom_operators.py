@@ -19,6 +19,7 @@ from torchkiln._torch.custom_ops import (
 )
 from torchkiln._torch.ops import OpOverload, schema_of
 from torchkiln.frontend.program import origins, vision
+from torchkiln.frontend.program.quantisation import stays_whole
 
 _NOT_CUSTOM = (None, "aten", "prim", "prims", "profiler", "torchkiln", vision.NAMESPACE)
 _HARMLESS_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy"}
@@ -29,7 +30,7 @@ _MEMORY_ACCESSORS = {
 
 def has_body(function: Any) -> bool:
     """Whether it is a custom operator written in Python, and one that is not called only for side effects."""
-    if not isinstance(function, OpOverload) or function.namespace in _NOT_CUSTOM:
+    if not isinstance(function, OpOverload) or function.namespace in _NOT_CUSTOM or stays_whole(function):
         return False
     schema = schema_of(function)
     return bool(schema.returns or schema.is_mutable) and python_kernel(function) is not None

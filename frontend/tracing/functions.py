@@ -20,6 +20,7 @@ from torchkiln.frontend.tracing.dynamic_lengths import DYNAMIC_LENGTHS
 from torchkiln.frontend.tracing.flex_attention import FLEX
 from torchkiln.frontend.tracing.least_squares import LEAST_SQUARES
 from torchkiln.frontend.tracing.packed_sequences import PACKED_SEQUENCES
+from torchkiln.frontend.tracing.quantised_tensors import QuantisedTracer
 from torchkiln.frontend.tracing.sparse import SPARSE
 
 aten = torch.ops.aten
@@ -59,6 +60,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.layout_readers: dict[int, Origin] = {}
+        self._quantised = QuantisedTracer()
         self._inputs = [traced_node(tensor) for tensor in inputs]
         self._measured: set[fx.Node] = set()
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -74,6 +76,8 @@ class Interceptor(TorchFunctionMode):
             args, kwargs = self.current((args, kwargs))
         if func in _SIZE_QUERIES and (node := traced_node(args[0])):
             self._measured.add(node)
+        if self._quantised.takes(func, args, kwargs):
+            return self._quantised.call(func, args, kwargs or {})
         if func in _LAYOUT_QUERIES and origins.is_model_code(caller := sys._getframe(1)):
             sources = layout_sources(filter(None, [traced_node(args[0])]))
             reader = origins.at_running_frame(f"Tensor.{func.__name__}", caller)
@@ -106,6 +110,12 @@ class Interceptor(TorchFunctionMode):
 
     def write_back(self, results: Any) -> Any:
         """Turns each assignment to the `.data` of an input or a weight into a write. Gives the results."""
+        if self._quantised.is_among(results):
+            raise TorchKilnError(
+                "The model returns a quantised tensor, which cannot be compiled.",
+                code=Code.UNSUPPORTED_MODEL,
+                hint="End it with a DeQuantStub, or return the tensor's dequantize() or int_repr().",
+            )
         writes = [
             (tensor, value)
             for tensor, value in self._rebound.values()

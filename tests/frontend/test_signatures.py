@@ -141,12 +141,3 @@ def test_a_python_branch_on_data_is_refused_with_its_line():
     with pytest.raises(TorchKilnError, match=r"test_signatures\.py:\d+: if x\.sum\(\) > 0:") as raised:
         Interpreted(Fn(branches), (torch.ones(2),))
     assert raised.value.code == "unsupported_operation"
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script])
-def test_a_quantised_layer_is_refused_by_name(convert):
-    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 3)), {nn.Linear})
-    with pytest.raises(TorchKilnError, match="quantised") as raised:
-        Interpreted(convert(model), (torch.ones(1, 3),))
-    assert raised.value.code == "unsupported_operation"

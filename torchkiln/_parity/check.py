@@ -16,6 +16,7 @@ from torchkiln._parity.budget import judge_by_error
 from torchkiln._parity.judge import Tolerance, judge_output
 from torchkiln._parity.relative_error import largest_relative_error
 from torchkiln._parity.reruns import Reruns
+from torchkiln._parity.rounding import RoundingFollower, roundings
 from torchkiln._parity.unspecified import TieFollower, unspecified_operations
 from torchkiln._parity.values import output_keys
 from torchkiln._schemas.report import SEVERITY, OutputParity, Parity, Trial, worst_of
@@ -23,6 +24,7 @@ from torchkiln._torch.memory import strided_copy
 from torchkiln._versions import Versions
 from torchkiln.frontend.loading.model import Model, call_eager
 from torchkiln.frontend.program.evaluation import follows_data, leaves, random_operations
+from torchkiln.frontend.program.program import Program
 from torchkiln.frontend.program.structure import Call
 
 SUMMARISED_OUTPUTS = 32
@@ -57,6 +59,7 @@ class ParityChecker:
         self.compiled = compiled.first if isinstance(compiled, Versions) else compiled
         self.program = self.compiled.build.program
         self.ties = TieFollower(self.program, self.compiled.build.options, self.compiled.threads)
+        self._rounding = RoundingFollower(self.program, self.compiled.build.options, self.compiled.threads)
 
     @property
     def judges_by_error(self) -> bool:
@@ -117,6 +120,8 @@ class ParityChecker:
         if self.judges_by_error or self.compiled.build.precision != "exact":
             error = largest_relative_error(compiled.outputs, eager.outputs)
             return parity.model_copy(update={"relative_error": error})
+        if parity.verdict != "pass" and self._differs_by_rounding(call, ours, reruns):
+            return _on_boundaries(parity)
         if parity.verdict == "pass" or not (unspecified := unspecified_operations(self.program)):
             return parity
         if random_operations(self.program) or not reruns.agrees_with_eager():
@@ -127,6 +132,18 @@ class ParityChecker:
         parity = self._judge(ours, following, summarise)
         note = f"PyTorch allows several results of {unspecified[0]}, so the nearest was taken as eager's."
         return parity.model_copy(update={"reason": f"{parity.reason} {note}"})
+
+    def _differs_by_rounding(self, call: Call, ours: list[torch.Tensor], reruns: Reruns) -> bool:
+        """Whether the graph gives each side's results once it quantises as that side did at boundaries."""
+        if self._tolerance or not roundings(self.program) or random_operations(self.program):
+            return False
+
+        def explains(results: list[torch.Tensor], program: Program) -> bool:
+            return self._judge(results, Reruns(program, reruns.tensors), summarise=False).verdict == "pass"
+
+        return explains(ours, self._rounding.as_compiled(self._fresh_tensors(call))) and explains(
+            reruns.expected, self._rounding.as_eager(lambda: self.run_eager(call))
+        )
 
     def _judge(self, ours: list[torch.Tensor], reruns: Reruns, summarise: bool) -> Parity:
         theirs, before = reruns.expected, reruns.tensors
@@ -206,6 +223,20 @@ def raised_trial(name: str, error: TorchKilnError) -> Trial:
     return Trial(
         name=name, verdict="fail", reason=f"Eager runs, but the compiled model raises. {error.message}"
     )
+
+
+def _on_boundaries(parity: Parity) -> Parity:
+    """The verdict becomes a pass. The figures stay those against eager."""
+
+    def passed(one: OutputParity) -> OutputParity:
+        reason = (
+            f"{one.mismatched:,} of {one.elements:,} elements differ, by up to {one.max_abs_error:.3g}, only "
+            "because values on a rounding boundary were quantised to the next integer."
+        )
+        update = {"verdict": "pass", "mismatched": 0, "reason": reason}
+        return one if one.verdict == "pass" else one.model_copy(update=update)
+
+    return combine([*map(passed, parity.outputs)], [*map(passed, parity.state)])
 
 
 def _as_inconclusive(output: OutputParity, reason: str) -> OutputParity:

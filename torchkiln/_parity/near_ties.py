@@ -55,7 +55,7 @@ def _run_perturbed(
         given = {source: values[source] for source in node.all_input_nodes}
         if _is_discontinuous(node):
             given |= {
-                source: _perturb(values[source], generator, sign) for source in filter(_is_computed, given)
+                source: _perturb(values[source], generator, sign) for source in filter(is_computed, given)
             }
         return run_node(node, given)
 
@@ -80,7 +80,7 @@ def _is_discontinuous(node: fx.Node) -> bool:
     return name in _STEP_FUNCTIONS or any(not value.is_floating_point() for value in values)
 
 
-def _is_computed(node: fx.Node) -> bool:
+def is_computed(node: fx.Node) -> bool:
     """False for an input or weight, and for a view of one: both sides see the same bits there."""
     while getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]

@@ -25,6 +25,7 @@ __all__ = [
 assert_async = torch._assert_async
 below_autograd = torch._C._AutoDispatchBelowAutograd
 disable_autocast = torch._C._DisableAutocast
+disable_torch_function = torch._C.DisableTorchFunction
 parse_schema = torch._C.parse_schema
 set_grad_enabled = torch._C._set_grad_enabled
 INFERENCE_MODE_SWITCHES = (grad_mode._enter_inference_mode, grad_mode._exit_inference_mode)

@@ -21,6 +21,7 @@ from torchkiln.frontend.lowering.decompositions import (
     matrices,
     normalisation,
     products,
+    quantised,
     sampling,
     shapes,
     windows,
@@ -31,7 +32,7 @@ from torchkiln.frontend.program.recurrence import NETWORKS
 _MODULES = (
     *(activations, bags, convolution, gradients, histograms, indexing, losses, matrices, normalisation),
     *(detection, fake_quantise, products, sampling, shapes),
-    *(fourier, windows),
+    *(fourier, quantised, windows),
 )
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.DECOMPOSITIONS.items()
