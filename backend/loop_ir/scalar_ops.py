@@ -34,7 +34,7 @@ ARITHMETIC = (
     | _named("arith", "subf divf remf negf maxnumf minnumf subi shli shrsi shrui select")
     | _named("math", "absf absi ceil floor trunc round roundeven sqrt rsqrt copysign fma ctlz cttz ctpop")
 )
-# Called from the C library one lane at a time, unless codegen has a vector form.
+# Elementary functions, each of which codegen expands into many instructions.
 LIBM = _named(
     "math",
     "exp exp2 expm1 log log2 log10 log1p powf cbrt erf erfc "
