@@ -26,7 +26,8 @@ _STRENGTHS = (0.25, 0.5, 0.75)
 _STATIC_NOISE = 1.5
 # A channel that is quiet in calibration may not be later, so none is magnified as if it were below this.
 _QUIETEST = 0.25
-_COVERED = 0.9
+# The share of images whose extremes a convolution's range covers.
+_COVERED = 0.98
 _MOST_ROWS = 1024
 _DIGITS = 4
 
