@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torchkiln._build import Build
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._fallback.executable import PartitionedExecutable
+from torchkiln._system.memory import keep_heap
 from torchkiln._torch.memory import address_of, memory_of
 from torchkiln.backend.runtime.instance import Instance
 from torchkiln.backend.runtime.locks import fork_safe_lock
@@ -65,6 +66,8 @@ class BoundModel:
             _check_have_data(dense)
         allocate = functools.partial(self._reuse, tensors) if self._in_place else self._allocate
         results = self.instance.run(addresses, [tensor.shape for tensor in dense], allocate)
+        if len(results) > 1:  # glibc adapts to one large block, but not to many, such as a decoder's cache
+            keep_heap(2 * sum([result.nbytes for result in results]))
         return self._rebuild(results, tensors)
 
     def _reuse(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torchkiln.backend.loop_ir.buffer import Buffer
-from torchkiln.backend.loop_ir.expr import Constant, Expr, Load, Rewriter, loads, walk
+from torchkiln.backend.loop_ir.expr import Constant, Expr, Load, Rewriter, is_op, loads, walk
 from torchkiln.backend.loop_ir.index import ONE, Index, Var, flatten, product, total, unflatten
 from torchkiln.backend.loop_ir.loops import digits, split_divisions
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, readers_of, sections_of, writers_of
@@ -77,6 +77,8 @@ def fold_views(program: LoopProgram) -> None:
 
     def is_view(nest: Nest) -> bool:
         value = nest.stores[0].value if nest.is_elementwise else None
+        if value and is_op(value, "arith.extf") and isinstance(value.args[0], Constant):
+            value = value.args[0]  # the start of a sum that was widened
         return isinstance(value, Constant | Load) and not value.children and _can_inline(nest, writers)
 
     inline_where(program, is_view)

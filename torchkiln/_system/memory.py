@@ -11,17 +11,24 @@ from collections.abc import Iterator
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_KEPT = 1 << 30
+_GLIBC_MOST_KEPT = 64 << 20  # as far as glibc raises the threshold by itself, which mallopt stops
+_kept = 4 << 20
 _COMPILER_MODULES = ("torch_mlir.execution_engine", "llvmlite.binding")
 
 
-def keep_heap() -> None:
-    """Stop glibc from handing freed memory back, for the rest of the process.
+def keep_heap(size: int = _MOST_KEPT) -> None:
+    """Let glibc keep at least `size` bytes of freed memory, for the rest of the process.
 
-    Otherwise eager faults its activations in again on every call, which can make it several times slower.
+    Otherwise activations and results are faulted in again on every call, which can double its time.
     """
+    global _kept
+    if min(size, _MOST_KEPT) <= _kept:
+        return
+    _kept = min(max(2 * size, _GLIBC_MOST_KEPT), _MOST_KEPT)
     with contextlib.suppress(AttributeError):  # not glibc
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_TRIM_THRESHOLD, _kept)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
 
 
