@@ -80,8 +80,8 @@ def test_the_torch_stage_is_what_torch_mlir_converted():
     result = lowered(lambda x: x.relu().cumsum(0), X)
     before, after = names(result.ir("torch")), names(result.mlir)
     assert [name for name in before if name.startswith("torch.aten")] == ["torch.aten.maximum"]
-    assert "scf.for" in before
-    assert {"tosa.maximum", "scf.for"} <= set(after)
+    assert "scf.execute_region" in before
+    assert {"tosa.maximum", "scf.execute_region"} <= set(after)
 
 
 def broken(*_):
