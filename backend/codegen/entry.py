@@ -1,5 +1,6 @@
 """Writes the entry points, which take a frame and call the kernels."""
 
+import bisect
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torchkiln.backend.codegen.kernel import write_check
 from torchkiln.backend.codegen.memory import WorkspacePlan
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, listed
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.index import ZERO, Index, Symbol, product
+from torchkiln.backend.loop_ir.index import Index, Symbol, product
 from torchkiln.backend.loop_ir.program import LoopProgram, PlainCall
 from torchkiln.backend.runtime.frame import PLAN, FrameLayout, Word
 
@@ -51,17 +52,28 @@ class _PlainLoops:
 
 
 @dataclass(frozen=True)
+class _Piece:
+    number: int
+
+
+@dataclass(frozen=True)
 class _Region:
-    """A place among the constants, in the shared workspace or in a thread's scratch."""
+    """A place in the shared workspace or in a thread's scratch."""
 
     role: Role
     start: Index
 
 
 class EntryWriter:
-    """Writes one function of the frame. `constants` gives the offsets of the constant buffers."""
+    """Writes one function of the frame. `constants` gives the offsets of the constant buffers.
 
-    def __init__(self, program: LoopProgram, layout: FrameLayout, constants: dict[Buffer, Index]) -> None:
+    Each piece of the constants, between two `cuts`, may have been moved elsewhere.
+    """
+
+    def __init__(
+        self, program: LoopProgram, layout: FrameLayout, constants: dict[Buffer, Index], cuts: Sequence[int]
+    ) -> None:
+        self._cuts = cuts
         self._program = program
         self._layout = layout
         self._constants = constants
@@ -105,8 +117,7 @@ class EntryWriter:
         calls = self._call_table(phase)
         table = writer.pure(f"llvm.mlir.addressof @{name}_calls : {POINTER}", POINTER)
         bases, arguments = self._words(len(calls.bases)), self._words(calls.most_arguments)
-        for number, base in enumerate(calls.bases):
-            writer.store(self._base(base), writer.offset(bases, number, "i64"))
+        self._fill_bases(bases, calls)
 
         def clock(number: SSAValue) -> None:
             with writer.when(writer.op("arith.andi", is_timed, is_first)):
@@ -146,7 +157,7 @@ class EntryWriter:
         )
 
     def _call_table(self, phase: EntryPhase) -> CallTable:
-        calls = CallTable()
+        calls = CallTable(bases={_Piece(number): number for number in range(len(self._cuts) + 1)})
         for number, (slot, call) in enumerate(zip(phase.slots, phase.functions, strict=True)):
             waits = number + 1 < len(phase.slots) and phase.slots[number + 1].epoch != slot.epoch
             if call is None:
@@ -161,6 +172,27 @@ class EntryWriter:
     def _words(self, count: int) -> SSAValue:
         size = self._writer.constant(max(count, 1))
         return self._writer.effect(f"llvm.alloca {size} x i64 : (i64) -> {POINTER}", POINTER)
+
+    def _fill_bases(self, bases: SSAValue, calls: CallTable) -> None:
+        writer, pieces = self._writer, len(self._cuts) + 1
+
+        def fill(piece: SSAValue, _: list[SSAValue]) -> list[SSAValue]:
+            writer.store(self._origin(piece), writer.offset(bases, piece, "i64"))
+            return []
+
+        writer.loop(writer.constant(0), writer.constant(pieces), [], fill)
+        for base, number in calls.bases.items():
+            if number >= pieces:
+                writer.store(self._base(base), writer.offset(bases, number, "i64"))
+
+    def _origin(self, piece: SSAValue) -> SSAValue:
+        """The address that the offsets of this piece's buffers count from."""
+        writer = self._writer
+        return writer.either(
+            self._is(Word.PIECES, "ne", 0),
+            lambda: writer.load(writer.offset(self._word(Word.PIECES, POINTER), piece, "i64"), POINTER),
+            self._word(Word.CONSTANTS, POINTER),
+        )
 
     def _fill_arguments(
         self, arguments: SSAValue, bases: SSAValue, pairs: SSAValue, row: Sequence[SSAValue]
@@ -260,7 +292,8 @@ class EntryWriter:
     def _place(self, buffer: Buffer) -> tuple[Hashable, int]:
         """A base that many buffers may have, and the buffer's distance from it."""
         if buffer in self._constants:
-            return _Region(Role.CONSTANT, ZERO), self._constants[buffer].offset
+            start = self._constants[buffer].offset
+            return _Piece(bisect.bisect_right(self._cuts, start)), start
         if buffer.role in (Role.WEIGHT, Role.LITERAL, Role.INPUT, Role.RESULT):
             return buffer, 0
         assert self._workspace is not None
@@ -273,9 +306,9 @@ class EntryWriter:
             return self._size(base)
         if isinstance(base, Buffer):
             return self._own_memory(base)
+        if isinstance(base, _Piece):
+            return self._origin(writer.constant(base.number))
         assert isinstance(base, _Region) and self._workspace is not None
-        if base.role is Role.CONSTANT:
-            return self._word(Word.CONSTANTS, POINTER)
         start = self._word(Word.WORKSPACE, POINTER)
         if base.role is Role.SCRATCH:
             own = writer.op("arith.muli", self._thread, index(self._workspace.scratch_bytes))

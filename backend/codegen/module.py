@@ -60,9 +60,9 @@ def write_module(
 
     run, prepare = phase(program.kernels), phase(program.prepare_kernels)
     layout = FrameLayout.of(signature)
-    parts.append(EntryWriter(program, layout, constants).plan(prepare, run, messages))
+    parts.append(EntryWriter(program, layout, constants, cuts).plan(prepare, run, messages))
     for name, kernels in ((PREPARE, prepare), (RUN, run)):
-        entry = EntryWriter(program, layout, constants)
+        entry = EntryWriter(program, layout, constants, cuts)
         parts += [
             entry.team_body(name, kernels),
             write_launcher(name, any(slot.shared for slot in kernels.slots)),

@@ -51,6 +51,7 @@ class Word(IntEnum):
     COUNTER_STRIDE = 19  # words from one thread's counters to the next's
     COUNTER_BYTES = 20
     SLEEPS = 21  # not 0 if threads outnumber cores, so that one that waits must sleep
+    PIECES = 22  # 0, or the address of a table that has what CONSTANTS would be for each piece between cuts
     # Threads spin on the barrier, so its words have cache lines of their own.
     ARRIVED = 24
     GENERATION = 32

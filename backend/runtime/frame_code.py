@@ -18,6 +18,7 @@ from torchkiln.backend.runtime.library import Library
 from torchkiln.backend.runtime.manifest import KernelInfo, Manifest, Probe, Shape
 from torchkiln.backend.runtime.openmp import find_pool
 from torchkiln.backend.runtime.resources import available_resources
+from torchkiln.backend.runtime.sharing import shared_pieces
 
 _LINE_WORDS = CACHE_LINE // 8
 _WORKSPACE_BYTES = int(Word.WORKSPACE_BYTES)  # a loop may plan at every step, and an enum is slow to read
@@ -66,6 +67,7 @@ class FrameCode:
         self.plan, self.run = library.function(PLAN + suffix), library.function(RUN + suffix)
         self.constants = arena.allocate(manifest.constant_bytes)
         self._prepare = library.function(PREPARE + suffix)
+        self.origins: Array | None = None
 
     def pack(self, weights: list[Array]) -> None:
         manifest = self.manifest
@@ -80,6 +82,13 @@ class FrameCode:
         self.plan(frame.arguments)
         workspace.reserve(frame.words[Word.PREPARE_BYTES])
         self._prepare(frame.arguments)
+
+    def share(self) -> None:
+        """Swap the packed weights for shared pieces, before the first call."""
+        cuts = self.manifest.constant_cuts
+        self._pieces = shared_pieces(self.constants, cuts)
+        self.origins = np.array([piece.ctypes.data for piece in self._pieces], np.int64) - (0, *cuts)
+        self.constants = self.constants[:0].copy()
 
 
 class Frame:
@@ -100,6 +109,7 @@ class Frame:
         words[Word.ARGUMENT_TABLE] = address + 8 * Word.OWN_ADDRESS
         self.arguments = address + 8 * Word.ARGUMENT_TABLE
         words[Word.CONSTANTS] = code.constants.ctypes.data
+        words[Word.PIECES] = 0 if code.origins is None else code.origins.ctypes.data
         words[Word.THREADS] = 1
         if code.threads > 1 and (pool := find_pool()):
             words[Word.THREADS] = code.threads

@@ -31,6 +31,9 @@ class FrameInstance(Instance):
     def packed(self) -> list[Array]:
         return [self._code.constants]
 
+    def share_packed(self) -> None:
+        self._code.share()
+
     def adopt(self, packed: Sequence[Array]) -> None:
         (self._code.constants,) = packed
 

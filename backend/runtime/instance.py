@@ -49,6 +49,9 @@ class Instance(ABC):
         """Use this memory as the snapshot, before the first call. It must come from the arena."""
         raise NotImplementedError("Only code that can be stored takes stored weights.")
 
+    def share_packed(self) -> None:  # noqa: B027
+        """Keep no copy of what another instance that shares has packed alike. It cannot be saved then."""
+
     @abstractmethod
     def run(
         self, addresses: Sequence[int], shapes: Sequence[Shape], allocate: Allocator[Result]

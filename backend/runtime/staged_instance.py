@@ -40,6 +40,10 @@ class StagedInstance(Instance):
     def packed(self) -> list[Array]:
         return [stage.constants for stage in self._stages]
 
+    def share_packed(self) -> None:
+        for stage in self._stages:
+            stage.share()
+
     def adopt(self, packed: Sequence[Array]) -> None:
         for stage, constants in zip(self._stages, packed, strict=True):
             stage.constants = constants

@@ -10,7 +10,7 @@ from torchkiln.frontend.lowering.emit.module import emit_module
 from torchkiln.frontend.lowering.steps.graph import StepGraph
 from torchkiln.frontend.lowering.steps.refusal import Refusal
 from torchkiln.frontend.program.control import every_node
-from torchkiln.frontend.program.program import Program
+from torchkiln.frontend.program.program import Program, fresh_seed
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Lowered:
 
     def seeds(self) -> list[torch.Tensor]:
         """The arguments that follow the inputs and the state: a fresh seed, if the model is random."""
-        return [torch.randint(2**62, (), device="cpu")] if self.steps.seed else []
+        return [fresh_seed()] if self.steps.seed else []
 
     def ir(self, stage: Literal["torch", "tosa"]) -> str:
         return self.torch_mlir if stage == "torch" else self.mlir

@@ -88,5 +88,10 @@ class Program:
         return results
 
 
+def fresh_seed() -> torch.Tensor:
+    """The last argument of code that draws random numbers."""
+    return torch.randint(2**62, (), device="cpu")
+
+
 def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

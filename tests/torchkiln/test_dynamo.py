@@ -12,9 +12,9 @@ from torchkiln._dynamo import variant
 
 @pytest.fixture(autouse=True)
 def builds(monkeypatch):
-    """The programs that were built, in a fresh Dynamo and without gradients."""
-    made, build = [], variant.build
-    monkeypatch.setattr(variant, "build", lambda *given: made.append(build(*given)) or made[-1])
+    """The code that was built or loaded, in a fresh Dynamo and without gradients."""
+    made, build = [], variant.find_code
+    monkeypatch.setattr(variant, "find_code", lambda *given: made.append(build(*given)) or made[-1])
     torch.compiler.reset()
     with torch.no_grad():
         yield made

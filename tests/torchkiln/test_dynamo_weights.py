@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from torchkiln._dynamo import variant
+from torchkiln._dynamo import graph_code
 
 X = torch.linspace(-1, 1, 4 * 64).view(4, 64)
 
@@ -37,14 +37,14 @@ def compiled():
 
 @pytest.fixture
 def packings(monkeypatch):
-    made, pack = [], variant.BoundModel
+    made, pack = [], graph_code.BoundCode
 
     def counted(*given):
         model = pack(*given)
         made.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(variant, "BoundModel", counted)
+    monkeypatch.setattr(graph_code, "BoundCode", counted)
     return made
 
 

@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="torchkiln")`, which PyTorch finds by this package's entry point.
 
-Dynamo's graph --operands, outputs--> replay (a module) --build--> variant --watched weights--> a call
+Dynamo's graph --operands, outputs--> replay --lookup (or build)--> variant --watched weights--> a call
 """
 
 from collections.abc import Callable, Mapping, Sequence

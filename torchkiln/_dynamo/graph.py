@@ -10,7 +10,7 @@ from torch import fx
 from torchkiln._dynamo.modes import Gradients, gradients_refused
 from torchkiln._dynamo.operands import Operand, read_operands
 from torchkiln._dynamo.outputs import Outputs
-from torchkiln._dynamo.replay import ReplayModule, ReplayPlan
+from torchkiln._dynamo.replay import Replay, ReplayPlan
 from torchkiln._dynamo.variant import Variant
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import BackendOptions, parse_into
@@ -56,7 +56,7 @@ class CompiledGraph:
     def _find(self, arguments: Sequence[Any]) -> tuple[Variant, list[torch.Tensor]] | None:
         for variant in self._variants:
             if all(_fits(each, arguments[each.index], variant.plan) for each in self._numbers):
-                tensors = variant.tensors(arguments)
+                tensors = variant.plan.tensors(arguments)
                 if variant.accepts(tensors):
                     return variant, tensors
         return None
@@ -68,9 +68,9 @@ class CompiledGraph:
                 check_plain_tensor(each.node.name, arguments[each.index])
         while True:
             plan = self._plan(arguments, options.pack_weights)
-            replay = ReplayModule(self._module, self._operands, plan, self._outputs.computed)
+            replay = Replay(self._module, self._operands, plan, self._outputs.computed)
             try:
-                variant = Variant(replay, plan, arguments, options)
+                variant = Variant(replay, arguments, options)
             except TorchKilnError:
                 if len(plan.constants) == len(self._numbers):
                     raise
@@ -78,7 +78,7 @@ class CompiledGraph:
                 continue
             if not variant.written_weights:
                 self._variants = [variant, *self._variants][:_KEPT_VARIANTS]
-                return variant, variant.tensors(arguments)
+                return variant, variant.plan.tensors(arguments)
             self._unpacked.update(variant.written_weights)
 
     def _plan(self, arguments: Sequence[Any], pack_weights: bool) -> ReplayPlan:

@@ -62,8 +62,12 @@ def _run(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) -> A
         value = fx.map_arg(args[0].graph.output_node().args[0], inner.__getitem__)
     else:
         value = _FAST_PATHS.get(_name(node), node.target)(*args, **kwargs)  # type: ignore[operator]
-    # `contiguous` or `reshape` may copy the caller's tensor, yet only view the one that is traced.
-    return value.clone() if is_written(node) and base_of(node) is node else value
+    return value.clone() if is_copied(node) else value
+
+
+def is_copied(node: fx.Node) -> bool:
+    """`contiguous` or `reshape` may copy the caller's tensor, yet only view the one that is traced."""
+    return is_written(node) and base_of(node) is node
 
 
 def _name(node: fx.Node) -> str:

@@ -25,24 +25,39 @@ class ReplayPlan:
     passed: tuple[Operand, ...]
     constants: Mapping[int, int | float]
 
+    def tensors(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        """An integer travels as the size of an empty tensor, so that shapes may depend on it."""
+        return [
+            torch.empty(arguments[each.index], 0, device="cpu")
+            if each.kind == "int"
+            else arguments[each.index]
+            for each in self.passed
+        ]
 
-def passed_tensor(operand: Operand, argument: Any) -> torch.Tensor:
-    """An integer travels as the size of an empty tensor, so that shapes may depend on it."""
-    tensor: torch.Tensor = torch.empty(argument, 0, device="cpu") if operand.kind == "int" else argument
-    return tensor
+    def dynamic_axes(self, arguments: Sequence[Any]) -> dict[str, list[int]]:
+        """Of each passed tensor, by name. Capture takes a dynamic size to be at least 2."""
+        return {
+            each.node.name: [
+                axis for axis in ((0,) if each.kind == "int" else each.dynamic_axes) if tensor.size(axis) > 1
+            ]
+            for each, tensor in zip(self.passed, self.tensors(arguments), strict=True)
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """A graph as a function that takes the tensors of `plan.passed`, and gives the values of `computed`."""
+
+    graph_module: fx.GraphModule
+    operands: Sequence[Operand]
+    plan: ReplayPlan
+    computed: Sequence[CompiledResult]
 
 
 class ReplayModule(torch.nn.Module):
-    """Takes the tensors of `plan.passed`, and gives the values of `computed`."""
-
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        operands: Sequence[Operand],
-        plan: ReplayPlan,
-        computed: Sequence[CompiledResult],
-    ) -> None:
+    def __init__(self, replay: Replay) -> None:
         super().__init__()
+        module, operands, plan, computed = replay.graph_module, replay.operands, replay.plan, replay.computed
         autocast = autocast_dtype()
 
         def run(*tensors: torch.Tensor) -> tuple[Any, ...]:

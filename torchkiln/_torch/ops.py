@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.autograd import grad_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes as disable_dispa
 __all__ = [
     "HigherOrderOperator",
     "OpOverload",
+    "OpOverloadPacket",
     "TorchDispatchMode",
     "decomposition_table",
     "disable_dispatch_modes",
@@ -31,6 +32,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 INFERENCE_MODE_SWITCHES = (grad_mode._enter_inference_mode, grad_mode._exit_inference_mode)
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def any_mode_is_active() -> bool:
+    """Whether a torch function mode, such as a default device, or a dispatch mode intercepts operations."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
 def op_name(op: OpOverload) -> str:
