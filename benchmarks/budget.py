@@ -31,7 +31,9 @@ BUDGETS = {"resnet50": 0.025, "minilm": 0.02, "sst2": 0.01, "distilgpt2": 0.007}
 
 
 def mean_error(call, model, calls):
-    return statistics.fmean(largest_relative_error([torch.as_tensor(call(*args))], [model(*args)]) for args in calls)
+    return statistics.fmean(
+        largest_relative_error([torch.as_tensor(call(*args))], [model(*args)]) for args in calls
+    )
 
 
 def run_nncf(name, threads, replies):
@@ -39,13 +41,19 @@ def run_nncf(name, threads, replies):
     torch.set_num_threads(threads)
     nncf = sides.import_nncf()
     model, calls = pretrained.load(name, SAMPLES + UNSEEN)
-    calibration, validation = calls[: SAMPLES // 2], [(args, model(*args)) for args in calls[SAMPLES // 2 : SAMPLES]]
+    calibration, validation = (
+        calls[: SAMPLES // 2],
+        [(args, model(*args)) for args in calls[SAMPLES // 2 : SAMPLES]],
+    )
 
     def arrays(item):
         return [tensor.numpy() for tensor in item[0]]
 
     def accuracy(compiled, items):
-        scores = [1 - largest_relative_error([torch.as_tensor(compiled(arrays(each))[0])], [each[1]]) for each in items]
+        scores = [
+            1 - largest_relative_error([torch.as_tensor(compiled(arrays(each))[0])], [each[1]])
+            for each in items
+        ]
         return statistics.fmean(scores), scores
 
     replies.send(None)

@@ -1,7 +1,7 @@
 """Private operations for arithmetic below float32, which precision plans and quantised models share.
 
-Each is composite, and is written in the form that the backend runs on narrow kernels: a product whose factors
-are cast just before it. A level is an integer that stands for the real number `(level - zero) * scale`.
+Each product is composite, in the form that the backend runs on narrow kernels: its factors are cast just
+before it. A level is an integer that stands for the real number `(level - zero) * scale`.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,17 @@ def composite(schema: str) -> Callable[[Callable[..., Tensor]], OpOverload]:
         return op
 
     return define
+
+
+def _require_finite(x: Tensor, message: str) -> None:
+    if not x.isfinite().all():
+        raise RuntimeError(message)
+
+
+# Levels cannot hold NaN. This is no `assert_async` of `all`, so that its rows are known to be independent.
+_library.define("require_finite(Tensor self, str message) -> ()")
+REQUIRE_FINITE: OpOverload = torch.ops.torchkiln.require_finite.default
+_library.impl(REQUIRE_FINITE, _require_finite, "CompositeExplicitAutograd")
 
 
 def _unsigned(x: Tensor, zero: Any) -> tuple[Tensor, Any]:

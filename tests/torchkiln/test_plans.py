@@ -71,7 +71,11 @@ def test_options_that_cannot_be_used(options, said):
 
 def test_the_command_line_gates_on_the_budget_and_keeps_the_plan(tmp_path, capsys):
     model, (x,) = models.mlp()
-    path, plan, dataset = models.save(model, (x,), tmp_path / "m.pt2"), tmp_path / "plan.json", tmp_path / "d.pt"
+    path, plan, dataset = (
+        models.save(model, (x,), tmp_path / "m.pt2"),
+        tmp_path / "plan.json",
+        tmp_path / "d.pt",
+    )
     torch.save(calls_like(x, 8), dataset)
 
     def run(*words):
@@ -128,7 +132,9 @@ def steady_clock(monkeypatch):
         return {layer.name: bits[layer.precision] for layer in bound.build.layers}
 
     monkeypatch.setattr(search, "layer_seconds", layer_seconds)
-    monkeypatch.setattr(search, "time_beside", lambda *sides: [sum(layer_seconds(s).values()) for s in sides[:2]])
+    monkeypatch.setattr(
+        search, "time_beside", lambda *sides: [sum(layer_seconds(s).values()) for s in sides[:2]]
+    )
 
 
 def test_auto_keeps_the_guilty_layer_wide_and_the_budget_holds_on_unseen_inputs(steady_clock):
@@ -140,7 +146,12 @@ def test_auto_keeps_the_guilty_layer_wide_and_the_budget_holds_on_unseen_inputs(
     first, guilty, _ = report.layers
     assert 0 < first.error < 0.03 and first.saved_ms > 0 and "As int8 it alone adds" in guilty.reason
     outcomes = {each.name: (each.within_budget, each.chosen) for each in report.candidates}
-    assert outcomes == {"exact": (True, False), "mix 1": (True, True), "int8": (False, False), "bfloat16": (False, False)}
+    assert outcomes == {
+        "exact": (True, False),
+        "mix 1": (True, True),
+        "int8": (False, False),
+        "bfloat16": (False, False),
+    }
     again = torchkiln.compile(model, calls[0], plan=report.plan, threads=1)
     assert all(1e-4 < error_of(again, model, *args) < 0.03 for args in calls[32:])
 
@@ -157,7 +168,9 @@ def test_auto_gives_float32_and_says_so_if_nothing_else_meets_the_budget(steady_
 @pytest.mark.parametrize("options", [{}, {"pipeline": "reference"}, {"dynamic_shapes": {"image": [0]}}])
 def test_auto_by_the_real_clock_meets_its_budget(options):
     model, (x,) = models.convnet()
-    report = torchkiln.compare(model, precision="auto", dataset=calls_like(x, 16), max_error=0.01, **options, **QUICK)
+    report = torchkiln.compare(
+        model, precision="auto", dataset=calls_like(x, 16), max_error=0.01, **options, **QUICK
+    )
     (chosen,) = (each for each in report.candidates if each.chosen)
     assert report.parity.verdict == "pass" and chosen.bound <= 0.01
     assert chosen.speedup == max(each.speedup for each in report.candidates if each.within_budget)

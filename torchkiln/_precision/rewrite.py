@@ -13,7 +13,7 @@ from torchkiln._precision.narrowing import MAX_POOLS, InputScales, LayerChoice, 
 from torchkiln._torch.graphs import rename_node
 from torchkiln._torch.ops import disable_autocast, op_name
 from torchkiln._torch.shapes import detect_fake_mode
-from torchkiln.frontend.program import control
+from torchkiln.frontend.program import control, narrow
 from torchkiln.frontend.program.dead_nodes import remove_dead_nodes
 from torchkiln.frontend.program.program import Program, Weight, origin_of
 from torchkiln.frontend.program.views import name_of
@@ -34,7 +34,9 @@ class _Rewriter:
     def __init__(self, program: Program, choices: Sequence[LayerChoice]) -> None:
         self.weights: list[Weight] = []
         self._lowered = {each.layer.result: each for each in choices if each.precision != "exact"}
-        self._kept_in_int8 = _kept_in_int8(choices)
+        self._checked = _first_static_layers(program, choices)
+        in_float = {self._lowered[node].layer.x for node in self._checked}
+        self._kept_in_int8 = {x: each for x, each in _kept_in_int8(choices).items() if x not in in_float}
         self._last_weight = program.placeholders[len(program.weights) - 1]
         self._fake_mode: Any = detect_fake_mode([self._last_weight.meta["val"]])
         self._newest_weight: fx.Node | None = None
@@ -51,6 +53,9 @@ class _Rewriter:
             self._graph, self._node = graph, node
             if choice := self._lowered.get(node):
                 self._node = choice.layer.node
+                if node in self._checked:
+                    message = f"the input of the int8 layer {choice.layer.name} holds NaN or infinity"
+                    self._add(narrow.REQUIRE_FINITE, (self.value(choice.layer.x), message), None)
                 self._copies[node] = narrowed(self, choice, self._levels.get(choice.layer.x))
                 rename_node(self._copies[node], node.name)
             else:
@@ -72,7 +77,7 @@ class _Rewriter:
     def _pooled_levels(self, node: fx.Node, reader: LayerChoice) -> fx.Node:
         """Quantising keeps the order of values, so it can come before a max pooling."""
         pooled = node.all_input_nodes[0]
-        if name_of(node) not in MAX_POOLS or len(pooled.users) > 1 or pooled.op == "placeholder":
+        if name_of(node) not in MAX_POOLS or len(pooled.users) > 1:
             levels: fx.Node = quantised_input(self, reader, node)
             return levels
         window = fx.map_arg(node.args[1:], self.value)
@@ -124,6 +129,16 @@ class _Rewriter:
         return made
 
 
+def _first_static_layers(program: Program, choices: Sequence[LayerChoice]) -> set[fx.Node]:
+    """The results of the static layers that follow no other. NaN would be lost there in silence."""
+    static = {choice.layer.result: choice.layer.x for choice in choices if choice.is_static}
+    following: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        if any(each in static or each in following for each in node.all_input_nodes):
+            following.add(node)
+    return {result for result, x in static.items() if x not in static and x not in following}
+
+
 def _kept_in_int8(choices: Sequence[LayerChoice]) -> dict[fx.Node, LayerChoice]:
     """The values whose layers are all int8 convolutions with one range, and the first of those layers."""
     readers: dict[fx.Node, list[LayerChoice]] = {}
@@ -135,6 +150,5 @@ def _kept_in_int8(choices: Sequence[LayerChoice]) -> dict[fx.Node, LayerChoice]:
         if all(
             each.is_static and each.layer.geometry and each.input == first.input for each in (first, *others)
         )
-        and x.op != "placeholder"
         and not any(user.op == "output" for user in x.users)
     }

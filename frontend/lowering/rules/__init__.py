@@ -16,6 +16,7 @@ from torchkiln.frontend.lowering.rules import (
     detection,
     factories,
     factorisations,
+    finiteness,
     fourier,
     gathers,
     grids,
@@ -40,7 +41,7 @@ from torchkiln.frontend.lowering.steps.operators import find, unbind
 _MODULES = (
     *(contractions, data_sizes, factories, factorisations, gathers, grids, losses, pointwise, pooling),
     *(randomness, ranks, recurrent, reductions, resizing, scans, scatters, special, spectra, segments),
-    *(detection, fourier, views),
+    *(detection, finiteness, fourier, views),
 )
 RULES: dict[Any, Callable[..., Any]] = {
     op: entry for module in _MODULES for op, entry in module.RULES.items()

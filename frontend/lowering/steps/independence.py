@@ -84,6 +84,8 @@ class _BatchTracker:
 
     def follow(self, step: Step) -> None:
         name = op_name(step.op)
+        if name == "require_finite":  # It fails for a batch only if it does for one of its rows.
+            return
         operands = [
             (argument, value)
             for argument, given in step.args.items()
