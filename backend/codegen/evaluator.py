@@ -9,12 +9,23 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.arithmetic import BOUNDS, compute
 from torchkiln.backend.codegen.writer import POINTER, SSAValue, Writer, type_name
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.expr import Apply, Constant, DataIndex, Expr, IndexValue, Load, Rewriter, loads
+from torchkiln.backend.loop_ir.expr import (
+    Apply,
+    Constant,
+    DataIndex,
+    Expr,
+    IndexValue,
+    Load,
+    Rewriter,
+    loads,
+    walk,
+)
 from torchkiln.backend.loop_ir.index import ZERO, Atom, Index, Minimum, Quotient, Symbol, Var, minimum
 from torchkiln.backend.loop_ir.scalar_ops import INTEGER_DIVISIONS, WORD_AT
 
 # The runtime leaves room after these, so a last, partial vector may be read whole.
 _OWN_MEMORY = (Role.TEMPORARY, Role.CONSTANT, Role.SCRATCH)
+_LONGEST_SCALAR_INDEX = 5
 
 
 class Lane(Var):
@@ -237,8 +248,7 @@ class Evaluator:
         ):
             return self._load_alternate(expr.buffer, index - lane.index * 2, lane)
         if lane and index.stride(lane) != 1:
-            scalars = [self.value(self._at_lane(lane, position)(expr)) for position in lane.positions()]
-            return self.writer.gather(scalars, lane.width)
+            return self._gather(expr, lane)
         start = index - lane.index if lane else index
         if isinstance(expr, IndexValue):
             first = self.index(start)
@@ -250,6 +260,17 @@ class Evaluator:
         if expr.dtype == "i1":
             return self.writer.compare("ne", loaded, self.writer.constant(0, "i8", loaded.lanes))
         return loaded
+
+    def _gather(self, expr: Expr, lane: Lane) -> SSAValue:
+        """A load or an index, lane by lane. Long arithmetic for its positions is still done on vectors."""
+        known: dict[Expr, Expr] = {
+            part: Computed(self.value(part), lane)
+            for part in expr.children
+            if lane in part.free and len(walk([part])) > _LONGEST_SCALAR_INDEX
+        }
+        expr = Rewriter(before=known.get)(expr) if known else expr
+        scalars = [self.value(self._at_lane(lane, position)(expr)) for position in lane.positions()]
+        return self.writer.gather(scalars, lane.width)
 
     def _load_alternate(self, buffer: Buffer, start: Index, lane: Lane) -> SSAValue:
         """Every other element, from two vectors that overlap by one so as not to pass the last."""

@@ -1,6 +1,5 @@
 """Writes a nest whose schedule is a VectorReduction."""
 
-import math
 from collections.abc import Sequence
 
 from torchkiln.backend.codegen.arithmetic import compute
@@ -11,16 +10,8 @@ from torchkiln.backend.codegen.writer import SSAValue, Writer
 from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.index import ONE, Index, Var, minimum
 from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import neutral
 from torchkiln.backend.loop_ir.schedule import VectorReduction
-
-
-def _neutral(op: str, dtype: str) -> float:
-    """The identity element of `op`."""
-    sign = 1 << int(dtype.lstrip("bfi")) - 1
-    values = {"addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -math.inf, "minimumf": math.inf}
-    return (values | {"andi": -1, "minui": -1, "maxsi": -sign, "minsi": sign - 1}).get(
-        op.removeprefix("arith."), 0
-    )
 
 
 def write_vector_reduction(
@@ -36,7 +27,7 @@ def write_vector_reduction(
 
     def task(digits: list[Index]) -> None:
         point = outer | dict(zip(nest.loops, digits, strict=True))
-        partials = [writer.constant(_neutral(combiner.op, dtype), dtype, panel.lanes)] * panel.vectors
+        partials = [writer.constant(neutral(combiner.op, dtype), dtype, panel.lanes)] * panel.vectors
         result = across_lanes(
             writer, combiner.op, _loops(evaluator, nest, vector_reduction, nest.reduced, point, partials)
         )

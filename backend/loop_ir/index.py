@@ -63,7 +63,7 @@ class Symbol(Atom):
 
     @staticmethod
     def of_input(name: str, axis: int, typical: int) -> Symbol:
-        return Symbol(name, SizeHint.of_length(typical) if axis else SizeHint.of_batch())
+        return Symbol(name, SizeHint.of_length(typical) if axis else SizeHint.of_batch(typical))
 
     def estimate(self) -> int:
         return self.hint.current

@@ -1,5 +1,6 @@
 """The scalar operations that loop nests may hold."""
 
+import math
 from collections.abc import Sequence
 
 from torchkiln.backend.loop_ir.expr import is_float
@@ -43,6 +44,15 @@ LIBM = _named(
 _TERNARY = {MULTIPLY_ADD, "math.fma"}
 _BINARY_MATH = _named("math", "powf atan2 copysign")
 _INTEGER_MATH = _named("math", "absi ctlz cttz ctpop")
+
+
+def neutral(op: str, dtype: str) -> float:
+    """The identity element of an associative operation."""
+    sign = 1 << int(dtype.lstrip("bfi")) - 1
+    values = {"addf": -0.0, "mulf": 1, "muli": 1, "maximumf": -math.inf, "minimumf": math.inf}
+    return (values | {"andi": -1, "minui": -1, "maxsi": -sign, "minsi": sign - 1}).get(
+        op.removeprefix("arith."), 0
+    )
 
 
 def is_well_typed(op: str, operands: Sequence[str], result: str) -> bool:

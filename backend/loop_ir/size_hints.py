@@ -20,8 +20,9 @@ class SizeHint:
     large: int
 
     @classmethod
-    def of_batch(cls) -> "SizeHint":
-        return cls(1, 4, 16)
+    def of_batch(cls, typical: int = 0) -> "SizeHint":
+        """A first axis that is long in the example counts rows, such as a graph's edges."""
+        return cls.of_length(typical) if typical > _SHORTEST_LENGTH else cls(1, 4, 16)
 
     @classmethod
     def of_length(cls, typical: int = 0) -> "SizeHint":

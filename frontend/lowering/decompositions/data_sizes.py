@@ -3,7 +3,6 @@
 These go before every other decomposition, and decline where the size is known.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,29 +77,33 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.flatten().index_select(0, _positions(mask.flatten())[0])
 
 
-def _runs(rows: Tensor, order: Tensor | None) -> list[Tensor]:
-    """The first of each run of equal rows, taken in `order`; each row's run; and each run's length."""
-    places = torch.arange(rows.shape[0])
-    ordered = rows if order is None else rows.index_select(0, order)
-    differs = ordered != ordered.index_select(0, (places - 1).clamp(min=0))
-    starts = (places == 0) | (differs.flatten(1).any(1) if rows.dim() > 1 else differs)
+def _runs(ordered: Tensor) -> list[Tensor]:
+    """The first of each run of equal rows, each row's run, and each run's length."""
+    count, places = ordered.shape[0], torch.arange(ordered.shape[0])
+    differs = ordered != aten.slice(
+        aten.constant_pad_nd(ordered, [0, 0] * (ordered.dim() - 1) + [1, 0]), 0, 0, count
+    )
+    starts = (places == 0) | (differs.flatten(1).any(1) if ordered.dim() > 1 else differs)
     (first,) = _positions(starts)
-    run = starts.cumsum(0) - 1
-    return [
-        ordered.index_select(0, first),
-        run if order is None else run.scatter(0, order, run),
-        torch.zeros_like(first).scatter_add(0, run, torch.ones_like(run)),
-    ]
+    ends = torch.cat([first, first.new_full([1], count)]).index_select(0, torch.arange(first.shape[0]) + 1)
+    return [ordered.index_select(0, first), starts.cumsum(0) - 1, ends - first]
+
+
+def _sorted_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    if rows.dim() == 1:
+        return rows.sort(stable=True)
+    order = torch.arange(rows.shape[0])
+    for column in reversed(rows.flatten(1).unbind(1)):
+        order = order.index_select(0, column.index_select(0, order).sort(stable=True)[1])
+    return rows.index_select(0, order), order
 
 
 def _unique(x: Tensor, axis: int | None, inverse: bool, counts: bool, *, sort: bool) -> list[Any]:
     rows = x.flatten() if axis is None else x.movedim(axis, 0)
-    order = None
-    if sort:
-        order = torch.arange(rows.shape[0])
-        for column in reversed(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).unbind(1)):
-            order = order.index_select(0, column.index_select(0, order).sort(stable=True)[1])
-    values, run, lengths = _runs(rows, order)
+    rows, order = _sorted_rows(rows) if sort else (rows, None)
+    values, run, lengths = _runs(rows)
+    if order is not None and (inverse or axis is not None):
+        run = run.scatter(0, order, run)
     if axis is not None:
         return [values.movedim(0, axis), run, lengths]
     unasked = run.new_zeros(0)

@@ -160,7 +160,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "special_erfcx": _in_float64(gamma.scaled_erfc),
     "special_ndtri": _in_float64(gamma.normal_quantile),
     "special_zeta": _in_float64_with_routine(gamma.zeta),
-    "erfinv": _in_float64(gamma.inverse_erf),
+    "erfinv": elementwise(gamma.inverse_erf),
     "lgamma": _in_float64(gamma.log_gamma),
     "digamma": _in_float64(gamma.digamma),
     "polygamma": _polygamma,

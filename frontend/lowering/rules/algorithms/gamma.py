@@ -20,6 +20,7 @@ from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 _SHIFT = 10  # from here on, the asymptotic series reach full precision
 _ROOT_PI = math.sqrt(math.pi)
+_WINITZKI = 0.147  # the constant of his approximation to erf, which has three right digits
 
 
 def _angle(x: Scalar) -> Scalar:
@@ -95,11 +96,13 @@ def incomplete_gamma(r: Routine, a: Scalar, x: Scalar, upper: bool) -> Scalar:
     )
 
 
-def _solve_erf(y: Scalar, rest: Scalar) -> Scalar:
+def _solve_erf(y: Scalar, rest: Scalar, steps: int) -> Scalar:
     """The x >= 0 with erf(x) = y and erfc(x) = rest, by Halley's method. The smaller of the two counts."""
     w = -log(rest * (y + 1))
-    x = where(y < 0.5, y * (_ROOT_PI / 2), sqrt(w - log(w * (math.pi / 4) + 1) / 2))
-    for _ in range(4):
+    middle = 2 / (math.pi * _WINITZKI) - w / 2
+    series = y * polynomial(y * y, [_ROOT_PI / 2, _ROOT_PI**3 / 24])
+    x = where(y < 0.25, series, sqrt(sqrt(middle * middle + w / _WINITZKI) - middle))
+    for _ in range(steps):
         miss = where(y < 0.5, x.apply("math.erf") - y, rest - x.apply("math.erfc"))
         half = exp(x * x / 2)
         step = miss * half * half * (_ROOT_PI / 2)
@@ -108,11 +111,11 @@ def _solve_erf(y: Scalar, rest: Scalar) -> Scalar:
 
 
 def inverse_erf(y: Scalar) -> Scalar:
-    return _solve_erf(abs(y), 1 - abs(y)).with_sign_of(y)
+    return _solve_erf(abs(y), 1 - abs(y), 2 if y.dtype == torch.float64 else 1).with_sign_of(y)
 
 
 def normal_quantile(p: Scalar) -> Scalar:
-    return _solve_erf(abs(p * 2 - 1), p.minimum(1 - p) * 2).with_sign_of(p - 0.5) * math.sqrt(2)
+    return _solve_erf(abs(p * 2 - 1), p.minimum(1 - p) * 2, 3).with_sign_of(p - 0.5) * math.sqrt(2)
 
 
 def scaled_erfc(x: Scalar) -> Scalar:
