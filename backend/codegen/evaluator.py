@@ -247,6 +247,9 @@ class Evaluator:
             and expr.dtype != "i1"
         ):
             return self._load_alternate(expr.buffer, index - lane.index * 2, lane)
+        if lane and lane.is_full and index.stride(lane) == -1:
+            forwards = self.value(Rewriter({lane: Index.of(lane.width - 1) - lane.index})(expr))
+            return self.writer.shuffle(forwards, forwards, range(lane.width)[::-1])
         if lane and index.stride(lane) != 1:
             return self._gather(expr, lane)
         start = index - lane.index if lane else index

@@ -363,9 +363,10 @@ def flatten(indices: Iterable[Index], shape: Iterable[Index]) -> Index:
 
 def unflatten(flat: Index, shape: Iterable[Index]) -> list[Index]:
     """The indices of a row-major position that lies inside `shape`."""
-    indices = []
+    indices, shape = [], list(shape)
+    first = next((axis for axis, size in enumerate(shape) if size != 1), 0)
     for axis, size in reversed(list(enumerate(shape))):
-        above = flat // size if axis else ZERO
+        above = flat // size if axis > first else ZERO
         indices.append(ZERO if size == 1 else flat - above * size)
         flat = above
     return indices[::-1]

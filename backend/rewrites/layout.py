@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.constants import is_constant, varying_indices
 from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of
-from torchkiln.backend.loop_ir.expr import Expr, Load, Rewriter, load, main_load
+from torchkiln.backend.loop_ir.expr import DataIndex, Expr, Load, Rewriter, load, main_load
 from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
 from torchkiln.backend.loop_ir.narrow import is_widened
@@ -101,6 +101,14 @@ def _by_stride(loops: tuple[Var, ...], address: Index | None) -> tuple[Var, ...]
     strides = {
         var: abs(stride.estimate()) for var in loops if (stride := address.stride(var)) and stride != 0
     }
+    # A position read from a table counts as if it rose by one at each step.
+    for atom in (atom for atom in address.atoms() if isinstance(atom, DataIndex)):
+        for var in (var for var in loops if var in atom.free):
+            moved = [
+                Index({atoms: factor}) for atoms, factor in address.terms if atom in atoms or var in atoms
+            ]
+            steps = [term.exact_div(own.index) for term in moved for own in (atom, var)]
+            strides[var] = max([strides.get(var, 0), *(abs(step.estimate()) for step in steps if step)])
     ordered = iter(sorted(strides, key=strides.__getitem__, reverse=True))
     return tuple(next(ordered) if var in strides else var for var in loops)
 

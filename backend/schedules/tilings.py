@@ -24,6 +24,9 @@ _LARGEST_SQUARE = 8
 _TRANSPOSED_TILES = 8
 _TRANSPOSED_PANELS = 4
 _WINDOW_SUMS = 8
+_LONG_ROW = 128
+_GATHERED_ROWS, _GATHERED_LANES = 4, 8
+_MOST_GATHERS = 2
 
 
 def vectorise(program: LoopProgram) -> None:
@@ -99,6 +102,25 @@ def window(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     )
 
 
+def gather(nest: Nest, target: Target, tasks: int) -> Tiling | None:
+    """Tile a nest that gathers its lanes, so that several rows share the reading of their positions."""
+    if len(nest.loops) < 2 or nest.length or nest.condition or len(nest.stores) != 1:
+        return None
+    *outer, last = nest.loops
+    gathers = [read for read in nest.loads if any(last in position.free for position in read.children)]
+    moved = {var for read in gathers for position in read.children for var in position.free}
+    row = next((var for var in reversed(outer) if var not in moved), None)
+    if row is None or not 0 < len(gathers) <= _MOST_GATHERS or row.extent.estimate() < _GATHERED_ROWS:
+        return None
+    # A vector takes several instructions for each lane, so a short one keeps the code small.
+    panel = Panel(min(_GATHERED_LANES, lanes_for(last.extent, gathers[0].dtype, target)), 1)
+    rows = max(1, product(var.extent for var in outer).estimate() // _GATHERED_ROWS)
+    panels = part_size(panel_count(nest, panel), math.ceil(tasks / rows))
+    return Tiling(
+        panel, _GATHERED_ROWS, (outer.index(row),), panels=panels, short_rows=int(row.extent.static is None)
+    )
+
+
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     """Vectorise any other reduction across the points of its last loop."""
     if not nest.reductions:
@@ -118,14 +140,14 @@ def transpose(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     address, last = source.indices[0], nest.loops[-1]
     row = next((var for var in nest.loops[:-1] if address.stride(var) == 1), None)
     lanes = min(_LARGEST_SQUARE, lanes_for(last.extent, source.dtype, target))
-    if row is None or address.stride(last) in (None, 0, 1) or (row.extent.static or 0) < lanes or lanes < 4:
+    stride = address.stride(last)
+    if row is None or stride is None or stride in (0, 1) or row.extent.estimate() < lanes or lanes < 4:
         return None
     # Two squares each way use up the cache lines that they touch, on both sides.
     panel = Panel(lanes, 2 if (last.extent.static or 0) >= 2 * lanes else 1)
-    panels = min(panel_count(nest, panel), _TRANSPOSED_PANELS)
-    return Tiling(
-        panel, lanes, (nest.loops.index(row),), tiles=_TRANSPOSED_TILES, panels=panels, is_square=True
-    )
+    panels = min(panel_count(nest, panel), 2 * _TRANSPOSED_PANELS // panel.vectors)
+    tiling = Tiling(panel, lanes, (nest.loops.index(row),), _TRANSPOSED_TILES, panels, is_square=True)
+    return replace(tiling, short_rows=int(row.extent.static is None))
 
 
 def elementwise(nest: Nest, target: Target, tasks: int) -> Tiling | None:
@@ -137,7 +159,9 @@ def _along_last_loop(nest: Nest, target: Target, tasks: int, vectors: int) -> Ti
         return Tiling(Panel(1, 1))
     extent = nest.loops[-1].extent
     lanes = lanes_for(extent, nest.stores[0].value.dtype, target)
-    panel = Panel(lanes, max(1, min(vectors, extent.static // lanes)) if extent.static else 1)
+    # A dynamic length needs a version of the tile for each number of vectors that may be left over.
+    most = extent.static // lanes if extent.static else min(_PARTIAL_SUMS, extent.estimate() // _LONG_ROW)
+    panel = Panel(lanes, max(1, min(vectors, most)))
     outer = max(1, product(var.extent for var in nest.loops[:-1]).estimate())
     return Tiling(panel, panels=part_size(panel_count(nest, panel), math.ceil(tasks / outer)))
 
@@ -147,6 +171,7 @@ SCHEDULES: tuple[tuple[str, Callable[[Nest, Target, int], Tiling | VectorReducti
     ("contraction", contraction),
     ("reduction", vector_reduction),
     ("window", window),
+    ("gather", gather),
     ("reduction", columns),
     ("transpose", transpose),
     ("elementwise", elementwise),

@@ -33,6 +33,10 @@ def _positive_definite(x):
     return x @ x.mT + 8 * torch.eye(x.shape[-1])
 
 
+def _between_layers(layer):
+    return nn.Sequential(nn.Conv2d(64, 32, 1), layer, nn.Conv2d(32, 32, 1))
+
+
 def _mlp():
     return nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh())
 
@@ -142,6 +146,8 @@ IMAGES = {
     "nearest_resize": _resize(IMAGE, scale_factor=2.0),
     "nearest_uneven": _resize(IMAGE, size=(150, 150)),
     "trilinear_resize": _resize((1, 8, 24, 32, 32), scale_factor=2.0, mode="trilinear"),
+    "resize_between_layers": lambda: (_between_layers(nn.UpsamplingBilinear2d(scale_factor=2)), randn(IMAGE)),
+    "pad_between_layers": lambda: (_between_layers(nn.ReflectionPad2d(1)), randn(IMAGE)),
     "grid_sample": _on(
         lambda x, grid: functional.grid_sample(x, grid / 2, align_corners=False),
         *((1, 32, 128, 128), (1, 128, 128, 2)),
@@ -238,3 +244,9 @@ FAMILIES = {
     "functions": FUNCTIONS,
 }
 OPERATIONS = {name: case for family in FAMILIES.values() for name, case in family.items()}
+
+
+def dynamic_axes(x):
+    """The first axis and the long ones, but for an image's channels."""
+    varying = [n for n, size in enumerate(x.shape) if n == 0 or (size > 8 and (n, x.dim() > 3) != (1, True))]
+    return dict.fromkeys(varying, torch.export.Dim.AUTO)

@@ -10,10 +10,10 @@ import pytest
 
 from tests.backend.loop_programs import STEPS, Builder, add, exp, multiply, rewrite
 from torchkiln.backend.loop_ir.buffer import Border
-from torchkiln.backend.loop_ir.expr import apply, constant
-from torchkiln.backend.loop_ir.index import ONE
+from torchkiln.backend.loop_ir.expr import apply, compare, constant
+from torchkiln.backend.loop_ir.index import ONE, Var
 from torchkiln.backend.loop_ir.printer import Printer
-from torchkiln.backend.loop_ir.program import Nest, Store
+from torchkiln.backend.loop_ir.program import Nest, RunTimeCheck, Store
 
 CASES = []
 
@@ -226,6 +226,56 @@ def a_clamped_float_is_rounded_by_an_addition(b):
         return apply("arith.trunci", whole, dtype="i8")
 
     return b.map([4], level)
+
+
+@case("screen-checks")
+def a_long_check_runs_only_if_a_reduction_finds_a_failure(b):
+    """
+      // On each call
+    + t0: i1[]
+    + acc0 = 1
+    + for r0 < 5000:
+    +   acc0 = andi(acc0, cmpi.sge(input0[r0], 0))
+    + t0[] = acc0
+    + only if cmpi.eq(t0[], 0)
+      for i0 < 5000:
+        check cmpi.sge(input0[i0], 0)  // {0} is negative
+      result0: i64[]
+      result0[] = input0[0]
+    """
+    x, position = b.input(5000, dtype="i64"), Var(5000)
+    value = x[position.index]
+    check = RunTimeCheck(compare("sge", value, constant("i64", 0)), (value, value), "{0} is negative")
+    b.program.nests.append(Nest((position,), check=check))
+    return b.map([], lambda: x[0])
+
+
+@case("split-long-reductions", after=["choose-layouts"])
+def a_sum_of_everything_is_made_in_parts(b):
+    """
+      // On each call
+    + t0: f32[6]
+    + for i0 < 6:
+    +   acc0 = -0
+    +   for r0 < 16384:
+    +     acc0 = acc0 + input0[16384*i0 + r0]
+    +   t0[i0] = acc0
+    + t1: f32[1]
+    + acc0 = 0
+    + for r0 < 1696:
+    +   acc0 = acc0 + input0[r0 + 98304]
+    + t1[0] = acc0
+      result0: f32[]
+    - acc0 = 0
+    + acc0 = t1[0]
+    - for r0 < 100000:
+    + for r0 < 6:
+    -   acc0 = acc0 + input0[r0]
+    +   acc0 = acc0 + t0[r0]
+      result0[0] = acc0
+    """
+    x = b.input(100_000)
+    return b.sum([], [100_000], lambda r: x[r])
 
 
 @case("fold-scales", after=["fuse-epilogues"])

@@ -44,54 +44,76 @@ class _StridePhase:
     taps: range
     dilation: int
     before: int
-    after: Any
+    after: int
 
     @classmethod
-    def of(
-        cls, offset: int, length: Any, outputs: Any, size: int, stride: int, padding: int, gap: int
-    ) -> "_StridePhase":
+    def of(cls, offset: int, growth: int, size: int, stride: int, padding: int, gap: int) -> "_StridePhase":
+        """It has `growth` more outputs than there are inputs."""
         common = math.gcd(stride, gap)
         first = next((tap for tap in range(size) if (offset + padding - tap * gap) % stride == 0), size)
         taps = range(first, size, stride // common)
         nearest = (offset + padding - first * gap) // stride  # what the first tap reads for output 0
-        return cls(
-            taps, gap // common, (len(taps) - 1) * (gap // common) - nearest, outputs + nearest - length
-        )
+        return cls(taps, gap // common, (len(taps) - 1) * (gap // common) - nearest, growth + nearest)
 
 
 @in_float32
 def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    """Interleave one small convolution for each phase, so that no work is spent on inserted zeros."""
+    """Interleave one small convolution for each phase, so that no work is spent on inserted zeros.
+
+    Where the last axis's phases have equally many taps, they are more channels of one convolution.
+    """
     strides, paddings, gaps, extras, groups = args
     lengths, sizes, count = x.shape[2:], weight.shape[2:], len(strides)
-    axes = list(zip(lengths, sizes, strides, paddings, gaps, extras, strict=True))
-    wanted = [
-        (n - 1) * stride - 2 * pad + gap * (size - 1) + extra + 1 for n, size, stride, pad, gap, extra in axes
+    surpluses = [
+        gap * (size - 1) + extra + 1 - stride - 2 * pad
+        for size, stride, pad, gap, extra in zip(sizes, strides, paddings, gaps, extras, strict=True)
     ]
-    outputs = [(length + stride - 1) // stride for length, stride in zip(wanted, strides, strict=True)]
+    wanted = [n * stride + surplus for n, stride, surplus in zip(lengths, strides, surpluses, strict=True)]
     filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    shape = [x.shape[0], filters.shape[0], *outputs]
-
-    def convolve(offsets: tuple[int, ...]) -> Tensor:
-        phases = list(map(_StridePhase.of, offsets, lengths, outputs, sizes, strides, paddings, gaps))
-        if not all(phase.taps for phase in phases):
-            return x.new_zeros(shape)
-        taps = filters
-        for axis, phase in enumerate(phases, 2):
-            taps = aten.slice(taps, axis, phase.taps.start, phase.taps.stop, phase.taps.step)
-        padded = aten.constant_pad_nd(
-            x, [side for phase in reversed(phases) for side in (phase.before, phase.after)]
-        )
-        flipped, dilation = taps.flip(list(range(2, 2 + count))), [phase.dilation for phase in phases]
-        return _ordinary(padded, flipped, None, 1, 0, dilation, groups)
-
-    stacked = torch.stack([convolve(offsets) for offsets in itertools.product(*map(range, strides))])
-    order = [count, count + 1, *(axis for n in range(count) for axis in (count + 2 + n, n))]
-    merged = [output * stride for output, stride in zip(outputs, strides, strict=True)]
-    result = stacked.reshape(*strides, *shape).permute(order).reshape(*shape[:2], *merged)
-    for axis, length in enumerate(wanted, 2):
-        result = result.narrow(axis, 0, length)
+    channels, skipped = filters.shape[0], [0] * count
+    merged = strides[-1] if groups == gaps[-1] == 1 and sizes[-1] % strides[-1] == 0 else 1
+    if merged > 1:
+        filters = filters.unflatten(-1, (-1, merged)).movedim(-1, 0).flatten(0, 1)
+        skipped[-1], offset = paddings[-1] % merged, paddings[-1] // merged
+        surpluses[-1] = math.ceil((surpluses[-1] + skipped[-1]) / merged)
+        strides, paddings = [*strides[:-1], 1], [*paddings[:-1], offset]
+    growths = [math.ceil(surplus / stride) for surplus, stride in zip(surpluses, strides, strict=True)]
+    axes = zip(growths, filters.shape[2:], strides, paddings, gaps, strict=True)
+    phases = [[_StridePhase.of(offset, *axis) for offset in range(axis[2])] for axis in axes]
+    outputs = [length + growth for length, growth in zip(lengths, growths, strict=True)]
+    parts = _phase_convolutions(x, filters, phases, outputs, groups)
+    # Channels come last in memory, so this order leaves the merged phases interleaved already.
+    rows = torch.cat(parts, -1).reshape(x.shape[0], merged, channels, *outputs[:-1], *strides, outputs[-1])
+    places = [*range(3, 2 + count), 2 + 2 * count]
+    order = [0, 2, *(axis for n, place in enumerate(places) for axis in (place, 2 + count + n)), 1]
+    whole = [output * stride for output, stride in zip(outputs, args[0], strict=True)]
+    result = rows.permute(order).reshape(x.shape[0], channels, *whole)
+    for axis, (start, length) in enumerate(zip(skipped, wanted, strict=True), 2):
+        result = result.narrow(axis, start, length)
     return result if bias is None else result + bias.reshape([-1] + [1] * count)
+
+
+def _phase_convolutions(
+    x: Tensor, filters: Tensor, phases: list[list[_StridePhase]], outputs: list[Any], groups: int
+) -> list[Tensor]:
+    """One for each choice of a phase on every axis. All read the same padded input."""
+    befores = [max(0, *(phase.before for phase in axis)) for axis in phases]
+    afters = [max(0, *(phase.after for phase in axis)) for axis in phases]
+    padded = aten.constant_pad_nd(
+        x, [n for pair in zip(befores[::-1], afters[::-1], strict=True) for n in pair]
+    )
+
+    def convolve(chosen: tuple[_StridePhase, ...]) -> Tensor:
+        if not all(phase.taps for phase in chosen):
+            return x.new_zeros([x.shape[0], filters.shape[0], *outputs])
+        taps, window = filters, padded
+        for axis, (phase, before) in enumerate(zip(chosen, befores, strict=True), 2):
+            taps = aten.slice(taps, axis, phase.taps.start, phase.taps.stop, phase.taps.step)
+            window = window.narrow(axis, before - phase.before, x.shape[axis] + phase.before + phase.after)
+        flipped, dilation = taps.flip(list(range(2, x.dim()))), [phase.dilation for phase in chosen]
+        return _ordinary(window, flipped, None, 1, 0, dilation, groups)
+
+    return list(map(convolve, itertools.product(*phases)))
 
 
 def _adaptive_average(count: int) -> Callable[..., Any]:

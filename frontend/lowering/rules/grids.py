@@ -1,7 +1,7 @@
 """`grid_sample`: interpolation at coordinates that a tensor gives."""
 
 import functools
-import itertools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
-from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
 from torchkiln.frontend.lowering.rules.resizing import CUBIC, LINEAR
 from torchkiln.frontend.lowering.steps.dtypes import widened
 from torchkiln.frontend.lowering.steps.graph import Value
@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+_KERNELS = {_BILINEAR: LINEAR, _BICUBIC: CUBIC}
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,17 @@ class _GridAxis:
     padding: int
     corners: bool
 
-    def taps(self, coordinate: Scalar) -> list[tuple[Scalar, Scalar]]:
-        """The pixels around a coordinate in [-1, 1], which may lie outside the axis, and their weights."""
+    def tap(self, coordinate: Scalar, number: Scalar) -> tuple[Scalar, Scalar]:
+        """A pixel near a coordinate in [-1, 1], which may lie outside the axis, and its weight."""
         half = (coordinate + 1) * 0.5
         place = half * (self.length - 1) if self.corners else half * self.length - 0.5
         if self.mode != _BICUBIC:
             place = self._padded(place)
         if self.mode == _NEAREST:
-            return [(place.apply("math.roundeven"), place.like(1))]
-        kernel, base = CUBIC if self.mode == _BICUBIC else LINEAR, place.apply("math.floor")
-        pixels = [base + offset for offset in kernel.offsets]
-        return [
-            (self._padded(pixel) if self.mode == _BICUBIC else pixel, kernel.weight(abs(place - pixel)))
-            for pixel in pixels
-        ]
+            return place.apply("math.roundeven"), place.like(1)
+        kernel = _KERNELS[self.mode]
+        pixel = place.apply("math.floor") + (number + kernel.offsets[0])
+        return self._padded(pixel) if self.mode == _BICUBIC else pixel, kernel.weight(abs(place - pixel))
 
     def _padded(self, place: Scalar) -> Scalar:
         if self.padding == _REFLECTION:
@@ -54,28 +52,44 @@ class _GridAxis:
 def _sample(
     b: Builder, out: Value, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
 ) -> Tensor:
-    real = widened(x.dtype)
+    """Works out each point's pixels and weights once, for all channels."""
+    real, lengths = widened(x.dtype), x.shape[2:]
+    taps = [len(_KERNELS[mode].offsets) if mode in _KERNELS else 1] * len(lengths)
 
-    def element(index: Index) -> Scalar:
-        sample, channel, *point = index
-        axes = [_GridAxis(b.scalar(length, real), mode, padding, corners) for length in x.shape[2:]]
+    def pixels_and_weights(index: Index) -> list[tuple[Scalar, Scalar]]:
+        sample, point = index[0], index[1 + len(taps) :]
         # The grid lists coordinates from the last axis back.
-        coordinates = [b.load(grid, [sample, *point, n]).to(real) for n in reversed(range(len(axes)))]
+        return [
+            _GridAxis(b.scalar(length, real), mode, padding, corners).tap(
+                b.load(grid, [sample, *point, len(taps) - 1 - n]).to(real), b.scalar(index[1 + n], real)
+            )
+            for n, length in enumerate(lengths)
+        ]
 
-        def term(taps: tuple[tuple[Scalar, Scalar], ...]) -> Scalar:
-            bounds = [
-                (pixel >= 0) & (pixel < axis.length) for (pixel, _), axis in zip(taps, axes, strict=True)
-            ]
-            inside = functools.reduce(operator.and_, bounds)
-            source = [sample, channel, *(where(inside, pixel, 0) for pixel, _ in taps)]
-            found = where(inside, b.load(x, source).to(real), 0)
-            return functools.reduce(operator.mul, [weight for _, weight in taps], found)
+    def offset_or_outside(index: Index) -> Scalar:
+        pixels = [pixel for pixel, _ in pixels_and_weights(index)]
+        bounds = [
+            (pixel >= 0) & (pixel < b.scalar(n, real)) for pixel, n in zip(pixels, lengths, strict=True)
+        ]
+        inside = functools.reduce(operator.and_, bounds)
+        whole = [where(inside, pixel, 0).to(torch.int64) for pixel in pixels]
+        return where(inside, flat_position(whole, list(map(b.scalar, lengths))), -1)
 
-        return functools.reduce(
-            operator.add, map(term, itertools.product(*map(_GridAxis.taps, axes, coordinates)))
-        )
+    def weight(index: Index) -> Scalar:
+        return functools.reduce(operator.mul, [weight for _, weight in pixels_and_weights(index)])
 
-    return b.tabulate(out.shape, out.dtype, element)
+    shape = [out.shape[0], *taps, *out.shape[2:]]
+    marked, weights = b.tabulate(shape, torch.int64, offset_or_outside), b.tabulate(shape, real, weight)
+    offsets = b.tabulate(shape, torch.int64, lambda index: b.load(marked, index).maximum(0))
+    inside = b.tabulate(shape, torch.bool, lambda index: b.load(marked, index) >= 0)
+    planes = b.reshape(x, [*x.shape[:2], math.prod(lengths)])
+
+    def term(index: Index, tap: Index) -> Scalar:
+        at = [index[0], *tap, *index[2:]]
+        found = b.load(planes, [*index[:2], b.load(offsets, at)]).to(real)
+        return where(b.load(inside, at), found, 0) * b.load(weights, at)
+
+    return b.reduce(out.shape, real, taps, term)
 
 
 RULES: dict[Any, Callable[..., Any]] = dict.fromkeys(

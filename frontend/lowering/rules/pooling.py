@@ -11,7 +11,7 @@ import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 from torchkiln.frontend.lowering.builder.sizes import require
-from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
+from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position, replaced
 from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
 from torchkiln.frontend.lowering.steps.graph import Size, Value, plain
 from torchkiln.frontend.lowering.steps.operators import per_axis
@@ -153,15 +153,17 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
     return rule
 
 
+def _longest_window(length: Size, parts: Size) -> Size:
+    return smaller(floor_divide(length, larger(parts, 1)) + 2, length)
+
+
 class _AdaptiveWindows:
     """Windows of uneven length that together cover the input."""
 
     def __init__(self, b: Builder, out: Value, x: Tensor, count: int) -> None:
         self._b, self._x, self._count = b, x, count
         self._axes = list(zip(x.shape[-count:], out.shape[-count:], strict=True))
-        self.extents = [
-            smaller(floor_divide(length, larger(parts, 1)) + 2, length) for length, parts in self._axes
-        ]
+        self.extents = [_longest_window(*axis) for axis in self._axes]
 
     def spans(self, index: Index) -> list[tuple[Scalar, Scalar]]:
         """Where the window starts and ends on each axis."""
@@ -180,19 +182,35 @@ class _AdaptiveWindows:
         return element, places, inside
 
 
+def _adaptive_sums(b: Builder, out: Value, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The sums of the windows along one axis, and their lengths."""
+    parts, length = out.shape[axis], x.shape[axis]
+
+    def end(position: Any, rounding: Size) -> Scalar:
+        return b.scalar(position * length + rounding) / b.scalar(parts)
+
+    starts = b.tabulate([parts], torch.int64, lambda i: end(i[0], 0))
+    lengths = b.tabulate([parts], torch.int64, lambda i: end(i[0] + 1, parts - 1) - b.load(starts, i))
+
+    def term(index: Index, tap: Index) -> Scalar:
+        start, count = (b.load(table, [index[axis]]) for table in (starts, lengths))
+        element = b.load(x, replaced(index, axis, start + b.scalar(tap[0]).minimum(count - 1)))
+        return where(b.scalar(tap[0]) < count, element.to(widened(x.dtype)), 0)
+
+    shape = replaced(x.shape, axis, parts)
+    return b.reduce(shape, widened(x.dtype), [_longest_window(length, parts)], term), lengths
+
+
 def _adaptive_average(count: int) -> Callable[..., Tensor]:
     def rule(b: Builder, out: Value, x: Tensor, _: Any) -> Tensor:
-        windows = _AdaptiveWindows(b, out, x, count)
-
-        def term(index: Index, taps: Index) -> Scalar:
-            element, _, inside = windows.tap(index, taps)
-            return where(inside, element, 0)
+        lengths = {}
+        for axis in range(-count, 0):
+            x, lengths[axis] = _adaptive_sums(b, out, x, axis)
 
         def mean(index: Index) -> Scalar:
-            area = functools.reduce(operator.mul, [end - start for start, end in windows.spans(index)])
-            return b.load(total, index) / area.to(total.dtype)
+            area = functools.reduce(operator.mul, [b.load(own, [index[n]]) for n, own in lengths.items()])
+            return b.load(x, index) / area.to(x.dtype)
 
-        total = b.reduce(out.shape, widened(x.dtype), windows.extents, term)
         return b.tabulate(out.shape, out.dtype, mean)
 
     return rule

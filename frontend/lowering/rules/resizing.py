@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,19 @@ def _ratio(b: Builder, length: Size, new_length: Size, scale: float | None, dtyp
     return b.scalar(1 / scale, dtype) if scale else b.scalar(length, dtype) / b.scalar(new_length, dtype)
 
 
+def _in_cheap_order(
+    x: Tensor, out: Value, scales: Sequence[float | None], shrinks: bool = False
+) -> list[tuple[int, float | None]]:
+    """Each axis and its scale. The last axis is gathered, so its turn comes when the image is smallest."""
+
+    def turn(axis: int) -> int:
+        old, new, scale = x.shape[axis], out.shape[axis], scales[axis - 2]
+        ratio = scale or (new / old if isinstance(new, int) and isinstance(old, int) and old else None)
+        return 1 if axis == x.rank - 1 else 0 if (shrinks if ratio is None else ratio < 1) else 2
+
+    return [(axis, scales[axis - 2]) for axis in sorted(range(x.rank - 1, 1, -1), key=turn)]
+
+
 def _nearest_axis(
     b: Builder,
     x: Tensor,
@@ -51,8 +64,8 @@ def _nearest_axis(
             )
             return b.reshape(repeated, shape)
 
-    def element(index: Index) -> Scalar:
-        position, old, new = map(b.scalar, (index[axis], length, new_length))
+    def pixel(index: Index) -> Scalar:
+        position, old, new = map(b.scalar, (index[0], length, new_length))
 
         def source(real: torch.dtype, generic: bool) -> Scalar:
             place, ratio = position.to(real), _ratio(b, length, new_length, scale, real)
@@ -66,9 +79,10 @@ def _nearest_axis(
         if not exact:
             special = cases((new.eq(old), position), (new.eq(old * 2), position / 2), otherwise=special)
         chosen = where(b.scalar(is_channels_last, torch.bool), special, source(_real_type(x), generic=True))
-        return b.load(x, replaced(index, axis, chosen.minimum(old - 1)))
+        return chosen.minimum(old - 1)
 
-    return b.tabulate(shape, x.dtype, element)
+    pixels = b.tabulate([new_length], torch.int64, pixel)
+    return b.tabulate(shape, x.dtype, lambda i: b.load(x, replaced(i, axis, b.load(pixels, [i[axis]]))))
 
 
 def _nearest(exact: bool, channels_last: bool = False) -> Callable[..., Tensor]:
@@ -79,7 +93,7 @@ def _nearest(exact: bool, channels_last: bool = False) -> Callable[..., Tensor]:
 
     def rule(b: Builder, out: Value, x: Tensor, _: Any, *scales: float | None) -> Tensor:
         is_channels_last = channels_last or (x.rank == 4 and sum(out.shape[2:]) <= _SMALL_IMAGE)
-        for axis, scale in enumerate(scales, 2):
+        for axis, scale in _in_cheap_order(x, out, scales):
             x = _nearest_axis(b, x, axis, out.shape[axis], scale, exact, is_channels_last)
         return x
 
@@ -134,18 +148,29 @@ def _interpolate(
     if new_length == length and kernel is LINEAR:
         return x
 
-    def element(index: Index) -> Scalar:
-        position, last = b.scalar(index[axis], real), b.scalar(length - 1)
+    def pixel_and_weight(index: Index) -> tuple[Scalar, Scalar]:
+        tap, position, last = (
+            b.scalar(index[0] + kernel.offsets[0]),
+            b.scalar(index[1], real),
+            b.scalar(length - 1),
+        )
         step = _step(b, x, axis, new_length, scale, corners)
         source = position * step if corners else (position + 0.5) * step - 0.5
         if kernel is LINEAR:
             source = where(b.scalar(new_length).eq(b.scalar(length)), position, source.maximum(0))
         base = source.apply("math.floor").to(torch.int64).minimum(last)
         fraction = (source - base.to(real)).maximum(0).minimum(1)
+        return (base + tap).minimum(last).maximum(0), kernel.weight(abs(fraction - tap.to(real)))
+
+    taps = len(kernel.offsets)
+    pixels = b.tabulate([taps, new_length], torch.int64, lambda index: pixel_and_weight(index)[0])
+    weights = b.tabulate([taps, new_length], real, lambda index: pixel_and_weight(index)[1])
+
+    def element(index: Index) -> Scalar:
         terms = [
-            b.load(x, replaced(index, axis, (base + tap).minimum(last).maximum(0))).to(real)
-            * kernel.weight(abs(fraction - tap))
-            for tap in kernel.offsets
+            b.load(x, replaced(index, axis, b.load(pixels, [tap, index[axis]]))).to(real)
+            * b.load(weights, [tap, index[axis]])
+            for tap in range(taps)
         ]
         return functools.reduce(operator.add, terms)
 
@@ -162,7 +187,7 @@ def _antialias(
     widest = floor_divide(length, larger(new_length - 1, 1)) + 1
     taps = smaller(2 * kernel.radius * widest + 1, length)
 
-    def window(position: Any, tap: Any) -> tuple[Scalar, Scalar]:
+    def window(tap: Any, position: Any) -> tuple[Scalar, Scalar]:
         """The source pixel of one tap, and its weight."""
         step = _step(b, x, axis, new_length, scale, corners)
         centre, stretch = (b.scalar(position, real) + 0.5) * step, step.maximum(1)
@@ -173,14 +198,14 @@ def _antialias(
         weight = where(unchanged, b.scalar(tap).eq(0).to(real), weight)
         return place.minimum(b.scalar(length - 1)), where(place < b.scalar(length), weight, 0)
 
-    places = b.tabulate([new_length, taps], torch.int64, lambda index: window(*index)[0])
-    weights = b.tabulate([new_length, taps], real, lambda index: window(*index)[1])
-    totals = b.reduce([new_length], real, [taps], lambda index, tap: b.load(weights, index + tap))
+    places = b.tabulate([taps, new_length], torch.int64, lambda index: window(*index)[0])
+    weights = b.tabulate([taps, new_length], real, lambda index: window(*index)[1])
+    totals = b.reduce([new_length], real, [taps], lambda index, tap: b.load(weights, tap + index))
+    shares = b.tabulate(weights.shape, real, lambda index: b.load(weights, index) / b.load(totals, index[1:]))
 
     def term(index: Index, tap: Index) -> Scalar:
-        weight, total = b.load(weights, [index[axis], *tap]), b.load(totals, [index[axis]])
-        pixel = b.load(x, replaced(index, axis, b.load(places, [index[axis], *tap]))).to(real)
-        return where(weight.eq(0), 0, pixel * (weight / total))
+        weight, share, place = (b.load(table, [*tap, index[axis]]) for table in (weights, shares, places))
+        return where(weight.eq(0), 0, b.load(x, replaced(index, axis, place)).to(real) * share)
 
     return b.reduce(replaced(x.shape, axis, new_length), real, [taps], term)
 
@@ -189,7 +214,7 @@ def _blend(resize_axis: Callable[..., Tensor], kernel: Filter) -> Callable[..., 
     def rule(b: Builder, out: Value, x: Tensor, _: Any, corners: bool, *scales: float | None) -> Tensor:
         if not x.dtype.is_floating_point:
             raise Unsupported("only floats are interpolated")
-        for axis, scale in reversed(list(enumerate(scales, 2))):
+        for axis, scale in _in_cheap_order(x, out, scales, shrinks=resize_axis is _antialias):
             x = resize_axis(b, x, axis, out.shape[axis], scale, corners, kernel)
         return x
 

@@ -164,9 +164,22 @@ def _edge_pad(fold: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Tensor]
             last = b.scalar(x.shape[axis] - 1)
             return fold(b.scalar(position - before[axis]), last).minimum(last).maximum(0)
 
-        return b.tabulate(
-            out.shape, x.dtype, lambda index: b.load(x, [source(*each) for each in enumerate(index)])
-        )
+        def columns(width: Size, column: Callable[[Any], Any]) -> Tensor:
+            def element(index: Index) -> Scalar:
+                return b.load(x, [*(source(*each) for each in enumerate(index[:-1])), column(index[-1])])
+
+            return b.tabulate([*out.shape[:-1], width], x.dtype, element)
+
+        left, length, right = before[-1], x.shape[-1], after[-1]
+        if not all(isinstance(amount, int) and amount > 0 for amount in (left, right)):
+            return columns(out.shape[-1], lambda position: source(-1, position))
+        # The middle of a row is a plain copy.
+        parts = [
+            columns(left, lambda position: source(-1, position)),
+            columns(length, lambda position: position),
+            columns(right, lambda position: source(-1, position + left + length)),
+        ]
+        return b.concatenate(parts, x.rank - 1, out.shape)
 
     return rule
 
