@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.expr import Load, main_load
-from torchkiln.backend.loop_ir.index import product
+from torchkiln.backend.loop_ir.index import Var, product
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest
 from torchkiln.backend.loop_ir.schedule import Panel, Tiling, VectorReduction
 from torchkiln.backend.loop_ir.windows import is_window
@@ -116,9 +116,13 @@ def gather(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     panel = Panel(min(_GATHERED_LANES, lanes_for(last.extent, gathers[0].dtype, target)), 1)
     rows = max(1, product(var.extent for var in outer).estimate() // _GATHERED_ROWS)
     panels = part_size(panel_count(nest, panel), math.ceil(tasks / rows))
-    return Tiling(
-        panel, _GATHERED_ROWS, (outer.index(row),), panels=panels, short_rows=int(row.extent.static is None)
-    )
+    return replace(_overlapping(nest, panel, row, _GATHERED_ROWS), panels=panels)
+
+
+def _overlapping(nest: Nest, panel: Panel, row: Var, rows: int) -> Tiling:
+    """Tiles that keep their height at the edge, unless a dynamic size turns out to be less."""
+    short_rows = int(row.extent.static is None)
+    return Tiling(panel, rows, (nest.loops.index(row),), is_square=True, short_rows=short_rows)
 
 
 def columns(nest: Nest, target: Target, tasks: int) -> Tiling | None:
@@ -146,8 +150,7 @@ def transpose(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     # Two squares each way use up the cache lines that they touch, on both sides.
     panel = Panel(lanes, 2 if (last.extent.static or 0) >= 2 * lanes else 1)
     panels = min(panel_count(nest, panel), 2 * _TRANSPOSED_PANELS // panel.vectors)
-    tiling = Tiling(panel, lanes, (nest.loops.index(row),), _TRANSPOSED_TILES, panels, is_square=True)
-    return replace(tiling, short_rows=int(row.extent.static is None))
+    return replace(_overlapping(nest, panel, row, lanes), tiles=_TRANSPOSED_TILES, panels=panels)
 
 
 def elementwise(nest: Nest, target: Target, tasks: int) -> Tiling | None:
