@@ -269,6 +269,7 @@ def run_job(
             with timing_lease():
                 profile = profile_kernels(compiled, job.call, cache_dir)
                 timing = _timed(timing, job, compiled, options.timing_budget_s, notes)
+            notes += [kernel.warning for kernel in profile.kernels if kernel.warning] if profile else []
 
     report = Report(
         model=job.info,

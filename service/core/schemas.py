@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from torchkiln._errors import TorchKilnError
+from torchkiln._schemas.precision import Precision
 from torchkiln._schemas.report import ModelFormat, Report, Verdict
 from torchkiln._schemas.served import TensorSpec
 
@@ -62,6 +63,7 @@ class _RunBase(Schema):
     model_filename: str
     inputs_filename: str | None = Field(default=None, description="None if no inputs were posted.")
     dataset_filename: str | None = Field(default=None, description="None if no dataset was posted.")
+    plan_filename: str | None = Field(default=None, description="None if no `plan` part was posted.")
     example: str | None = Field(default=None, description="The bundled example that this run came from.")
     progress: list[Progress] = []
 
@@ -105,6 +107,8 @@ class RunRow(Schema):
     compiled_p95_ms: float | None
     eager_ms: float | None = Field(description="The median.")
     overlapped: bool | None = Field(description="Other work took the cores while timing.")
+    precision: Precision = Field(default="exact", description="Until it is done, what was asked for.")
+    relative_error: float | None = Field(default=None, description="With a lower precision or a budget.")
     setup: str = Field(
         default="",
         description="Equal for runs that may be compared: the same model, inputs, threads and options. "

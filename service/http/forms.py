@@ -180,7 +180,8 @@ def _fields_only(body: bytes) -> Form:
 def _extend_options(options: bytes, more: bytes) -> bytes:
     if len(options) + len(more) > _OPTIONS_BYTES:
         message = f"The options are over their fixed limit of {_OPTIONS_BYTES // 1024} KB."
-        raise TorchKilnError(message, code=Code.LIMIT_EXCEEDED, stage="request", hint=_HINT)
+        hint = "Post a large plan as a part of its own, as in: -F plan=@plan.json"
+        raise TorchKilnError(message, code=Code.LIMIT_EXCEEDED, stage="request", hint=hint)
     return options + more
 
 

@@ -10,12 +10,13 @@ from safetensors import SafetensorError, safe_open
 from torchkiln._artifact.format import is_artifact
 from torchkiln._check.report import Check
 from torchkiln._diagnosis.report import Diagnosis
+from torchkiln._schemas.precision import PrecisionPlan
 from torchkiln._schemas.report import IR_STAGES, Report
 from torchkiln._workbench.report import LoweringReport
 from torchkiln.service.core.settings import MB
 from torchkiln.service.jobs.executor import invalid_reply
 from torchkiln.service.jobs.folders import plain_files
-from torchkiln.service.jobs.protocol import SAMPLE_ROLES
+from torchkiln.service.jobs.protocol import CHOSEN_PLAN, SAMPLE_ROLES
 from torchkiln.service.store.files import StagedFile
 from torchkiln.service.store.records import Job, Summary
 
@@ -66,6 +67,9 @@ def _check_run(made: Mapping[str, Path]) -> Summary:
     for role, outputs in (("outputs.compiled", report.outputs), ("outputs.eager", report.eager_outputs)):
         if _shapes(made[role]) != {output.name: output.shape for output in outputs}:
             raise invalid_reply(f"its {role} are not the tensors in its report", "store")
+    plan = PrecisionPlan.model_validate_json(made[CHOSEN_PLAN].read_bytes()) if CHOSEN_PLAN in made else None
+    if plan != report.plan:
+        raise invalid_reply("its plan is not the one in its report", "store")
     compiled, eager = report.timing.compiled_ms, report.timing.eager_ms
     return Summary(
         model_format=report.model.format,
@@ -77,6 +81,8 @@ def _check_run(made: Mapping[str, Path]) -> Summary:
         compiled_p95_ms=compiled.p95 if compiled else None,
         eager_ms=eager.median if eager else None,
         overlapped=report.timing.overlapped if compiled else None,
+        precision=report.precision,
+        relative_error=report.relative_error,
     )
 
 
@@ -119,7 +125,9 @@ def _shapes(path: Path) -> dict[str, list[int]] | None:
 _KINDS = {
     RUN: _Kind(
         required={"result": _RESULT_BYTES, "outputs.compiled": None, "outputs.eager": None},
-        optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES} | dict.fromkeys(SAMPLE_ROLES),
+        optional={f"ir.{stage}": _IR_BYTES for stage in IR_STAGES}
+        | dict.fromkeys(SAMPLE_ROLES)
+        | {CHOSEN_PLAN: _RESULT_BYTES},
         check=_check_run,
     ),
     LOWERING: _Kind(

@@ -3,17 +3,21 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln._errors import TorchKilnError
+from torchkiln._schemas.options import Limits, RunOptions, parse_into
+from torchkiln._schemas.precision import read_plan
 from torchkiln._workbench.options import LoweringOptions
 
 MAX_ERROR_CHARS = 60_000
 MAX_MESSAGE_BYTES = 2**20
 SAMPLE_ROLES = tuple(f"sample.{rank}" for rank in range(5))  # of a dataset's worst samples, in order
+CHOSEN_PLAN = "plan.chosen"  # the one that a run was built by, and not one that it was given
 
+_Options = TypeVar("_Options", RunOptions, LoweringOptions)
 _Word = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 
 
@@ -66,6 +70,18 @@ class Task(_Message):
     scratch_bytes: int
     timeout_s: float
     lowering: LoweringOptions | None = None
+
+    def with_plan(self, options: _Options) -> _Options:
+        """The options with the plan in the job's folder, if there is one. Only a worker reads that file."""
+        path = self.folder.given_file("plan")
+        if path is None:
+            return options
+        try:
+            return parse_into(type(options), dict(options) | {"plan": read_plan(path)})
+        except TorchKilnError as error:
+            error.message = error.message.replace(f" {path}", "")
+            error.hint = "Post a plan as GET /v1/runs/{id}/plan gave it, and leave out `precision`."
+            raise
 
 
 class Confined(_Message):

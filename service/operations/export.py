@@ -6,11 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from torchkiln.service.core.schemas import RunRow
 
-_COLUMNS = (
-    *(name for name in RunRow.model_fields if name not in ("model", "setup")),
-    "model_id",
-    "model_format",
-)
+_LAST = ("model_id", "model_format", "precision", "relative_error")
+_COLUMNS = (*(name for name in RunRow.model_fields if name not in ("model", "setup", *_LAST)), *_LAST)
 
 
 def as_csv(batches: Iterable[list[RunRow]]) -> Iterator[str]:

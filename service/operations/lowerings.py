@@ -17,7 +17,7 @@ from torchkiln.service.core.settings import Settings
 from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import LOWERING
 from torchkiln.service.jobs.scheduler import Scheduler
-from torchkiln.service.operations.runs import Upload, reading_stored
+from torchkiln.service.operations.runs import PRECISION_OPTIONS, Uploads, reading_stored
 from torchkiln.service.store.files import StagedFile, Uses
 from torchkiln.service.store.listing import list_jobs
 from torchkiln.service.store.records import Job, JobRequest, as_posted
@@ -42,6 +42,7 @@ class StoredLowering(LoweringReport, LoweringRow):
     options: dict[str, Any] = Field(description="As they were posted.")
     source_filename: str
     inputs_filename: str | None
+    plan_filename: str | None = None
     has_weights: bool = Field(description="It holds a model's weights, which `resume` would lend.")
     problem: Problem | None = Field(None, description="Why it failed.", exclude_if=lambda each: each is None)
 
@@ -52,7 +53,8 @@ class Lowerings:
         self._scheduler = scheduler
         self._settings = settings
 
-    def submit(self, source: Upload | None, inputs: Upload | None, options: LoweringOptions) -> JobHandle:
+    def submit(self, files: Uploads, options: LoweringOptions) -> JobHandle:
+        source, inputs, plan = map(files.get, ("source", "inputs", "plan"))
         earlier = self._job(options.resume) if options.resume is not None else None
         uses = self._inherited(earlier) if earlier else {}
         request = earlier.request if earlier else JobRequest()
@@ -73,6 +75,15 @@ class Lowerings:
         elif options.input_specs is not None:
             uses.pop("inputs", None)
             changes["inputs_filename"] = None
+        if plan:
+            uses["plan"], changes["plan_filename"] = plan.file, plan.filename
+        elif options.model_fields_set & PRECISION_OPTIONS:
+            uses.pop("plan", None)
+            changes["plan_filename"] = None
+        else:  # The weights of a resumed model depend on its precision.
+            changes["options"] |= {
+                key: request.options[key] for key in PRECISION_OPTIONS & request.options.keys()
+            }
         request = request.model_copy(update=changes)
         file = uses.get("source", "")
         job = Job(
@@ -120,7 +131,7 @@ class Lowerings:
     def _inherited(self, earlier: Job) -> Uses:
         """The files that a resumed lowering takes over. An example's source has the role `model`."""
         files = self._store.files_of(earlier.id)
-        uses: Uses = {role: files[role] for role in ("source", "inputs", "weights") if role in files}
+        uses: Uses = {role: files[role] for role in ("source", "inputs", "weights", "plan") if role in files}
         if "model" in files:
             uses["source"] = files["model"]
         if earlier.status == "done" and self._report(earlier).source_format == "model":

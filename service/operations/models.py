@@ -66,7 +66,7 @@ class Models:
         if options.run_id is None:
             job, uses = self._runs.prepare(files, run_options)
         else:
-            job, uses = self._runs.prepare_repeat(options.run_id, files, run_options)
+            job, uses = self._runs.prepare_repeat(options.run_id, files, run_options, same_plan=True)
         inherited = {key: value for key, value in job.request.options.items() if key not in _OF_ONE_REQUEST}
         served = inherited | kept | posted
         dropped = sorted(before.keys() - served.keys() - _OF_ONE_REQUEST)
@@ -113,6 +113,10 @@ class Models:
             model_filename=job.request.model_filename,
             threads=job.threads,
             inputs_role=role,
+            precision=run.precision,
+            plan=run.plan,
+            relative_error=run.relative_error,
+            example_error=run.parity.relative_error,
         )
         return run, ServedRecord(
             name=plan.name,
@@ -167,6 +171,8 @@ def _require_pass(run: Run) -> FinishedRun:
             f"The model is not served, since its parity verdict is {run.parity.verdict}. {run.parity.reason}",
             code=Code.PARITY_FAILED if run.parity.verdict == "fail" else Code.PARITY_INCONCLUSIVE,
             stage="parity",
-            hint=f"GET /v1/runs/{run.id} has the report, and a POST to its /diagnosis finds the cause.",
+            hint="Give max_error, such as 0.01 for 1%, to serve a model at lower precision."
+            if run.precision != "exact" and run.max_error is None and run.parity.verdict != "fail"
+            else f"GET /v1/runs/{run.id} has the report, and a POST to its /diagnosis finds the cause.",
         )
     return run

@@ -17,6 +17,7 @@ from torchkiln.service.core.settings import Settings
 from torchkiln.service.jobs.cache import UploadCaches
 from torchkiln.service.jobs.handles import JobHandle
 from torchkiln.service.jobs.kinds import DIAGNOSIS, RUN
+from torchkiln.service.jobs.protocol import CHOSEN_PLAN
 from torchkiln.service.jobs.scheduler import DuplicateJob, Scheduler
 from torchkiln.service.operations import views
 from torchkiln.service.store.files import DamagedFile, StagedFile, Uses
@@ -37,7 +38,8 @@ class Upload:
 Uploads = Mapping[str, Upload]
 
 # The roles of the files that a run is given, as opposed to those that it makes.
-RUN_PARTS = ("model", "inputs", "dataset")
+RUN_PARTS = ("model", "inputs", "dataset", "plan")
+PRECISION_OPTIONS = {"precision", "plan"}
 
 
 class Runs:
@@ -76,8 +78,13 @@ class Runs:
     def repeat(self, run_id: str, files: Uploads, changes: RunOptions) -> JobHandle:
         return self._scheduler.submit(*self.prepare_repeat(run_id, files, changes))
 
-    def prepare_repeat(self, run_id: str, files: Uploads, changes: RunOptions) -> tuple[Job, Uses]:
-        """Builds a job like an earlier run, with the given files and options in place of its own."""
+    def prepare_repeat(
+        self, run_id: str, files: Uploads, changes: RunOptions, *, same_plan: bool = False
+    ) -> tuple[Job, Uses]:
+        """Builds a job like an earlier run, with the given files and options in place of its own.
+
+        With `same_plan` it does not calibrate or search again, unless something that decides the plan came.
+        """
         earlier = self.job(run_id)
         if "model" in files or changes.model_id not in (None, earlier.model_id):
             raise bad_request("Both a stored run and another model came.", "Send only one.")
@@ -89,6 +96,13 @@ class Runs:
         elif changes.input_specs is not None:
             uses.pop("inputs", None)
             filenames["inputs_filename"] = None
+        if "plan" in files or changes.model_fields_set & PRECISION_OPTIONS:
+            kept = {name: value for name, value in kept.items() if name not in PRECISION_OPTIONS}
+            if "plan" not in files:
+                uses.pop("plan", None)
+                filenames["plan_filename"] = None
+        elif same_plan and "dataset" not in files and "max_error" not in changes.model_fields_set:
+            uses |= self._chosen_plan(earlier)
         options = parse_options(kept | as_posted(changes))
         request = earlier.request.model_copy(update={"options": as_posted(options), **filenames})
         return self._new_run(options, request, earlier.model_id), uses
@@ -166,7 +180,7 @@ class Runs:
                 "Wait for it to finish. A failed run's error says where it stopped.",
             )
         inherited = run.model_dump(include={"name", "model_id", "pipeline", "threads", "request"})
-        uses = self._uploads_of(run)
+        uses = self._uploads_of(run) | self._chosen_plan(run)
         while True:  # another request, to any server, may start one at the same moment
             under_way = self._child(run_id, kind, "queued", "running")
             if under_way and (handle := self._scheduler.handle(under_way.id)):
@@ -204,6 +218,11 @@ class Runs:
 
     def _uploads_of(self, run: Job) -> Uses:
         return {role: file for role, file in self._store.files_of(run.id).items() if role in RUN_PARTS}
+
+    def _chosen_plan(self, run: Job) -> Uses:
+        """What is built from a run uses its plan, since another search might choose differently."""
+        chosen = self._store.files_of(run.id).get(CHOSEN_PLAN)
+        return {"plan": chosen} if chosen else {}
 
     def _child(self, run_id: str, kind: str, *statuses: str) -> Job | None:
         children = self._store.children(run_id)

@@ -26,7 +26,8 @@ def unfinished_run(job: Job, progress: list[Progress]) -> UnfinishedRun:
 
 def row(job: Job, files: Mapping[str, str]) -> RunRow:
     return RunRow(
-        **job.model_dump(include={*Summary.model_fields, *RunRow.model_fields}),
+        **job.model_dump(include={*Summary.model_fields, *RunRow.model_fields} - {"precision"}),
+        precision=job.precision or job.request.options.get("precision", "exact"),
         model=_model(job),
         setup=_setup(job, files),
         error=job.problem.error[:_ROW_ERROR_CHARS] if job.problem else None,

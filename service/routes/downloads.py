@@ -12,6 +12,7 @@ from torchkiln.service.http.dependencies import TheService, wait_for
 from torchkiln.service.http.errors import error_response
 from torchkiln.service.http.files import BINARY, stored_file, stored_outputs
 from torchkiln.service.jobs.kinds import ARTIFACT
+from torchkiln.service.jobs.protocol import CHOSEN_PLAN
 from torchkiln.service.routes import openapi
 
 router = APIRouter(prefix="/v1", tags=["files"], default_response_class=Response)
@@ -56,6 +57,12 @@ def get_dataset(id: str, service: TheService) -> Response:
     """The dataset, as it was uploaded."""
     job, path = service.runs.file(id, "dataset", "dataset")
     return stored_file(path, job.request.dataset_filename or "dataset")
+
+
+@router.get("/runs/{id}/plan", responses=openapi.media("application/json"))
+def get_plan(id: str, service: TheService) -> Response:
+    """Each layer's precision and calibration. Post it as the part `plan` to repeat the build."""
+    return stored_file(service.runs.file(id, CHOSEN_PLAN, "precision plan")[1], "plan.json")
 
 
 @router.get("/runs/{id}/samples/{index}", responses=openapi.media(BINARY))

@@ -44,10 +44,9 @@ class Cookbook(Schema):
 async def lower(request: Request, service: TheService) -> Response:
     """Lowers MLIR or a model. A pipeline that fails gives 200, with `notes` and the steps so far."""
     service.scheduler.check_room()
-    async with posted_form(request, ("source", "inputs"), service) as form:
+    async with posted_form(request, ("source", "inputs", "plan"), service) as form:
         options = parse_into(LoweringOptions, form.options)
-        source, inputs = form.files.get("source"), form.files.get("inputs")
-        handle = await run_in_threadpool(service.lowerings.submit, source, inputs, options)
+        handle = await run_in_threadpool(service.lowerings.submit, form.files, options)
     if options.wait and (error := await wait_for(handle)):
         return error_response(error, handle.job.id)
     lowering = await run_in_threadpool(service.lowerings.get, handle.job.id)

@@ -5,7 +5,9 @@ from starlette.concurrency import run_in_threadpool
 
 from torchkiln._errors import TorchKilnError
 from torchkiln._schemas.options import parse_into
+from torchkiln._schemas.precision import PrecisionPlan
 from torchkiln._schemas.served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
+from torchkiln.service.core.errors import not_found
 from torchkiln.service.http.dependencies import TheRegistry, TheService, json_reply, location, wait_for
 from torchkiln.service.http.errors import error_response
 from torchkiln.service.http.forms import posted_form
@@ -58,6 +60,15 @@ async def list_models(registry: TheRegistry) -> ServedModels:
 @router.get("/{name}")
 async def get_served_model(name: str, registry: TheRegistry) -> ServedModel:
     return (await registry.latest(name)).describe()
+
+
+@router.get("/{name}/plan", response_model_exclude_none=True)
+async def get_served_plan(name: str, registry: TheRegistry) -> PrecisionPlan:
+    """The precision plan that it is built by, which outlasts its run."""
+    plan = (await registry.latest(name)).record.definition.plan
+    if plan is None:
+        raise not_found(f"The model {name!r} has no precision plan.", "It was put with no `precision`.")
+    return plan
 
 
 @router.delete("/{name}", status_code=204)

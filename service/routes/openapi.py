@@ -60,6 +60,7 @@ _RUN_FILES = {
     "inputs": "`.npz`, `.npy`, safetensors, JSON or `torch.save`. Default: those saved in the model.",
 }
 _DATASET = "An inputs file whose every entry has one more axis in front, or a zip of inputs files."
+_PLAN = "A saved precision plan, in place of the option `precision`."
 
 
 def _ref(schema: str) -> dict[str, str]:
@@ -76,14 +77,15 @@ def _form(options: str, **files: str) -> dict[str, Any]:
 
 
 CHECK_FORM = _form("RunOptions", **_RUN_FILES)
-RUN_FORM = _form("RunOptions", **_RUN_FILES, dataset=_DATASET)
-REPEAT_FORM = _form("RunOptions", inputs="In place of the run's own inputs.", dataset=_DATASET)
+RUN_FORM = _form("RunOptions", **_RUN_FILES, dataset=_DATASET, plan=_PLAN)
+REPEAT_FORM = _form("RunOptions", inputs="In place of the run's own inputs.", dataset=_DATASET, plan=_PLAN)
 REPEAT_FORM["requestBody"]["required"] = False
-SERVE_FORM = _form("ServeOptions", **_RUN_FILES, dataset=_DATASET)
+SERVE_FORM = _form("ServeOptions", **_RUN_FILES, dataset=_DATASET, plan=_PLAN)
 LOWERING_FORM = _form(
     "LoweringOptions",
     source="MLIR text or bytecode, or a model file.",
     inputs="As for a run. With them the result is executed and timed.",
+    plan=_PLAN,
 )
 OPTIONS_BODY = {"requestBody": {"content": {"application/json": {"schema": _ref("RunOptions")}}}}
 

@@ -12,7 +12,7 @@ from torchkiln._schemas.options import RunOptions
 from torchkiln._schemas.served import Batching, ServedModel, State
 from torchkiln.service.core.settings import MB
 from torchkiln.service.serving.batching import Batcher
-from torchkiln.service.serving.sampling import Sampler
+from torchkiln.service.serving.sampling import RecentErrors, Sampler
 from torchkiln.service.serving.statistics import Statistics
 from torchkiln.service.serving.tensors import RawTensor
 from torchkiln.service.serving.workers import WarmWorker, WorkerPool
@@ -20,6 +20,7 @@ from torchkiln.service.store.records import Job, JobRequest, pipeline_label
 from torchkiln.service.store.served import ServedRecord
 
 _SERVE = "serve"
+_EXAMPLE_MARGIN = 1.5
 _INLINE_BYTES = 2**16
 
 _Result = TypeVar("_Result")
@@ -29,6 +30,11 @@ def worker_for(pool: WorkerPool, record: ServedRecord, *, serves: bool = True) -
     """A worker for the model. With `serves` false it checks samples, on one thread."""
     definition = record.definition
     options = {name: value for name, value in definition.options.items() if name in RunOptions.model_fields}
+    if definition.plan:
+        options["plan"] = definition.plan
+    if options.get("max_error") is not None:
+        # The worker checks the example alone, and the budget is for a mean.
+        options["max_error"] = max(options["max_error"], _EXAMPLE_MARGIN * (definition.example_error or 0))
     job = Job(
         kind=_SERVE,
         name=record.name,
@@ -53,7 +59,8 @@ class Deployment:
         self.worker = worker or worker_for(pool, record)
         self.max_rows = min(self.interface.max_rows, options.max_batch_size)
         self.batcher = Batcher(pool, self.worker, self.interface, self.max_rows, self.statistics)
-        self.sampler = Sampler(pool, worker_for(pool, record, serves=False), options.check_rate)
+        errors = RecentErrors(options.max_error, definition.relative_error)
+        self.sampler = Sampler(pool, worker_for(pool, record, serves=False), options.check_rate, errors)
         # One thread, since more would only share the GIL. Its own, so that other models do not queue behind.
         self._converter = ThreadPoolExecutor(1, "convert")
         self._requests = 0
@@ -141,6 +148,9 @@ class Deployment:
             error=failure.message if failure else None,
             options=record.definition.options,
             threads=record.definition.threads,
+            precision=record.definition.precision,
+            max_error=record.definition.options.get("max_error"),
+            relative_error=record.definition.relative_error,
             inputs=self.interface.inputs,
             outputs=self.interface.outputs,
             smallest_shapes=(self.worker.interface or self.interface).smallest_shapes,

@@ -51,6 +51,7 @@ class CheckReply(Schema):
     verdict: Verdict
     reason: WorkerText
     max_abs_error: FiniteFloat = Field(ge=0)
+    relative_error: FiniteFloat | None = Field(default=None, ge=0)
 
 
 REQUESTS: TypeAdapter[InferRequest | CheckRequest] = TypeAdapter(

@@ -15,16 +15,37 @@ from torchkiln.service.serving import frames
 from torchkiln.service.serving.tensors import Bytes, RawTensor, shapes_of
 from torchkiln.service.serving.workers import WarmWorker, WorkerLost, WorkerPool
 
+_RECENT, _FEWEST = 128, 16
 _BACKLOG = 256
 _BACKLOG_BYTES = 64 * MB
 
 _log = structlog.get_logger()
 
 
+class RecentErrors:
+    """The relative errors of the last requests that were checked. A budget bounds their mean."""
+
+    def __init__(self, budget: float | None, of_run: float | None) -> None:
+        self.budget = budget
+        self._live: deque[float] = deque(maxlen=_RECENT)
+        self._of_run = of_run or 0.0
+
+    @property
+    def mean(self) -> float | None:
+        return sum(error / len(self._live) for error in self._live) if self._live else None
+
+    def exceed_budget_with(self, error: float) -> bool:
+        """Adds one. The run's error stands in for the first few, so that one odd request decides little."""
+        self._live.append(error)
+        errors = [*self._live, *[self._of_run] * (_FEWEST - len(self._live))]
+        return self.budget is not None and min(error, sum(errors) / len(errors)) > self.budget
+
+
 class Sampler:
     """Queues sampled requests for checking. Once the backlog is full, samples are counted as skipped."""
 
-    def __init__(self, pool: WorkerPool, worker: WarmWorker, rate: float) -> None:
+    def __init__(self, pool: WorkerPool, worker: WarmWorker, rate: float, errors: RecentErrors) -> None:
+        self._errors = errors
         self.worker = worker
         self.counts: Counter[str] = Counter(dict.fromkeys(("pass", "fail", "inconclusive", "skipped"), 0))
         self._pool = pool
@@ -66,6 +87,7 @@ class Sampler:
             inconclusive=self.counts["inconclusive"],
             skipped=self.counts["skipped"],
             max_abs_error=self._max_abs_error,
+            relative_error=self._errors.mean,
             last_finding=self._finding,
         )
 
@@ -83,6 +105,13 @@ class Sampler:
         self._checking = False
 
     def _record(self, reply: frames.CheckReply) -> None:
+        error, errors = reply.relative_error, self._errors
+        if error is not None and errors.exceed_budget_with(error) and reply.verdict != "fail":
+            reason = (
+                f"The relative error is {error:.3g}, and that of recent requests {errors.mean:.3g}, "
+                f"over max_error={errors.budget:g}."
+            )
+            reply = reply.model_copy(update={"verdict": "fail", "reason": reason})
         self.counts[reply.verdict] += 1
         self._max_abs_error = max(self._max_abs_error or 0.0, reply.max_abs_error)
         if reply.verdict == "fail":

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import PydanticSerializationError
 
 from torchkiln._errors import TorchKilnError
+from torchkiln._schemas.precision import Precision
 from torchkiln._schemas.report import ModelFormat, Verdict
 from torchkiln.backend.options import PIPELINES
 from torchkiln.service.core.errors import bad_request
@@ -20,6 +21,7 @@ class JobRequest(Schema):
     model_filename: str = ""
     inputs_filename: str | None = None
     dataset_filename: str | None = None
+    plan_filename: str | None = None
     example: str | None = None
 
 
@@ -35,6 +37,8 @@ class Summary(Schema):
     compiled_p95_ms: float | None = None
     eager_ms: float | None = None
     overlapped: bool | None = None
+    precision: Precision | None = None
+    relative_error: float | None = None
 
 
 class Failure(Problem):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from pydantic import Field
 
+from torchkiln._schemas.precision import Precision, PrecisionPlan
 from torchkiln._schemas.served import ServeOptions
 from torchkiln.service.core.schemas import ModelInterface, Schema
 from torchkiln.service.store.store import JobStore
@@ -24,6 +25,10 @@ class Definition(Schema):
     )
     interface: ModelInterface | None = Field(default=None, description="Known once a worker has loaded it.")
     memory_bytes: int = 0
+    precision: Precision = "exact"
+    plan: PrecisionPlan | None = None
+    relative_error: float | None = Field(default=None, description="Its run's: the dataset's mean, if any.")
+    example_error: float | None = Field(default=None, description="Its run's, on the example input.")
 
     @property
     def serve_options(self) -> ServeOptions:

@@ -56,6 +56,8 @@ jobs = sa.Table(
     sa.Column("compiled_p95_ms", sa.Double),
     sa.Column("eager_ms", sa.Double),
     sa.Column("overlapped", sa.Boolean),
+    sa.Column("precision", sa.String(16)),
+    sa.Column("relative_error", sa.Double),
     # Documents, which gain fields with no migration.
     sa.Column("request", sa.JSON, nullable=False, default=dict),
     sa.Column("progress", sa.JSON, nullable=False, default=list),

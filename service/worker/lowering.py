@@ -18,4 +18,5 @@ def lower(task: Task, begin: Callable[[str], None], lease: Lease) -> None:
         source = folder.made / "model"
         EXAMPLES[task.example].save(source)
     files = SourceFiles(source, folder.given_file("inputs"), folder.given_file("weights"))
-    lower_files(files, task.lowering, folder.made, limits=task.limits, on_stage=begin, timing_lease=lease)
+    options = task.with_plan(task.lowering)
+    lower_files(files, options, folder.made, limits=task.limits, on_stage=begin, timing_lease=lease)

@@ -11,7 +11,7 @@ from torchkiln._diagnosis.engine import diagnose_files
 from torchkiln._examples.catalogue import EXAMPLES
 from torchkiln._run import run_files
 from torchkiln._schemas.report import IR_STAGES
-from torchkiln.service.jobs.protocol import SAMPLE_ROLES, Task
+from torchkiln.service.jobs.protocol import CHOSEN_PLAN, SAMPLE_ROLES, Task
 from torchkiln.service.worker.lowering import lower
 from torchkiln.service.worker.serving.loop import serve
 
@@ -53,7 +53,7 @@ def _run(task: Task, server: ServerCalls) -> None:
     result = run_files(
         model,
         task.folder.given_file("inputs"),
-        task.options,
+        task.with_plan(task.options),
         model_name=task.model_filename,
         limits=task.limits,
         dataset=task.folder.given_file("dataset"),
@@ -62,6 +62,8 @@ def _run(task: Task, server: ServerCalls) -> None:
         timing_lease=server.lease,
     )
     (made / "result").write_text(result.report.model_dump_json())
+    if result.report.plan:
+        result.report.plan.save(made / CHOSEN_PLAN)
     result.save_outputs(made / "outputs.compiled", of="compiled")
     result.save_outputs(made / "outputs.eager", of="eager")
     for rank, role in enumerate(SAMPLE_ROLES[: len(result.worst_samples)]):
@@ -75,7 +77,7 @@ def _diagnose(task: Task, server: ServerCalls) -> None:
     diagnosis = diagnose_files(
         folder.given / "model",
         task.folder.given_file("inputs"),
-        task.options,
+        task.with_plan(task.options),
         limits=task.limits,
         dataset=folder.given_file("dataset"),
         cache_dir=folder.cache,
@@ -91,7 +93,7 @@ def _artifact(task: Task, server: ServerCalls) -> None:
     result = run_files(
         folder.given / "model",
         task.folder.given_file("inputs"),
-        task.options.model_copy(update={"timing_budget_s": 0}),
+        task.with_plan(task.options).model_copy(update={"timing_budget_s": 0}),
         limits=task.limits,
         dataset=folder.given_file("dataset"),
         cache_dir=folder.cache,

@@ -12,6 +12,7 @@ class Description(Contract):
     state: tuple[ArrayType, ...]
     result_dtypes: tuple[str, ...]
     is_random: bool
+    precision: str = "exact"
 
 
 class StoredVariant(Stored):

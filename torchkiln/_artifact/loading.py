@@ -102,9 +102,16 @@ class LoadedModel:
             self._mapped.check_unchanged()
         return result
 
+    @property
+    def precision(self) -> str:
+        """That of the compiled model that was saved."""
+        return self._versions[0].description.precision
+
     def __repr__(self) -> str:
-        inputs = self._versions[0].description.inputs
-        return f"<loaded model ({', '.join(f'{s.name}: {s.dtype} {s.shape_text}' for s in inputs)})>"
+        inputs = ", ".join(
+            f"{s.name}: {s.dtype} {s.shape_text}" for s in self._versions[0].description.inputs
+        )
+        return f"<loaded model ({inputs}){'' if self.precision == 'exact' else f', {self.precision}'}>"
 
 
 def choose_version(

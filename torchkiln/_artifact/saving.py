@@ -93,4 +93,5 @@ def _describe(build: Build, state: Sequence[torch.Tensor]) -> Description:
         ),
         result_dtypes=tuple(dtype_name(node.meta["val"].dtype) for node in program.results),
         is_random=is_random,
+        precision=build.precision,
     )

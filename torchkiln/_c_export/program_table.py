@@ -52,6 +52,7 @@ class ProgramTable:
             file_crc=_crc(Path(artifact.file.path)),
             levels=numbers(int(level.partition("-v")[2] or 1) for level in artifact.levels),
             extensions=sum(1 << bit for bit, name in enumerate(chain(*EXTENSIONS.values())) if name in used),
+            precision=string(descriptions[0].precision),
             inputs=listed(
                 "tk_info", (_info(spec, example_shapes[n], n in changed) for n, spec in enumerate(inputs))
             ),

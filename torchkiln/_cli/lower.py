@@ -13,6 +13,7 @@ from torchkiln._cli.escapes import printable
 from torchkiln._cli.terminal import milliseconds, say, show_table
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import parse_into
+from torchkiln._schemas.precision import read_plan
 from torchkiln._system.files import writing
 from torchkiln._workbench.journal import DOING, RESULT, TRACE, JournalReader, after_crash
 from torchkiln._workbench.options import STAGES, LoweringOptions
@@ -44,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--diff", type=int, metavar="STEP", help="print what a step changed")
     add("--kernel", help="narrow --show, --diff and --dump to one kernel")
     add("--line", help="or to one source line")
+    add("--precision", help="of a model: exact (default), bfloat16, int8, int8-weights or int4-weights")
+    add("--plan", type=Path, metavar="FILE", help="lower a model as the build that saved this plan")
     add("--threads", type=int, metavar="N")
     add("--options", metavar="JSON", help="any of a lowering's options; flags override it")
     add("--json", action="store_true", help="print the report as JSON")
@@ -82,6 +85,7 @@ def _options(arguments: argparse.Namespace) -> LoweringOptions:
     flags = {key: value for key, value in vars(arguments).items() if key in LoweringOptions.model_fields}
     if (arguments.pipeline or "").startswith("@"):
         flags["pipeline"] = _read(Path(arguments.pipeline[1:]))
+    flags["plan"] = read_plan(arguments.plan)
     if arguments.schedule_file:
         flags["schedule"] = _read(arguments.schedule_file)
     given = parse_into(LoweringOptions, arguments.options).model_dump(exclude_unset=True)

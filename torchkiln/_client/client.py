@@ -21,6 +21,7 @@ from torchkiln._client.replies import RolloutState, Run, RunPage, RunRow, RunSta
 from torchkiln._diagnosis.report import Diagnosis
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import RunOptions, parse_into
+from torchkiln._schemas.precision import read_plan
 from torchkiln._schemas.report import IrStage
 from torchkiln._schemas.served import NewlyServedModel, ServedModel, ServedModels, ServeOptions
 from torchkiln._system.files import FilePath
@@ -90,7 +91,7 @@ class Client:
     ) -> Check:
         """List each operation's route and everything unsupported, without compiling."""
         return self._connection.parse(
-            Check, self._upload("POST", "/v1/checks", model, inputs, options, on_upload)
+            Check, self._upload("POST", "/v1/checks", model, inputs, {**options, "plan": None}, on_upload)
         )
 
     def get_run(self, run_id: str, *, on_stage: OnStage | None = None) -> Run:
@@ -161,13 +162,16 @@ class Client:
         model: FilePath | None = None,
         inputs: Inputs | None = None,
         *,
+        dataset: FilePath | None = None,
         on_upload: OnUpload | None = None,
         **options: Unpack[ServingOptions],
     ) -> NewlyServedModel:
         """Compile a model and, if parity passes, serve it as `name` in place of any other."""
         path = f"/v1/models/{_segment(name)}"
         # Polled, since one long request could outlast a proxy's time limit.
-        reply = self._upload("PUT", path, model, inputs, {**options, "wait": False}, on_upload, ServeOptions)
+        reply = self._upload(
+            "PUT", path, model, inputs, {**options, "wait": False}, on_upload, ServeOptions, dataset
+        )
         rollout, pauses = self._connection.parse(RolloutState, reply), _pauses()
         while rollout.model is None:
             if rollout.problem:
@@ -198,9 +202,12 @@ class Client:
         kind: type[RunOptions] = RunOptions,
         dataset: FilePath | None = None,
     ) -> httpx.Response:
-        checked = parse_into(kind, dict(options)).model_dump_json(exclude_unset=True)
-        with opened(model, inputs, dataset) as files:
-            return self._connection.upload(method, path, files, checked, on_upload)
+        checked = parse_into(kind, {**options, "plan": read_plan(options.get("plan"))})
+        # A plan may be too large for the options, so it is a part of its own, and states its own precision.
+        apart = {"plan", "precision"} if checked.plan else {"plan"}
+        with opened(model, inputs, dataset, checked.plan) as files:
+            posted = checked.model_dump_json(exclude_unset=True, exclude=apart)
+            return self._connection.upload(method, path, files, posted, on_upload)
 
 
 def _pauses() -> Iterator[float]:

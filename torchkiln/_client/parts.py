@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torchkiln._client.connection import Part
 from torchkiln._errors import Code, TorchKilnError
 from torchkiln._schemas.options import TrialKind
+from torchkiln._schemas.precision import Precision, PrecisionPlan
 from torchkiln._system.files import FilePath
 
 Inputs = FilePath | Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
@@ -34,6 +35,9 @@ class RunKeywords(TypedDict, total=False):
     timing_budget_s: float
     trials: Sequence[TrialKind]
     trial_seeds: int
+    precision: Precision
+    max_error: float | None
+    plan: PrecisionPlan | Mapping[str, Any] | FilePath | None
 
 
 class ServingOptions(RunKeywords, total=False):
@@ -44,7 +48,7 @@ class ServingOptions(RunKeywords, total=False):
 
 @contextlib.contextmanager
 def opened(
-    model: FilePath | None, inputs: Inputs | None, dataset: FilePath | None
+    model: FilePath | None, inputs: Inputs | None, dataset: FilePath | None, plan: PrecisionPlan | None
 ) -> Iterator[dict[str, Part]]:
     with contextlib.ExitStack() as stack:
         parts = {} if model is None else {"model": _open("model", model, stack)}
@@ -54,6 +58,8 @@ def opened(
             parts["inputs"] = "inputs.npz", _as_npz(inputs)
         if dataset is not None:
             parts["dataset"] = _open("dataset", dataset, stack)
+        if plan is not None:
+            parts["plan"] = "plan.json", io.BytesIO(plan.model_dump_json(exclude_none=True).encode())
         yield parts
 
 

@@ -43,6 +43,8 @@ class RunRow(Reply):
     verdict: Verdict | None
     max_abs_error: float | None
     speedup: float | None
+    precision: str = "exact"
+    relative_error: float | None = None
 
 
 class RunPage(Reply):

@@ -29,6 +29,11 @@ from torchkiln.backend.options import CompileOptions
 from torchkiln.frontend.program.evaluation import leaves
 from torchkiln.frontend.program.structure import Call
 
+_EXACT_ONLY = (
+    "A diagnosis examines the exact build. The report of a run with precision 'auto' gives the error that "
+    "lowering each layer adds."
+)
+
 
 def diagnose_files(
     model: Path,
@@ -89,7 +94,8 @@ def _diagnose(job: RunRequest, options: RunOptions, built: Build, threads: int) 
         method="kernel_boundaries" if only_when_fused else "nodes",
         input=input_name,
         has_subgraph=subgraph is not None,
-        notes=[*messages.notes(first, nodes, only_when_fused, input_name), *job.tolerance_notes(options)],
+        notes=[*messages.notes(first, nodes, only_when_fused, input_name), *job.tolerance_notes(options)]
+        + [_EXACT_ONLY] * bool(options.plan or options.precision != "exact"),
     )
     diagnosis._subgraph = subgraph.exported(tolerance_files(tolerance)) if subgraph else None
     return diagnosis

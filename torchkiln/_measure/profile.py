@@ -4,19 +4,23 @@ import dataclasses
 import datetime
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import torch
-
 from torchkiln._bound import BoundModel
+from torchkiln._fallback.instance import EAGER_KIND
 from torchkiln._measure.timing import cpu_name
 from torchkiln._schemas.report import KernelTime, Layer, Profile
 from torchkiln.backend.native.cache import DiskCache
 from torchkiln.backend.peak import Peak, measure_peak
 from torchkiln.backend.runtime.manifest import KernelProfile
-from torchkiln.frontend.program.program import origin_of
+from torchkiln.frontend.program.control import every_node
+from torchkiln.frontend.program.program import Origin, origin_of
 from torchkiln.frontend.program.structure import Call
+
+_MUCH_TIME, _FAR_FROM_PEAK = 0.1, 0.05
+_SHORTEST_MS = 0.02  # Below this, starting a kernel costs as much as its work.
+_NAMED_LINES = 3
 
 
 def profile_kernels(compiled: BoundModel, call: Call, cache_dir: Path | None) -> Profile | None:
@@ -25,14 +29,15 @@ def profile_kernels(compiled: BoundModel, call: Call, cache_dir: Path | None) ->
     if not measured:
         return None
     peak = machine_peak(compiled.threads, cache_dir)
-    layers = _layers(compiled.build.program.graph)
+    nodes = every_node(compiled.build.program.graph)
+    origins = {node.name: origin_of(node) for node in nodes if node.op == "call_function"}
     total = sum(kernel.seconds for kernel in measured)
     return Profile(
         peak_gflops=peak.gflops,
         peak_gigabytes_per_second=peak.gigabytes_per_second,
         kernels=[
             _kernel_time(
-                kernel, [layers[node] for node in kernel.kernel.nodes if node in layers], total, peak
+                kernel, {node: origins[node] for node in kernel.kernel.nodes if node in origins}, total, peak
             )
             for kernel in measured
         ],
@@ -52,24 +57,25 @@ def machine_peak(threads: int, cache_dir: Path | None) -> Peak:
     return peak
 
 
-def _layers(graph: torch.fx.Graph) -> dict[str, Layer]:
-    origins = {node.name: origin_of(node) for node in graph.nodes if node.op == "call_function"}
-    return {
-        name: Layer(
+def _layers(origins: Mapping[str, Origin]) -> list[Layer]:
+    return [
+        Layer(
             node=name,
             op=origin.op,
             module=origin.module,
             source=f"{origin.file}:{origin.line}" if origin.file else "",
         )
         for name, origin in origins.items()
-    }
+    ]
 
 
-def _kernel_time(measured: KernelProfile, layers: Sequence[Layer], total_s: float, peak: Peak) -> KernelTime:
+def _kernel_time(
+    measured: KernelProfile, origins: Mapping[str, Origin], total_s: float, peak: Peak
+) -> KernelTime:
     nanoseconds = max(measured.seconds * 1e9, 1.0)
     gflops, gigabytes = measured.flops / nanoseconds, measured.bytes / nanoseconds
     of_compute, of_memory = gflops / peak.gflops, gigabytes / peak.gigabytes_per_second
-    return KernelTime(
+    timed = KernelTime(
         name=measured.kernel.name,
         kind=measured.kernel.kind,
         ms=measured.seconds * 1e3,
@@ -78,5 +84,25 @@ def _kernel_time(measured: KernelProfile, layers: Sequence[Layer], total_s: floa
         gigabytes_per_second=gigabytes,
         bound="compute" if of_compute >= of_memory else "memory",
         share_of_peak=max(of_compute, of_memory),
-        layers=list(layers),
+        layers=_layers(origins),
+    )
+    return timed.model_copy(update={"warning": _warning(timed, origins.values())})
+
+
+def _warning(kernel: KernelTime, origins: Iterable[Origin]) -> str:
+    is_slow = kernel.share_of_time > _MUCH_TIME and kernel.share_of_peak < _FAR_FROM_PEAK
+    if not is_slow or kernel.ms < _SHORTEST_MS or kernel.kind == EAGER_KIND:
+        return ""
+    lines: dict[str, list[Origin]] = {}
+    for origin in origins:
+        lines.setdefault(origin.source, []).append(origin)
+    places = [
+        str(dataclasses.replace(group[0], op=", ".join(dict.fromkeys(each.op for each in group))))
+        for group in lines.values()
+    ]
+    more = f"; and {len(places) - _NAMED_LINES} more lines" if len(places) > _NAMED_LINES else ""
+    return (
+        f"The kernel {kernel.name} is slow: it takes {kernel.share_of_time:.0%} of the time, at "
+        f"{kernel.share_of_peak:.1%} or less of this machine's arithmetic and bandwidth."
+        + (f" It computes {'; '.join(places[:_NAMED_LINES])}{more}" if places else "")
     )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     FiniteFloat,
@@ -17,7 +18,7 @@ from pydantic import (
 
 from torchkiln._dtypes import DTypeName
 from torchkiln._errors import Code, TorchKilnError
-from torchkiln._schemas.precision import Precision, PrecisionPlan
+from torchkiln._schemas.precision import Precision, PrecisionPlan, read_plan
 
 TrialKind = Literal["seeds", "scaled", "zeros", "extreme"]
 TRIAL_KINDS: tuple[TrialKind, ...] = get_args(TrialKind)
@@ -124,8 +125,7 @@ class RunOptions(StrictModel):
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:
-        if self.plan and self.precision not in ("exact", self.plan.precision):
-            raise ValueError(f"precision is {self.precision!r}, but the plan is for {self.plan.precision!r}")
+        _check_agreement(self.precision, self.plan)
         if self.precision == "auto" and self.max_error is None and not self.plan:
             raise ValueError("precision 'auto' needs max_error, such as 0.01 for 1%")
         return self
@@ -149,6 +149,28 @@ class BackendOptions(StrictModel):
     threads: int | None = Field(default=None, ge=1, le=1024)
     fallback: bool = Field(default=False, description="Run what cannot be compiled in PyTorch.")
     pack_weights: bool = Field(default=True, description="If not, each call reads the weights themselves.")
+    precision: Precision = "exact"
+    max_error: _Tolerance | None = Field(default=None, description="Checked as each graph compiles.")
+    plan: Annotated[PrecisionPlan | None, BeforeValidator(read_plan)] = None
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        check_uncalibrated(self.precision, self.plan)
+        if not self.pack_weights and (self.plan or self.precision != "exact"):
+            raise ValueError("a lower precision needs pack_weights")
+        return self
+
+
+def check_uncalibrated(precision: Precision, plan: PrecisionPlan | None) -> None:
+    """For where no dataset can be given."""
+    _check_agreement(precision, plan)
+    if precision == "auto" and not plan:
+        raise ValueError("precision 'auto' needs a dataset: search with a run, and give its plan here")
+
+
+def _check_agreement(precision: Precision, plan: PrecisionPlan | None) -> None:
+    if plan and precision not in ("exact", plan.precision):
+        raise ValueError(f"precision is {precision!r}, but the plan is for {plan.precision!r}")
 
 
 _Options = TypeVar("_Options", bound=BaseModel)

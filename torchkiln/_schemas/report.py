@@ -313,6 +313,7 @@ class KernelTime(FrozenModel):
     bound: Literal["compute", "memory"] = Field(description="Which of the two peaks it comes nearer to.")
     share_of_peak: float = Field(description="Of that peak. Above 1 for data that stays in cache.")
     layers: list[Layer]
+    warning: str = Field(default="", description="If it takes over 10% of the time, under 5% of peak.")
 
 
 class Profile(FrozenModel):

@@ -7,6 +7,7 @@ from pydantic import Field, FiniteFloat
 
 from torchkiln._dtypes import Datatype
 from torchkiln._schemas.options import RunOptions
+from torchkiln._schemas.precision import Precision
 from torchkiln._schemas.report import FrozenModel, Parity, Timing, Verdict
 
 State = Literal["ready", "loading", "asleep", "unloaded", "failed"]
@@ -74,6 +75,9 @@ class LiveChecks(FrozenModel):
     inconclusive: int
     skipped: int = Field(description="Sampled, but eager was too far behind or could not be run.")
     max_abs_error: float | None
+    relative_error: float | None = Field(
+        default=None, description="The mean of the last 128, with a lower precision or a budget."
+    )
     last_finding: LiveFinding | None = Field(description="The last failure, or else the last other doubt.")
 
 
@@ -90,6 +94,9 @@ class ServedModel(FrozenModel):
     model_id: str
     options: dict[str, Any] = Field(description="As they were posted.")
     threads: int
+    precision: Precision = "exact"
+    max_error: float | None = Field(default=None, description="The budget, which live checks hold it to.")
+    relative_error: float | None = Field(default=None, description="What its run found.")
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     smallest_shapes: dict[str, list[int]] = Field(

@@ -1,10 +1,11 @@
 """The options of a lowering. Imports no torch."""
 
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field, FiniteFloat, model_validator
 
-from torchkiln._schemas.options import InputSpec, StrictModel
+from torchkiln._schemas.options import InputSpec, StrictModel, check_uncalibrated
+from torchkiln._schemas.precision import Precision, PrecisionPlan
 
 StopStage = Literal["torch", "tosa", "linalg", "loops", "llvm"]
 STAGES: tuple[StopStage, ...] = get_args(StopStage)
@@ -37,6 +38,13 @@ class LoweringOptions(StrictModel):
     dynamic_shapes: dict[str, list[int]] | None = Field(
         default=None, description="The dynamic axes of each input of a model."
     )
+    precision: Precision = Field(default="exact", description="Of a model. Nothing is calibrated.")
+    plan: PrecisionPlan | None = Field(default=None, description="A run's, in place of `precision`.")
     threads: int | None = Field(default=None, ge=1, le=1024, description="Default: all cores.")
     timing_budget_s: FiniteFloat = Field(default=0.2, ge=0, le=3600, description="0 skips timing.")
     wait: bool = True
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        check_uncalibrated(self.precision, self.plan)
+        return self

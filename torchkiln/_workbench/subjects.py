@@ -12,8 +12,10 @@ from torchkiln._errors import Code, TorchKilnError
 from torchkiln._inputs.binding import bind, choose_call
 from torchkiln._inputs.files import read_inputs
 from torchkiln._inputs.generated import from_specs
+from torchkiln._precision.plans import apply_plan, check_plan_fits
 from torchkiln._run import open_model
 from torchkiln._schemas.options import Limits, RunOptions
+from torchkiln._schemas.precision import PrecisionPlan
 from torchkiln._workbench.options import LoweringOptions
 from torchkiln._workbench.report import SourceLine
 from torchkiln.backend import mlir
@@ -72,6 +74,12 @@ def load_source(
 ) -> LoadedSource:
     if is_model(files.source):
         return _from_model(files, options, limits, notes)
+    if not files.model and (options.plan or options.precision != "exact"):
+        raise TorchKilnError(
+            "A precision or a plan applies to a model, but the source is MLIR.",
+            code=Code.INVALID_OPTIONS,
+            hint="Leave it out: MLIR states its own types.",
+        )
     source = read_source(files.source.read_bytes(), notes, options.entry)
     source = replace(source, names=embedded_names(source.module) or source.names)
     entry = source.function
@@ -123,9 +131,21 @@ def _captured(
     program = capture(model, call.args, call.kwargs, options.dynamic_shapes)
     limits.check_graph(sum(node.op == "call_function" for node in program.graph.nodes))
     notes += [*model.notes, *remarks, *program.notes]
+    if options.plan or options.precision != "exact":
+        program = _at_precision(program, options.plan or PrecisionPlan(precision=options.precision), notes)
     tensors = [*program.signature.flatten(call.args, call.kwargs), *(each.read() for each in program.state)]
     dtypes = [node.meta["val"].dtype for node in program.results]
     return program, CallValues([weight.read() for weight in program.weights], tensors, dtypes)
+
+
+def _at_precision(program: Program, plan: PrecisionPlan, notes: list[str]) -> Program:
+    check_plan_fits(program, plan)
+    applied = apply_plan(program, plan)
+    lowered = sum(layer.precision != "exact" for layer in applied.layers)
+    notes.append(
+        f"The precision is {plan.precision}: {lowered} of {len(applied.layers)} layers were lowered."
+    )
+    return applied.program
 
 
 def _output_dtypes(interface: EntryInterface, models: list[torch.dtype]) -> list[torch.dtype]:

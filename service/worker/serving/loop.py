@@ -135,13 +135,17 @@ class _Responder:
         inputs, outputs = _empty(interface.inputs, request.inputs), _empty(interface.outputs, request.outputs)
         self._channel.fill([bytes_of(tensor) for tensor in (*inputs, *outputs)])
         _normalise(_flags(inputs))
+        relative = None
         try:
             parity = self._model.judge(inputs, outputs)
             verdict, finding, error = parity.verdict, parity.reason, parity.max_abs_error
+            relative = parity.relative_error
         except TorchKilnError as raised:
             verdict, finding, error = "fail", f"The request was answered. {raised.message}", 0.0
         error = error if math.isfinite(error) else sys.float_info.max
-        reply = frames.CheckReply(verdict=verdict, reason=frames.sendable(finding), max_abs_error=error)
+        reply = frames.CheckReply(
+            verdict=verdict, reason=frames.sendable(finding), max_abs_error=error, relative_error=relative
+        )
         self._channel.send(frames.header_of(reply))
 
 

@@ -42,10 +42,11 @@ class FlatModel:
             threads=task.threads,
             fallback=options.fallback,
         )
-        built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage)
+        built = build(job.model, job.call, backend, job.dynamic_shapes, task.limits, on_stage, options.plan)
         self._program = program = built.program
         self._compiled = CompiledModel(built, task.threads)
-        self._checker = ParityChecker(job.model, self._compiled, Tolerance.given(options.rtol, options.atol))
+        tolerance = Tolerance.given(options.rtol, options.atol)
+        self._checker = ParityChecker(job.model, self._compiled, tolerance, options.max_error)
         self._call = _call_maker(program, job.call)
         on_stage("parity")
         self._require_parity(job.call)
@@ -84,9 +85,9 @@ class FlatModel:
         self._program.signature.flatten(call.args, call.kwargs)
 
     def judge(self, inputs: Tensors, outputs: Tensors) -> Parity:
-        """Compares outputs that were served with eager's."""
+        """Compares outputs that were served with eager's. The server holds their mean error to the budget."""
         call = self._call(inputs)
-        checker = self._checker.for_call(call)
+        checker = self._checker.for_call(call).unbounded()
         eager = checker.run_eager(call)
         return checker.judge(call, CallResult(list(outputs), eager.tensors), eager, summarise=False)
 

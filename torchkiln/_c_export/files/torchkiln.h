@@ -64,6 +64,9 @@ tk_status tk_open(const tk_program *program, const char *weights, int threads, t
 /* No call may be running. NULL is allowed. */
 void tk_close(tk_model *model);
 
+/* The precision that it was built with, such as "exact" or "int8". */
+const char *tk_precision(const tk_model *model);
+
 size_t tk_input_count(const tk_model *model);
 size_t tk_output_count(const tk_model *model);
 

@@ -40,6 +40,9 @@ export function percent(share) {
   return `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
 }
 
+/** A relative error or its budget, in percent, with digits enough to compare the two. */
+export const share = (value) => (isMissing(value) ? MISSING : value ? `${number(100 * value)}%` : "0");
+
 export function milliseconds(ms) {
   if (isMissing(ms)) return MISSING;
   if (ms === 0) return "0";
@@ -73,6 +76,10 @@ export const outputName = (name, outputs) => {
 };
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
+
+/** A run's or a served model's, and until a run is done what was asked for. */
+export const precision = ({ precision, options, plan_filename }) =>
+  precision ?? options.plan?.precision ?? options.precision ?? (plan_filename ? "planned" : "exact");
 
 /** A pipeline is a name, or the user's own pass text. */
 export const pipeline = (text = "tuned") => (["tuned", "reference"].includes(text) ? text : "custom");

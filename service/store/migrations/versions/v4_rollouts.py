@@ -1,4 +1,4 @@
-"""Requests to serve a model that outlive their HTTP request."""
+"""Requests to serve a model that outlive their HTTP request, and the precision of each run."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,8 @@ down_revision = "3"
 
 
 def upgrade() -> None:
+    op.add_column("jobs", sa.Column("precision", sa.String(16)))
+    op.add_column("jobs", sa.Column("relative_error", sa.Double))
     op.create_table(
         "rollouts",
         sa.Column(

@@ -156,6 +156,8 @@ void tk_close(tk_model *model) {
     free_model(model);
 }
 
+const char *tk_precision(const tk_model *model) { return model ? model->program->precision : NULL; }
+
 size_t tk_input_count(const tk_model *model) { return model ? model->program->inputs.count : 0; }
 
 size_t tk_output_count(const tk_model *model) { return model ? model->program->outputs.count : 0; }

@@ -111,6 +111,7 @@ struct tk_program {
     uint32_t file_crc;
     tk_numbers levels; /* of x86-64, best first */
     int extensions;    /* that the code needs beyond its level, as tk_host_extensions gives them */
+    const char *precision;
     TK_LIST(tk_info) inputs, outputs;
     TK_LIST(tk_stored) buffers;
     TK_LIST(tk_version) versions;

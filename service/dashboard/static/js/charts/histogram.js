@@ -17,12 +17,14 @@ export function bins({ edges, counts }, x, y, baseline) {
 }
 
 /** Both axes are logarithmic, so one wrong element among millions still shows. */
-export function errorHistogram(histogram, atol, { noun = "element", axis = "|compiled − eager|" } = {}) {
+export function errorHistogram(histogram, atol, wording = {}) {
+  const { noun = "element", axis = "|compiled − eager|", limit = "Smallest tolerance" } = wording;
+  const { shown = (value) => format.number(value, 2) } = wording;
   const { edges, counts } = histogram;
   const counted = format.sentence(`${noun}s`);
   const legend = [
     key("data", square, `${counted} that differ`),
-    atol > 0 && key("guide", dash, "Smallest tolerance"),
+    atol > 0 && key("guide", dash, limit),
   ];
   const marked = atol > 0 ? [atol] : [];
   return chart({ name: `Histogram of errors by ${noun}`, legend }, (box) => {
@@ -33,7 +35,7 @@ export function errorHistogram(histogram, atol, { noun = "element", axis = "|com
     // The axis starts above the baseline, so that a count of one has a bar.
     const y = logarithmic([1, Math.max(...counts)], [box.bottom - 14, box.top]);
     const drawn = bins(histogram, x, y, box.bottom);
-    const limit = (at) => rule("dashed", x(at), box.top, x(at), box.bottom);
+    const upright = (at) => rule("dashed", x(at), box.top, x(at), box.bottom);
     return {
       marks: [
         yAxis(box, y, format.compact, counted),
@@ -41,12 +43,12 @@ export function errorHistogram(histogram, atol, { noun = "element", axis = "|com
           "data",
           drawn.map(({ bar }) => bar),
         ),
-        series("guide", marked.map(limit)),
-        xAxis(box, x, format.number, axis, 56),
+        series("guide", marked.map(upright)),
+        xAxis(box, x, shown, axis, 56),
       ],
       points: drawn.map((bin) => ({
         ...bin,
-        tip: `${format.plural(bin.count, noun)}\noff by ${format.number(bin.low, 2)} to ${format.number(bin.high, 2)}`,
+        tip: `${format.plural(bin.count, noun)}\noff by ${shown(bin.low)} to ${shown(bin.high)}`,
       })),
     };
   });

@@ -29,6 +29,8 @@ const ROWS = [
   ["Compile time", (run) => run.timing?.compile_s, format.seconds],
   ["Kernels", (run) => run.lowering?.kernels, format.count],
   ["Pipeline", (run) => run.options.pipeline ?? "tuned"],
+  ["Precision", format.precision],
+  ["Relative error", (run) => format.share(run.relative_error)],
   ["Threads", (run) => run.timing?.threads],
   ["CPU", (run) => run.timing?.cpu],
   ["Model SHA-256", (run) => run.model.id.slice(0, 16)],

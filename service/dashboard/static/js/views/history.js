@@ -92,6 +92,7 @@ function oneModel({ runs, next }) {
       cell: (run) => runLink(run, timestamp(run.created_at, { precise: true })),
     },
     COLUMNS.verdict,
+    COLUMNS.precision,
     { title: "Regression", cell: changes },
     COLUMNS.error,
     COLUMNS.speedup,

@@ -2,6 +2,7 @@
 import { json, request } from "../api.js";
 import { banner, card, empty, facts, notes, pageHeading, stats } from "../components/blocks.js";
 import { attempt, deleteButton } from "../components/dialog.js";
+import { download } from "../components/download.js";
 import { badge, verdictBadge } from "../components/outcome.js";
 import { problem } from "../components/problem.js";
 import { timestamp } from "../components/run-columns.js";
@@ -77,6 +78,7 @@ function list(models) {
   const columns = [
     { title: "Model", kind: "wraps", cell: ({ name }) => h("a.name", { href: modelPage(name) }, name) },
     { title: "State", kind: "nowrap", cell: ({ state }) => badge(STATES[state]) },
+    { title: "Precision", kind: "nowrap", cell: ({ precision }) => precision },
     { title: "Live checks", kind: "nowrap", cell: checksBadge },
     { title: "Median", kind: "number", cell: (model) => latency(model, "median") },
     { title: "p99", kind: "number optional", cell: (model) => latency(model, "p99") },
@@ -94,7 +96,7 @@ function details(model, signal) {
   const lastServed = recall("served");
   const { traffic, batching } = model;
   const subtitle = [
-    `Version ${model.version} · ${format.plural(model.threads, "thread")} · `,
+    `Version ${model.version} · ${model.precision} precision · ${format.plural(model.threads, "thread")} · `,
     timestamp(model.created_at),
   ];
   return [
@@ -137,7 +139,7 @@ function finding({ last_finding: last }) {
   );
 }
 
-function checksCard({ checks }) {
+function checksCard({ checks, max_error: budget, relative_error: ofRun }) {
   const title = { title: "Live checks", level: "h2" };
   if (!checks.rate)
     return card({
@@ -156,6 +158,9 @@ function checksCard({ checks }) {
       ["Inconclusive", format.count(checks.inconclusive)],
       ["Skipped", format.count(checks.skipped)],
       ["Largest error", format.number(checks.max_abs_error)],
+      ["Mean relative error", checks.relative_error !== null && format.share(checks.relative_error)],
+      ["In its run", ofRun !== null && format.share(ofRun)],
+      ["Budget", budget !== null && format.share(budget)],
     ),
   );
 }
@@ -180,7 +185,7 @@ function tensorsCard({ inputs, outputs, batching }) {
   );
 }
 
-function actions({ name, state, run_id: run, run_stored: hasReport }, signal) {
+function actions({ name, state, precision, run_id: run, run_stored: hasReport }, signal) {
   const verb = state === "unloaded" || state === "failed" ? "load" : "unload";
   const change = attempt(`The model could not be ${verb}ed`, async () => {
     await request(`/v2/repository/models/${encodeURIComponent(name)}/${verb}`, { method: "POST" });
@@ -191,6 +196,7 @@ function actions({ name, state, run_id: run, run_stored: hasReport }, signal) {
     hasReport
       ? h("a.button", { href: runPage(run) }, "Parity report")
       : h("span.muted.small", "It passed parity in a run that has been deleted."),
+    precision !== "exact" && download("Plan", `${modelResource(name)}/plan`, "plan.json"),
     h("a.button", { href: servePage({ name, run: hasReport ? run : null }) }, "Replace"),
     h("button", { onclick: change }, format.sentence(verb)),
     deleteButton({

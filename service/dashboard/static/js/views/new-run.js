@@ -4,12 +4,14 @@ import { examplesCard } from "../components/examples.js";
 import { exportGuide } from "../components/export-guide.js";
 import { field, numberInput, select } from "../components/fields.js";
 import { checkFields, form, mistake, parseJson } from "../components/form.js";
+import { precisionFields } from "../components/precision-fields.js";
 import { h } from "../dom.js";
 import { navigate } from "../router.js";
 import { submitFiles } from "../submit.js";
 import { runPage } from "../urls.js";
 
 const TRIALS = { seeds: "More seeds", scaled: "Scaled", zeros: "Zeros", extreme: "Extreme values" };
+const DATASET = /\.zip$|dataset|samples|calib/i;
 const NUMBERS = ["threads", "timing_budget_s", "rtol", "atol"];
 
 export async function newRunView({ signal }) {
@@ -21,22 +23,34 @@ export async function newRunView({ signal }) {
       help: "torch.export, TorchScript or FX",
       pattern: /\.pt2$/i,
     },
-    { ...INPUTS, label: "Add inputs (optional)" },
+    {
+      ...INPUTS,
+      label: "Add inputs (optional)",
+      pattern: new RegExp(`^(?!.*(${DATASET.source})).*(${INPUTS.pattern.source})`, "i"),
+    },
+    { name: "dataset", label: "Add a dataset (optional)", help: "Stacked inputs, or a zip", pattern: DATASET },
   );
+  const precision = precisionFields();
+  const chosenOptions = () => ({ ...readOptions(element), ...precision.options() });
 
   async function send(transfer) {
     if (!zones.model.file)
       throw mistake("No model is chosen.", "Drop its file on this page, or try an example.");
-    await navigate(runPage((await submitFiles(zones.files(), readOptions(element), transfer)).id));
+    const options = chosenOptions();
+    if (options.precision === "auto" && !zones.dataset.file)
+      throw mistake("The search needs a dataset.", "Add about a hundred inputs like the real ones.");
+    const files = { ...zones.files(), plan: precision.plan() };
+    await navigate(runPage((await submitFiles(files, options, transfer)).id));
   }
 
   const button = h("button.primary", "Compile and run");
   const element = form(
     { button, pending: "Uploading…", failure: "The run could not be started", send, signal },
     zones.element,
+    precision.element,
     optionFields(),
   );
-  const examples = await examplesCard(signal, () => readOptions(element));
+  const examples = await examplesCard(signal, chosenOptions);
   return {
     title: "New run",
     content: [

@@ -113,6 +113,7 @@ function runsTable(runs, state, picker) {
     picker.column,
     sortable("name", { title: "Name", kind: "wraps", cell: name }, "asc"),
     COLUMNS.verdict,
+    { ...COLUMNS.precision, kind: "nowrap optional" },
     sortable("max_abs_error", COLUMNS.error),
     sortable("speedup", COLUMNS.speedup),
     COLUMNS.latency,

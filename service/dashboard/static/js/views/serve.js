@@ -37,7 +37,7 @@ export async function serveView({ query, signal }) {
 function serveForm(runs, models, query, signal) {
   const choices = [...runs].map(([id, each]) => [
     id,
-    `${each.name} · ${format.date(each.created_at, { precise: true })}`,
+    `${each.name} · ${each.precision} · ${format.date(each.created_at, { precise: true })}`,
   ]);
   const run = select({ name: "run" }, choices, query.run);
   const name = h("input", {

@@ -9,10 +9,11 @@ import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { runResource } from "../../urls.js";
 
-export function datasetSection({ id, dataset }) {
+export function datasetSection({ id, dataset, max_error: budget, relative_error: judged }) {
   if (!dataset) return null;
   const { samples, failed, inconclusive, relative_error: error, histogram } = dataset;
   const { top1_agreement: agreement, cosine_similarity: cosine } = dataset;
+  const shown = judged === null ? format.number : format.share;
   const figures = [
     [
       "Samples",
@@ -21,8 +22,8 @@ export function datasetSection({ id, dataset }) {
     ],
     [
       "Mean relative error",
-      format.number(error.mean),
-      `p99 ${format.number(error.p99)} · max ${format.number(error.max)}`,
+      shown(error.mean),
+      `p99 ${shown(error.p99)} · max ${shown(error.max)}`,
     ],
     Number.isFinite(agreement) && ["Top-1 agreement", format.percent(agreement), "with eager"],
     cosine && [
@@ -36,11 +37,11 @@ export function datasetSection({ id, dataset }) {
   const columns = [
     { title: "Sample", kind: "wraps", cell: (sample) => sample.name },
     { title: "Verdict", cell: (sample) => verdictBadge(sample.verdict) },
-    { title: "Relative error", kind: "number", cell: (sample) => format.number(sample.relative_error) },
+    { title: "Relative error", kind: "number", cell: (sample) => shown(sample.relative_error) },
     { title: "Download", cell: inputs },
   ];
   const drawn = histogram.counts.length
-    ? errorHistogram(histogram, 0, { noun: "sample", axis: "Relative error" })
+    ? errorHistogram(histogram, budget, { noun: "sample", axis: "Relative error", limit: "Budget", shown })
     : noChart("Every sample equals eager's.");
   return section(
     "Dataset",

@@ -45,7 +45,8 @@ export function unfinishedRun(run, signal) {
   return [banner({ ...OUTCOMES.running, title: "In progress", role: "status" }, status), list];
 }
 
-const stageName = (stage) => STAGES[stage] ?? format.sentence(stage);
+const OCCASIONAL = { precision: "Calibrate, and choose precisions", dataset: "Judge the dataset" };
+const stageName = (stage) => STAGES[stage] ?? OCCASIONAL[stage] ?? format.sentence(stage);
 
 function describe({ status, progress }) {
   if (status === "queued") return "Waiting for a free worker. You can leave this page; the run goes on.";

@@ -7,6 +7,7 @@ import * as format from "../../format.js";
 import { runPage, servePage } from "../../urls.js";
 import { datasetSection } from "./dataset.js";
 import { paritySection } from "./parity.js";
+import { precisionSection } from "./precision.js";
 import { reproduceSection } from "./reproduce.js";
 import { speedSection } from "./speed.js";
 
@@ -15,23 +16,33 @@ const HEADLINES = {
   fail: "Fail: the compiled model differs from eager",
   inconclusive: "Inconclusive: parity could not be judged",
 };
+const BUDGET_HEADLINES = {
+  pass: "Pass: the error is within the budget",
+  fail: "Fail: the compiled model is not within the budget",
+};
 
 export const reportTab = (run, { query }) => [
   verdictBanner(run),
   headlineFigures(run),
   notes(run.notes),
+  precisionSection(run),
+  // With a budget, the dataset gives the verdict.
+  run.relative_error !== null && datasetSection(run),
   paritySection(run, query.output),
-  datasetSection(run),
+  run.relative_error === null && datasetSection(run),
   speedSection(run),
   reproduceSection(run),
 ];
 
-function verdictBanner({ id, parity: { verdict, reason } }) {
+function verdictBanner({ id, precision, max_error: budget, parity: { verdict, reason } }) {
+  const title = (budget !== null && BUDGET_HEADLINES[verdict]) || HEADLINES[verdict];
   const action = {
     pass: h("a.button", { href: servePage({ run: id }) }, "Serve this model"),
-    fail: h("a.button.primary", { href: runPage(id, "/diagnosis") }, "Find the first divergence"),
+    fail:
+      precision === "exact" &&
+      h("a.button.primary", { href: runPage(id, "/diagnosis") }, "Find the first divergence"),
   }[verdict];
-  return banner({ ...OUTCOMES[verdict], title: HEADLINES[verdict], action }, h("p", reason));
+  return banner({ ...OUTCOMES[verdict], title, action }, h("p", reason));
 }
 
 /** The error, count and tolerance of the one result that decides the verdict. */
@@ -52,6 +63,22 @@ function parityFigures({ parity: { worst, outputs, state }, outputs: tensors }) 
   ];
 }
 
+/** At a lower precision single elements differ as a matter of course, so whole outputs are judged. */
+function budgetFigures({ relative_error: error, max_error: budget, dataset, precision, layers }) {
+  const lowered = layers.filter((layer) => layer.precision !== "exact").length;
+  return [
+    [
+      "Relative error",
+      format.share(error),
+      lines(
+        dataset ? `the mean of ${format.plural(dataset.samples, "sample")}` : "on the given input",
+        budget === null ? "no budget was set" : `the budget is ${format.share(budget)}`,
+      ),
+    ],
+    ["Precision", precision, `${format.count(lowered)} of ${format.plural(layers.length, "layer")} lowered`],
+  ];
+}
+
 const lines = (...texts) => texts.map((text) => text && h("p", text));
 
 function headlineFigures(run) {
@@ -60,7 +87,7 @@ function headlineFigures(run) {
     timing.compiled_ms &&
     [timing.compiled_ms, timing.eager_ms].map(({ median }) => format.milliseconds(median));
   return stats(
-    ...parityFigures(run),
+    ...(run.relative_error === null ? parityFigures : budgetFigures)(run),
     [
       "Speed-up",
       timed(timing, format.ratio(timing.speedup)),

@@ -47,6 +47,7 @@ function heading(run, signal) {
   const details = [
     FORMATS[run.model.format],
     `${format.pipeline(run.options.pipeline)} pipeline`,
+    `${format.precision(run)} precision`,
     run.timing && format.plural(run.timing.threads, "thread"),
   ];
   const subtitle = [details.filter(Boolean).map((detail) => `${detail} · `), timestamp(run.created_at)];

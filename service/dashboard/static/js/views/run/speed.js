@@ -97,7 +97,11 @@ function profileCard(profile, { overlapped }) {
     {
       title: "Of peak",
       kind: "number",
-      cell: (kernel) => [format.percent(kernel.share_of_peak), h("span.muted", ` ${kernel.bound}`)],
+      cell: (kernel) => [
+        kernel.warning && h("strong.danger", { title: kernel.warning }, "Slow: "),
+        format.percent(kernel.share_of_peak),
+        h("span.muted", ` ${kernel.bound}`),
+      ],
     },
   ];
   const peaks = `${format.number(profile.peak_gflops)} GFLOP/s and ${format.number(profile.peak_gigabytes_per_second)} GB/s`;

@@ -3,12 +3,14 @@ import { request, upload } from "../../api.js";
 import { INPUTS, dropzones } from "../../components/dropzones.js";
 import { field, select } from "../../components/fields.js";
 import { form, mistake, parseShapes } from "../../components/form.js";
+import { PRECISIONS } from "../../components/precision-fields.js";
 import { h } from "../../dom.js";
 import { navigate } from "../../router.js";
 import { recall, remember } from "../../session.js";
 import { page, resource } from "./urls.js";
 
 const STAGES = ["torch", "tosa", "linalg", "loops", "llvm"];
+const PLANNED = "planned";
 const PASTED = "pasted.mlir";
 // The marks on a model's IR, which runs only with that model's weights.
 const MODEL_IR = /torchkiln\.weight|\\22weight\\22:true/;
@@ -20,9 +22,11 @@ const code = (name, rows, placeholder) =>
   h("textarea", { name, rows, placeholder, spellcheck: "false", autocapitalize: "off" });
 
 /** The value of each field for a lowering or an example, whose files hold `texts`. */
-function fieldValues({ options = {}, has_weights }, texts) {
+function fieldValues({ options = {}, has_weights, plan_filename }, texts) {
   const { name, pipeline, schedule, to, entry, input_specs: specs } = options;
-  const typed = { ...texts, name, pipeline, schedule, to, entry, specs: specs && JSON.stringify(specs) };
+  const precision = plan_filename || options.plan ? PLANNED : (options.precision ?? "exact");
+  const plain = { name, pipeline, schedule, to, entry, precision };
+  const typed = { ...texts, ...plain, specs: specs && JSON.stringify(specs) };
   const weights = Boolean(has_weights && texts.source);
   return { ...Object.fromEntries(Object.entries(typed).map(([key, value]) => [key, value ?? ""])), weights };
 }
@@ -52,6 +56,10 @@ export function editor({ earlier, texts = { source: null, inputs: null }, onStat
     specs: code("specs", 2, "[3, 4], [4]"),
     schedule: code("schedule", 5, "transform.named_sequence @__transform_main(…)"),
     to: select({ name: "to" }, [["", "The end"], ...STAGES.map((stage) => [stage, stage])]),
+    precision: select({ name: "precision" }, [
+      ...PRECISIONS,
+      ...(original.precision === PLANNED ? [[PLANNED, "As its plan says"]] : []),
+    ]),
     entry: h("input.mono", { name: "entry", maxlength: 200, placeholder: "main, forward or the first" }),
   };
   const lendWeights = h(
@@ -69,6 +77,7 @@ export function editor({ earlier, texts = { source: null, inputs: null }, onStat
       field("Transform schedule", controls.schedule),
       field("Stop at", controls.to, "Then edit the IR, and resume with the model's weights."),
       field("Function to run", controls.entry),
+      field("Precision", controls.precision, "For a model. MLIR states its own types."),
     ),
   );
   const element = form(
@@ -104,8 +113,8 @@ export function editor({ earlier, texts = { source: null, inputs: null }, onStat
   function write(changes) {
     for (const [name, value] of Object.entries(changes)) controls[name][property(name)] = value;
     for (const part of ["source", "inputs"]) if (changes[part]) zones[part].clear();
-    const { schedule, to, entry } = values();
-    more.open ||= Boolean(schedule || to || entry);
+    const { schedule, to, entry, precision } = values();
+    more.open ||= Boolean(schedule || to || entry) || precision !== "exact";
     changed();
   }
 
@@ -134,7 +143,7 @@ export function editor({ earlier, texts = { source: null, inputs: null }, onStat
 
   async function send(transfer) {
     onState("sent");
-    const { source, inputs, specs, weights, ...plain } = values();
+    const { source, inputs, specs, weights, precision, ...plain } = values();
     const asFile = (text, name) => text.trim() && new File([text], name);
     const files = {
       source: zones.source.file ?? (!zones.source.stored && asFile(source, sourceName(weights))),
@@ -145,10 +154,14 @@ export function editor({ earlier, texts = { source: null, inputs: null }, onStat
       throw mistake("There is no source.", "Paste MLIR, or choose a file.");
     const example = zones.source.stored ? earlier.options.example : undefined;
     const borrows = !example && (zones.source.stored || (weights && !lendWeights.hidden));
+    const isImplied = precision === PLANNED || precision === (borrows ? original.precision : "exact");
     await start(transfer, files, {
       ...earlier?.options,
       ...Object.fromEntries(Object.entries(plain).map(([name, value]) => [name, value.trim() || undefined])),
       example,
+      // Left out, it is the resumed lowering's.
+      precision: isImplied ? undefined : precision,
+      plan: precision === PLANNED ? earlier.options.plan : undefined,
       resume: borrows ? earlier.id : undefined,
       input_specs: files.inputs ? undefined : parseShapes(specs),
     });
