@@ -180,7 +180,9 @@ class _Rewriter:
             )
         if zero in self._weights and bool((self._weights[zero].read() == shift).all()):
             stored = self._weights[zero]
-            self._weights[zero] = replace(stored, read=partial(_read_unchanged, stored, shift))
+            self._weights[zero] = replace(
+                stored, read=partial(_read_unchanged, stored, shift), is_checked=True
+            )
             return levels, None
         if zero == shift:
             return levels, None

@@ -49,6 +49,7 @@ class Weight:
 
     name: str
     read: Callable[[], torch.Tensor]
+    is_checked: bool = False  # The graph is right only for some values, and `read` raises for the others.
 
 
 @dataclass(frozen=True)

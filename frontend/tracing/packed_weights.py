@@ -172,4 +172,4 @@ def watching_layers(program: Program, module: nn.Module) -> Program:
             )
         return first.read()
 
-    return replace(program, weights=(replace(first, read=read), *rest))
+    return replace(program, weights=(replace(first, read=read, is_checked=True), *rest))

@@ -11,6 +11,7 @@ from tests import quantised_models
 from tests.service import lowered
 from tests.service.server import Server, eventually, refusal
 from tests.service.serving.clients import described, put
+from torchkiln._schemas.precision import PrecisionPlan
 
 QUICK = {"threads": 1, "timing_budget_s": 0}
 BUDGET = 0.9  # int8 is this far off on the model's last layer
@@ -94,7 +95,7 @@ def test_a_served_model_keeps_its_plan_and_is_held_to_its_budget(tmp_path):
         expected, plan = client.outputs(served.run_id)["output_0"], client.get_run(served.run_id).plan
         client.delete_run(served.run_id)
     with restarting as server, torchkiln.Client(server.url) as client:
-        assert torchkiln.PrecisionPlan(**server.client.get("/v1/models/net/plan").json()) == plan
+        assert PrecisionPlan(**server.client.get("/v1/models/net/plan").json()) == plan
         assert (client.infer("net", {"input": x})["output_0"] == expected).all()
         eventually(lambda: described(server, "net")["checks"]["passed"])
         assert 1e-3 < described(server, "net")["checks"]["relative_error"] < 0.05
@@ -117,7 +118,7 @@ def test_serving_a_run_does_not_search_again(server, client, files):
 def test_the_workbench_lowers_and_resumes_by_a_plan(server, run, files):
     plan, model = ("plan.json", run.plan.model_dump_json()), ("model.pt2", files[0].read_bytes())
     first = post(server, "/v1/lowerings", {"to": "linalg", **QUICK}, source=model, plan=plan).json()
-    text = server.client.get(f"/v1/lowerings/{first['id']}/steps/resumable").raise_for_status().text
+    text = server.client.get(f"/v1/lowerings/{first['id']}/resumable").raise_for_status().text
     assert "xi8>" in text
     resumed = post(
         server, "/v1/lowerings", {"resume": first["id"], **QUICK}, source=("model.mlir", text)

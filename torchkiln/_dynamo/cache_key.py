@@ -47,6 +47,8 @@ class _NoKey(Exception):
 
 def cache_key(replay: Replay, arguments: Sequence[Any], options: BackendOptions) -> str | None:
     """Dynamic sizes are left out: the stored contract says which ones the code is right for."""
+    if options.max_error is not None:  # Other weights may give another error.
+        return None
     plan = replay.plan
     try:
         parts = (

@@ -102,6 +102,8 @@ class GraphCode:
         are_literals = all(weight.name.startswith(_LITERALS) for weight in others)
         if not (isinstance(self.executable, Executable) and is_flat and are_literals):
             return None
+        if any(weight.is_checked for weight in self.weights):
+            return None
         description = _Description(
             contract=self.contract,
             weights=tuple(weight.name for weight in self.weights),

@@ -41,14 +41,15 @@ def _compiled(
     replay: Replay, module: ReplayModule, arguments: Sequence[Any], given: BackendOptions
 ) -> tuple[GraphCode, bool]:
     # Importing the compiler takes longer than all else that a hit does.
-    from torchkiln._build import build
+    from torchkiln._build import BuildSource
+    from torchkiln._dynamo.precision import build_graph
     from torchkiln.frontend.loading.load import adopt
 
     options = CompileOptions(cache_dir=default_cache_dir(), threads=given.threads, fallback=given.fallback)
     call, axes = Call(tuple(replay.plan.tensors(arguments))), replay.plan.dynamic_axes(arguments)
     # The replay enters the caller's autocast itself, where the frontend can see it.
     with torch.autocast("cpu", enabled=False):
-        built = build(adopt(module), call, options, axes)
+        built = build_graph(BuildSource(adopt(module), options, axes, None), call, given, replay.plan.packed)
     release_compiler()
     program = built.program
     dtypes = tuple(node.meta["val"].dtype for node in program.results)

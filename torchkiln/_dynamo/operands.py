@@ -1,5 +1,6 @@
 """The arguments of Dynamo's graph: weights, inputs and numbers, all in one list."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +9,8 @@ import torch
 from torch import fx
 
 from torchkiln._dynamo.values import expression, is_written, storages, value_of
+
+_STEP = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Operand:
     is_setting: bool = False
     dynamic_axes: tuple[int, ...] = ()
     size_of: tuple[int, int] = (0, 0)
+    path: str = ""  # of a weight, as `named_parameters` gives it
 
 
 def read_operands(graph: fx.Graph, examples: Sequence[Any]) -> list[Operand]:
@@ -57,7 +61,8 @@ def read_operands(graph: fx.Graph, examples: Sequence[Any]) -> list[Operand]:
         is_parameter = isinstance(examples[index], torch.nn.Parameter)
         stays = is_parameter or "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
         is_weight = stays and not dynamic and not storages(node) & written
-        return Operand(index, node, "tensor", is_weight, is_parameter, dynamic_axes=dynamic)
+        path = ".".join(_STEP.findall(argument.source.name)) if is_weight and argument.source else ""
+        return Operand(index, node, "tensor", is_weight, is_parameter, dynamic_axes=dynamic, path=path)
 
     return [operand(index, node) for index, node in used]
 

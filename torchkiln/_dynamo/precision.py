@@ -1,6 +1,5 @@
 """Builds one of Dynamo's graphs at the precision that `torch.compile`'s options ask for."""
 
-import re
 from collections.abc import Sequence
 
 from torchkiln._bound import BoundModel
@@ -12,8 +11,6 @@ from torchkiln._planning.planned_build import planned_build
 from torchkiln._schemas.options import BackendOptions, RunOptions
 from torchkiln._schemas.precision import PrecisionPlan
 from torchkiln.frontend.program.structure import Call
-
-_STEP = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
 def build_graph(source: BuildSource, call: Call, given: BackendOptions, weights: Sequence[Operand]) -> Build:
@@ -33,8 +30,7 @@ def build_graph(source: BuildSource, call: Call, given: BackendOptions, weights:
 
 def _renamed(plan: PrecisionPlan, weights: Sequence[Operand]) -> PrecisionPlan:
     """A plan names a layer by its weight's path in the model, and Dynamo by the code that reads it."""
-    sources = ((each.node.meta["grapharg"].source, each.node.name) for each in weights)
-    names = {".".join(_STEP.findall(source.name)): name for source, name in sources if source}
+    names = {each.path: each.node.name for each in weights}
     layers = []
     for layer in plan.layers:
         path, mark, use = layer.name.partition("#")

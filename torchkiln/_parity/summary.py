@@ -14,6 +14,7 @@ from torchkiln._schemas.report import Element, ErrorSummary, HeatMap, Histogram,
 WORST_ELEMENTS = 10
 SCATTER_SAMPLES = 490
 HEAT_ROWS, HEAT_COLUMNS = 32, 64
+_SAMPLE_BINS = 24
 BINS_PER_DECADE = 2
 _LOWEST_BIN, _HIGHEST_BIN = -646, 615  # beyond these, an edge is no float64
 
@@ -119,8 +120,12 @@ def _cells(start: int, length: int, cell: int) -> tuple[slice, NDArray[np.int64]
 
 
 def log_histogram(errors: Floats) -> Histogram:
-    """A histogram of the errors above zero, with edges at powers of ten and of its root."""
-    return _histogram(_log_bins(errors))
+    """A histogram of the errors above zero, in bins of one ratio that just cover them."""
+    positive = errors[errors > 0].clip(10 ** (_LOWEST_BIN / BINS_PER_DECADE), 10 ** (_HIGHEST_BIN / BINS_PER_DECADE))
+    if not positive.size:
+        return Histogram()
+    edges = np.geomspace(0.99 * positive.min(), 1.01 * positive.max(), min(positive.size, _SAMPLE_BINS) + 1)
+    return Histogram(edges=edges.tolist(), counts=np.histogram(positive, edges)[0].tolist())
 
 
 def _log_bins(errors: Floats) -> Counter[int]:

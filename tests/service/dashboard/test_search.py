@@ -46,8 +46,7 @@ def test_a_search_is_shown_and_its_plan_is_used_again(page, server, tmp_path):
     server.client.delete("/v1/models/sensitive").raise_for_status()
 
     page.goto("/new")
-    drop(page.get_by_role("heading", name="New run"), model)
-    page.get_by_label("Or a saved plan").set_input_files(plan)
+    drop(page.get_by_role("heading", name="New run"), model, plan)
     button(page, "Compile and run").click()
     expect(heading(page, "Precision")).to_be_visible()
     assert server.run(shown_id(page))["plan"] == run["plan"]

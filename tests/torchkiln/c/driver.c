@@ -76,6 +76,7 @@ int main(int argc, char **argv) {
     assert(tk_run(model, inputs, count + 1, outputs, output_count) == TK_BAD_INPUT);
     assert(tk_run(model, NULL, count, outputs, output_count) == TK_BAD_INPUT);
     assert(!tk_input(model, count) && !strcmp(tk_output(model, 0)->name, "output_0"));
+    assert(!strcmp(tk_precision(model), "exact"));
     tk_seed(model, 1);
     while (read_input(0)) {
         for (size_t n = 1; n < count; n++)

@@ -42,7 +42,7 @@ export function candidatesChart(candidates, budget) {
           "compiled",
           drawn((point) => point.chosen, halo),
         ),
-        names(points),
+        names(points, y(budget)),
       ],
       points,
     };
@@ -52,12 +52,12 @@ export function candidatesChart(candidates, budget) {
 const NAME_WIDTH_PX = 64;
 const NAME_HEIGHT_PX = 14;
 
-/** The chosen one's name, and each other one that does not run into a name already placed. */
-function names(points) {
+/** The chosen one's name, and each other one that does not run into a name already placed, off the budget's line. */
+function names(points, budgetY) {
   const placed = [];
   for (const point of points.toSorted((a, b) => b.chosen - a.chosen)) {
     const isNear = ({ x, y }) => Math.abs(x - point.x) < NAME_WIDTH_PX && Math.abs(y - point.y) < NAME_HEIGHT_PX;
     if (!placed.some(isNear)) placed.push(point);
   }
-  return placed.map(({ x, y, name }) => label(x, y - 11, name));
+  return placed.map(({ x, y, name }) => label(x, Math.abs(y - 15 - budgetY) < 8 ? y + 20 : y - 11, name));
 }

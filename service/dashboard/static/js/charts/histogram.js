@@ -16,7 +16,9 @@ export function bins({ edges, counts }, x, y, baseline) {
   });
 }
 
-/** Both axes are logarithmic, so one wrong element among millions still shows. */
+const NARROW_RATIO = 30;
+
+/** Both axes are logarithmic, so one wrong element among millions still shows. Close samples get a linear one. */
 export function errorHistogram(histogram, atol, wording = {}) {
   const { noun = "element", axis = "|compiled − eager|", limit = "Smallest tolerance" } = wording;
   const { shown = (value) => format.number(value, 2) } = wording;
@@ -28,10 +30,10 @@ export function errorHistogram(histogram, atol, wording = {}) {
   ];
   const marked = atol > 0 ? [atol] : [];
   return chart({ name: `Histogram of errors by ${noun}`, legend }, (box) => {
-    const x = logarithmic(
-      [Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)],
-      [box.left, box.right],
-    );
+    const [low, high] = [Math.min(edges[0], ...marked), Math.max(edges.at(-1), ...marked)];
+    const across = [box.left, box.right];
+    const isNarrow = noun === "sample" && high < NARROW_RATIO * low;
+    const x = isNarrow ? linear([0, 1.05 * high], across) : logarithmic([low, high], across);
     // The axis starts above the baseline, so that a count of one has a bar.
     const y = logarithmic([1, Math.max(...counts)], [box.bottom - 14, box.top]);
     const drawn = bins(histogram, x, y, box.bottom);

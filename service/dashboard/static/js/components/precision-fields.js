@@ -12,17 +12,15 @@ export const PRECISIONS = [
   ["int4-weights", "int4 weights"],
 ];
 
-/** Gives `{element, options(), plan()}`. */
-export function precisionFields() {
+/** Gives `{element, options()}`. A file in the box `plan` takes the place of the precision. */
+export function precisionFields(zones) {
   const precision = select({ name: "precision" }, [...PRECISIONS, ["auto", "Fastest within the budget"]]);
   const budget = numberInput({ name: "budget", placeholder: "None" });
-  const onchange = () => (precision.disabled = plan.files.length > 0);
-  const plan = h("input", { type: "file", name: "plan", accept: ".json", onchange });
+  zones.element.addEventListener("input", () => (precision.disabled = Boolean(zones.plan.file)));
   const element = h(
-    "div.fields",
+    "div.columns.narrow",
     field("Precision", precision, "A dataset calibrates int8."),
     field("Error budget, in percent", budget, "The mean relative error. It decides the verdict."),
-    field("Or a saved plan", plan, "From an earlier run's report."),
   );
 
   function options() {
@@ -37,5 +35,5 @@ export function precisionFields() {
     };
   }
 
-  return { element, options, plan: () => plan.files[0] };
+  return { element, options };
 }

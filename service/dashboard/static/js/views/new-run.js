@@ -12,6 +12,7 @@ import { runPage } from "../urls.js";
 
 const TRIALS = { seeds: "More seeds", scaled: "Scaled", zeros: "Zeros", extreme: "Extreme values" };
 const DATASET = /\.zip$|dataset|samples|calib/i;
+const PLAN = /plan\b.*\.json$/i;
 const NUMBERS = ["threads", "timing_budget_s", "rtol", "atol"];
 
 export async function newRunView({ signal }) {
@@ -26,11 +27,12 @@ export async function newRunView({ signal }) {
     {
       ...INPUTS,
       label: "Add inputs (optional)",
-      pattern: new RegExp(`^(?!.*(${DATASET.source})).*(${INPUTS.pattern.source})`, "i"),
+      pattern: new RegExp(`^(?!.*(${DATASET.source}|${PLAN.source})).*(${INPUTS.pattern.source})`, "i"),
     },
     { name: "dataset", label: "Add a dataset (optional)", help: "Stacked inputs, or a zip", pattern: DATASET },
+    { name: "plan", label: "Add a saved plan (optional)", help: "In place of a precision", pattern: PLAN },
   );
-  const precision = precisionFields();
+  const precision = precisionFields(zones);
   const chosenOptions = () => ({ ...readOptions(element), ...precision.options() });
 
   async function send(transfer) {
@@ -39,8 +41,7 @@ export async function newRunView({ signal }) {
     const options = chosenOptions();
     if (options.precision === "auto" && !zones.dataset.file)
       throw mistake("The search needs a dataset.", "Add about a hundred inputs like the real ones.");
-    const files = { ...zones.files(), plan: precision.plan() };
-    await navigate(runPage((await submitFiles(files, options, transfer)).id));
+    await navigate(runPage((await submitFiles(zones.files(), options, transfer)).id));
   }
 
   const button = h("button.primary", "Compile and run");

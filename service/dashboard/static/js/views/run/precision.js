@@ -69,7 +69,7 @@ function layersCard({ id, layers }) {
     "div.dense.bounded",
     card(
       { title: "Layers", caption },
-      wide.length > 0 && table("Layers kept wide", [...columns, why], wide),
+      wide.length > 0 && table("Layers kept wide", [...columns.slice(0, 2), why], wide),
       layers.length > wide.length &&
         h("details", h("summary.muted.small", "Every layer"), table("Every layer", columns, layers)),
       h(
