@@ -121,7 +121,9 @@ def _cells(start: int, length: int, cell: int) -> tuple[slice, NDArray[np.int64]
 
 def log_histogram(errors: Floats) -> Histogram:
     """A histogram of the errors above zero, in bins of one ratio that just cover them."""
-    positive = errors[errors > 0].clip(10 ** (_LOWEST_BIN / BINS_PER_DECADE), 10 ** (_HIGHEST_BIN / BINS_PER_DECADE))
+    positive = errors[errors > 0].clip(
+        10 ** (_LOWEST_BIN / BINS_PER_DECADE), 10 ** (_HIGHEST_BIN / BINS_PER_DECADE)
+    )
     if not positive.size:
         return Histogram()
     edges = np.geomspace(0.99 * positive.min(), 1.01 * positive.max(), min(positive.size, _SAMPLE_BINS) + 1)
