@@ -6,7 +6,7 @@ from torchkiln.backend.codegen import bfloat16, dots
 from torchkiln.backend.codegen.elementary import EXPANSIONS, at_least, at_most, expand
 from torchkiln.backend.codegen.writer import SSAValue, Writer
 from torchkiln.backend.loop_ir.expr import is_float
-from torchkiln.backend.loop_ir.scalar_ops import CASTS, CONCATENATE, DOTS, MULTIPLY_ADD
+from torchkiln.backend.loop_ir.scalar_ops import CASTS, CONCATENATE, DOTS, MULTIPLY_ADD, NIBBLE_LESS, SPREAD
 
 # The maximum or minimum with a second operand that is known not to be NaN.
 BOUNDS = {"arith.maximumf": "at_least", "arith.minimumf": "at_most"}
@@ -22,6 +22,10 @@ def compute(writer: Writer, op: str, dtype: str, operands: Sequence[SSAValue]) -
         return _cast(writer, op, values[0], dtype)
     if op == CONCATENATE:
         return dots.concatenate(writer, values)
+    if op == NIBBLE_LESS:
+        return dots.nibble_less(writer, *values)
+    if op == SPREAD:
+        return dots.spread(writer, *values)
     if op in DOTS:
         left, right, addend = (*values, writer.constant(0, dtype, lanes))[:3]
         return dots.dot(writer, op, left, right, addend)

@@ -6,17 +6,37 @@ from torchkiln.backend.codegen.writer import SSAValue, Writer, listed
 from torchkiln.backend.loop_ir.scalar_ops import PMADDWD, VDPBF16PS, VPDPBUSD
 
 _FEWEST_LANES = 4
+_NIBBLE_VALUES = 16
 _BITS = {"i8": 8, "i16": 16, "bf16": 16, "i32": 32}
 
 
 def concatenate(writer: Writer, parts: Sequence[SSAValue]) -> SSAValue:
     bits, lanes = _BITS[parts[0].dtype], parts[0].lanes
-    word = writer.constant(0, "i32", lanes)
+    dtype = f"i{bits * len(parts)}"
+    word = writer.constant(0, dtype, lanes)
     for number, part in enumerate(parts):
-        wide = writer.cast("arith.extui", writer.cast("arith.bitcast", part, f"i{bits}"), "i32")
-        shifted = writer.op("arith.shli", wide, writer.constant(number * bits, "i32", lanes))
+        wide = writer.cast("arith.extui", writer.cast("arith.bitcast", part, f"i{bits}"), dtype)
+        shifted = writer.op("arith.shli", wide, writer.constant(number * bits, dtype, lanes))
         word = writer.op("arith.ori", word, shifted)
     return word
+
+
+def spread(writer: Writer, pairs: SSAValue) -> SSAValue:
+    halves = writer.cast(
+        "arith.extsi", _as_elements(writer, writer.broadcast(pairs, pairs.lanes or 1), "i8"), "i16"
+    )
+    words = _as_elements(writer, halves, "i32")
+    return words if pairs.lanes else writer.lane(words, 0)
+
+
+def nibble_less(writer: Writer, word: SSAValue, zero: SSAValue) -> SSAValue:
+    if word.lanes != _NIBBLE_VALUES:
+        nibble = writer.op("arith.andi", word, writer.constant(_NIBBLE_VALUES - 1, "i32", word.lanes))
+        return writer.op("arith.subf", writer.cast("arith.sitofp", nibble, "f32"), zero)
+    steps = f"arith.constant dense<{list(map(float, range(_NIBBLE_VALUES)))}> : {zero.type}"
+    names, types = listed([writer.op("arith.subf", writer.pure(steps, "f32", zero.lanes), zero), word])
+    text = f'llvm.call_intrinsic "llvm.x86.avx512.permvar.sf.512"({names}) : ({types}) -> {zero.type}'
+    return writer.pure(text, "f32", zero.lanes)
 
 
 def dot(writer: Writer, op: str, left: SSAValue, right: SSAValue, addend: SSAValue) -> SSAValue:
@@ -33,7 +53,7 @@ def dot(writer: Writer, op: str, left: SSAValue, right: SSAValue, addend: SSAVal
 
 
 def _as_elements(writer: Writer, words: SSAValue, dtype: str) -> SSAValue:
-    lanes = words.lanes * _BITS["i32"] // _BITS[dtype]
+    lanes = words.lanes * _BITS[words.dtype] // _BITS[dtype]
     return writer.pure(f"llvm.bitcast {words} : {words.type} to vector<{lanes}x{dtype}>", dtype, lanes)
 
 
@@ -47,24 +67,18 @@ def _intrinsic(name: str, dtype: str) -> Callable[[Writer, SSAValue, SSAValue, S
     return call
 
 
-def _by_halves(writer: Writer, unsigned: SSAValue, signed: SSAValue, addend: SSAValue) -> SSAValue:
-    """Plain arithmetic, which LLVM turns into pmaddwd. An intrinsic could not be rebuilt for a stand-in."""
-    left, right = (_as_elements(writer, words, "i16") for words in (unsigned, signed))
-    eight, low_byte = (writer.constant(number, "i16", left.lanes) for number in (8, 0xFF))
-    evens = (
-        writer.op("arith.andi", left, low_byte),
-        writer.op("arith.shrsi", writer.op("arith.shli", right, eight), eight),
+def _pmaddwd(writer: Writer, left: SSAValue, right: SSAValue, addend: SSAValue) -> SSAValue:
+    """Plain arithmetic that LLVM recognises. A stand-in could not be built from the intrinsic."""
+    halves = (
+        writer.cast("arith.extsi", _as_elements(writer, words, "i16"), "i32") for words in (left, right)
     )
-    odds = writer.op("arith.shrui", left, eight), writer.op("arith.shrsi", right, eight)
-    for pair in (evens, odds):
-        products = writer.op("arith.muli", *(writer.cast("arith.extsi", half, "i32") for half in pair))
-        sides = [writer.shuffle(products, products, range(first, products.lanes, 2)) for first in (0, 1)]
-        addend = writer.op("arith.addi", addend, writer.op("arith.addi", *sides))
-    return addend
+    products = writer.op("arith.muli", *halves)
+    sides = [writer.shuffle(products, products, range(first, products.lanes, 2)) for first in (0, 1)]
+    return writer.op("arith.addi", addend, writer.op("arith.addi", *sides))
 
 
 _LOWERINGS = {
     VPDPBUSD: _intrinsic("avx512.vpdpbusd", "i8"),
     VDPBF16PS: _intrinsic("avx512bf16.dpbf16ps", "bf16"),
-    PMADDWD: _by_halves,
+    PMADDWD: _pmaddwd,
 }

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.evaluator import Computed, Evaluator, Lane
+from torchkiln.backend.codegen.prefetching import PanelStream
 from torchkiln.backend.codegen.transposes import load_transposed
 from torchkiln.backend.codegen.writer import POINTER, SSAValue
 from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of, instruction_inputs
@@ -21,12 +21,10 @@ from torchkiln.backend.loop_ir.expr import (
     main_load,
     walk,
 )
-from torchkiln.backend.loop_ir.index import ZERO, Index, Var, flatten, maximum, product
+from torchkiln.backend.loop_ir.index import Index, Var
 from torchkiln.backend.loop_ir.program import Nest
 from torchkiln.backend.loop_ir.scalar_ops import LIBM, MULTIPLY_ADD
 from torchkiln.backend.loop_ir.schedule import Tiling
-from torchkiln.backend.runtime.cpu import CACHE_LINE
-from torchkiln.backend.schedules.panels import packed_load
 
 _LARGEST_UNROLLED_EPILOGUE = 8
 SPILL = SSAValue("%spill", POINTER)
@@ -204,8 +202,13 @@ class _Reducer:
         return evaluator.loop(var.extent // unroll, several, running)
 
     def _steps(self, steps: list[Point], running: list[SSAValue]) -> list[SSAValue]:
-        if self._tiling.prefetch and steps:
-            self._prefetch(steps)
+        corner, lane = self._cells[0]
+        if steps and lane and (self._tiling.prefetch or self._tiling.read_ahead):
+            stream = PanelStream(self._evaluator, self._nest, corner, lane, steps)
+            if self._tiling.read_ahead:
+                stream.read_ahead(sum(column.lane.width for column in self._tile.columns if column.lane))
+            else:
+                stream.fetch_next_panel(self._tile.number, self._tile.block_size)
         work = [(point | step, number) for step in steps for number, (point, _) in enumerate(self._cells)]
         placed: dict[Hashable, Expr] = {}
         if window := self._window:
@@ -218,26 +221,3 @@ class _Reducer:
                 _as_vector(self._evaluator, self._evaluator.value(bound(u)), lane) for u in self._updates
             ]
         return running
-
-    def _prefetch(self, steps: list[Point]) -> None:
-        """Prefetch this tile's share of the next panel, a little at each step."""
-        evaluator, nest = self._evaluator, self._nest
-        packed, (point, lane) = packed_load(nest), self._cells[0]
-        if packed is None or lane is None:
-            return
-        # Several steps may share one load, as the nibbles of a word do.
-        loops = [var for var in nest.reduced if var in packed.free]
-        count = len({tuple(step[var] for var in loops) for step in steps})
-        width, depth = self._tiling.panel.width, product(var.extent for var in loops)
-        corner = Rewriter(point | dict.fromkeys(nest.reduced, ZERO)).index(packed.indices[0])
-        following = evaluator.pointer(packed.buffer, Rewriter({lane: ZERO}).index(corner) + depth * width)
-        row_bytes, block_size = width * BY_MLIR[packed.dtype].size, self._tile.block_size
-        # A lone tile reads straight on, which the processor follows by itself.
-        share = Index.of(row_bytes).ceil_div(
-            block_size if block_size.static else maximum(block_size, Index.of(2))
-        )
-        step = flatten([steps[0][var] for var in loops], [var.extent for var in loops])
-        writer = evaluator.writer
-        start = writer.offset(following, evaluator.index((self._tile.number * depth + step) * share), "i8")
-        for offset in range(0, (share.static or row_bytes // 2) * count, CACHE_LINE):
-            writer.prefetch(writer.offset(start, offset, "i8"))

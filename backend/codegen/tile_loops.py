@@ -24,6 +24,8 @@ def write_tiled(
 ) -> None:
     row_loops = [nest.loops[position] for position in tiling.row_loops]
     row_count = product(var.extent for var in row_loops)
+    if tiling.skinny and row_count.static is not None:
+        tiling = tiling.skinny
     if skinny := tiling.skinny:
         for predicate, version in (("sle", skinny), ("sgt", replace(tiling, skinny=None))):
             with _when(evaluator, predicate, row_count, Index.of(skinny.rows)):

@@ -154,9 +154,9 @@ class Writer:
     def store(self, value: SSAValue, pointer: SSAValue) -> None:
         self.line(f"llvm.store {value}, {pointer} {_aligned(value.dtype)} : {value.type}, !llvm.ptr")
 
-    def prefetch(self, pointer: SSAValue) -> None:
-        """Prefetch into L2."""
-        options = "<{cache = 1 : i32, hint = 2 : i32, rw = 0 : i32}>"
+    def prefetch(self, pointer: SSAValue, level: int = 2) -> None:
+        """Prefetch into the cache of this level."""
+        options = f"<{{cache = 1 : i32, hint = {4 - level} : i32, rw = 0 : i32}}>"
         self.line(f'"llvm.intr.prefetch"({pointer}) {options} : (!llvm.ptr) -> ()')
 
     def call(self, name: str, arguments: Sequence[SSAValue], result: str) -> SSAValue:

@@ -7,11 +7,13 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.contraction import WIDENING
 from torchkiln.backend.loop_ir.expr import Constant, Expr, constant, is_op
 from torchkiln.backend.loop_ir.index import product
+from torchkiln.backend.loop_ir.scalar_ops import SPREAD
 
 NIBBLE_BITS, NIBBLES_PER_WORD = 4, 8
 # Each of these is one instruction, so a kernel can afford to repeat it whenever it reads a weight.
 _CHEAP = (
     *WIDENING,
+    SPREAD,
     *(f"arith.{name}" for name in ["sitofp", "uitofp", "mulf", "addf", "subf", "addi", "subi"]),
 )
 _WORTHWHILE_SHARE = 0.8

@@ -14,10 +14,19 @@ MULTIPLY_ADD = "multiply_add"  # our own: fused where the target can
 # Our own, on words: 32-bit integers that hold four bytes or two halves, with the first in the low bits.
 WORD_AT = "word.at"  # of a load: the word that starts at its place
 CONCATENATE = "word.concatenate"
+SPREAD = "word.spread"  # of two signed bytes: the word that has each widened to a half
+NIBBLE_LESS = "word.nibble_less"  # the low four bits as a float32, less a constant: one table lookup
 # The sum of the products of two words' elements. Bytes are unsigned on the left and signed on the right.
 VPDPBUSD, PMADDWD, VDPBF16PS = "dot.vpdpbusd", "dot.pmaddwd", "dot.vdpbf16ps"
 DOTS = {VPDPBUSD: "i32", PMADDWD: "i32", VDPBF16PS: "f32"}
-_WORD_PARTS = (["i8"] * 4, ["bf16"] * 2)
+# The types of each one's operands, and then of its result.
+_WORD_OPS = {
+    WORD_AT: [[dtype, "i32"] for dtype in ("i8", "i16", "bf16")],
+    CONCATENATE: [["i8"] * 4 + ["i32"], ["i8", "i8", "i16"], ["i16", "i16", "i32"], ["bf16", "bf16", "i32"]],
+    SPREAD: [["i16", "i32"]],
+    NIBBLE_LESS: [["i32", "f32", "f32"]],
+    **{op: [["i32", "i32", result]] for op, result in DOTS.items()},
+}
 # For each cast: whether its operand is a float, and whether its result is.
 _CAST_KINDS = {
     **dict.fromkeys(_named("arith", "extf truncf"), (True, True)),
@@ -62,11 +71,8 @@ def is_well_typed(op: str, operands: Sequence[str], result: str) -> bool:
         if len(operands) != 1:
             return False
         return name == "arith.bitcast" or _CAST_KINDS[name] == (is_float(operands[0]), is_float(result))
-    if name in DOTS:
-        return operands == ["i32", "i32"] and result == DOTS[name]
-    if name in (WORD_AT, CONCATENATE):
-        forms = [parts if name == CONCATENATE else parts[:1] for parts in _WORD_PARTS]
-        return operands in forms and result == "i32"
+    if name in _WORD_OPS:
+        return [*operands, result] in _WORD_OPS[name]
     if name == "arith.select":
         return operands == ["i1", result, result]
     if name in ("arith.cmpf", "arith.cmpi"):

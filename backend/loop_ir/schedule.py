@@ -49,7 +49,8 @@ class Tiling:
     Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles of
     each of `panels` panels. The innermost `unrolled` reduction loops are unrolled whole, and the next one by
     `unroll`, which must divide it. With `prefetch`, work on one packed panel fetches the next. With
-    `is_square`, a tile keeps its full height at the edge, by overlapping the tile before.
+    `read_ahead`, panels are read only once, and a tile fetches what lies just ahead. With `is_square`, a tile
+    keeps its full height at the edge, by overlapping the tile before.
 
     With a dynamic number of rows, some tiles are only `short_rows` high, so that few rows are computed twice.
     If there turn out to be no more rows than `skinny` has, that wider tiling is used instead.
@@ -63,6 +64,7 @@ class Tiling:
     unrolled: int = 0
     unroll: int = 1
     prefetch: bool = False
+    read_ahead: bool = False
     is_square: bool = False
     short_rows: int = 0
     skinny: "Tiling | None" = None

@@ -10,7 +10,7 @@ from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.constants import is_constant, varying_indices
 from torchkiln.backend.loop_ir.contraction import combiner_of, contraction_of
 from torchkiln.backend.loop_ir.expr import DataIndex, Expr, Load, Rewriter, load, main_load
-from torchkiln.backend.loop_ir.index import Index, Var, product
+from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous, split_divisions
 from torchkiln.backend.loop_ir.narrow import is_widened
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
@@ -23,11 +23,13 @@ from torchkiln.backend.target import Target
 # Up to this depth, scattering a tile into a result would cost a good part of computing it.
 _SHALLOW = 256
 _FEWEST_ROWS_TO_PACK = 4
+_FEWEST_TO_TRANSPOSE = 4096
+_SMALLEST_SQUARE = 8
 
 
 def choose_layouts(program: LoopProgram) -> None:
     program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
-    program.nests = [_laid_out(nest, program.target) for nest in program.nests]
+    program.nests = [part for nest in program.nests for part in _unscattered(_laid_out(nest, program.target))]
     program.is_laid_out = True
 
 
@@ -49,6 +51,27 @@ def _laid_out(nest: Nest, target: Target) -> Nest:
     nest, is_tiled = _ordered(nest, target)
     nest = merge_contiguous(split_divisions(_with_stores_placed(nest), varying_indices))
     return _with_instruction(nest, is_tiled, target)
+
+
+def _unscattered(nest: Nest) -> list[Nest]:
+    """Store tiles whole and transpose them after, where each lane would go to another cache line."""
+    if nest.panel is None or len(nest.stores) != 1 or nest.points.estimate() < _FEWEST_TO_TRANSPOSE:
+        return [nest]
+    (store,), last = nest.stores, nest.loops[-1]
+    (address,), shape = store.place.indices, [var.extent for var in nest.loops]
+    tiles = Buffer(store.place.dtype, (product(shape),))
+    place = load(tiles, flatten([var.index for var in nest.loops], shape))
+    copy = Nest(_by_stride(nest.loops, address), (replace(store, value=place),), nodes=nest.nodes)
+    copy = merge_contiguous(copy)
+    along = copy.loops[-1]
+    is_square = min(along.extent.static or 0, last.extent.static or 0) >= _SMALLEST_SQUARE
+    if (
+        address.stride(last) in (None, 1)
+        or copy.stores[0].place.indices[0].stride(along) != 1
+        or not is_square
+    ):
+        return [nest]
+    return [replace(nest, stores=(Store(place, store.value),)), copy]
 
 
 def _with_stores_placed(nest: Nest) -> Nest:

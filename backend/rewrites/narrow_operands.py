@@ -23,7 +23,7 @@ from torchkiln.backend.loop_ir.narrow import is_widened
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, loops_over, writers_of
 from torchkiln.backend.rewrites.borders import share_borders
 from torchkiln.backend.rewrites.fusion import axis_loops, drop_unread, inline_where
-from torchkiln.backend.schedules.instructions import choose_instruction
+from torchkiln.backend.schedules.instructions import choose_instruction, has_vnni
 from torchkiln.backend.schedules.words import elements_per_word
 
 # With fewer channels, words are filled as well along a row of the window.
@@ -92,17 +92,20 @@ class _Narrower:
         if data is None or weight is None:
             return None
         initial = contraction.initial
-        if data.op == weight.op != "arith.extf" and data.args[0].dtype == weight.args[0].dtype == "i8":
-            # Bytes are multiplied as one unsigned and one signed, so one operand moves by 128.
-            if data.op == "arith.extsi":
-                data, initial = self._flipped(data), apply("arith.subi", initial, self._moved(nest, weight))
-            else:
-                weight, initial = self._flipped(weight), apply("arith.addi", initial, self._moved(nest, data))
+        is_depthwise = (weight.free - data.free).isdisjoint(nest.loops)
+        are_bytes = data.args[0].dtype == weight.args[0].dtype == "i8" and initial.dtype == "i32"
+        if are_bytes and is_depthwise:  # there are no words to fill
+            return Contraction((data, weight), initial)
+        if are_bytes and not has_vnni(self._target):
+            data, weight = self._as_halves(data), _as_half(weight)
+        elif are_bytes and data.op == weight.op == "arith.extsi":
+            # One operand must be unsigned and the other signed, so one moves by 128.
+            data, initial = self._flipped(data), apply("arith.subi", initial, self._moved(nest, weight))
+        elif are_bytes and data.op == weight.op:
+            weight, initial = self._flipped(weight), apply("arith.addi", initial, self._moved(nest, data))
         instruction = choose_instruction(Contraction((data, weight), initial), self._target)
-        if instruction is None or instruction.widenings is None:
+        if is_depthwise or instruction is None or instruction.widenings is None:
             return None
-        if (weight.free - data.free).isdisjoint(nest.loops):  # depthwise, so there are no words to fill
-            return None if data.op == "arith.extf" else Contraction((data, weight), initial)
         return Contraction((self._contiguous(nest, data), weight), initial)
 
     def _cast_behind(self, factor: Expr) -> Apply | None:
@@ -132,11 +135,21 @@ class _Narrower:
         assert isinstance(read, Load)
         source = read.buffer
         if (source, name) not in self._copies:
-            copy = Buffer(source.dtype, source.shape, is_constant=source.is_constant, border=border)
             loops, indices = loops_over(source.shape)
-            self.nests.append(Nest(loops, (Store(load(copy, *indices), change(load(source, *indices))),)))
+            value = change(load(source, *indices))
+            copy = Buffer(value.dtype, source.shape, is_constant=source.is_constant, border=border)
+            self.nests.append(Nest(loops, (Store(load(copy, *indices), value),)))
             self._copies[source, name] = copy
         return load(self._copies[source, name], *read.indices)
+
+    def _as_halves(self, cast: Apply) -> Apply:
+        """The same cast, from a copy whose bytes are widened to 16 bits."""
+        (read,) = cast.args
+        assert isinstance(read, Load)
+        old, values = read.buffer.border, _EXACT_FILLS[cast.op]
+        border = old and replace(old, fill=values[(int(old.fill) - values.start) % len(values)])
+        halves = self._copied(read, cast.op, border, lambda x: apply(cast.op, x, dtype="i16"))
+        return _cast("arith.extsi", halves, cast.dtype)
 
     def _flipped(self, cast: Apply) -> Apply:
         """A signed byte plus 128, as an unsigned one, or the reverse."""
@@ -145,9 +158,7 @@ class _Narrower:
         old = read.buffer.border
         border = old and replace(old, fill=(int(old.fill) + _SIGN_BIT) % 256)
         flipped = self._copied(read, "flip", border, lambda x: apply("arith.xori", x, constant("i8", -128)))
-        other = apply("arith.extui" if cast.op == "arith.extsi" else "arith.extsi", flipped, dtype=cast.dtype)
-        assert isinstance(other, Apply)
-        return other
+        return _cast("arith.extui" if cast.op == "arith.extsi" else "arith.extsi", flipped, cast.dtype)
 
     def _moved(self, nest: Nest, factor: Expr) -> Expr:
         """How far a sum moves when the other factor moves by 128."""
@@ -179,7 +190,15 @@ class _Narrower:
         return _with_operand(cast, read)
 
 
+def _cast(op: str, operand: Expr, dtype: str) -> Apply:
+    cast = apply(op, operand, dtype=dtype)
+    assert isinstance(cast, Apply)
+    return cast
+
+
 def _with_operand(cast: Apply, operand: Expr) -> Apply:
-    changed = cast.rebuild((operand,), ())
-    assert isinstance(changed, Apply)
-    return changed
+    return _cast(cast.op, operand, cast.dtype)
+
+
+def _as_half(cast: Apply) -> Apply:
+    return _cast("arith.extsi", apply(cast.op, cast.args[0], dtype="i16"), cast.dtype)

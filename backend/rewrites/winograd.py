@@ -56,7 +56,7 @@ def use_winograd(program: LoopProgram) -> None:
     for nest in program.nests:
         convolution = _match(nest)
         transform = convolution and _best_transform(convolution, program.target)
-        nests += _expanded(convolution, transform, flag) if convolution and transform else [nest]
+        nests += _by_winograd(convolution, transform, flag) if convolution and transform else [nest]
     if len(nests) > len(program.nests):
         nests.insert(0, Nest((), (Store(flag, constant("i1", 0)),)))
     program.nests = nests
@@ -113,6 +113,22 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
     is_result = convolution.nest.writes[0].role is Role.RESULT
     options = [None, *TRANSFORMS[: 1 if is_result else None]]
     return min(options, key=lambda option: math.prod(small_and_large(functools.partial(cycles, option))))
+
+
+def _by_winograd(convolution: _Convolution, transform: Transform, flag: Load) -> list[Nest]:
+    """An output that has its channels first is made with them last, and then transposed."""
+    nest = convolution.nest
+    (store,) = nest.stores
+    if store.place.buffer.is_movable or convolution.filter in store.place.indices[-1].free:
+        return _expanded(convolution, transform, flag)
+    place = load(
+        Buffer(store.place.dtype, tuple(var.extent for var in nest.loops)), *(v.index for v in nest.loops)
+    )
+    staged = replace(convolution, nest=replace(nest, stores=(Store(place, store.value),)))
+    return [
+        *_expanded(staged, transform, flag),
+        Nest(nest.loops, (replace(store, value=place),), nodes=nest.nodes),
+    ]
 
 
 def _expanded(convolution: _Convolution, transform: Transform, flag: Load) -> list[Nest]:

@@ -14,12 +14,20 @@ from torchkiln.backend.loop_ir.scalar_ops import WORD_AT
 from torchkiln.backend.loop_ir.schedule import Panel, Tiling
 from torchkiln.backend.loop_ir.size_hints import in_case
 from torchkiln.backend.loop_ir.windows import slides
+from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.schedules.blocking import panel_count, part_size, with_unrolling
-from torchkiln.backend.schedules.panels import most_rows, operands, packed_load, row_loops, tile_cycles
+from torchkiln.backend.schedules.panels import (
+    SKINNY_ROWS,
+    most_rows,
+    operands,
+    packed_load,
+    row_loops,
+    streams,
+    tile_cycles,
+)
 from torchkiln.backend.target import Target
 
 _CONTRACTION_UNROLL = 2
-_SKINNY_ROWS = 2
 _LONG_ROW_TILES = 2
 _DEEP_REDUCTION = 512
 
@@ -30,22 +38,25 @@ def contraction(nest: Nest, target: Target, tasks: int) -> Tiling | None:
         return None
     height = most_rows(instruction, panel.vectors, target)
     loops = _tiled_rows(nest, lambda count: tile_cycles(instruction, height, count, panel.vectors), height)
-    tiling = _register_tile(nest, panel, loops, height)
+    tiling = _register_tile(nest, panel, loops, height, target)
     if not _rows_overlap(nest, loops):
         tiling = with_unrolling(tiling, nest, _CONTRACTION_UNROLL)
     return _cache_blocks(nest, tiling, loops, target, tasks)
 
 
-def _register_tile(nest: Nest, panel: Panel, loops: list[Var], height: int) -> Tiling:
+def _register_tile(nest: Nest, panel: Panel, loops: list[Var], height: int, target: Target) -> Tiling:
     """Tiles as even as can be for a static number of rows, and of two heights for a dynamic one."""
     rows, positions = product(var.extent for var in loops), tuple(map(nest.loops.index, loops))
     if rows.static is not None:
         count = max(1, rows.static)
-        return Tiling(panel, math.ceil(count / math.ceil(count / height)), positions)
+        skinny = (
+            _skinny(nest, panel, positions, count, target) if count <= SKINNY_ROWS and streams(nest) else None
+        )
+        return Tiling(panel, math.ceil(count / math.ceil(count / height)), positions, skinny=skinny)
     # A decoder's length is that of a prompt in one call, and 1 in the next.
     may_be_one = is_constant(operands(nest)[1]) and rows == product(a.index for a in rows.atoms())
-    may_be_few = may_be_one or in_case("small", rows.estimate) <= _SKINNY_ROWS
-    skinny = _skinny(nest, panel, positions) if may_be_few else None
+    may_be_few = may_be_one or in_case("small", rows.estimate) <= SKINNY_ROWS
+    skinny = _skinny(nest, panel, positions, SKINNY_ROWS, target) if may_be_few else None
     return Tiling(panel, height, positions, short_rows=height * 2 // 3, skinny=skinny)
 
 
@@ -72,7 +83,8 @@ def _cache_blocks(nest: Nest, tiling: Tiling, loops: list[Var], target: Target, 
     outer = max(1, in_case("small", others.estimate))
     if panels * tiling.panel.width * depth * item <= target.l1_bytes // 2 or (tiles == 1 and rows.static):
         # Every panel stays in the cache, or is read only once: go along the rows of the output.
-        return replace(tiling, panels=part_size(panels, math.ceil(tasks / (outer * tiles))))
+        panels = part_size(panels, math.ceil(tasks / (outer * tiles)))
+        return replace(tiling, panels=panels, read_ahead=tiles == 1 and streams(nest))
 
     # A block of rows stays in L2 while the panels stream past it.
     sources = total(read.buffer.bytes for read in loads([scalar])).estimate()
@@ -87,18 +99,25 @@ def _cache_blocks(nest: Nest, tiling: Tiling, loops: list[Var], target: Target, 
     if rows.static is None and blocks == 1:
         block = max(block, room // (row_bytes * tiling.rows))
     packed = packed_load(nest)
-    streams = packed is not None and (packed.buffer.role is Role.CONSTANT or panels * block > 64)
-    return replace(tiling, tiles=block, prefetch=streams)
+    prefetch = packed is not None and (packed.buffer.role is Role.CONSTANT or panels * block > 64)
+    return replace(tiling, tiles=block, prefetch=prefetch)
 
 
-def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...]) -> Tiling | None:
-    """A tiling for one or two rows: two panels at once, for enough sums to hide the latency."""
-    wide = Panel(panel.lanes, panel.vectors * 2)
-    is_wide = panel.vectors <= 2 and (nest.loops[-1].extent.static or 0) >= wide.width
-    if isinstance(operands(nest)[1], Load):
-        return Tiling(wide, _SKINNY_ROWS, positions) if is_wide else None
+def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...], rows: int, target: Target) -> Tiling:
+    """A tiling for one or two rows, which takes several panels at once for enough sums to hide the latency.
+
+    One core cannot use all the memory's bandwidth, so the threads' shares must also be even.
+    """
+    is_widened = not isinstance(operands(nest)[1], Load)
+    panels = (nest.loops[-1].extent.static or 0) // panel.width
+    others = product(var.extent for n, var in enumerate(nest.loops[:-1]) if n not in positions).estimate()
+    counts = [n for n in (2, 3) if n <= panels and n * panel.vectors <= target.registers // 4]
+    if not counts or (not is_widened and panel.vectors * target.vector_bytes >= 2 * CACHE_LINE):
+        counts.append(1)
+    count = min(counts, key=lambda n: n * math.ceil(others * math.ceil(panels / n) / target.threads))
+    tiling = Tiling(Panel(panel.lanes, panel.vectors * count), rows, positions, read_ahead=streams(nest))
     # Weights that are widened in registers leave no time to compute one row twice.
-    return with_unrolling(Tiling(wide if is_wide else panel, _SKINNY_ROWS, positions, short_rows=1), nest, 1)
+    return with_unrolling(replace(tiling, short_rows=int(rows > 1)), nest, 1) if is_widened else tiling
 
 
 def _tiled_rows(nest: Nest, cycles: Callable[[int], float], height: int) -> list[Var]:

@@ -10,22 +10,15 @@ from torchkiln.backend.loop_ir.schedule import Instruction
 from torchkiln.backend.target import Target
 
 _BYTES = Instruction("vpdpbusd", ("i8", "i8"), "i32", VPDPBUSD, widenings=("arith.extui", "arith.extsi"))
+_SHORTS = Instruction("pmaddwd", ("i16", "i16"), "i32", PMADDWD, widenings=("arith.extsi", "arith.extsi"))
 _HALVES = Instruction("vdpbf16ps", ("bf16", "bf16"), "f32", VDPBF16PS, widenings=("arith.extf", "arith.extf"))
 
 # Best first. A contraction that no row fits, such as one of int64, is scheduled like any other reduction.
 INSTRUCTIONS = (
     replace(_BYTES, features=("avx512vnni",)),
     replace(_BYTES, features=("avxvnni",)),
-    # Even and odd bytes are widened to 16 bits and multiplied apart, since pmaddubsw would saturate.
-    replace(
-        _BYTES,
-        name="pmaddwd",
-        op=PMADDWD,
-        scratch_registers=4,
-        vector_registers=2,
-        throughput=0.75,
-        latency=2,
-    ),
+    # Without VNNI, bytes are widened for this one, since pmaddubsw would saturate.
+    replace(_SHORTS, scratch_registers=2, latency=2),
     replace(_HALVES, features=("avx512bf16",), latency=6),
     Instruction("fma", ("f32", "f32"), "f32", MULTIPLY_ADD, features=("fma",)),
     Instruction("fma", ("f64", "f64"), "f64", MULTIPLY_ADD, features=("fma",)),
@@ -47,6 +40,10 @@ def fitting_instructions(contraction: Contraction, target: Target) -> list[Instr
 
 def choose_instruction(contraction: Contraction, target: Target) -> Instruction | None:
     return next(iter(fitting_instructions(contraction, target)), None)
+
+
+def has_vnni(target: Target) -> bool:
+    return any(row.op == VPDPBUSD and target.supports(row.features) for row in INSTRUCTIONS)
 
 
 def extensions_used(nests: Iterable[Nest], target: Target) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchkiln.backend.loop_ir.constants import is_constant
 from torchkiln.backend.loop_ir.contraction import contraction_of
 from torchkiln.backend.loop_ir.expr import (
-    Apply,
+    Constant,
     Expr,
     Rewriter,
     apply,
@@ -14,6 +14,7 @@ from torchkiln.backend.loop_ir.expr import (
     is_float,
     is_op,
     loads,
+    walk,
 )
 from torchkiln.backend.loop_ir.index import Index, Var
 from torchkiln.backend.loop_ir.loops import split, split_divisions
@@ -25,7 +26,10 @@ from torchkiln.backend.loop_ir.narrow import (
     stored_parts,
 )
 from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.loop_ir.scalar_ops import NIBBLE_LESS
 from torchkiln.backend.loop_ir.schedule import Instruction
+from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.target import Target
 
 
 def _weight(nest: Nest) -> Expr:
@@ -49,11 +53,12 @@ def in_groups(nest: Nest, instruction: Instruction) -> tuple[Nest, Instruction]:
         words = last.extent.exact_div(Index.of(NIBBLES_PER_WORD))
         if words and words != 1 and any(is_nibble(part) and last in part.free for part in parts):
             nest = split(nest, last, words, Index.of(NIBBLES_PER_WORD))
-    held = len(parts) - 1 + any(map(is_nibble, parts))
+    # A word of nibbles is kept while it is used up. A scale, or else a mask, may go to the stack.
+    is_held = len(parts) > 1 or any(map(is_nibble, parts))
     return nest, replace(
         instruction,
-        vector_registers=instruction.vector_registers + held,
-        scratch_registers=instruction.scratch_registers + 2 * any(map(is_nibble, parts)),
+        vector_registers=instruction.vector_registers + is_held,
+        scratch_registers=instruction.scratch_registers + is_held,
     )
 
 
@@ -72,20 +77,28 @@ def word_of_nibbles(part: Expr, loop: Var) -> Expr:
 
 
 def element_of_word(word: Expr, position: Index, bits: int, dtype: str) -> Expr:
-    shifted = apply("arith.shrui", word, _resized(index_value(position * bits), "i32"))
+    shifted = apply("arith.shrui", _resized(word, "i32"), _resized(index_value(position * bits), "i32"))
     element = apply("arith.andi", shifted, constant("i32", (1 << bits) - 1))
     if is_float(dtype):
         return apply("arith.bitcast", _resized(element, f"i{bits}"), dtype=dtype)
     return _resized(element, dtype)
 
 
-def without_narrowing(expr: Expr) -> Expr:
-    """Convert a nibble straight from its word's type, since a round trip through bytes costs shuffles."""
-    if not (isinstance(expr, Apply) and is_op(expr, "arith.uitofp", "arith.sitofp")):
-        return expr
-    (value,) = expr.args
-    is_narrowed = is_op(value, "arith.trunci") and is_nibble(value.args[0])
-    return apply("arith.sitofp", value.args[0], dtype=expr.dtype) if is_narrowed else expr
+def nibble_conversions(weight: Expr, part: Expr, word: Expr, loop: Var, target: Target) -> dict[Expr, Expr]:
+    """Convert a nibble straight from its word, since a round trip through bytes would cost shuffles."""
+    nibble = element_of_word(word, loop.index, NIBBLE_BITS, "i32")
+    # The lookup is an intrinsic, which a stand-in could not be built from.
+    may_look_up = target.supports(["avx512f"]) and not missing_features(target.level)
+    forms = {}
+    for expr in walk([weight]):
+        converted, zero = expr.args if is_op(expr, "arith.subf") else (expr, constant("f32", 0))
+        if not (is_op(converted, "arith.uitofp", "arith.sitofp") and converted.args == (part,)):
+            continue
+        if may_look_up and expr.dtype == "f32" and isinstance(zero, Constant):
+            forms[expr] = apply(NIBBLE_LESS, nibble.args[0], zero)
+        elif expr is converted:
+            forms[expr] = apply("arith.sitofp", nibble, dtype=expr.dtype)
+    return forms
 
 
 def _resized(value: Expr, dtype: str) -> Expr:

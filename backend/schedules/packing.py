@@ -14,8 +14,8 @@ from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Store
 from torchkiln.backend.loop_ir.scalar_ops import CONCATENATE
 from torchkiln.backend.schedules.narrow_weights import (
     element_of_word,
+    nibble_conversions,
     nibble_loop,
-    without_narrowing,
     word_of_nibbles,
 )
 from torchkiln.backend.schedules.panels import operands, row_loops
@@ -49,16 +49,17 @@ def _packed(
     once = is_constant(vector)
     if not once and not _is_worth_packing(nest, vector, target):
         return nest
-    fills, packed = prepare if once else before, {}
+    fills, packed, conversions = prepare if once else before, {}, {}
     for part in stored_parts(vector) if once and not nest.is_constant else [vector]:
         if loop := nibble_loop(nest, part):
             word = _pack(nest, word_of_nibbles(part, loop), fills)
             packed[part] = element_of_word(word, loop.index, NIBBLE_BITS, part.dtype)
+            conversions |= nibble_conversions(vector, part, word, loop, target)
         elif nest.loops[-1] in part.free:
             packed[part] = _pack(nest, part, fills)
     if once:
         copies.update(packed)
-    rewriter = Rewriter(before=packed.get, after=without_narrowing)
+    rewriter = Rewriter(before=(packed | conversions).get)
     left, right = (rewriter(factor) if factor is vector else factor for factor in contraction.factors)
     return replace(nest, reductions=replace(contraction, factors=(left, right)).reductions)
 

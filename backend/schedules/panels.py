@@ -15,6 +15,8 @@ from torchkiln.backend.target import Target
 
 _LOADS_PER_CYCLE = 2
 _MOST_VECTORS = 8
+SKINNY_ROWS = 2
+_STREAMED_ELEMENTS = 1 << 16
 # Each row may need a general register for its address.
 _MOST_ROWS = 8
 # Any height divides this.
@@ -37,6 +39,12 @@ def packed_load(nest: Nest) -> Load | None:
     """The vector operand's load, or the largest of those that it is widened from."""
     _, vector = operands(nest)
     return main_load([vector]) if isinstance(vector, Load) or is_constant(vector) else None
+
+
+def streams(nest: Nest) -> bool:
+    """Whether the vector operand is a weight so large that a model of such layers overflows L2."""
+    _, vector = operands(nest)
+    return is_constant(vector) and product(var.extent for var in vector.free).estimate() >= _STREAMED_ELEMENTS
 
 
 def row_loops(nest: Nest) -> list[Var]:
@@ -82,7 +90,9 @@ def choose_panel(nest: Nest, instruction: Instruction, target: Target) -> Nest:
     )
     lanes = lanes_for(last.extent, instruction.accumulator_type, target)
     count = product(var.extent for var in row_loops(nest)).static
-    count = _MANY_ROWS if count is None else max(1, count)
+    # Weights that stream from memory suit any panel, so a build for one row can share those of one for many.
+    is_shared = count is not None and count <= SKINNY_ROWS and streams(nest)
+    count = _MANY_ROWS if count is None or is_shared else max(1, count)
     needed = max(1, math.ceil(last.extent.estimate() / lanes))
 
     def cycles(vectors: int) -> float:

@@ -15,10 +15,11 @@ from torchkiln.backend.loop_ir.expr import (
     constant,
     index_value,
     is_float,
+    is_op,
 )
 from torchkiln.backend.loop_ir.index import Index, Var, minimum
 from torchkiln.backend.loop_ir.program import Nest
-from torchkiln.backend.loop_ir.scalar_ops import CONCATENATE, VPDPBUSD, WORD_AT
+from torchkiln.backend.loop_ir.scalar_ops import CONCATENATE, SPREAD, VPDPBUSD, WORD_AT
 from torchkiln.backend.loop_ir.schedule import Instruction
 
 _WORD_BYTES = 4
@@ -44,6 +45,9 @@ def in_words(nest: Nest, instruction: Instruction) -> Nest | None:
     # A last, partial word reads past the end, for which only the workspace has room.
     if along is None or (along.extent % count != 0 and scalar.buffer.role is not Role.TEMPORARY):
         return None
+    # Signed bytes that are multiplied as halves are still stored as bytes.
+    is_spread = is_op(vector, "arith.extsi") and vector.args[0].dtype == "i8"
+    vector = vector.args[0] if is_spread else vector
     word = Var(along.extent.ceil_div(count))
     first, is_whole = word.index * count, along.extent % count == 0
 
@@ -61,7 +65,8 @@ def in_words(nest: Nest, instruction: Instruction) -> Nest | None:
     if is_float(scalar.dtype) and not is_whole:
         # What lies past the end could be NaN, which a zero would not cancel.
         broadcast = apply("arith.andi", broadcast, if_inside(1, constant("i32", -1), constant("i32", 0xFFFF)))
-    loaded = apply(CONCATENATE, *map(element, range(count)), dtype="i32")
+    loaded = apply(CONCATENATE, *map(element, range(count)), dtype="i16" if is_spread else "i32")
+    loaded = apply(SPREAD, loaded, dtype="i32") if is_spread else loaded
     factors = (broadcast, loaded) if scalar is inputs[0] else (loaded, broadcast)
     return replace(
         nest,

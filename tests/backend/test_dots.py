@@ -10,11 +10,17 @@ from torch.nn import functional
 
 from tests.backend.builds import Bundle, Function, Lowered
 from torchkiln import TorchKilnError
-from torchkiln.backend import mlir
-from torchkiln.backend.compiler import build
+from torchkiln.backend import mlir, steps
+from torchkiln.backend.compiler import build_linalg
+from torchkiln.backend.from_linalg.signature import read_signature
 from torchkiln.backend.loop_ir.verifier import verify_step
+from torchkiln.backend.native.jit import build_native
 from torchkiln.backend.options import CompileOptions
+from torchkiln.backend.pipelines.definitions import TO_LINALG
+from torchkiln.backend.pipelines.tuned import lower_program
 from torchkiln.backend.runtime.cpu import missing_features
+from torchkiln.backend.runtime.executable import ObjectCode
+from torchkiln.backend.runtime.frame import entry_points
 from torchkiln.backend.target import find_target
 
 U8, I8 = torch.uint8, torch.int8
@@ -103,30 +109,37 @@ def bfloat16_products():
 
 
 def check_path(products, name, extensions):
+    """Gives the manifest and the LLVM dialect, of code that is run if this processor can."""
     lowered, check = products
     target = dataclasses.replace(find_target(name, 2), extensions=extensions)
-    executable = build(mlir.parse(lowered.text), CompileOptions(), target, verify_step)
-    assert executable.target_code.manifest.extensions == extensions
+    module = mlir.parse(lowered.text)
+    steps.run(TO_LINALG, module, steps.unobserved)
     if extensions and (missing := missing_features(target.level, extensions)):
+        signature = read_signature(mlir.entry_function(module))
+        module, manifest = lower_program(module, signature, target, CompileOptions(), verify_step)
+        _, code = build_native(module, target, entry_points(manifest))
         with pytest.raises(TorchKilnError, match=missing[-1]):
-            executable.target_code.load()
+            ObjectCode(manifest, code).load()
     else:
+        executable = build_linalg(module, CompileOptions(), target, verify_step)
         check(executable)
-    return executable
+        manifest, module = executable.manifest, executable.ir("llvm")
+    assert manifest.extensions == extensions
+    return manifest, str(module)
 
 
 @pytest.mark.parametrize(("name", "extensions"), BYTE_PATHS)
 def test_products_of_bytes_are_exact(name, extensions):
-    executable = check_path(byte_products(), name, extensions)
-    assert ("vpdpbusd" in executable.ir("llvm")) == bool(extensions)
-    kinds = [kernel.kind for kernel in executable.kernels]
+    manifest, text = check_path(byte_products(), name, extensions)
+    assert ("vpdpbusd" in text) == bool(extensions)
+    kinds = [kernel.kind for kernel in manifest.kernels]
     assert kinds.count("contraction") + kinds.count("chain") == 9  # all but the depthwise one
 
 
 @pytest.mark.parametrize(("name", "extensions"), [("avx512", ("avx512bf16",)), ("avx2", ())])
 def test_products_of_bfloat16_are_exact(name, extensions):
-    executable = check_path(bfloat16_products(), name, extensions)
-    assert ("dpbf16ps" in executable.ir("llvm")) == bool(extensions)
+    _, text = check_path(bfloat16_products(), name, extensions)
+    assert ("dpbf16ps" in text) == bool(extensions)
 
 
 @pytest.mark.slow
