@@ -189,11 +189,13 @@ def a_call_works_on_the_input_and_the_result(b):
 def bytes_are_widened_where_they_are_multiplied(b):
     """
     - t0: i32[6, 8]
+    + t2: i16[6, 8]
     -   t0[i0, i1] = extui(input0[i0, i1])
+    +   t2[i0, i1] = extui(input0[i0, i1])
+    +     acc0 = acc0 + (extsi(t2[i0, r0]) * extsi(extsi(weight0[r0, i1])))
     - t1: i32[8, 32]
     -   t1[i0, i1] = extsi(weight0[i0, i1])
     -     acc0 = acc0 + (t0[i0, r0] * t1[r0, i1])
-    +     acc0 = acc0 + (extui(input0[i0, r0]) * extsi(weight0[r0, i1]))
     """
     x, w = b.input(6, 8, dtype="i8"), b.weight(8, 32, dtype="i8")
     wide_x = b.map([6, 8], lambda i, k: apply("arith.extui", x[i, k], dtype="i32"))
@@ -312,6 +314,7 @@ def a_convolution_becomes_three_transforms_a_product_and_a_fallback(b):
     + only if t0[]
       for i0 < 32, i1 < 24, i2 < 24:
         for r0 < 32, r1 < 3, r2 < 3:
+    + for i0 < 32, i1 < 24, i2 < 24:
     """
     x, w = b.input(32, 26, 26), b.weight(32, 32, 3, 3)
     return b.sum([32, 24, 24], [32, 3, 3], lambda f, i, j, c, p, q: (x[c, i + p, j + q], w[f, c, p, q]))
