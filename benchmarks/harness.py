@@ -10,8 +10,8 @@ from torchkiln._measure.timing import time_in_turns
 from torchkiln._system.memory import keep_heap
 
 
-def parse_names(description, names):
-    """Parse the command line: set the thread count, and return the names that were asked for, or all."""
+def parse_names(description, names, default=None):
+    """Parse the command line: set the thread count, and return the names asked for, the default or all."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -20,7 +20,7 @@ def parse_names(description, names):
         parser.error(f"no such name: {', '.join(sorted(unknown))}")
     torch.set_num_threads(arguments.threads)
     keep_heap()
-    return arguments.names or list(names)
+    return arguments.names or default or list(names)
 
 
 def median_seconds(sides, args, budget_s):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 def _on(function, *shapes, dtype=torch.float32):
-    return lambda: (function, *(randn(shape).to(dtype) for shape in shapes))
+    return lambda: (function, *(randn(shape, dtype=dtype) for shape in shapes))
 
 
 def _layer(kind, shape, *args, **options):
