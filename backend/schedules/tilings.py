@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torchkiln.backend.loop_ir.buffer import Role
 from torchkiln.backend.loop_ir.contraction import combiner_of
 from torchkiln.backend.loop_ir.expr import Load, main_load
 from torchkiln.backend.loop_ir.index import Var, product
@@ -25,6 +26,7 @@ _TRANSPOSED_TILES = 8
 _TRANSPOSED_PANELS = 4
 _WINDOW_SUMS = 8
 _LONG_ROW = 128
+_STREAMED_BYTES = 2 << 20
 _GATHERED_ROWS, _GATHERED_LANES = 4, 8
 _MOST_GATHERS = 2
 
@@ -75,7 +77,11 @@ def vector_reduction(nest: Nest, target: Target, tasks: int) -> VectorReduction 
     ):
         return None
     lanes = lanes_for(last.extent, source.dtype if source else combiner.term.dtype, target)
-    return VectorReduction(Panel(lanes, max(1, min(_PARTIAL_SUMS, last.extent.estimate() // lanes))))
+    vectors = min(_PARTIAL_SUMS, last.extent.estimate() // lanes)
+    if source and source.buffer.role is Role.INPUT and source.buffer.bytes.estimate() > _STREAMED_BYTES:
+        # The processor prefetches best when a load moves only a little at each step.
+        vectors = min(vectors, 2 * CACHE_LINE // target.vector_bytes)
+    return VectorReduction(Panel(lanes, max(1, vectors)))
 
 
 def _is_short_window(nest: Nest, source: Load) -> bool:

@@ -12,6 +12,7 @@ from torchkiln.frontend.lowering.builder.math import exp
 from torchkiln.frontend.lowering.builder.routine import Array, Routine
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor
+from torchkiln.frontend.lowering.rules.algorithms.keys import key_type, sort_key
 from torchkiln.frontend.lowering.rules.lines import around_axis, line_at, line_count
 from torchkiln.frontend.lowering.steps.dtypes import highest, lowest, widened
 from torchkiln.frontend.lowering.steps.graph import Value
@@ -22,13 +23,12 @@ aten = torch.ops.aten
 State = list[Scalar]
 
 _CYCLES = 1
-_INTERLEAVED = 4  # lines, which hide each other's latency
 _FEWEST_COLUMNS, _COLUMNS_IN_TASK = 8, 512
 
 
 @dataclass(frozen=True)
 class _Scan:
-    """`advance(state, element, position)` gives the next state. Each part goes to a result of its dtype."""
+    """`advance(state, element, position)` gives the next state. Its first parts go to results of `dtypes`."""
 
     start: State
     advance: Callable[[State, Scalar, Scalar], State]
@@ -45,12 +45,13 @@ class _Scan:
 
     def _step(self, b: Builder, lines: Tensor, results: list[Array], state: State, *place: Scalar) -> State:
         state = self.advance(state, b.load(lines, place), place[1])
-        for result, part in zip(results, state, strict=True):
+        for result, part in zip(results, state, strict=False):
             result[place] = part
         return state
 
     def _interleaved(self, r: Routine, lines: Tensor, results: list[Array]) -> None:
-        b = r.b
+        # Lines side by side hide each other's latency. More would spill, or be gathered into vectors by LLVM.
+        b, group = r.b, 3 if len(self.start) == 1 else 2
 
         def walk(numbers: list[Scalar]) -> None:
             places = [line_at(b, lines, number) for number in numbers]
@@ -61,11 +62,11 @@ class _Scan:
                     for variable, part in zip(state, following, strict=True):
                         variable.set(part)
 
-        with r.tasks(floor_divide(line_count(lines) + _INTERLEAVED - 1, _INTERLEAVED), _CYCLES) as task:
-            first, count = task * _INTERLEAVED, b.scalar(line_count(lines))
-            is_whole = first + _INTERLEAVED <= count
+        with r.tasks(floor_divide(line_count(lines) + group - 1, group), _CYCLES) as task:
+            first, count = task * group, b.scalar(line_count(lines))
+            is_whole = first + group <= count
             with r.if_(is_whole):
-                walk([first + offset for offset in range(_INTERLEAVED)])
+                walk([first + offset for offset in range(group)])
             with r.for_(where(is_whole, count, first), count) as number:
                 walk([number])
 
@@ -126,14 +127,18 @@ def _running_log_sum_exp(b: Builder, out: Value, x: Tensor, axis: int) -> Tensor
 
 
 def _running_extreme(largest: bool) -> Callable[..., list[Tensor]]:
+    """The last of equal numbers wins, and so does NaN. Integer keys compare sooner than floats do."""
+
     def advance(state: State, element: Scalar, position: Scalar) -> State:
-        best, place = state
-        element = element.to(best.dtype)
-        wins = element.is_nan() | (element >= best if largest else element <= best)
-        return [where(wins, element, best), where(wins, position, place)]
+        best, place, best_key = state
+        key = sort_key(element, descending=not largest)
+        key = key if largest else where(element.is_nan(), highest(key.dtype), key)
+        wins = key >= best_key
+        return [where(wins, element, best), where(wins, position, place), key.maximum(best_key)]
 
     def rule(b: Builder, out: Value, x: Tensor, axis: int) -> list[Tensor]:
-        start = [b.scalar((lowest if largest else highest)(x.dtype), widened(x.dtype)), b.scalar(0)]
+        kind = key_type(x.dtype)
+        start = [b.scalar(0, x.dtype), b.scalar(0), b.scalar(lowest(kind), kind)]
         return _Scan(start, advance, [x.dtype, torch.int64]).along(b, x, axis)
 
     return rule
