@@ -7,7 +7,7 @@ from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.attention import AttentionTiling, fixed_parts
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
 from torchkiln.backend.loop_ir.expr import Expr, loads
-from torchkiln.backend.loop_ir.index import Index, product
+from torchkiln.backend.loop_ir.index import Index, Var, product
 from torchkiln.backend.loop_ir.program import Nest
 from torchkiln.backend.loop_ir.size_hints import in_case
 from torchkiln.backend.target import Target
@@ -22,9 +22,13 @@ _TASKS_PER_THREAD = 4
 def tile_attention(nest: Nest, target: Target) -> Nest:
     attention = nest.attention
     assert attention is not None
-    *outer, query, column = nest.loops
     dtype = attention.score.dtype
     lanes = target.vector_bytes // BY_MLIR[dtype].size
+    fewest = max(2, lanes // 2)
+    *outer, query, column = nest.loops
+    if 1 < (query.extent.static or 0) < fewest:
+        # A few queries share their keys as the heads of a group do.
+        outer, query = [*outer, query], Var(1)
     heads = max(1, in_case("small", product(var.extent for var in outer).estimate))
     panels = math.ceil(query.extent.estimate() / (lanes * _VECTORS))
     blocks = max(math.ceil(panels / _MOST_PANELS), math.ceil(_TASKS_PER_THREAD * target.threads / heads))
@@ -38,11 +42,11 @@ def tile_attention(nest: Nest, target: Target) -> Nest:
     # Queries and sums, a block of keys and values, and a block for the scores and each of their tables.
     width = sum(math.ceil((var.extent.static or 0) / lanes) * lanes for var in (attention.feature, column))
     tables = 1 + len(score_tables(nest))
-    size = (span * lanes + _KEYS) * (width + 2) + _KEYS * lanes * max(_VECTORS * tables, group + 1)
+    size = (span * lanes + _KEYS) * (width + 2) + _KEYS * lanes * _VECTORS * tables
     scratch = Buffer(dtype, (Index.of(size),), Role.SCRATCH)
     rows = min(target.registers // (_VECTORS + 1), lanes)
-    tiling = AttentionTiling(lanes, rows, _VECTORS, span, _KEYS, group, max(2, lanes // 2), scratch)
-    return replace(nest, attention=replace(attention, tiling=tiling))
+    tiling = AttentionTiling(lanes, rows, _VECTORS, span, _KEYS, group, fewest, scratch)
+    return replace(nest, loops=(*outer, query, column), attention=replace(attention, tiling=tiling))
 
 
 def score_tables(nest: Nest) -> list[Expr]:

@@ -2,6 +2,7 @@
 
 import math
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.codegen.attention.common import AttentionWriter, Values
 from torchkiln.backend.codegen.elementary import at_least
 from torchkiln.backend.codegen.evaluator import Evaluator, Lane
@@ -9,8 +10,12 @@ from torchkiln.backend.codegen.microkernel import Point, at
 from torchkiln.backend.codegen.reductions import across_lanes
 from torchkiln.backend.codegen.tasks import ThreadShare, for_each_task
 from torchkiln.backend.codegen.writer import SSAValue
-from torchkiln.backend.loop_ir.index import Index
+from torchkiln.backend.loop_ir.expr import Expr, Rewriter, loads
+from torchkiln.backend.loop_ir.index import ZERO, Index, Var, minimum
 from torchkiln.backend.loop_ir.program import Nest
+from torchkiln.backend.runtime.cpu import CACHE_LINE
+
+_MOST_PREFETCHED = 256
 
 
 class FewQueries(AttentionWriter):
@@ -21,7 +26,7 @@ class FewQueries(AttentionWriter):
         self._sums = self.area(group, self.padded(self.column))
         # A maximum and a scale fill a vector. A total, like a dot product, is still to be summed across one.
         self._maxima, self._scales, self._totals = (self.area(group, lanes) for _ in range(3))
-        self._dots = self.area(group, keys, lanes)
+        self._dots = self.area(group, lanes, lanes)
         self._scores = self.area(group, keys)
 
     def write(self, team: ThreadShare | None) -> None:
@@ -37,7 +42,8 @@ class FewQueries(AttentionWriter):
             return point | {var: point[var] * group + number for var in self.outer[-1:]}
 
         def key_block(first: Index, count: Index) -> None:
-            self.each(count, self.tiling.keys, lambda key: self._multiply(point, first, key))
+            vectors = count.ceil_div(self.lanes), self.tiling.keys // self.lanes
+            self.each(*vectors, lambda n: self._multiply(point, first, n * self.lanes))
             self.each(Index.of(group), group, lambda n: self._soften(head(n), n, first, count))
             self._add_values(point, first, count)
 
@@ -68,17 +74,37 @@ class FewQueries(AttentionWriter):
     def _at_key(self, point: Point, key: Index) -> Point:
         return point | {self.key: self.named(key, self.key.extent)}
 
-    def _multiply(self, point: Point, first: Index, key: Index) -> None:
-        where = self._at_key(point, first + key)
+    def _prefetch(self, expr: Expr, point: Point, along: Var) -> None:
+        """Keys and values take turns, and memory would idle at each change if one did not fetch the other."""
+        for read in loads([expr]):
+            if read.indices[0].stride(along) == 1 and not read.children:
+                start = Rewriter(point | {along: ZERO}).index(read.indices[0])
+                for offset in range(
+                    0, min(along.extent.offset, _MOST_PREFETCHED), CACHE_LINE // BY_MLIR[read.dtype].size
+                ):
+                    self.writer.prefetch(self.evaluator.pointer(read.buffer, start + offset))
 
-        def step(start: Index, lane: Lane, sums: Values) -> Values:
-            keys = self.vector(self.attention.key, where, self.feature, start, lane)
-            return [
-                self.writer.multiply_add(self._queries.vector(n, start), keys, s) for n, s in enumerate(sums)
-            ]
+    def _multiply(self, point: Point, block: Index, first: Index) -> None:
+        """The dot products of one vector's worth of keys."""
+        group, lanes = self.tiling.group, self.lanes
 
-        for head, dots in enumerate(self.along(self.feature, step, [self.splat(0)] * self.tiling.group)):
-            self._dots.store(dots, head, key)
+        def multiply(key: Index) -> None:
+            where = self._at_key(point, block + first + key)
+            self._prefetch(self.attention.value, where, self.column)
+
+            def step(start: Index, lane: Lane, sums: Values) -> Values:
+                keys = self.vector(self.attention.key, where, self.feature, start, lane)
+                pairs = ((self._queries.vector(head, start), old) for head, old in enumerate(sums))
+                return [self.writer.multiply_add(query, keys, old) for query, old in pairs]
+
+            for head, dots in enumerate(self.along(self.feature, step, [self.splat(0)] * group)):
+                self._dots.store(dots, head, key)
+
+        def add_up(head: Index) -> None:
+            self._scores.store(self._summed([self._dots.vector(head, n) for n in range(lanes)]), head, first)
+
+        self.each(self.lane(block + first, self.key.extent).active, lanes, multiply)
+        self.each(Index.of(group), group, add_up)
 
     def _summed(self, vectors: Values) -> SSAValue:
         """A vector whose nth lane is the sum of the nth vector's lanes."""
@@ -97,7 +123,7 @@ class FewQueries(AttentionWriter):
         def score(number: Index, maxima: Values) -> Values:
             start = number * lanes
             lane = self.lane(first + start, self.key.extent)
-            dots = self._summed([self._dots.vector(head, start + n) for n in range(lanes)])
+            dots = self._scores.vector(head, start)
             where = point | {self.key: self.named(first + start, self.key.extent) + lane.index}
             scores = self.evaluator.value(at(where, [dots], lane)(self.attention.score))
             if not lane.is_full:
@@ -124,6 +150,8 @@ class FewQueries(AttentionWriter):
         def strip(columns: list[tuple[Index, Lane]]) -> None:
             def step(key: Index, sums: Values) -> Values:
                 where = self._at_key(point, first + key)
+                ahead = minimum(first + key + self.tiling.keys, self.key.extent - 1)
+                self._prefetch(self.attention.key, self._at_key(point, ahead), self.feature)
                 values = [self.vector(self.attention.value, where, self.column, *each) for each in columns]
                 return self.products([self._scores.scalar(head, key) for head in heads], values, sums)
 
