@@ -51,9 +51,7 @@ def main():
     torch.set_num_threads(options.threads)
     keep_heap()
     model = Step(llama_135m(options.layers))
-    print(
-        "| Precision | Call | Tokens a second | Over eager | Over llama.cpp | Of the bandwidth | Weights (MB) | Error |"
-    )
+    print("| Precision | Call | Tokens/s | Over eager | Over llama.cpp | Bandwidth | Weights (MB) | Error |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         model_file = Path(folder) / "exact.gguf"

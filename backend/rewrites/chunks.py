@@ -82,7 +82,7 @@ def fuse_chunks(program: LoopProgram) -> None:
         for longer, between in _chains(pending, readers, writers):
             cuts = _cuts(longer, costs, program.target)
             options += [(cut, between) for cut in cuts if cut.gain > 0]
-            gains.append(max(cut.gain for cut in cuts))
+            gains.append(max((cut.gain for cut in cuts), default=0))
             # One nest may lose what the next repays, as in Winograd's three steps. Two in a row seldom do.
             if len(gains) > 1 and max(gains[-2:]) <= 0:
                 break
@@ -120,8 +120,7 @@ def _chains(nests: Iterable[Nest], readers: _Users, writers: _Users) -> Iterator
             or any(intermediate.border or len(writers[intermediate]) > 1 for intermediate in intermediates)
         ):
             return
-        # With nothing passing between them the nests make one chunk, which only a known size may be left to.
-        if len(members) > 1 and (intermediates or all(member.points.static for member in members)):
+        if len(members) > 1:
             leading = [_leading_loops(member, intermediates) for member in members]
             private = [
                 intermediate
@@ -147,6 +146,8 @@ def _cuts(chain: _Chain, costs: Mapping[str, _Costs], target: Target) -> list[_C
         return min(in_case(case, functools.partial(_gain, cut, costs[case], target)) for case in costs)
 
     counts = _candidate_counts(chain.leading)
+    if not all(nest.points.static for nest in chain.nests):
+        counts.remove(ONE)  # one thread would do it all, however large it turned out to be
     cuts = [
         replace(chain, count=n) for n in counts if all(_cut(loops, n) is not None for loops in chain.leading)
     ]
@@ -161,6 +162,8 @@ def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
         return size * beyond_l1 if working_set > target.l1_bytes / 2 else 0
 
     size = sum(intermediate.bytes.estimate() for intermediate in chain.intermediates)
+    # What others read too is still written out, so only its reading is saved.
+    stored = sum(each.bytes.estimate() for each in chain.intermediates if each not in chain.private)
     # Between separate kernels, data often changes cores as well.
     large = sum(
         intermediate.bytes.estimate()
@@ -168,7 +171,9 @@ def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
         if intermediate.bytes.estimate() > _BEYOND_L3
     )
     unfused = (
-        size * _PER_BYTE_IN_L3 + large * _PER_BYTE_IN_MEMORY + _BARRIER * threads * (len(chain.nests) - 1)
+        (size - stored / 2) * _PER_BYTE_IN_L3
+        + large * _PER_BYTE_IN_MEMORY
+        + _BARRIER * threads * (len(chain.nests) - 1)
     )
     fused = transfer_cycles(size, size / count) + _CHUNK_OVERHEAD * count * len(chain.nests)
     for nest, loops in zip(chain.nests, chain.leading, strict=True):

@@ -3,6 +3,7 @@
 Both run on every call, so the common cases take a short path.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ import torch
 from torchkiln._dtypes import dtype_name
 from torchkiln._errors import Code, bad_input, in_words
 from torchkiln._torch import pytree
-from torchkiln._torch.memory import view_of
+from torchkiln._torch.memory import address_of, view_of
 from torchkiln.frontend.calling import trees
 from torchkiln.frontend.calling.contract import Contract, SmallSizes, Tree
 from torchkiln.frontend.calling.memory import check_memory
@@ -58,7 +59,7 @@ class Binder:
             if len(self._accepted) >= REMEMBERED_SHAPES:
                 self._accepted.clear()
             self._accepted.add(key)
-        if self._checks_memory:
+        if self._checks_memory and (self.contract.layouts or not _lie_apart(tensors)):
             check_memory(self.contract, [*map(view_of, tensors)], tensors, Code.UNSUPPORTED_OPERATION)
         return tensors
 
@@ -74,6 +75,13 @@ class Binder:
         check_sizes(self.contract, [tensor.shape for tensor in tensors])
         if self.small_sizes:
             self.small_sizes.check(tensors)
+
+
+def _lie_apart(tensors: Tensors) -> bool:
+    """A quick proof that no two elements share memory, for a decoder's many cache tensors."""
+    spans = sorted([(address_of(tensor), tensor.nbytes) for tensor in tensors])
+    is_dense = all(tensor.is_contiguous() for tensor in tensors)
+    return is_dense and all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def check_plain_tensor(name: str, value: Any) -> None:

@@ -88,6 +88,7 @@ def test_what_is_not_finite_spreads_from_behind_a_mask():
     for queries in (1, 60):
         for operand, value in ((0, math.nan), (1, math.inf), (1, math.nan), (2, math.inf), (2, math.nan)):
             inputs = [*operands(queries, 200), torch.zeros(queries, 200)]
+            inputs[0].abs_()  # so that an infinite key scores +inf
             inputs[3][:, 30:] = -math.inf
             inputs[operand][0, 0, -1, 3] = value
             assert function(*inputs).isnan().any()
