@@ -13,12 +13,10 @@ from torchkiln.backend.codegen.memory import place_constants, plan_workspace
 from torchkiln.backend.codegen.probes import probes
 from torchkiln.backend.codegen.threads import BARRIER, CLAIM, write_launcher
 from torchkiln.backend.loop_ir.buffer import Buffer, Role
-from torchkiln.backend.loop_ir.expr import loads
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram
 from torchkiln.backend.runtime.frame import PREPARE, RUN, FrameLayout
 from torchkiln.backend.runtime.manifest import EntrySignature, KernelInfo, Manifest
 from torchkiln.backend.schedules.instructions import extensions_used
-from torchkiln.backend.schedules.panels import operands
 
 
 def write_module(
@@ -104,12 +102,7 @@ def _kind(kernel: Kernel) -> str:
         return kinds[0]
     if "winograd" in kinds:
         return "winograd"
-    products = [nest for nest in kernel.nests if nest.panel]
-    if len(products) > 1 and not any(
-        read.buffer.is_constant for nest in products for read in loads(operands(nest))
-    ):
-        return "attention"
-    return "chain" if products else "rows"
+    return "chain" if any(nest.panel for nest in kernel.nests) else "rows"
 
 
 def _location(kernel: Kernel) -> str:

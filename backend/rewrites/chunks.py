@@ -1,6 +1,6 @@
 """Runs a chain of nests chunk by chunk, so that what passes between them never leaves a core's cache.
 
-Softmax, normalisation and attention all become one kernel this way, with no pattern of their own.
+Softmax and normalisation each become one kernel this way, with no pattern of their own.
 """
 
 import functools

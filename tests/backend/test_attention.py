@@ -16,6 +16,11 @@ LENGTHS = [(1, 1), (1, 200), (3, 65), (8, 16), (17, 5), (48, 64), (70, 130), (21
 LOWEST = torch.finfo(torch.float32).min
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 def operands(queries, keys, heads=4, shared=2, width=24, columns=20, dtype=torch.float32):
     shapes = (heads, queries, width), (shared, keys, width), (shared, keys, columns)
     return [torch.randn(2, *shape, dtype=dtype) for shape in shapes]
