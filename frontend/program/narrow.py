@@ -130,7 +130,8 @@ def dequantised_weight(weight: Tensor, scale: Tensor, zero: Tensor | None, bits:
     levels = ((weight + 8) & 15).to(scale.dtype) - 8 if bits == 4 else weight.to(scale.dtype)
     levels = levels.unflatten(-1, (scale.shape[-1], -1))
     centred = levels if zero is None else levels - zero.to(scale.dtype).unsqueeze(-1)
-    return (centred * scale.unsqueeze(-1)).flatten(-2)
+    weights: Tensor = (centred * scale.unsqueeze(-1)).flatten(-2)
+    return weights
 
 
 @composite(
@@ -146,4 +147,4 @@ def weight_only_linear(
         result = (wide @ weight.to(wide.dtype).t()) * scale.flatten().to(wide.dtype)
     else:
         result = wide @ dequantised_weight(weight, scale, zero, bits).to(wide.dtype).t()
-    return (result if bias is None else result + bias).to(x.dtype)  # type: ignore[no-any-return]
+    return (result if bias is None else result + bias).to(x.dtype)

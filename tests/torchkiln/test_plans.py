@@ -12,7 +12,7 @@ from tests.torchkiln.test_precision import QUICK, calls_like, error_of, precisio
 from torchkiln._cli import main
 from torchkiln._planning import search
 from torchkiln._planning.mixes import Cost, best_mix
-from torchkiln._planning.trials import MeasuredError
+from torchkiln._planning.trials import MeasuredError, MeasuredSpeed
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,9 @@ def test_the_mix_spends_its_error_where_that_saves_the_most():
 
 
 def test_the_margin_grows_with_the_spread_and_for_few_samples():
-    steady, spread, few = (MeasuredError.of(each) for each in ([1.0] * 64, [0.0, 2.0] * 32, [1.0] * 2))
+    steady, spread, few = (
+        MeasuredError.of(each, len(each)) for each in ([1.0] * 64, [0.0, 2.0] * 32, [1.0] * 2)
+    )
     assert steady.mean == spread.mean == few.mean == 1
     assert 1 < steady.bound < few.bound and steady.bound < spread.bound
 
@@ -128,13 +130,12 @@ def steady_clock(monkeypatch):
     """No test may depend on a time, so here a layer's time is its number of bits."""
     bits = {"exact": 32, "bfloat16": 16, "int8": 8}
 
-    def layer_seconds(bound, *_):
-        return {layer.name: bits[layer.precision] for layer in bound.build.layers}
+    def measure_speed(exact, candidate, *_):
+        seconds = {layer.name: bits[layer.precision] for layer in candidate.build.layers}
+        exact_s, total = 32 * len(seconds), sum(seconds.values())
+        return MeasuredSpeed(exact_s / total, exact_s, {name: each / total for name, each in seconds.items()})
 
-    monkeypatch.setattr(search, "layer_seconds", layer_seconds)
-    monkeypatch.setattr(
-        search, "time_beside", lambda *sides: [sum(layer_seconds(s).values()) for s in sides[:2]]
-    )
+    monkeypatch.setattr(search, "measure_speed", measure_speed)
 
 
 def test_auto_keeps_the_guilty_layer_wide_and_the_budget_holds_on_unseen_inputs(steady_clock):

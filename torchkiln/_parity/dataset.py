@@ -145,7 +145,8 @@ def check_dataset(
 
 
 def _failed(judged: JudgedSample) -> JudgedSample:
-    trial, report = (each.model_copy(update={"verdict": "fail"}) for each in (judged.trial, judged.report))
+    failed = {"verdict": "fail"}
+    trial, report = judged.trial.model_copy(update=failed), judged.report.model_copy(update=failed)
     return JudgedSample(judged.sample, judged.program, trial, report)
 
 

@@ -110,7 +110,7 @@ def _for_int8(
 ) -> InputPlan:
     lows, highs, variance = statistics.lows.double(), statistics.highs.double(), statistics.variance
     energy = torch.stack([weight.energy for weight in weights]).sum(0)
-    options = []
+    options: list[tuple[float, bool, torch.Tensor, list[float] | None]] = []
     for centred in (False, True) if is_linear else (False,):
         shift = mean * centred
         low, high = statistics.low - shift, statistics.high - shift
@@ -123,20 +123,17 @@ def _for_int8(
             if is_linear:
                 by_call = of_weights + gain * ((most - least) / LEVELS).square().mean()
                 options.append((float(by_call) * _STATIC_NOISE, centred, smoothing, None))
-                ends = torch.stack(
-                    [(low / smoothing).min().clamp(max=0), (high / smoothing).max().clamp(min=0)]
-                )
+                ends = (low / smoothing).min().clamp(max=0), (high / smoothing).max().clamp(min=0)
             else:  # The most extreme images may saturate a little, for finer steps in all the others.
-                ends = torch.stack([least.quantile(1 - _COVERED), most.quantile(_COVERED)])
-            noise = of_weights + gain * (ends.diff()[0] / LEVELS).square()
-            options.append((float(noise), centred, smoothing, _rounded(ends).tolist()))
-    _, centred, smoothing, ends = min(options, key=lambda option: option[0])
-    is_usable = ends is not None and ends[1] - ends[0] >= LEAST_RANGE
+                ends = least.quantile(1 - _COVERED), most.quantile(_COVERED)
+            noise = of_weights + gain * ((ends[1] - ends[0]) / LEVELS).square()
+            options.append((float(noise), centred, smoothing, _rounded(torch.stack(ends)).tolist()))
+    _, centred, smoothing, fixed = min(options, key=lambda option: option[0])
     return InputPlan(
         mean=mean.tolist(),
         centred=centred,
         smoothing=_unless_ones(smoothing),
-        range=ends if is_usable else None,
+        range=(fixed[0], fixed[1]) if fixed and fixed[1] - fixed[0] >= LEAST_RANGE else None,
     )
 
 

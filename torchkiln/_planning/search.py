@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchkiln._bound import BoundModel
 from torchkiln._build import Build
 from torchkiln._parity.check import ParityChecker
 from torchkiln._parity.dataset import OnProgress
@@ -20,7 +19,7 @@ from torchkiln._planning.mixes import Cost, Mix, best_mix, predicted_error, pred
 from torchkiln._planning.programs import Programs
 from torchkiln._planning.simulation import layer_errors
 from torchkiln._planning.spool import Spool
-from torchkiln._planning.trials import MeasuredError, layer_seconds, measure_error, rows_of, time_beside
+from torchkiln._planning.trials import MeasuredError, MeasuredSpeed, measure_error, measure_speed, rows_of
 from torchkiln._precision.layers import WeightedLayer
 from torchkiln._precision.plans import apply_plan, plan_of
 from torchkiln._schemas.precision import Candidate, LayerPrecision, LayerReport, PrecisionPlan
@@ -29,7 +28,7 @@ from torchkiln.backend.runtime.resources import default_threads
 from torchkiln.frontend.program.evaluation import random_operations
 from torchkiln.frontend.program.structure import Call
 
-_MOST_MIXES = 4
+_MOST_MIXES, _EXACT_SAMPLES = 4, 4
 # A mix is built only if it should save this share of a call, beyond the best so far.
 _LEAST_GAIN = 0.02
 # With no more rows than this, a layer's time is that of reading its weight.
@@ -43,7 +42,7 @@ class _Trial:
     mix: Mix
     build: Build
     error: MeasuredError
-    speedup: float
+    speed: MeasuredSpeed
 
 
 def search(
@@ -94,7 +93,6 @@ class _Search:
         self._calibration = calibrate(self._programs, dataset, calibrated, on_progress)
         self._eager_s = (time.perf_counter() - started) / len(calibrated)
         self._reference = Versions(exact, self._threads)
-        self._exact_s = min(time_beside(self._reference.first, self._reference.first, call))
         self._seconds: dict[str, dict[LayerPrecision, float]] = {layer.name: {} for layer in self._layers}
         self._errors: dict[tuple[str, LayerPrecision], float] = {}
         self._trials: list[_Trial] = []
@@ -118,26 +116,29 @@ class _Search:
         # Narrowing an embedding saves no time, unless a linear layer shares it.
         mix |= {each.name: "exact" for each in self._layers if each.kind == "embedding" and not each.is_tied}
         if all(trial.mix != mix for trial in self._trials):
-            bound = self._try(precision, mix)
-            seconds = layer_seconds(bound, self._call, self._layers, self._exact_s / self._trials[-1].speedup)
+            speed = self._try(precision, mix).speed
             for name, each in mix.items():
-                self._seconds[name].setdefault(each, seconds[name])
+                self._seconds[name].setdefault(each, speed.shares[name] * self._exact_s / speed.speedup)
 
-    def _try(self, name: str, mix: Mix) -> BoundModel:
-        build, versions, speedup = self._exact, self._reference, 1.0
+    def _try(self, name: str, mix: Mix) -> _Trial:
+        # The exact build is given back whatever its error, so a few samples show enough of it.
+        build, versions, judged = self._exact, self._reference, self._judged[:_EXACT_SAMPLES]
         if self._trials:
             choices = [self._calibration.choice(layer, mix[layer.name]) for layer in self._layers]
-            build = replace(self._source, plan=plan_of("auto", choices)).build(
-                self._call, self._exact.program
-            )
+            source = replace(self._source, plan=plan_of("auto", choices))
+            build, judged = source.build(self._call, self._exact.program), self._judged
             versions = Versions(build, self._threads)
-            exact_s, own_s = time_beside(self._reference.first, versions.first, self._call)
-            speedup = exact_s / own_s
-        # The exact build is given back whatever its error, so a few samples show enough of it.
-        samples = self._dataset.read(self._judged if self._trials else self._judged[:4])
-        error = measure_error(ParityChecker(self._source.model, versions, None), samples, self._max_error)
-        self._trials.append(_Trial(name, mix, build, error, speedup))
-        return versions.first
+        speed = measure_speed(self._reference.first, versions.first, self._call, self._layers)
+        checker = ParityChecker(self._source.model, versions, None)
+        error = measure_error(checker, self._dataset.read(judged), len(judged), self._max_error)
+        self._trials.append(
+            _Trial(name, mix, build, error, speed if self._trials else replace(speed, speedup=1.0))
+        )
+        return self._trials[-1]
+
+    @property
+    def _exact_s(self) -> float:
+        return self._trials[0].speed.exact_s
 
     def _try_mixes(self) -> None:
         costs = self._costs()
@@ -153,12 +154,11 @@ class _Search:
             allowed = min(corrected, allowed) * 0.9 ** (number - 1) if is_miss else corrected
             mix = best_mix(costs, allowed)
             gain = predicted_seconds(costs, self._best().mix) - predicted_seconds(costs, mix)
-            if gain < _LEAST_GAIN * self._exact_s / self._best().speedup or mix in [
+            if gain < _LEAST_GAIN * self._exact_s / self._best().speed.speedup or mix in [
                 t.mix for t in self._trials
             ]:
                 return
-            self._try(f"mix {number}", mix)
-            latest = self._trials[-1]
+            latest = self._try(f"mix {number}", mix)
 
     def _costs(self) -> dict[str, dict[LayerPrecision, Cost]]:
         choices = [
@@ -184,7 +184,7 @@ class _Search:
 
     def _best(self) -> _Trial:
         within = filter(self._is_within_budget, self._trials)
-        return max([self._trials[0], *within], key=lambda trial: trial.speedup)
+        return max([self._trials[0], *within], key=lambda trial: trial.speed.speedup)
 
     def _outcome(self) -> tuple[Build, list[Candidate]]:
         best, notes = self._best(), self._exact.notes
@@ -199,7 +199,7 @@ class _Search:
             Candidate(
                 name=trial.name,
                 layers=Counter(trial.mix.values()),
-                speedup=trial.speedup,
+                speedup=trial.speed.speedup,
                 error=trial.error.mean,
                 bound=trial.error.bound,
                 samples=trial.error.samples,
