@@ -3,6 +3,7 @@
 import torch_mlir._mlir_libs._torchMlir  # noqa: F401 (registers torch-mlir's own passes)
 
 from torchkiln.backend.loop_ir.program import LoopProgram
+from torchkiln.backend.passes.dynamic_broadcasts import tosa_to_linalg
 from torchkiln.backend.passes.long_sums import widen_long_sums
 from torchkiln.backend.passes.loop_functions import outline_loop_nests
 from torchkiln.backend.passes.plain_math import expand_math
@@ -32,7 +33,7 @@ from torchkiln.backend.steps import PipelineStep, passes
 TO_LINALG = (
     passes("tosa-to-scf", on_functions=True),
     passes("tosa-to-linalg-named", on_functions=True),
-    passes("tosa-to-linalg", on_functions=True),
+    PipelineStep("tosa-to-linalg", tosa_to_linalg),
     passes("tosa-to-tensor,tosa-to-arith", on_functions=True),
     passes("linalg-generalize-named-ops", on_functions=True),
     PipelineStep("widen-long-sums", widen_long_sums),

@@ -125,7 +125,7 @@ class _MainEmitter:
         types = [
             [tensor_type(value.shape, value.dtype) for value in values] for values in (arguments, results)
         ]
-        main = _function(module, "main", *types)
+        self._main = main = _function(module, "main", *types)
         described = [
             _argument_attributes(value, n < program.weight_count, program)
             for n, value in enumerate(arguments)
@@ -192,6 +192,8 @@ class _MainEmitter:
         if form is not None:
             results = self._through_torch_mlir(form)
             routes.setdefault(name, "tosa")
+            if not all(result.static for result in step.results):
+                self._main.attributes["torchkiln.static_broadcasts"] = ir.UnitAttr.get()
         else:
             results = apply_rule(self._builder, step, self._resolve(step.args))
             if not results or all(results[0].value != self._tensor(each).value for each in step.operands):

@@ -13,7 +13,7 @@ from torchkiln.frontend.lowering.steps.graph import Step, Value
 
 
 def value_type(value: Value) -> ir.Type:
-    sizes = ",".join(map(str, value.shape))
+    sizes = ",".join(str(size) if isinstance(size, int) else "?" for size in value.shape)
     element = DTYPES[value.dtype]
     if not value.dtype.is_floating_point and value.dtype != torch.bool:
         element = "s" + element  # uint8 never takes this route

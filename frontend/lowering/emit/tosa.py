@@ -13,32 +13,75 @@ from typing import Any
 import torch
 
 from torchkiln._torch.ops import OpOverload
-from torchkiln.frontend.lowering.steps.graph import Step, Value, leaves
+from torchkiln.frontend.lowering.steps.graph import Step, Value, free_symbols, leaves
 from torchkiln.frontend.lowering.steps.operators import RESHAPES, find, make_step, reduced_axes
 from torchkiln.frontend.lowering.steps.sizes import slice_start
+from torchkiln.frontend.program.symbols import from_data
 
 aten = torch.ops.aten
 
 _MAX_RANK = 6
 _MAX_ELEMENTS = 2**31 - 1
 _FLOAT32 = torch.finfo(torch.float32)
+_UNARY = (aten.abs, aten.erf, aten.exp, aten.reciprocal, aten.rsqrt, aten.sigmoid, aten.tanh)
 
 
 def tosa_form(step: Step) -> Step | None:
     """The step as torch-mlir should see it, if its TOSA conversion keeps PyTorch's meaning."""
     values = [*step.operands, *step.results]
-    if not all(value.static and value.rank <= _MAX_RANK for value in values):
-        return None
-    if not all(0 < math.prod(value.shape) <= _MAX_ELEMENTS for value in values):
+    if not all(map(_fits, values)):
         return None
     if not all(isinstance(leaf, Value | int | float | None) for leaf in leaves(list(step.args.values()))):
         return None
     dtypes = {value.dtype for value in values}
+    form = None
     if (entry := find(_DATA_MOVEMENT, step.op)) and len(dtypes) == 1 and torch.uint8 not in dtypes:
-        return entry(step)
-    if (entry := find(_FLOAT32_ARITHMETIC, step.op)) and dtypes == {torch.float32}:
-        return entry(step)
-    return None
+        form = entry(step)
+    elif (entry := find(_FLOAT32_ARITHMETIC, step.op)) and dtypes == {torch.float32}:
+        form = entry(step)
+    if form is None or all(value.static for value in values):
+        return form
+    return form if (allows := find(_WITH_DYNAMIC_SIZES, form.op)) and allows(form) else None
+
+
+def _fits(value: Value) -> bool:
+    fixed = math.prod(size for size in value.shape if isinstance(size, int))
+    return (
+        value.rank <= _MAX_RANK
+        and 0 < fixed <= _MAX_ELEMENTS
+        and not any(map(from_data, free_symbols(value)))
+    )
+
+
+def _dynamic_axes(value: Value) -> list[int]:
+    return [axis for axis, size in enumerate(value.shape) if not isinstance(size, int)]
+
+
+def _can_be_reshaped(value: Value) -> bool:
+    """TOSA infers at most one size."""
+    return len(_dynamic_axes(value)) <= 1
+
+
+def _broadcasts_statically(step: Step) -> bool:
+    """Whether each axis has the result's size or a fixed 1. TOSA would also repeat a dynamic size of 1."""
+    (result,) = step.results
+    return all(
+        (operand.rank == result.rank or _can_be_reshaped(operand))
+        and all(
+            size in (1, whole) for size, whole in zip(operand.shape[::-1], result.shape[::-1], strict=False)
+        )
+        for operand in step.operands
+    )
+
+
+def _only_batch_varies(step: Step) -> bool:
+    source, *weights = step.operands
+    return source.rank == 4 and _dynamic_axes(source) == [0] and all(weight.static for weight in weights)
+
+
+def _only_rows_vary(step: Step) -> bool:
+    left, right = step.operands
+    return right.static and right.rank == 2 and _can_be_reshaped(left) and isinstance(left.shape[-1], int)
 
 
 def _as(op: OpOverload, step: Step, *args: Any) -> Step:
@@ -53,7 +96,9 @@ def _reshape(step: Step) -> Step | None:
     source, (result,) = step.operands[0], step.results
     if source.shape == result.shape or not source.shape or not result.shape:
         return None
-    return _as(aten.view.default, step, source, list(result.shape))
+    return _as(
+        aten.view.default, step, source, [size if isinstance(size, int) else -1 for size in result.shape]
+    )
 
 
 def _permute(step: Step) -> Step | None:
@@ -131,9 +176,7 @@ _DATA_MOVEMENT: dict[Any, Callable[[Step], Step | None]] = {
     aten.cat.default: _concatenate,
 }
 _FLOAT32_ARITHMETIC: dict[Any, Callable[[Step], Step | None]] = {
-    **dict.fromkeys(
-        (aten.abs, aten.erf, aten.exp, aten.reciprocal, aten.rsqrt, aten.sigmoid, aten.tanh), _unchanged
-    ),
+    **dict.fromkeys(_UNARY, _unchanged),
     aten.add: _binary(aten.add.Tensor),
     aten.sub: _binary(aten.sub.Tensor),
     aten.mul: _binary(aten.mul.Tensor),
@@ -144,4 +187,13 @@ _FLOAT32_ARITHMETIC: dict[Any, Callable[[Step], Step | None]] = {
     aten.sum.dim_IntList: _sum,
     **dict.fromkeys((aten.matmul, aten.mm.default, aten.bmm.default), _matmul),
     aten.convolution: _convolution,
+}
+# By the operation that torch-mlir is given.
+_WITH_DYNAMIC_SIZES: dict[Any, Callable[[Step], bool]] = {
+    **dict.fromkeys((*_UNARY, aten.clamp, aten.permute), lambda step: True),
+    **dict.fromkeys((aten.add, aten.sub, aten.mul, aten.maximum, aten.minimum), _broadcasts_statically),
+    aten.sum: lambda step: step.args["keepdim"] or _can_be_reshaped(*step.results),
+    aten.view: lambda step: len(_dynamic_axes(*step.operands)) == len(_dynamic_axes(*step.results)) == 1,
+    aten.matmul: _only_rows_vary,
+    aten.convolution: _only_batch_varies,
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 from torch_mlir import ir
 
 import torchkiln
@@ -44,6 +45,42 @@ def test_convolutions_and_products_go_through_tosa(make, convolutions, products)
     found = names(lowered(model, *args).mlir)
     assert (found.count("tosa.conv2d"), found.count("tosa.matmul")) == (convolutions, products)
     assert not [name for name in found if name.startswith("torch")]
+
+
+def arithmetic(x, row):
+    y = torch.maximum((x * row - x.sum(1, keepdim=True)).tanh().transpose(0, 1), x.transpose(0, 1).relu())
+    return y, (x + x.transpose(0, 1).sum(0)[:, None]).sum(2), row.view(-1, 2, 2).flatten(1) @ x.new_ones(4, 3)
+
+
+@pytest.mark.parametrize("pipeline", ["tuned", "reference"])
+def test_dynamic_sizes_go_through_tosa_without_a_test_for_broadcasting(pipeline):
+    axes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+    model, example = Fn(arithmetic), (randn(3, 5, 4), randn(5, 4))
+    compiled = torchkiln.compile(model, example, dynamic_shapes=(axes,), pipeline=pipeline)
+    found = set(names(compiled.ir("tosa")))
+    assert {
+        f"tosa.{op}" for op in ("mul", "maximum", "transpose", "reduce_sum", "reshape", "matmul")
+    } <= found
+    assert "scf.if" not in compiled.ir("linalg")
+    for batch, length in (3, 5), (1, 7), (6, 1), (0, 2), (2, 0):
+        call = randn(batch, length, 4), randn(length, 4)
+        assert_same(compiled(*call), model(*call))
+
+
+def test_convolutions_with_a_dynamic_batch_go_through_tosa():
+    layers = nn.ModuleList(
+        [
+            nn.Conv2d(4, 6, 3, 2),
+            nn.Conv2d(4, 6, 1, 2, bias=False),
+            nn.Conv2d(4, 4, 3, 2, 1, groups=4),
+            nn.Conv2d(4, 4, 2, padding=1, dilation=2, groups=4, bias=False),
+        ]
+    ).requires_grad_(False)
+    model, axes = Fn(lambda x: [layer(x) for layer in layers]), (({0: Dim.DYNAMIC},),)
+    assert set(lowered(model, X, dynamic_shapes=axes).routes.values()) == {"tosa"}
+    compiled = torchkiln.compile(model, (X,), dynamic_shapes=axes)
+    for batch in (1, 5, 0):
+        assert_same(compiled(randn(batch, 4, 6, 6)), model(randn(batch, 4, 6, 6)))
 
 
 def test_one_operation_goes_direct_alone():
