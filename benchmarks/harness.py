@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -23,8 +25,20 @@ def parse_names(description, names, default=None):
     return arguments.names or default or list(names)
 
 
-def median_seconds(sides, args, budget_s):
+def median_seconds(sides, args, budget_s, mode=torch.inference_mode):
     """Each side's median time for `side(*args)`, timed in turns."""
-    with torch.inference_mode():
+    with mode():
         samples = time_in_turns([functools.partial(side, *args) for side in sides], budget_s)
     return [statistics.median(times) for times in samples.seconds]
+
+
+def in_new_process(function, *args):
+    """Call it in a new interpreter, on as many threads as this one has."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _start_worker, (torch.get_num_threads(),)) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _start_worker(threads):
+    torch.set_num_threads(threads)
+    keep_heap()
