@@ -33,15 +33,18 @@ def tosa_form(step: Step) -> Step | None:
         return None
     if not all(isinstance(leaf, Value | int | float | None) for leaf in leaves(list(step.args.values()))):
         return None
-    dtypes = {value.dtype for value in values}
-    form = None
-    if (entry := find(_DATA_MOVEMENT, step.op)) and len(dtypes) == 1 and torch.uint8 not in dtypes:
-        form = entry(step)
-    elif (entry := find(_FLOAT32_ARITHMETIC, step.op)) and dtypes == {torch.float32}:
-        form = entry(step)
+    form = _listed_form(step, {value.dtype for value in values})
     if form is None or all(value.static for value in values):
         return form
     return form if (allows := find(_WITH_DYNAMIC_SIZES, form.op)) and allows(form) else None
+
+
+def _listed_form(step: Step, dtypes: set[torch.dtype]) -> Step | None:
+    if (entry := find(_DATA_MOVEMENT, step.op)) and len(dtypes) == 1 and torch.uint8 not in dtypes:
+        return entry(step)
+    if (entry := find(_FLOAT32_ARITHMETIC, step.op)) and dtypes == {torch.float32}:
+        return entry(step)
+    return None
 
 
 def _fits(value: Value) -> bool:
