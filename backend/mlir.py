@@ -8,6 +8,7 @@ from torchkiln._errors import Code, TorchKilnError
 
 ENTRY = "main"
 CHECK = "torchkiln_check"
+WIDENED = "torchkiln.widened"  # marks a float32 sum that is made in float64 for its length
 
 
 def parse(source: str | bytes, context: ir.Context | None = None) -> ir.Module:

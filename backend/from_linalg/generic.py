@@ -54,7 +54,8 @@ def read_generic(state: ReaderState, op: ir.OpView) -> list[View]:
     targets = [load(buffer, *place) for buffer, place in zip(buffers, places[first_output:], strict=True)]
     if reduced:
         stores = tuple(map(Store, targets, arguments[first_output:]))
-        state.add(Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=state.nodes))
+        nest = Nest(loops, stores, reduced, tuple(map(Reduction, initials, values)), nodes=state.nodes)
+        state.add(replace(nest, is_widened=mlir.WIDENED in op.attributes))
     elif inner := body.inner:
         stores = tuple(map(Store, targets, values))
         state.add(replace(inner, loops=loops, stores=stores, nodes=state.nodes))

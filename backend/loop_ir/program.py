@@ -91,7 +91,7 @@ class Nest:
     holds. With a `length`, its one reduction loop takes that many steps, which may differ from point to
     point. Layout may reorder its loops unless `keeps_order` is set, and gives a contraction its `panel` and
     `instruction`. Without a `schedule` it is plain loops. `attention` takes the place of both reductions and
-    schedule.
+    schedule. A sum that `is_widened` is in float64 only for its length, so short parts of it need not be.
     """
 
     loops: tuple[Var, ...]
@@ -110,6 +110,7 @@ class Nest:
     length: Expr | None = None
     marker: Recurrence | None = None
     attention: Attention | None = None
+    is_widened: bool = False
 
     @cached_property
     def roots(self) -> list[Expr]:

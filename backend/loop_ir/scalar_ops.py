@@ -38,6 +38,8 @@ CASTS = frozenset({*_CAST_KINDS, "arith.bitcast"})
 INTEGER_DIVISIONS = _named("arith", "divsi divui remsi remui floordivsi ceildivsi ceildivui")
 # Reductions by these may be split over lanes, given the value that changes nothing.
 ASSOCIATIVE = _named("arith", "addf mulf maximumf minimumf addi muli andi ori xori maxsi minsi maxui minui")
+# Eager adds in a tree, so its error hardly grows with the length. A running float32 sum's does.
+LONGEST_NARROW_SUM = 4096
 ARITHMETIC = (
     INTEGER_DIVISIONS
     | ASSOCIATIVE

@@ -6,15 +6,13 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from torchkiln.backend import mlir
-
-# Eager adds in a tree, so its error hardly grows with the length. A running float32 sum's does.
-_LONGEST_NARROW_SUM = 4096
+from torchkiln.backend.loop_ir.scalar_ops import LONGEST_NARROW_SUM
 
 
 def widen_long_sums(module: ir.Module) -> None:
     """Add in float64. Contractions stay as they are, as they do in eager."""
     for op in list(mlir.descendants(module.operation)):
-        if op.operation.name == "linalg.generic" and _is_plain_sum(op) and _length(op) > _LONGEST_NARROW_SUM:
+        if op.operation.name == "linalg.generic" and _is_plain_sum(op) and _length(op) > LONGEST_NARROW_SUM:
             with module.context, op.location:
                 _widen(op)
 
@@ -53,6 +51,7 @@ def _length(op: ir.OpView) -> float:
 def _widen(op: ir.OpView) -> None:
     f64, narrow = ir.F64Type.get(), op.result.type
     wide = ir.RankedTensorType.get(narrow.shape, f64)
+    op.attributes[mlir.WIDENED] = ir.UnitAttr.get()
     body = op.region.blocks[0]
     *_, add, _ = body.operations
     term = 1 - list(add.operands).index(body.arguments[1])

@@ -8,14 +8,23 @@ from dataclasses import replace
 
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.contraction import combiner_of
-from torchkiln.backend.loop_ir.expr import Expr, Rewriter, accumulator, apply, constant, load, main_load
+from torchkiln.backend.loop_ir.expr import (
+    Expr,
+    Rewriter,
+    accumulator,
+    apply,
+    constant,
+    is_op,
+    load,
+    main_load,
+)
 from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous
 from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, sections_of
-from torchkiln.backend.loop_ir.scalar_ops import neutral
+from torchkiln.backend.loop_ir.scalar_ops import LONGEST_NARROW_SUM, neutral
 
-_TERMS_IN_PART = 16_384
-_FEWEST_PARTS = 4
+_TERMS_IN_PART = LONGEST_NARROW_SUM
+_FEWEST_PARTS = 16
 _ENOUGH_TASKS = 8
 _COLUMNS_IN_TASK = 64
 _INTERLEAVED_ROWS = 16
@@ -46,14 +55,14 @@ def _split(nest: Nest) -> list[Nest]:
     if points >= _ENOUGH_TASKS * (_COLUMNS_IN_TASK if by_columns else 1):
         return [nest]
     terms = product(var.extent for var in nest.reduced[1:]).estimate() * (points if by_columns else 1)
-    return _in_parts(nest, math.ceil(_TERMS_IN_PART / max(terms, 1)), interleaved=False)
+    return _in_parts(nest, max(1, _TERMS_IN_PART // max(terms, 1)), interleaved=False)
 
 
 def _in_parts(nest: Nest, size: int, interleaved: bool) -> list[Nest]:
     """Takes the outermost reduction loop `size` steps at a time: as one part, or as one step of each part."""
     combiner, (rows, *inner) = combiner_of(nest), nest.reduced
     assert combiner is not None
-    dtype, blocks = combiner.term.dtype, rows.extent // size
+    blocks = rows.extent // size
     if blocks.static in (0, 1):
         return [nest]
     block, within, leftover = Var(blocks), Var(size), Var(rows.extent % size)
@@ -61,18 +70,25 @@ def _in_parts(nest: Nest, size: int, interleaved: bool) -> list[Nest]:
     nests = []
 
     def reduction(initial: Expr, term: Expr) -> tuple[Reduction]:
-        return (Reduction(initial, apply(combiner.op, accumulator(dtype), term)),)
+        return (Reduction(initial, apply(combiner.op, accumulator(term.dtype), term)),)
 
-    def stored(loops: tuple[Var, ...], steps: Var, row: Index, initial: Expr) -> Expr:
+    def stored(loops: tuple[Var, ...], steps: Var, row: Index, initial: Expr, term: Expr) -> Expr:
         shape = [var.extent for var in loops]
-        place = load(Buffer(dtype, (product(shape),)), flatten([var.index for var in loops], shape))
-        reductions = reduction(initial, Rewriter({rows: row})(combiner.term))
-        own = Nest(loops, (Store(place, accumulator(dtype)),), (steps, *inner), reductions, nodes=nest.nodes)
-        nests.append(merge_contiguous(own))
+        place = load(Buffer(term.dtype, (product(shape),)), flatten([var.index for var in loops], shape))
+        stores, reductions = (
+            (Store(place, accumulator(term.dtype)),),
+            reduction(initial, Rewriter({rows: row})(term)),
+        )
+        nests.append(merge_contiguous(Nest(loops, stores, (steps, *inner), reductions, nodes=nest.nodes)))
         return place
 
-    start, initial = constant(dtype, neutral(combiner.op, dtype)), nest.reductions[0].initial
-    partial = stored((part, *nest.loops), step, block.index * size + within.index, start)
+    term, initial = combiner.term, nest.reductions[0].initial
+    is_short = (product(var.extent for var in (step, *inner)).static or math.inf) <= LONGEST_NARROW_SUM
+    own = term.args[0] if nest.is_widened and is_short and is_op(term, "arith.extf") else term
+    own = own if own.dtype == "f32" else term
+    start = constant(own.dtype, neutral(combiner.op, own.dtype))
+    partial = stored((part, *nest.loops), step, block.index * size + within.index, start, own)
     if leftover.extent != 0:
-        initial = stored(nest.loops, leftover, blocks * size + leftover.index, initial)
+        initial = stored(nest.loops, leftover, blocks * size + leftover.index, initial, term)
+    partial = partial if own is term else apply("arith.extf", partial, dtype=term.dtype)
     return [*nests, replace(nest, reduced=(part,), reductions=reduction(initial, partial))]

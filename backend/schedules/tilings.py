@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torchkiln._dtypes import BY_MLIR
 from torchkiln.backend.loop_ir.buffer import Role
 from torchkiln.backend.loop_ir.contraction import combiner_of
-from torchkiln.backend.loop_ir.expr import Load, main_load
+from torchkiln.backend.loop_ir.expr import Load, main_load, walk
 from torchkiln.backend.loop_ir.index import Var, product
 from torchkiln.backend.loop_ir.program import Kernel, LoopProgram, Nest
 from torchkiln.backend.loop_ir.schedule import Panel, Tiling, VectorReduction
@@ -26,7 +27,8 @@ _TRANSPOSED_TILES = 8
 _TRANSPOSED_PANELS = 4
 _WINDOW_SUMS = 8
 _LONG_ROW = 128
-_STREAMED_BYTES = 2 << 20
+# Work that only waits for a large input goes faster in loads of half a cache line.
+_STREAMED_BYTES, _STREAMED_VECTOR_BYTES, _LONGEST_STREAMED_TERM = 2 << 20, 32, 2
 _GATHERED_ROWS, _GATHERED_LANES = 4, 8
 _MOST_GATHERS = 2
 
@@ -77,11 +79,17 @@ def vector_reduction(nest: Nest, target: Target, tasks: int) -> VectorReduction 
     ):
         return None
     lanes = lanes_for(last.extent, source.dtype if source else combiner.term.dtype, target)
-    vectors = min(_PARTIAL_SUMS, last.extent.estimate() // lanes)
-    if source and source.buffer.role is Role.INPUT and source.buffer.bytes.estimate() > _STREAMED_BYTES:
-        # The processor prefetches best when a load moves only a little at each step.
-        vectors = min(vectors, 2 * CACHE_LINE // target.vector_bytes)
-    return VectorReduction(Panel(lanes, max(1, vectors)))
+    vectors = _PARTIAL_SUMS
+    if source and _is_streamed(source) and len(walk([combiner.term])) <= _LONGEST_STREAMED_TERM:
+        lanes, vectors = (
+            min(lanes, _STREAMED_VECTOR_BYTES // BY_MLIR[source.dtype].size),
+            target.registers // 4,
+        )
+    return VectorReduction(Panel(lanes, max(1, min(vectors, last.extent.estimate() // lanes))))
+
+
+def _is_streamed(read: Load) -> bool:
+    return read.buffer.role is Role.INPUT and read.buffer.bytes.estimate() > _STREAMED_BYTES
 
 
 def _is_short_window(nest: Nest, source: Load) -> bool:

@@ -256,11 +256,11 @@ def a_long_check_runs_only_if_a_reduction_finds_a_failure(b):
 def a_sum_of_everything_is_made_in_parts(b):
     """
       // On each call
-    + t0: f32[6]
-    + for i0 < 6:
+    + t0: f32[24]
+    + for i0 < 24:
     +   acc0 = -0
-    +   for r0 < 16384:
-    +     acc0 = acc0 + input0[16384*i0 + r0]
+    +   for r0 < 4096:
+    +     acc0 = acc0 + input0[4096*i0 + r0]
     +   t0[i0] = acc0
     + t1: f32[1]
     + acc0 = 0
@@ -271,7 +271,7 @@ def a_sum_of_everything_is_made_in_parts(b):
     - acc0 = 0
     + acc0 = t1[0]
     - for r0 < 100000:
-    + for r0 < 6:
+    + for r0 < 24:
     -   acc0 = acc0 + input0[r0]
     +   acc0 = acc0 + t0[r0]
       result0[0] = acc0

@@ -82,7 +82,7 @@ def test_parts_of_a_dynamic_length():
         return x.sum(), x.amin(), x.argmax()
 
     models = model_of(function, None, torch.ones(100_000))
-    for length in (2, 16_383, 16_384, 50_001):
+    for length in (2, 4095, 4096, 50_001):
         check(models, function, randint(-9, 9, length).float())
 
 
