@@ -9,7 +9,7 @@ from torchkiln.backend.loop_ir.index import Atom, Index, Symbol
 from torchkiln.backend.loop_ir.program import Kernel
 
 # These say where a thing came from, or follow from its other parts.
-_IGNORED = frozenset({"nodes", "serial", "free", "children", "index"})
+_IGNORED = frozenset({"nodes", "serial", "free", "_estimates", "children", "index"})
 
 
 @dataclass(frozen=True)

@@ -127,16 +127,17 @@ def embedded(indices: Iterable[Index]) -> tuple[Expr, ...]:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Each expression under `roots` once, operands first."""
     seen: dict[Expr, None] = {}
-
-    def visit(expr: Expr) -> None:
-        if expr not in seen:
-            for child in expr.children:
-                visit(child)
-            seen[expr] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, seen)
     return list(seen)
+
+
+def _visit(exprs: Iterable[Expr], seen: dict[Expr, None]) -> None:
+    """Not a closure: one that calls itself is a cycle, and stays until garbage is collected."""
+    for expr in exprs:
+        if expr not in seen:
+            if expr.children:
+                _visit(expr.children, seen)
+            seen[expr] = None
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:

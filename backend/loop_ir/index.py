@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from torchkiln.backend.loop_ir.size_hints import SizeHint
+from torchkiln.backend.loop_ir.size_hints import SizeHint, current_case
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -90,6 +90,10 @@ class Var(Atom):
 class Quotient(Atom):
     """An integer division that rounds down."""
 
+    def __init__(self, *operands: Index) -> None:
+        super().__init__(*operands)
+        self._estimates: dict[str, int] = {}  # Each strided layer nests an image's size deeper.
+
     def rebuild(self, *operands: Index) -> Index:
         return operands[0] // operands[1]
 
@@ -104,7 +108,10 @@ class Quotient(Atom):
         return all(operand.is_nonnegative() for operand in self.operands)
 
     def estimate(self) -> int:
-        return self.operands[0].estimate() // (self.operands[1].estimate() or 1)
+        case = current_case()
+        if case not in self._estimates:
+            self._estimates[case] = self.operands[0].estimate() // (self.operands[1].estimate() or 1)
+        return self._estimates[case]
 
 
 class Minimum(Atom):
@@ -141,15 +148,17 @@ def _order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
 
 
 class Index:
-    """A polynomial over atoms, with integer coefficients."""
+    """A polynomial over atoms, with integer coefficients. `static` is its value, if it has no atoms."""
 
-    __slots__ = ("_factors", "_free", "_hash", "_terms")
+    __slots__ = ("_factors", "_free", "_hash", "_is_nonnegative", "_terms", "static")
 
     def __init__(self, factors: dict[Monomial, int]) -> None:
         """Keep `factors` without copying it. Most indices are short-lived, so the rest is lazy."""
         if 0 in factors.values():
             factors = {atoms: factor for atoms, factor in factors.items() if factor}
         self._factors = factors
+        self.static = (factors.get(()) if len(factors) == 1 else None) if factors else 0
+        self._is_nonnegative: bool | None = None
         self._terms: tuple[tuple[Monomial, int], ...] | None = None
         self._free: frozenset[Var] | None = None
         self._hash: int | None = None
@@ -194,6 +203,8 @@ class Index:
         number = other if isinstance(other, int) else other.static
         if number is not None:
             return self if number == 1 else Index({atoms: k * number for atoms, k in self._factors.items()})
+        if self.static is not None:
+            return Index.of(other) * self.static
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(
             self._factors.items(), Index.of(other)._factors.items()
@@ -217,10 +228,6 @@ class Index:
         return self._factors.get((), 0)
 
     @property
-    def static(self) -> int | None:
-        return None if any(self._factors) else self._factors.get((), 0)
-
-    @property
     def atom(self) -> Atom | None:
         """The single atom that this index equals, or None."""
         match self.terms:
@@ -238,6 +245,8 @@ class Index:
 
     def replace(self, replacement: Callable[[Atom], Index | None]) -> Index:
         """Swap each atom for its replacement; None leaves the atom and looks inside it."""
+        if self.static is not None:
+            return self
         terms: dict[Monomial, int] = {}
         changed = False
         for atoms, factor in self._factors.items():
@@ -282,10 +291,12 @@ class Index:
 
     def is_nonnegative(self) -> bool:
         """True only if this is certainly not negative."""
-        return all(
-            factor > 0 and all(atom.is_nonnegative() for atom in atoms)
-            for atoms, factor in self._factors.items()
-        )
+        if self._is_nonnegative is None:
+            self._is_nonnegative = all(
+                factor > 0 and all(atom.is_nonnegative() for atom in atoms)
+                for atoms, factor in self._factors.items()
+            )
+        return self._is_nonnegative
 
     def bound(self, upper: bool) -> Index | None:
         """The largest or smallest value over all loop variables, where that is plain to see."""
@@ -314,9 +325,13 @@ class Index:
         )
 
     def estimate(self) -> int:
-        return sum(
-            factor * math.prod(atom.estimate() for atom in atoms) for atoms, factor in self._factors.items()
-        )
+        result = 0
+        for atoms, factor in self._factors.items():
+            term = factor
+            for atom in atoms:
+                term *= atom.estimate()
+            result += term
+        return result
 
     def _by_varying_part(self) -> dict[Monomial, Index]:
         groups: dict[Monomial, dict[Monomial, int]] = {}

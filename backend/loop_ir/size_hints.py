@@ -34,6 +34,10 @@ class SizeHint:
         return int(getattr(self, _case.get()))
 
 
+def current_case() -> str:
+    return _case.get()
+
+
 def in_case(case: str, estimate: Callable[[], _Found]) -> _Found:
     """Call `estimate` with every size at its "small", "usual" or "large" hint."""
     token = _case.set(case)

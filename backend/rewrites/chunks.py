@@ -191,10 +191,11 @@ def _gain(chain: _Chain, costs: _Costs, target: Target) -> float:
 
 def _wasted_bytes(nest: Nest, cut: dict[Var, Index]) -> float:
     """The bytes fetched but not used, when a chunk is a narrow strip of columns."""
-    source, loops = main_load(nest.roots), nest.loops + nest.reduced
-    if source is None or len(loops) < 2 or not nest.loops or (last := nest.loops[-1]) not in cut:
+    loops = nest.loops + nest.reduced
+    if len(loops) < 2 or not nest.loops or (last := nest.loops[-1]) not in cut:
         return 0
-    if source.indices[0].stride(last) != 1 or all(var in cut for var in loops):
+    source = main_load(nest.roots)
+    if source is None or source.indices[0].stride(last) != 1 or all(var in cut for var in loops):
         return 0
     strip = max(1, (last.extent // cut[last]).estimate()) * BY_MLIR[source.dtype].size
     return source.buffer.bytes.estimate() * max(0, 2 * CACHE_LINE / strip - 1)
