@@ -74,6 +74,14 @@ def resizing():
     return net.eval(), (torch.randn(2, 3, 8, 8),)
 
 
+def volumes():
+    net = nn.Sequential(
+        *(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.Flatten(1, 2), nn.PReLU(), nn.GELU(), nn.Hardtanh()),
+        *(nn.InstanceNorm2d(16, affine=True), nn.AdaptiveAvgPool2d(3), nn.Flatten(2), nn.Conv1d(16, 4, 3)),
+    )
+    return net.eval(), (torch.randn(2, 2, 4, 7, 7),)
+
+
 def static(model, args, qconfig=None, fused=()):
     """Eager-mode static quantisation, as in torchvision's quantised models."""
     model = eager_mode.QuantWrapper(eager_mode.fuse_modules(model, list(fused)) if fused else model).eval()
@@ -144,6 +152,7 @@ EAGER_MODE = {
     "static_residual": lambda: static(*residual(), fused=[["stem.0", "stem.1", "stem.2"]]),
     "static_sequence": lambda: static(*sequence()),
     "static_resizing": lambda: static(*resizing(), ASYMMETRIC),
+    "static_volumes": lambda: static(*volumes(), eager_mode.default_qconfig),
     "dynamic_linear": lambda: dynamic(*layers()),
     "dynamic_float16": lambda: dynamic(*layers(), dtype=torch.float16),
     "embeddings_8_bits": lambda: bags(eager_mode.float_qparams_weight_only_qconfig),

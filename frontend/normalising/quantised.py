@@ -121,8 +121,12 @@ class _Rewriter:
 
     def _add(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = views.add_like(self._node.graph, self._node, op, *args, **kwargs)
-        with _value(self._node).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = views.fake_result(node)
+        value = _value(self._node)
+        # The sizes are the model's own symbols, on which choosing a kernel would leave guards.
+        is_product = op in (narrow.integer_linear, narrow.integer_convolution)
+        node.meta["val"] = (
+            value.new_empty(value.shape, dtype=torch.float32) if is_product else views.fake_result(node)
+        )
         return node
 
     def _cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
@@ -163,7 +167,9 @@ class _Rewriter:
             return None
         return replace(levels, node=self._add(aten.t.default, levels.node), grid=levels.grid[::-1])
 
-    def _same_levels(self, x: fx.Node, scale: float, zero: int, low: int, high: int, dtype: Any) -> Any:
+    def _same_levels(
+        self, x: fx.Node, scale: float, zero: int, low: int, high: int, dtype: Any
+    ) -> fx.Node | None:
         """Quantising again, as PT2E does after pooling and reshaping, changes nothing."""
         levels = self._levels(x) if _value(x).dtype == torch.float32 else None
         if levels and (levels.scale, levels.zero, levels.limits) == (scale, zero, (low, high)):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchkiln._torch.ops import OpOverload
 from torchkiln._torch.quantisation import decomposed
+from torchkiln._torch.shapes import statically_known_true
 
 # These only move or select elements, so they can work on levels.
 MOVES = frozenset(
@@ -60,6 +61,7 @@ def stays_whole(target: Any) -> bool:
 
 def dynamic_parameters(x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
     """The scale and zero point with which a dynamically quantised layer reads its input."""
+    x = x.new_zeros(1) if statically_known_true(x.numel() == 0) else x
     highest = 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
     scale, zero = decomposed.choose_qparams.tensor(x, 0, highest, _SMALLEST_DYNAMIC_SCALE, torch.uint8)
     return scale, zero

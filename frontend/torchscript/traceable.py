@@ -19,7 +19,7 @@ from torchkiln.frontend.tracing.packed_weights import unpacked
 def traceable_script(module: Any, layout: CallStructure) -> Traceable:
     graph = module.inlined_graph
     constants = {
-        node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
+        node.output().unique(): _constant(node.output()) for node in graph.findAllNodes("prim::Constant")
     }
     weights = [*attribute_weights(native_module(module), "")]
     for key, value in constants.items():
@@ -42,6 +42,13 @@ def traceable_script(module: Any, layout: CallStructure) -> Traceable:
         )
 
     return Traceable(call, tuple(weights), call_apart=partial(call, duplicate_tails=True))
+
+
+def _constant(output: Any) -> Any:
+    """A trace makes a constant of PReLU's slopes, which are quantised."""
+    value = output.toIValue()
+    is_slope = {use.user.kind() for use in output.uses()} == {"quantized::prelu"}
+    return value.dequantize() if is_slope and torch.is_tensor(value) else value
 
 
 def _argument(declared: Any, given: dict[str, Any]) -> Any:

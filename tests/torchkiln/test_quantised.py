@@ -85,6 +85,14 @@ def test_one_build_takes_any_batch(name):
     assert (report.parity.verdict, report.dataset.failed, report.notes) == ("pass", 0, [])
 
 
+def test_an_export_keeps_its_dynamic_batch():
+    batch = ({0: torch.export.Dim("batch")},)
+    model, args = models.by_pt2e(*models.convolutions(), dynamic_shapes=batch)
+    program = torch.export.export(model, args, dynamic_shapes=batch)
+    calls = [(torch.randn(size, 3, 20, 20),) for size in (1, 3)]
+    assert parity(program, args, dataset=calls).verdict == "pass"
+
+
 @slow
 @pytest.mark.parametrize("name", ["pt2e_convolutions", "torchao_int4_groups", "torchao_int8_dynamic"])
 def test_an_archive_loads_in_a_process_that_has_not_imported_its_quantiser(name, tmp_path):

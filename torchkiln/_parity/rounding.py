@@ -107,7 +107,7 @@ def _rounded(
 
     def rounded(value: Tensor) -> Tensor:
         result = op(value.to(dtype), *args, **kwargs)
-        return result if torch.is_tensor(result) else result[1]  # type: ignore[no-any-return]
+        return result if torch.is_tensor(result) else result[1]
 
     own = op(x.to(dtype), *args, **kwargs)
     margin = RELATIVE_TOLERANCE[dtype] * (x.abs().nan_to_num(0, 0, 0) + typical_magnitude(x))

@@ -22,7 +22,7 @@ def _levels(steps: Tensor, zero: Any, low: Any, high: Any, dtype: torch.dtype) -
 
 def _quantise(x: Tensor, scale: Any, zero: Any, low: Any, high: Any, dtype: torch.dtype) -> Tensor:
     inverse = 1 / (scale.double() if torch.is_tensor(scale) else scale)
-    return _levels(x.float() * _number(inverse), *map(_number, (zero, low, high)), dtype)
+    return _levels(x.float() * _number(inverse), _number(zero), _number(low), _number(high), dtype)
 
 
 def _dequantise(levels: Tensor, scale: Any, zero: Any, *_: Any, out_dtype: torch.dtype | None = None) -> Any:
