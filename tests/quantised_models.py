@@ -76,7 +76,7 @@ def resizing():
 
 def volumes():
     net = nn.Sequential(
-        *(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.Flatten(1, 2), nn.PReLU(), nn.GELU(), nn.Hardtanh()),
+        *(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.Flatten(1, 2), nn.GELU(), nn.Hardtanh()),
         *(nn.InstanceNorm2d(16, affine=True), nn.AdaptiveAvgPool2d(3), nn.Flatten(2), nn.Conv1d(16, 4, 3)),
     )
     return net.eval(), (torch.randn(2, 2, 4, 7, 7),)

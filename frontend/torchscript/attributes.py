@@ -16,7 +16,6 @@ from torchkiln.frontend.torchscript.wrapped_numbers import as_tensor
 from torchkiln.frontend.tracing.packed_weights import (
     is_quantiser_parameter,
     number_in,
-    plain_attribute,
     unpacked,
 )
 
@@ -25,13 +24,9 @@ def attribute_weights(module: Any, prefix: str) -> Iterator[Weight]:
     children = native_children(module)
     for name in native_attribute_names(module):
         if name not in children:
-            yield from tensors_in(prefix + name, partial(_read, module, name))
+            yield from tensors_in(prefix + name, partial(module.getattr, name))
     for name, child in children.items():
         yield from attribute_weights(child, f"{prefix}{name}.")
-
-
-def _read(module: Any, name: str) -> Any:
-    return plain_attribute(script_class_path(module), module.getattr(name))
 
 
 def tensors_in(name: str, read: Any) -> Iterator[Weight]:

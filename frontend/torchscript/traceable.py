@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from torchkiln._errors import Code, TorchKilnError
 from torchkiln._torch.modules import NativeObject, native_module
+from torchkiln.frontend.program.quantisation import REFUSAL_HINT
 from torchkiln.frontend.program.structure import CallStructure
 from torchkiln.frontend.torchscript import wrapped_numbers
 from torchkiln.frontend.torchscript.attributes import ModuleAttributes, attribute_weights, tensors_in
@@ -19,7 +21,7 @@ from torchkiln.frontend.tracing.packed_weights import unpacked
 def traceable_script(module: Any, layout: CallStructure) -> Traceable:
     graph = module.inlined_graph
     constants = {
-        node.output().unique(): _constant(node.output()) for node in graph.findAllNodes("prim::Constant")
+        node.output().unique(): node.output().toIValue() for node in graph.findAllNodes("prim::Constant")
     }
     weights = [*attribute_weights(native_module(module), "")]
     for key, value in constants.items():
@@ -29,6 +31,12 @@ def traceable_script(module: Any, layout: CallStructure) -> Traceable:
             constants[key] = unpacked(value) or value
         else:
             weights += tensors_in(f"constant_{key}", partial(lambda value: value, value))
+    if held := next((weight.name for weight in weights if weight.read().is_quantized), None):
+        raise TorchKilnError(
+            f"The model holds '{held}' as a quantised tensor, as PReLU does, which cannot be compiled.",
+            code=Code.UNSUPPORTED_OPERATION,
+            hint=REFUSAL_HINT,
+        )
     sources = SourceLocator(module)
 
     def call(tensors: Sequence[torch.Tensor], leaves: Sequence[Any], duplicate_tails: bool = False) -> Any:
@@ -42,13 +50,6 @@ def traceable_script(module: Any, layout: CallStructure) -> Traceable:
         )
 
     return Traceable(call, tuple(weights), call_apart=partial(call, duplicate_tails=True))
-
-
-def _constant(output: Any) -> Any:
-    """A trace makes a constant of PReLU's slopes, which are quantised."""
-    value = output.toIValue()
-    is_slope = {use.user.kind() for use in output.uses()} == {"quantized::prelu"}
-    return value.dequantize() if is_slope and torch.is_tensor(value) else value
 
 
 def _argument(declared: Any, given: dict[str, Any]) -> Any:

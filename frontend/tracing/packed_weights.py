@@ -86,12 +86,6 @@ def is_quantiser_parameter(class_path: str, name: str, value: Any) -> bool:
     return is_single and (is_named_so or (value.dim() == 0 and bool(_FX_PARAMETER.search(name))))
 
 
-def plain_attribute(class_path: str, value: Any) -> Any:
-    """PReLU's slopes are the one weight that a layer keeps as a quantised tensor."""
-    is_slope = class_path.endswith(".PReLU") and isinstance(value, Tensor) and value.is_quantized
-    return value.dequantize() if is_slope else value
-
-
 def number_in(tensor: Tensor) -> Any:
     """A real tensor's one element, also while tracing."""
     with _untraced():
@@ -132,8 +126,6 @@ def with_unpacked_layers(module: nn.Module, path: str = "") -> nn.Module:
         if child is not None and (new := with_unpacked_layers(child, f"{path}.{name}")) is not child
     }
     attributes = _numbers(module)
-    if (weight := vars(module).get("weight")) is not (plain := plain_attribute(_class_path(module), weight)):
-        attributes["weight"] = plain
     for name, packed in _packed(module).items():
         if ".quantized." in script_class_path(packed) or ".rnn." in script_class_path(packed):
             attributes[name] = unpacked(packed) or _refuse(module, path)

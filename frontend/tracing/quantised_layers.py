@@ -163,7 +163,6 @@ _QUANTISED_RESULTS: dict[str, Callable[..., Tensor]] = {
     "matmul": torch.matmul,
     "hardswish": functional.hardswish,
     "leaky_relu": lambda x, slope, inplace: functional.leaky_relu(x, slope),
-    "prelu": functional.prelu,
     "sigmoid": torch.sigmoid,
     "softmax": torch.softmax,
     "layer_norm": functional.layer_norm,

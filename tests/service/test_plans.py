@@ -74,6 +74,7 @@ def test_an_artifact_is_built_by_the_run_s_plan(client, run, files, tmp_path):
     assert loaded(x).flatten().tolist() == run.outputs[0].data
 
 
+@pytest.mark.slow
 def test_a_lower_precision_is_not_served_without_a_budget(server, run):
     reply = put(server, "unbounded", model_id=run.model.id, precision="int8-weights", threads=1)
     refusal(reply, 422, "parity_inconclusive")

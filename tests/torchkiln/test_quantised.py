@@ -30,9 +30,8 @@ FORMS = {
     "export": torch.export.export,
 }
 QUICK = {
-    *(("static_residual", "script"), ("static_sequence", "module"), ("dynamic_linear", "trace")),
-    *(("static_convolutions", "frozen"), ("embeddings_4_bits", "module"), ("pt2e_dynamic_linear", "export")),
-    *(("torchao_int8_dynamic", "module"), ("torchao_int4_groups", "export")),
+    *(("static_convolutions", "script"), ("static_convolutions", "frozen"), ("dynamic_linear", "trace")),
+    *(("embeddings_4_bits", "module"), ("pt2e_convolutions", "export"), ("torchao_int4_groups", "export")),
 }
 # PyTorch cannot load the first from a file, nor run the second's batch norm once it is scripted.
 IMPOSSIBLE = {
@@ -85,6 +84,7 @@ def test_one_build_takes_any_batch(name):
     assert (report.parity.verdict, report.dataset.failed, report.notes) == ("pass", 0, [])
 
 
+@slow
 def test_an_export_keeps_its_dynamic_batch():
     batch = ({0: torch.export.Dim("batch")},)
     model, args = models.by_pt2e(*models.convolutions(), dynamic_shapes=batch)
@@ -219,6 +219,12 @@ def quantised(x):
     return torch.quantize_per_tensor(x, 0.1, 3, torch.quint8)
 
 
+def prelu():
+    return models.static(
+        nn.Sequential(nn.PReLU()), (torch.randn(1, 2, 4),), models.eager_mode.default_qconfig
+    )[0]
+
+
 def dynamic_convolution():
     return nn.Sequential(torch.ao.nn.quantized.dynamic.Conv1d(2, 2, 1))
 
@@ -228,6 +234,8 @@ def dynamic_convolution():
     [
         (lambda: Fn(lambda x: quantised(x).sort()[0].dequantize()), r"sort at .*test_quantised\.py:\d+"),
         (lambda: Fn(quantised), "returns a quantised tensor"),
+        (prelu, r"quantized\.prelu"),
+        (lambda: torch.jit.script(prelu()), r"'module\.0\.weight' as a quantised tensor"),
         (dynamic_convolution, r"quantized\.conv1d_dynamic"),
         (lambda: torch.jit.script(dynamic_convolution()), r"quantized\.conv1d_dynamic"),
         (lambda: models.dynamic(nn.Sequential(nn.LSTM(4, 4)), ())[0], r"layer '0\..*quantised in a way"),
