@@ -207,7 +207,7 @@ class _Reducer:
             stream = PanelStream(self._evaluator, self._nest, corner, lane, steps)
             if self._tiling.read_ahead:
                 stream.read_ahead(sum(column.lane.width for column in self._tile.columns if column.lane))
-            else:
+            if self._tiling.prefetch:
                 stream.fetch_next_panel(self._tile.number, self._tile.block_size)
         work = [(point | step, number) for step in steps for number, (point, _) in enumerate(self._cells)]
         placed: dict[Hashable, Expr] = {}

@@ -12,7 +12,7 @@ from torchkiln.backend.runtime.cpu import CACHE_LINE
 from torchkiln.backend.schedules.panels import packed_load
 
 # Enough bytes on their way to cover the latency of main memory.
-_READ_AHEAD = 4096
+_READ_AHEAD = 8192
 
 
 class PanelStream:

@@ -49,7 +49,7 @@ class Tiling:
     Rows count through the loops at `row_loops`. A task, the unit that threads share out, is `tiles` tiles of
     each of `panels` panels. The innermost `unrolled` reduction loops are unrolled whole, and the next one by
     `unroll`, which must divide it. With `prefetch`, work on one packed panel fetches the next. With
-    `read_ahead`, panels are read only once, and a tile fetches what lies just ahead. With `is_square`, a tile
+    `read_ahead`, a tile fetches the part of its panel that lies just ahead. With `is_square`, a tile
     keeps its full height at the edge, by overlapping the tile before.
 
     With a dynamic number of rows, some tiles are only `short_rows` high, so that few rows are computed twice.

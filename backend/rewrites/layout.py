@@ -28,9 +28,21 @@ _SMALLEST_SQUARE = 8
 
 
 def choose_layouts(program: LoopProgram) -> None:
+    _join_heads(program)
     program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
     program.nests = [part for nest in program.nests for part in _unscattered(_laid_out(nest, program.target))]
     program.is_laid_out = True
+
+
+def _join_heads(program: LoopProgram) -> None:
+    """Store attention's heads side by side, for a projection that sums over them all."""
+    outputs = {buffer for nest in program.nests if nest.attention for buffer in nest.writes}
+    for nest in (nest for nest in program.nests if contraction_of(nest)):
+        for read in nest.loads:
+            if read.buffer in outputs and not _has_layout(read.buffer):
+                is_summed = [not index.free.isdisjoint(nest.reduced) for index in read.indices]
+                if is_summed and is_summed[-1]:
+                    read.buffer.order = tuple(sorted(range(len(is_summed)), key=is_summed.__getitem__))
 
 
 def _addressed(expr: Expr) -> Expr:

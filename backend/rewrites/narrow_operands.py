@@ -35,6 +35,7 @@ _EXACT_FILLS = {"arith.extui": range(256), "arith.extsi": range(-128, 128), "ari
 
 def keep_weights_narrow(program: LoopProgram) -> None:
     """Inline the nests that widen a contraction's weights. Packing then stores what they read."""
+    program.nests = [part for nest in program.nests for part in _with_widening_apart(nest)]
     writers = writers_of(program.nests)
     contractions = (contraction_of(nest) for nest in program.nests if not nest.is_constant)
     factors = (factor for contraction in filter(None, contractions) for factor in contraction.factors)
@@ -46,6 +47,19 @@ def keep_weights_narrow(program: LoopProgram) -> None:
             inlined.update(nest.writes)
             weights.update(nest.reads)
     inline_where(program, lambda nest: not inlined.isdisjoint(nest.writes))
+
+
+def _with_widening_apart(nest: Nest) -> list[Nest]:
+    """Take a last cast out of a constant reduction's epilogue, such as one that finds a scale."""
+    if not (nest.is_constant and nest.reductions and len(nest.stores) == 1):
+        return [nest]
+    (store,) = nest.stores
+    if not (isinstance(store.value, Apply) and is_op(store.value, *WIDENING)) or store.guard:
+        return [nest]
+    (narrow,), shape = store.value.args, tuple(var.extent for var in nest.loops)
+    place = load(Buffer(narrow.dtype, shape, is_constant=True), *(var.index for var in nest.loops))
+    widening = Nest(nest.loops, (Store(store.place, _with_operand(store.value, place)),), nodes=nest.nodes)
+    return [replace(nest, stores=(Store(place, narrow),)), widening]
 
 
 def _widens(nest: Nest, writers: dict[Buffer, list[Nest]]) -> bool:

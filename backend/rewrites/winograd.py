@@ -33,8 +33,9 @@ from torchkiln.backend.schedules.panels import most_rows, tile_cycles
 from torchkiln.backend.target import Target
 
 _FEWEST_CHANNELS = 16
-# Weights come from main memory at about this many bytes a cycle, for each core that wants them.
-_BYTES_PER_CYCLE = 3.5
+# Weights come from main memory at about this many vectors a cycle, for each core that wants them. Processors
+# with wider vectors have faster memory, or take two cycles over each vector.
+_VECTORS_PER_CYCLE = 0.11
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _best_transform(convolution: _Convolution, target: Target) -> Transform | No
         )
         per_step = tile_cycles(instruction, most_rows(instruction, 2, target), tiles, 2)
         multiplying = products * channels * math.ceil(filters / lanes) / 2 * per_step
-        fetching = products * channels * filters * 4 / _BYTES_PER_CYCLE
+        fetching = products * channels * filters / lanes / _VECTORS_PER_CYCLE
         transforming = tiles * (channels + filters) / lanes * 4 * products if transform else 0
         return max(multiplying, fetching) + 0.15 * min(multiplying, fetching) + transforming
 

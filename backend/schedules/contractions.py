@@ -100,7 +100,9 @@ def _cache_blocks(nest: Nest, tiling: Tiling, loops: list[Var], target: Target, 
         block = max(block, room // (row_bytes * tiling.rows))
     packed = packed_load(nest)
     prefetch = packed is not None and (packed.buffer.role is Role.CONSTANT or panels * block > 64)
-    return replace(tiling, tiles=block, prefetch=prefetch)
+    # A dynamic block may turn out to be one tile, which would fetch only half of the next panel.
+    read_ahead = streams(nest) and rows.static is None
+    return replace(tiling, tiles=block, prefetch=prefetch, read_ahead=read_ahead)
 
 
 def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...], rows: int, target: Target) -> Tiling:
