@@ -194,11 +194,18 @@ def build_job(job: RunRequest, options: RunOptions, cache_dir: Path | None) -> B
     is_searched = options.precision == "auto" and options.plan is None
     if options.max_error is not None and not is_searched:
         result = run_job(job, options.model_copy(update={"timing_budget_s": 0}), cache_dir=cache_dir)
-        if result.report.parity.verdict == "fail":
+        parity = result.report.parity
+        if parity.verdict == "fail":
             raise TorchKilnError(
-                f"The compiled model is not within max_error. {result.report.parity.reason}",
+                f"The compiled model is not within max_error. {parity.reason}",
                 code=Code.PARITY_FAILED,
                 hint='precision="auto" keeps the layers that add the most error wide.',
+            )
+        if parity.verdict == "inconclusive":
+            raise TorchKilnError(
+                f"The compiled model cannot be shown to be within max_error. {parity.reason}",
+                code=Code.PARITY_INCONCLUSIVE,
+                hint="Leave out max_error to compile it unchecked.",
             )
         return result.build
     source = BuildSource(job.model, backend_options(options, cache_dir), job.dynamic_shapes, None)

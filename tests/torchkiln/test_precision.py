@@ -163,6 +163,15 @@ def test_a_tied_embedding_is_narrowed_once_and_a_layer_says_why_it_is_wider():
     assert ROUNDING < error_of(compiled, model, ids) < ERRORS["int4-weights"]
 
 
+@pytest.mark.parametrize(("precision", "share"), [("int8-weights", 0.3), ("int4-weights", 0.18)])
+def test_narrow_weights_take_their_share_of_the_bytes(precision, share, tmp_path):
+    model = nn.Sequential(nn.Embedding(4096, 256), nn.Linear(256, 256), nn.Linear(256, 4096, bias=False))
+    model[2].weight = model[0].weight
+    calls = [(torch.tensor([token]),) for token in range(4)]
+    torchkiln.compile(model, precision=precision, dataset=calls, threads=1).save(tmp_path / "m.kiln")
+    assert (tmp_path / "m.kiln").stat().st_size < share * sum(each.nbytes for each in model.parameters())
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -215,6 +224,17 @@ def test_kinds_of_layer_in_int8(layer, shape, is_calibrated):
     compiled = torchkiln.compile(model, (x,), precision="int8", dataset=dataset if is_calibrated else None)
     assert set(precisions(compiled.plan)) == {"int8"}
     assert ROUNDING < error_of(compiled, model, x) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "auto"])
+def test_a_layer_beside_an_operation_that_runs_in_pytorch(precision):
+    torch.manual_seed(0)
+    first, second = nn.Conv2d(3, 8, 3), nn.Linear(8, 4)
+    model = nn.Sequential(first, models.Fn(lambda x: torch.special.airy_ai(x).mean((2, 3))), second)
+    options = {"precision": precision, "dataset": calls_like(torch.empty(2, 3, 8, 8), 8), "max_error": 0.05}
+    report = torchkiln.compare(model, fallback=True, **options, **QUICK)
+    assert (report.parity.verdict, report.lowering.eager) == ("pass", 1)
 
 
 @pytest.mark.slow

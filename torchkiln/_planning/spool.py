@@ -5,11 +5,13 @@ import io
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from torchkiln._inputs.datasets import Sample
+from torchkiln._system.files import writing
 from torchkiln._torch import pytree
 from torchkiln._torch.memory import strided_copy
 from torchkiln.frontend.program.structure import Call
@@ -38,7 +40,10 @@ class Spool:
     def _write(self, tensor: torch.Tensor) -> _Stored:
         buffer = io.BytesIO()
         torch.save(strided_copy(tensor), buffer)  # A slice would bring its whole storage.
-        return _Stored(self._file.tell(), self._file.write(buffer.getbuffer()))
+        with writing(Path(self._file.name)):
+            stored = _Stored(self._file.tell(), self._file.write(buffer.getbuffer()))
+            self._file.flush()
+        return stored
 
     def _read(self, stored: _Stored) -> Any:
         self._file.seek(stored.offset)
@@ -47,7 +52,7 @@ class Spool:
 
 @contextlib.contextmanager
 def spooled(samples: Iterable[Sample]) -> Iterator[Spool]:
-    with tempfile.TemporaryFile() as file:
+    with tempfile.NamedTemporaryFile() as file:  # By its name, a worker's limit on scratch files counts it.
         yield Spool(file, samples)
 
 

@@ -80,6 +80,8 @@ class WeightedLayer:
             return "exact", "An embedding has no products."
         if self.groups > 1 and self.shape[1] == 1:
             return "exact", "A depthwise convolution has few weights, and sums too few products to gain."
+        if math.prod(self.shape[1:]) == 1:  # such as positions by rotary frequencies
+            return "exact", "It has one weight for each output, so there is nothing to gain."
         if precision == "bfloat16" and self.weight.meta["val"].element_size() == 2:
             return "exact", "Its weight has 16 bits already."
         if precision == "int8" and math.prod(self.shape[1:]) > MOST_INT8_TERMS:
