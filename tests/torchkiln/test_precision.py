@@ -8,6 +8,7 @@ from torch import nn
 
 import torchkiln
 from tests import models
+from tests.torchkiln.test_fallback import cube_root
 from torchkiln._parity.relative_error import largest_relative_error
 from torchkiln.frontend.lowering.steps.independence import batch_axes
 from torchkiln.frontend.program.evaluation import evaluate
@@ -231,7 +232,7 @@ def test_kinds_of_layer_in_int8(layer, shape, is_calibrated):
 def test_a_layer_beside_an_operation_that_runs_in_pytorch(precision):
     torch.manual_seed(0)
     first, second = nn.Conv2d(3, 8, 3), nn.Linear(8, 4)
-    model = nn.Sequential(first, models.Fn(lambda x: torch.special.airy_ai(x).mean((2, 3))), second)
+    model = nn.Sequential(first, models.Fn(lambda x: cube_root(x + 5).mean((2, 3))), second)
     options = {"precision": precision, "dataset": calls_like(torch.empty(2, 3, 8, 8), 8), "max_error": 0.05}
     report = torchkiln.compare(model, fallback=True, **options, **QUICK)
     assert (report.parity.verdict, report.lowering.eager) == ("pass", 1)

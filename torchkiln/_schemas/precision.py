@@ -86,7 +86,9 @@ def read_plan(given: Any) -> Any:
     if not isinstance(given, str | os.PathLike):
         return given
     try:
-        return json.loads(Path(given).read_bytes())
+        if isinstance(plan := json.loads(Path(given).read_bytes()), dict):
+            return plan
+        message, code = f"The plan file {given} must hold a JSON object.", Code.BAD_PLAN
     except OSError as error:
         message, code = f"The plan file {given} cannot be read: {error.strerror}.", Code.MISSING_FILE
     except (ValueError, RecursionError) as error:
