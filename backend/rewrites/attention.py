@@ -3,6 +3,7 @@
 The nests of a softmax are told apart by the row-major position of each access, so reshapes do not matter.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -254,7 +255,17 @@ class _Matcher:
         _require(dot.initial is constant(scores.dtype, 0) and feature.extent.static)
         _require(key not in query.free and all(feature in factor.free for factor in dot.factors))
         _require(column not in score.free and any(isinstance(e, Accumulator) for e in walk([score])))
-        return Attention(query, keys, score, value, feature)
+        return Attention(self._narrow(query), self._narrow(keys), score, self._narrow(value), feature)
+
+    def _narrow(self, operand: Expr) -> Expr:
+        """The operand read from half precision, if it is a widened copy. The kernel widens as it reads."""
+        producer = self._producers.get(operand.buffer) if isinstance(operand, Load) else None
+        if isinstance(operand, Load) and producer and producer.is_elementwise:
+            with contextlib.suppress(_NoMatch):
+                value = _at(producer, operand).stores[0].value
+                if is_op(value, "arith.extf") and isinstance(value.args[0], Load):
+                    return value
+        return operand
 
     def _has_product(self, nest: Nest) -> bool:
         sources = (self._producers.get(buffer) for buffer in nest.reads)

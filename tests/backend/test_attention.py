@@ -109,6 +109,18 @@ def test_static_sizes(queries, width, dtype):
     assert_same(lowered.run(executable, inputs), [attend(*inputs)])
 
 
+def test_half_precision_is_read_where_it_lies():
+    def function(q, k, v):
+        return attend(q, k, v, enable_gqa=True)
+
+    inputs = operands(1, 70, dtype=torch.bfloat16)
+    lowered = Lowered(Function(function), inputs)
+    executable = lowered.build()
+    assert [kernel.kind for kernel in executable.kernels] == ["attention"]
+    exact = function(*(x.float() for x in inputs))
+    torch.testing.assert_close(lowered.model(executable, 2)(*inputs), exact.bfloat16())
+
+
 def test_results_do_not_depend_on_the_threads():
     function, mask = SPELLINGS["boolean"]
     inputs = [*operands(100, 100), mask(100, 100)]
