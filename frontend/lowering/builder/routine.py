@@ -248,10 +248,11 @@ class Routine:
         body.assign(op.results)
 
     def sum(self, start: Any, stop: Any, term: Callable[[Scalar], Scalar]) -> Scalar:
-        """The sum of `term(i)` over `range(start, stop)`, in float64."""
+        """The sum of `term(i)` over `range(start, stop)`, in float64, and in any order that suits vectors."""
         total = self.variable(0, torch.float64)
         with self.for_(start, stop) as i:
             total.set(total + term(i))
+            total.value.owner.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<reassoc>")
         return total.now
 
     @contextmanager

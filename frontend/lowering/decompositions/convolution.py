@@ -64,6 +64,11 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> T
     """
     strides, paddings, gaps, extras, groups = args
     lengths, sizes, count = x.shape[2:], weight.shape[2:], len(strides)
+    # An axis of one element has no stride to speak of, and this one gives each phase a single tap.
+    strides = given_strides = [
+        size if isinstance(n, int) and n == 1 else stride
+        for n, size, stride in zip(lengths, sizes, strides, strict=True)
+    ]
     surpluses = [
         gap * (size - 1) + extra + 1 - stride - 2 * pad
         for size, stride, pad, gap, extra in zip(sizes, strides, paddings, gaps, extras, strict=True)
@@ -86,7 +91,7 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> T
     rows = torch.cat(parts, -1).reshape(x.shape[0], merged, channels, *outputs[:-1], *strides, outputs[-1])
     places = [*range(3, 2 + count), 2 + 2 * count]
     order = [0, 2, *(axis for n, place in enumerate(places) for axis in (place, 2 + count + n)), 1]
-    whole = [output * stride for output, stride in zip(outputs, args[0], strict=True)]
+    whole = [output * stride for output, stride in zip(outputs, given_strides, strict=True)]
     result = rows.permute(order).reshape(x.shape[0], channels, *whole)
     for axis, (start, length) in enumerate(zip(skipped, wanted, strict=True), 2):
         result = result.narrow(axis, start, length)

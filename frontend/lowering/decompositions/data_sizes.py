@@ -115,8 +115,11 @@ def _repeated_positions(repeats: Tensor, output_size: Any) -> Tensor:
     total = _size_from(repeats.clamp(min=0).sum())
     if output_size is not None:
         assume(total == output_size)
-    places = torch.arange(total if output_size is None else output_size)
-    return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
+    size = total if output_size is None else output_size
+    # A place's position is the number of runs that have ended by then.
+    ends = repeats.cumsum(0).clamp(0, size)
+    ended = ends.new_zeros(size + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)
+    return ended.index_select(0, torch.arange(size)).to(repeats.dtype)
 
 
 def _repeat_interleave(x: Tensor, repeats: Tensor, axis: int | None, output_size: Any) -> Tensor:

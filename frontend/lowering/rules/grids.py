@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,38 +56,40 @@ def _sample(
     real, lengths = widened(x.dtype), x.shape[2:]
     taps = [len(_KERNELS[mode].offsets) if mode in _KERNELS else 1] * len(lengths)
 
-    def pixels_and_weights(index: Index) -> list[tuple[Scalar, Scalar]]:
-        sample, point = index[0], index[1 + len(taps) :]
-        # The grid lists coordinates from the last axis back.
+    whole = torch.int32 if x.static and math.prod(lengths) < 2**31 else torch.int64
+
+    def tables(axis: int) -> tuple[Tensor, Tensor]:
+        """Each tap's pixel, or -1 if that is outside, and its weight."""
+
+        def tap(index: Index) -> tuple[Scalar, Scalar]:
+            sample, number, *point = index
+            # The grid lists coordinates from the last axis back.
+            coordinate = b.load(grid, [sample, *point, len(taps) - 1 - axis]).to(real)
+            along = _GridAxis(b.scalar(lengths[axis], real), mode, padding, corners)
+            pixel, weight = along.tap(coordinate, b.scalar(number, real))
+            return where((pixel >= 0) & (pixel < along.length), pixel, -1), weight
+
+        shape = [out.shape[0], taps[axis], *out.shape[2:]]
+        return b.tabulate(shape, whole, lambda i: tap(i)[0]), b.tabulate(shape, real, lambda i: tap(i)[1])
+
+    def on_each_axis(own: Sequence[Tensor], index: Index) -> list[Scalar]:
         return [
-            _GridAxis(b.scalar(length, real), mode, padding, corners).tap(
-                b.load(grid, [sample, *point, len(taps) - 1 - n]).to(real), b.scalar(index[1 + n], real)
-            )
-            for n, length in enumerate(lengths)
+            b.load(table, [index[0], index[1 + n], *index[1 + len(taps) :]]) for n, table in enumerate(own)
         ]
 
-    def offset_or_outside(index: Index) -> Scalar:
-        pixels = [pixel for pixel, _ in pixels_and_weights(index)]
-        bounds = [
-            (pixel >= 0) & (pixel < b.scalar(n, real)) for pixel, n in zip(pixels, lengths, strict=True)
-        ]
-        inside = functools.reduce(operator.and_, bounds)
-        whole = [where(inside, pixel, 0).to(torch.int64) for pixel in pixels]
-        return where(inside, flat_position(whole, list(map(b.scalar, lengths))), -1)
+    def offset(index: Index) -> Scalar:
+        safe = [pixel.maximum(0) for pixel in on_each_axis(pixels, index)]
+        return b.scalar(flat_position(safe, [b.scalar(length, whole) for length in lengths]), whole)
 
-    def weight(index: Index) -> Scalar:
-        return functools.reduce(operator.mul, [weight for _, weight in pixels_and_weights(index)])
-
-    shape = [out.shape[0], *taps, *out.shape[2:]]
-    marked, weights = b.tabulate(shape, torch.int64, offset_or_outside), b.tabulate(shape, real, weight)
-    offsets = b.tabulate(shape, torch.int64, lambda index: b.load(marked, index).maximum(0))
-    inside = b.tabulate(shape, torch.bool, lambda index: b.load(marked, index) >= 0)
+    pixels, weights = zip(*map(tables, range(len(taps))), strict=True)
+    offsets = b.tabulate([out.shape[0], *taps, *out.shape[2:]], whole, offset)
     planes = b.reshape(x, [*x.shape[:2], math.prod(lengths)])
 
     def term(index: Index, tap: Index) -> Scalar:
         at = [index[0], *tap, *index[2:]]
         found = b.load(planes, [*index[:2], b.load(offsets, at)]).to(real)
-        return where(b.load(inside, at), found, 0) * b.load(weights, at)
+        inside = functools.reduce(operator.or_, on_each_axis(pixels, at)) >= 0
+        return where(inside, found, 0) * functools.reduce(operator.mul, on_each_axis(weights, at))
 
     return b.reduce(out.shape, real, taps, term)
 

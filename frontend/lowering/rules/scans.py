@@ -90,13 +90,16 @@ class _Scan:
 def running(
     b: Builder, x: Tensor, axis: int, dtype: torch.dtype, combine: Callable[..., Scalar], start: float = 0
 ) -> Tensor:
-    """The running results of `combine`, in `dtype`. Floats are combined in float64."""
-    wide = torch.float64 if dtype.is_floating_point else dtype
+    """The running results of `combine`, in `dtype`. Floats are combined in a wider type, as in eager."""
+    stored = widened(dtype)
+    wide = torch.float64 if dtype == torch.float32 else stored
 
     def advance(state: State, element: Scalar, _: Scalar) -> State:
-        return [combine(state[0], element.to(dtype).to(wide))]
+        return [combine(state[0], element.to(stored).to(wide))]
 
-    return _Scan([b.scalar(start, wide)], advance, [dtype]).along(b, x, axis)[0]
+    # The half types are converted far sooner on vectors, outside the scan.
+    x = x if stored == dtype else b.cast(b.cast(x, dtype), stored)
+    return b.cast(_Scan([b.scalar(start, wide)], advance, [stored]).along(b, x, axis)[0], dtype)
 
 
 def log_add_exp(x: Scalar, y: Scalar) -> Scalar:

@@ -54,23 +54,24 @@ def _rotation(pp: Scalar, qq: Scalar, pq: Scalar) -> Callable[[Scalar, Scalar], 
 
 
 def _orthogonalise(r: Routine, x: Tensor, *companions: Array) -> Tensor:
-    """Rotate the columns until they are orthogonal, and those of each companion with them."""
-    matrices, (rows, columns) = stacked(r, x), x.shape[-2:]
+    """Rotate the columns until they are orthogonal, and the rows of each companion with them."""
+    b, (*batch_shape, rows, columns) = r.b, x.shape
+    transposes = stacked(r, _transposed(b, x))
     with each_matrix(r, x) as batch, _sweeps(r, columns) as (p, q, changed):
-        a = matrices.part(batch)
+        a = transposes.part(batch)
 
         def inner(first: Scalar, second: Scalar) -> Scalar:
-            return r.sum(0, rows, lambda i: a[i, first] * a[i, second])
+            return r.sum(0, rows, lambda i: a[first, i] * a[second, i])
 
         pp, qq, pq = inner(p, p), inner(q, q), inner(p, q)
         with r.if_(abs(pq) > sqrt(pp) * sqrt(qq) * _NEGLIGIBLE):
             changed.set(True)
             rotate = _rotation(pp, qq, pq)
-            for whole in (matrices, *companions):
+            for whole in (transposes, *companions):
                 part = whole.part(batch)
-                with r.for_(0, part.shape[0]) as i:
-                    part[i, p], part[i, q] = rotate(part[i, p], part[i, q])
-    return r.b.reshape(matrices.tensor, x.shape)
+                with r.for_(0, part.shape[1]) as i:
+                    part[p, i], part[q, i] = rotate(part[p, i], part[q, i])
+    return _transposed(b, b.reshape(transposes.tensor, [*batch_shape, columns, rows]))
 
 
 def _finite(b: Builder, x: Tensor) -> Tensor:
@@ -147,9 +148,8 @@ def _svd(b: Builder, out: Value, x: Tensor, full: bool, _: bool, driver: str | N
     ordered, order = sort(b, norms, norms, -1, descending=True)
     values = b.tabulate([*batch, count], x.dtype, lambda index: b.load(ordered, index))
     left = _orthonormal(b, _in_order(b, scaled, order, count), values, rows if full else count)
-    right = _in_order(
-        b, b.reshape(rotations.tensor, [*batch, columns, columns]), order, columns if full else count
-    )
+    basis = _transposed(b, b.reshape(rotations.tensor, [*batch, columns, columns]))
+    right = _in_order(b, basis, order, columns if full else count)
     return [right, values, _transposed(b, left)] if wide else [left, values, _transposed(b, right)]
 
 
@@ -199,7 +199,7 @@ def _pseudo_inverse(
     square = [*batch, columns, columns]
     rotations = stacked(r, _identities(b, batch, columns, columns))
     scaled = _orthogonalise(r, x, rotations)
-    basis, norms = b.reshape(rotations.tensor, square), _column_norms(b, scaled)
+    basis, norms = _transposed(b, b.reshape(rotations.tensor, square)), _column_norms(b, scaled)
     largest = b.reduce(batch, x.dtype, [columns], lambda i, k: b.load(norms, i + k), Scalar.maximum)
 
     def weight(index: Index) -> Scalar:

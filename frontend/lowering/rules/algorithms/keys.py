@@ -1,9 +1,11 @@
 """Integer keys, which order numbers of any type as sorting does."""
 
+import math
+
 import torch
 
-from torchkiln.frontend.lowering.builder.scalars import Scalar, where
-from torchkiln.frontend.lowering.steps.dtypes import highest, widened
+from torchkiln.frontend.lowering.builder.scalars import INTEGER_OF_WIDTH, Scalar, where
+from torchkiln.frontend.lowering.steps.dtypes import highest
 
 
 def key_type(dtype: torch.dtype) -> torch.dtype:
@@ -14,7 +16,8 @@ def sort_key(number: Scalar, descending: bool = False) -> Scalar:
     """The two zeros get one key, and every NaN gets that of the greatest number."""
     kind = key_type(number.dtype)
     if number.is_float:
-        number = number.to(widened(number.dtype))
-        size = number.bits() & highest(kind)
-        number = where(number.is_nan(), highest(kind), where(number.bits() < 0, -size, size))
+        whole = INTEGER_OF_WIDTH[number.dtype.itemsize]
+        bits, infinity = (x.bits_as(whole).to(kind) for x in (number, number.like(math.inf)))
+        size = bits & highest(whole)
+        number = where(size > infinity, highest(kind), where(bits < 0, -size, size))
     return ~number.to(kind) if descending else number.to(kind)
