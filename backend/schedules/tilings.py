@@ -29,7 +29,7 @@ _WINDOW_SUMS = 8
 _LONG_ROW = 128
 # Work that only waits for a large input goes faster in loads of half a cache line.
 _STREAMED_BYTES, _STREAMED_VECTOR_BYTES, _LONGEST_STREAMED_TERM = 2 << 20, 32, 2
-_GATHERED_ROWS, _GATHERED_LANES = 4, 8
+_GATHERED_ROWS, _QUARTER_LANES = 4, 4
 _MOST_GATHERS = 2
 
 
@@ -124,13 +124,15 @@ def gather(nest: Nest, target: Target, tasks: int) -> Tiling | None:
     gathers = [read for read in nest.loads if any(last in position.free for position in read.children)]
     moved = {var for read in gathers for position in read.children for var in position.free}
     row = next((var for var in reversed(outer) if var not in moved), None)
-    if row is None or not 0 < len(gathers) <= _MOST_GATHERS or row.extent.estimate() < _GATHERED_ROWS:
+    if row is None or not 0 < len(gathers) <= _MOST_GATHERS or row.extent.estimate() < 2:
         return None
-    # A vector takes several instructions for each lane, so a short one keeps the code small.
-    panel = Panel(min(_GATHERED_LANES, lanes_for(last.extent, gathers[0].dtype, target)), 1)
-    rows = max(1, product(var.extent for var in outer).estimate() // _GATHERED_ROWS)
-    panels = part_size(panel_count(nest, panel), math.ceil(tasks / rows))
-    return replace(_overlapping(nest, panel, row, _GATHERED_ROWS), panels=panels)
+    # Lanes are filled one by one, and joining a register's quarters costs as much as a step of a reduction.
+    lanes = lanes_for(last.extent, gathers[0].dtype, target)
+    panel = Panel(min(lanes, _QUARTER_LANES if nest.reductions else 2 * _QUARTER_LANES), 1)
+    height = min(_GATHERED_ROWS, row.extent.static or _GATHERED_ROWS)
+    tiles = max(1, product(var.extent for var in outer).estimate() // height)
+    panels = part_size(panel_count(nest, panel), math.ceil(tasks / tiles))
+    return replace(_overlapping(nest, panel, row, height), panels=panels)
 
 
 def _overlapping(nest: Nest, panel: Panel, row: Var, rows: int) -> Tiling:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchkiln.frontend.lowering.builder.scalars import Scalar, where
+from torchkiln.frontend.lowering.builder.sizes import require
 from torchkiln.frontend.lowering.builder.tensors import Builder, Index, Tensor, flat_position
 from torchkiln.frontend.lowering.rules.resizing import CUBIC, LINEAR
 from torchkiln.frontend.lowering.steps.dtypes import widened
@@ -56,7 +57,8 @@ def _sample(
     real, lengths = widened(x.dtype), x.shape[2:]
     taps = [len(_KERNELS[mode].offsets) if mode in _KERNELS else 1] * len(lengths)
 
-    whole = torch.int32 if x.static and math.prod(lengths) < 2**31 else torch.int64
+    whole = torch.int32
+    require(b, math.prod(lengths), 2**31, "grid_sample got {0} pixels in a channel, but takes fewer than {1}")
 
     def tables(axis: int) -> tuple[Tensor, Tensor]:
         """Each tap's pixel, or -1 if that is outside, and its weight."""
