@@ -326,17 +326,12 @@ class Builder(SizeBuilder):
         if self._generic:
             self._generic.loads = loads
 
-    def store(self, tensor: Tensor, index: Sequence[Any], element: Scalar) -> Tensor:
-        """`tensor` with one element replaced. For use in `loop`."""
-        operands = element.to(tensor.dtype).value, tensor.value, *map(self.index, index)
-        return self._tensor("tensor.insert", tensor.shape, tensor.dtype, *operands)
-
     def loop(
         self, extents: Sequence[Any], carried: Sequence[Any], body: Callable[..., Sequence[Any]]
     ) -> list[Any]:
         """Run `carried = body(index, *carried)` for each index within `extents`, in row-major order.
 
-        What is carried is tensors and Scalars. The index is made of Scalars.
+        What is carried is Scalars, and so is the index.
         """
         if any(isinstance(extent, int) and extent == 0 for extent in extents):
             return list(carried)
