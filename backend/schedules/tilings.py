@@ -23,8 +23,8 @@ _TASKS_PER_THREAD = 12
 _PARTIAL_SUMS = 4
 _GATHERED_SUMS = 8
 _LARGEST_SQUARE = 8
-_TRANSPOSED_TILES = 8
-_TRANSPOSED_PANELS = 4
+_TRANSPOSED_TILES = 2
+_TRANSPOSED_PANELS = 16
 _WINDOW_SUMS = 8
 _LONG_ROW = 128
 # Work that only waits for a large input goes faster in loads of half a cache line.
