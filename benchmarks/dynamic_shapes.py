@@ -3,7 +3,7 @@
     python -m benchmarks.dynamic_shapes [NAME...] [--threads N]
 
 `generation` checks that one dynamic build of the pretrained DistilGPT2 gives eager's greedy tokens.
-The exit status is 1 if they differ, or if a dynamic build runs at under 0.8 times the static one's speed.
+The exit status is 1 if they differ, or if a dynamic build runs at under 0.9 times the static one's speed.
 """
 
 import functools
@@ -16,7 +16,7 @@ import torchkiln
 from benchmarks.harness import median_seconds, parse_names
 from torchkiln._bench.models import TextModel, build_model
 
-TARGET = 0.8
+TARGET = 0.9
 NEW_TOKENS = 20
 
 # The dynamic axes, the example's shape, and the shapes that are timed.

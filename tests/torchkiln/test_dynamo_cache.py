@@ -142,13 +142,13 @@ def test_graphs_of_one_model_share_packed_weights_until_those_change(monkeypatch
 
     def noting(block, cuts):
         pieces = sharing.shared_pieces(block, cuts)
-        large.append([piece.ctypes.data for piece in pieces if piece.size >= 4 * 192 * 192])
+        large.append([piece.ctypes.data for piece in pieces if piece.size >= 4 * 256 * 256])
         return pieces
 
     monkeypatch.setattr(frame_code, "shared_pieces", noting)
-    model = nn.Sequential(nn.Linear(192, 192), nn.Tanh(), nn.Linear(192, 192))
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))
     compiled = restarted(model, dynamic=True)
-    inputs = torch.randn(5, 192), torch.randn(2, 3, 192), torch.randn(2, 2, 3, 192)
+    inputs = torch.randn(5, 256), torch.randn(2, 3, 256), torch.randn(1, 256)
     for x in inputs:
         assert_close(compiled(x), model(x))
     assert len(large[0]) == 2

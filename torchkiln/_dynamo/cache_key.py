@@ -57,7 +57,7 @@ def cache_key(replay: Replay, arguments: Sequence[Any], options: BackendOptions)
             options.model_dump_json(),
             _settings(),
             _graph(replay.graph_module),
-            [(each.index, _tensor(arguments[each.index], ())) for each in plan.packed],
+            [(each.index, each.path, _tensor(arguments[each.index], ())) for each in plan.packed],
             [
                 (each.index, each.kind, axes, _tensor(tensor, axes))
                 for each, tensor, axes in zip(
