@@ -1,5 +1,6 @@
 """The relative L2 error of a call, which a budget bounds."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,16 @@ from torchkiln._parity.errors import as_real
 
 
 def largest_relative_error(compiled: Sequence[torch.Tensor], eager: Sequence[torch.Tensor]) -> float:
-    return max((distance(*pair)[0] for pair in float_outputs(compiled, eager)), default=0.0)
+    return max((_relative_error(*pair) for pair in float_outputs(compiled, eager)), default=0.0)
+
+
+def _relative_error(compiled: torch.Tensor | None, eager: torch.Tensor) -> float:
+    """As `distance` gives it. A search needs hundreds of large ones, so ordinary float32 takes few passes."""
+    if compiled is not None and eager.dtype == torch.float32:
+        error, size = (float(each.detach().double().norm()) for each in (compiled - eager, eager))
+        if math.isfinite(error) and size:
+            return error / size
+    return distance(compiled, eager)[0]
 
 
 def float_outputs(

@@ -76,8 +76,10 @@ def gather_statistics(
         with running(sample):
             for node, value in walk_graph(sample.program.graph, sample.operands, run_node):
                 for kind in ("linear", "convolution"):
-                    if (node, kind) in wanted and value.numel():
-                        wanted[node, kind].add(value)
+                    if (statistics := wanted.pop((node, kind), None)) and value.numel():
+                        statistics.add(value)
+                if not wanted:  # The last layer, often the largest, need not run.
+                    break
         on_progress(done, count)
     return {name: each for name, each in found.items() if each.count}
 
