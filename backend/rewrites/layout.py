@@ -25,10 +25,12 @@ _SHALLOW = 256
 _FEWEST_ROWS_TO_PACK = 4
 _FEWEST_TO_TRANSPOSE = 4096
 _SMALLEST_SQUARE = 8
+_FEWEST_CHANNELS_TO_GO_LAST = 16
 
 
 def choose_layouts(program: LoopProgram) -> None:
     _join_heads(program)
+    _put_channels_last(program)
     program.prepare = [_laid_out(nest, program.target) for nest in program.prepare]
     program.nests = [part for nest in program.nests for part in _unscattered(_laid_out(nest, program.target))]
     program.is_laid_out = True
@@ -43,6 +45,25 @@ def _join_heads(program: LoopProgram) -> None:
                 is_summed = [not index.free.isdisjoint(nest.reduced) for index in read.indices]
                 if is_summed and is_summed[-1]:
                     read.buffer.order = tuple(sorted(range(len(is_summed)), key=is_summed.__getitem__))
+
+
+def _put_channels_last(program: LoopProgram) -> None:
+    """Transpose an image while it is padded for a deep convolution, which then reads it in long runs."""
+    for nest in program.nests:
+        contraction = contraction_of(nest)
+        if contraction is None or nest.depth.estimate() <= _SHALLOW:
+            continue
+        (image, weight), channel = (
+            contraction.data_and_weight,
+            max(nest.reduced, key=lambda v: v.extent.estimate()),
+        )
+        if not (isinstance(image, Load) and image.buffer.border and is_constant(weight)) or _has_layout(
+            image.buffer
+        ):
+            continue
+        if channel.extent.estimate() >= _FEWEST_CHANNELS_TO_GO_LAST:
+            axes = range(len(image.indices))
+            image.buffer.order = tuple(sorted(axes, key=lambda axis: channel in image.indices[axis].free))
 
 
 def _addressed(expr: Expr) -> Expr:
@@ -76,12 +97,8 @@ def _unscattered(nest: Nest) -> list[Nest]:
     copy = Nest(_by_stride(nest.loops, address), (replace(store, value=place),), nodes=nest.nodes)
     copy = merge_contiguous(copy)
     along = copy.loops[-1]
-    is_square = min(along.extent.static or 0, last.extent.static or 0) >= _SMALLEST_SQUARE
-    if (
-        address.stride(last) in (None, 1)
-        or copy.stores[0].place.indices[0].stride(along) != 1
-        or not is_square
-    ):
+    is_square = min(along.extent.estimate(), last.extent.static or 0) >= _SMALLEST_SQUARE
+    if address.stride(last) == 1 or copy.stores[0].place.indices[0].stride(along) != 1 or not is_square:
         return [nest]
     return [replace(nest, stores=(Store(place, store.value),)), copy]
 

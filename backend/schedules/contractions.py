@@ -113,9 +113,11 @@ def _skinny(nest: Nest, panel: Panel, positions: tuple[int, ...], rows: int, tar
     is_widened = not isinstance(operands(nest)[1], Load)
     panels = (nest.loops[-1].extent.static or 0) // panel.width
     others = product(var.extent for n, var in enumerate(nest.loops[:-1]) if n not in positions).estimate()
-    counts = [n for n in (2, 3) if n <= panels and n * panel.vectors <= target.registers // 4]
-    if not counts or (not is_widened and panel.vectors * target.vector_bytes >= 2 * CACHE_LINE):
-        counts.append(1)
+    panel_bytes = panel.vectors * target.vector_bytes
+    # Best first: enough for four cache lines in each step, which is as much as L2 delivers meanwhile.
+    wanted = (2, 3) if is_widened else (2, 3, 1) if panel_bytes >= 2 * CACHE_LINE else (4, 3, 2)
+    most_sums = target.registers // 2 // (SKINNY_ROWS if is_widened else rows)
+    counts = [n for n in wanted if n <= panels and n * panel.vectors <= most_sums] or [1]
     count = min(counts, key=lambda n: n * math.ceil(others * math.ceil(panels / n) / target.threads))
     tiling = Tiling(Panel(panel.lanes, panel.vectors * count), rows, positions, read_ahead=streams(nest))
     # Weights that are widened in registers leave no time to compute one row twice.

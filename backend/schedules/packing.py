@@ -49,7 +49,9 @@ def _packed(
     once = is_constant(vector)
     if not once and not _is_worth_packing(nest, vector, target):
         return nest
-    fills, packed, conversions = prepare if once else before, {}, {}
+    fills = prepare if once else before
+    packed: dict[Expr, Expr] = {}
+    conversions: dict[Expr, Expr] = {}
     for part in stored_parts(vector) if once and not nest.is_constant else [vector]:
         if loop := nibble_loop(nest, part):
             word = _pack(nest, word_of_nibbles(part, loop), fills)

@@ -3,7 +3,10 @@
 import dataclasses
 
 import pytest
+import torch
+from torch.export import Dim
 
+from tests.backend.builds import Lowered, assert_same
 from tests.backend.loop_programs import Builder, exp, fixed_target, rewrite
 from torchkiln.backend.loop_ir.contraction import Contraction, contraction_of
 from torchkiln.backend.rewrites import chunks
@@ -61,3 +64,31 @@ def test_the_thread_count_does_not_change_the_order_of_a_sum(monkeypatch):
     # With a chunk for each row, the sum would be split over lanes.
     monkeypatch.setattr(chunks, "rounds_alike", lambda *_: True)
     assert schedule_of_sum(1) != schedule_of_sum(64)
+
+
+def test_one_row_packs_large_weights_as_many_rows_do():
+    def panel(rows):
+        b = Builder(fixed_target("avx512"))
+        return (
+            rewrite(b.returning(b.matmul(b.input(rows, 576), b.weight(576, 576)))).kernels[0].nests[0].panel
+        )
+
+    assert panel(1) == panel(2) == panel(840)
+
+
+@pytest.mark.parametrize("columns", [192, 576, 1536])
+def test_two_threads_get_equal_shares_of_one_row(columns):
+    b = Builder(fixed_target("avx512"))
+    program = rewrite(b.returning(b.matmul(b.input(1, 576), b.weight(576, columns))))
+    skinny = program.kernels[0].nests[0].schedule.skinny
+    assert skinny.read_ahead and columns % (2 * skinny.panel.width) == 0
+
+
+@pytest.mark.parametrize("dynamic", [None, ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)], ids=["static", "dynamic"])
+def test_a_result_with_its_channels_first_is_not_scattered(dynamic):
+    torch.manual_seed(0)
+    model, x = torch.nn.Conv2d(16, 24, 5, padding=2).requires_grad_(False), torch.randn(1, 16, 15, 17)
+    lowered = Lowered(model, [x], dynamic)
+    executable = lowered.build(disabled=["fuse-chunks"])
+    assert [kernel.kind for kernel in executable.kernels] == ["transpose", "contraction", "transpose"]
+    assert_same(lowered.run(executable, [x]), [model(x)])
