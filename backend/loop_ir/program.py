@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -269,6 +269,12 @@ def loops_over(shape: Iterable[Index]) -> tuple[tuple[Var, ...], tuple[Index, ..
 def sections_of(nests: Iterable[Nest]) -> list[int]:
     """For each nest, the number of markers up to it. Work must not move to another such section."""
     return list(itertools.accumulate(int(nest.marker is not None) for nest in nests))
+
+
+def split_outside_recurrences(program: LoopProgram, split: Callable[[Nest], list[Nest]]) -> None:
+    """Replace each nest that no recurrence repeats by the nests that `split` gives for it."""
+    pairs = zip(program.nests, sections_of(program.nests), strict=True)
+    program.nests = [part for nest, section in pairs for part in ([nest] if section % 2 else split(nest))]
 
 
 def readers_of(nests: Iterable[Nest]) -> defaultdict[Buffer, list[Nest]]:

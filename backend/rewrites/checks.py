@@ -5,19 +5,14 @@ from dataclasses import replace
 from torchkiln.backend.loop_ir.buffer import Buffer
 from torchkiln.backend.loop_ir.expr import accumulator, apply, compare, constant, load
 from torchkiln.backend.loop_ir.index import product
-from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, sections_of
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, split_outside_recurrences
 
 _MANY_POINTS = 1024
 
 
 def screen_checks(program: LoopProgram) -> None:
     """The check itself then runs only to find the first failure."""
-    sections = sections_of(program.nests)
-    program.nests = [
-        part
-        for nest, section in zip(program.nests, sections, strict=True)
-        for part in ([nest] if section % 2 else _screened(nest))
-    ]
+    split_outside_recurrences(program, _screened)
 
 
 def _screened(nest: Nest) -> list[Nest]:

@@ -20,7 +20,7 @@ from torchkiln.backend.loop_ir.expr import (
 )
 from torchkiln.backend.loop_ir.index import Index, Var, flatten, product
 from torchkiln.backend.loop_ir.loops import merge_contiguous
-from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, sections_of
+from torchkiln.backend.loop_ir.program import LoopProgram, Nest, Reduction, Store, split_outside_recurrences
 from torchkiln.backend.loop_ir.scalar_ops import LONGEST_NARROW_SUM, neutral
 
 _TERMS_IN_PART = LONGEST_NARROW_SUM
@@ -31,12 +31,7 @@ _INTERLEAVED_ROWS = 16
 
 
 def split_long_reductions(program: LoopProgram) -> None:
-    sections = sections_of(program.nests)
-    program.nests = [
-        part
-        for nest, section in zip(program.nests, sections, strict=True)
-        for part in ([nest] if section % 2 else _split(nest))
-    ]
+    split_outside_recurrences(program, _split)
 
 
 def _split(nest: Nest) -> list[Nest]:
