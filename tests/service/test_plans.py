@@ -44,6 +44,7 @@ def test_a_run_and_its_row_give_the_precision(server, client, run):
     assert server.client.get("/v1/runs/export").text.splitlines()[0].endswith("precision,relative_error")
 
 
+@pytest.mark.slow
 def test_the_downloaded_plan_repeats_the_build_without_the_dataset(server, client, run, files, tmp_path):
     (tmp_path / "plan.json").write_bytes(server.client.get(f"/v1/runs/{run.id}/plan").content)
     again = client.run(files[0], plan=tmp_path / "plan.json", **QUICK)

@@ -33,6 +33,7 @@ def test_torch_compile_takes_a_precision_and_checks_a_budget(layers):
         by_dynamo(model, x, precision="int8-weights", max_error=1e-5)
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_a_saved_plan(layers, tmp_path):
     model, x = layers
     compiled = torchkiln.compile(model, (x,), precision="int8", dataset=[(x,), (2 * x,)], threads=1)

@@ -73,7 +73,8 @@ def test_it_matches_eager_without_a_float_product(name, form, tmp_path):
     assert (ours - eager).norm() < 0.02 * eager.norm()
 
 
-@pytest.mark.parametrize("name", ["dynamic_linear", pytest.param("static_residual", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["dynamic_linear", "static_residual"])
 def test_one_build_takes_any_batch(name):
     model, (x,) = models.case(name)
     calls = [(torch.randn(size, *x.shape[1:]),) for size in (1, 2, 5)]
@@ -101,6 +102,7 @@ def test_an_archive_loads_in_a_process_that_has_not_imported_its_quantiser(name,
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["pass"]
 
 
+@slow
 def test_pt2e_s_other_operators_match_their_definitions():
     def function(x, scales, zeros):
         limits = -128, 127, torch.int8
@@ -204,6 +206,7 @@ def test_refresh_refuses_what_was_built_in():
         compiled.refresh()
 
 
+@slow
 def test_refresh_refuses_zero_points_that_are_no_longer_zero():
     model, args = models.case("torchao_int4_groups")
     compiled = torchkiln.compile(model, args, threads=1)

@@ -15,10 +15,10 @@ export const COLUMNS = {
   error: { title: "Worst error", kind: "number", cell: (run) => format.number(run.max_abs_error) },
   precision: {
     title: "Precision",
-    kind: "nowrap",
+    kind: "nowrap optional",
     cell: (run) => [
       h("span", { class: run.precision === "exact" && "muted" }, run.precision),
-      run.relative_error !== null && h("span.muted.small.optional", ` ${format.share(run.relative_error)} off`),
+      run.relative_error !== null && h("span.muted.small", ` ${format.share(run.relative_error)} off`),
     ],
   },
   speedup: { title: "Speed-up", kind: "number", cell: (run) => timed(run, format.ratio(run.speedup)) },

@@ -92,11 +92,11 @@ function oneModel({ runs, next }) {
       cell: (run) => runLink(run, timestamp(run.created_at, { precise: true })),
     },
     COLUMNS.verdict,
-    COLUMNS.precision,
     { title: "Regression", cell: changes },
     COLUMNS.error,
     COLUMNS.speedup,
     COLUMNS.latency,
+    COLUMNS.precision,
     COLUMNS.setup,
     { title: "File", kind: "mono muted optional", cell: (run) => run.model.id.slice(0, 7) },
   ];

@@ -113,10 +113,10 @@ function runsTable(runs, state, picker) {
     picker.column,
     sortable("name", { title: "Name", kind: "wraps", cell: name }, "asc"),
     COLUMNS.verdict,
-    { ...COLUMNS.precision, kind: "nowrap optional" },
     sortable("max_abs_error", COLUMNS.error),
     sortable("speedup", COLUMNS.speedup),
     COLUMNS.latency,
+    COLUMNS.precision,
     sortable("created", { title: "Date", kind: "number muted", cell: (run) => timestamp(run.created_at) }),
   ];
   return h("div.card.flush.run-list", table("Runs", columns, runs));
