@@ -27,7 +27,7 @@ from torchkiln._parity.relative_error import largest_relative_error
 SAMPLES, UNSEEN = 128, 64
 PATIENCE = 1.1
 # Each is below the error of int8 throughout, so that there is something to search for.
-BUDGETS = {"resnet50": 0.025, "minilm": 0.02, "sst2": 0.01, "distilgpt2": 0.007}
+BUDGETS = {"resnet50": 0.02, "minilm": 0.02, "sst2": 0.01, "distilgpt2": 0.007}
 
 
 def mean_error(call, model, calls):
