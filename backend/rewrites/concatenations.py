@@ -63,7 +63,7 @@ def _parts(buffer: Buffer, writers: Sequence[Nest]) -> tuple[int, list[_Part]] |
         ]
         loops = tuple(index.atom if isinstance(index.atom, Var) else None for index in indices)
         for number, (var, index, size) in enumerate(zip(loops, indices, buffer.shape, strict=True)):
-            if number != axis and not (var.extent == size if var else (index, size) == (0, 1)):
+            if number != axis and not (var.extent == size if var else index == 0 and size == 1):
                 return None
         along = loops[axis]
         if along is None or along.extent.estimate() < _SHORTEST_PART or set(nest.loops) - set(loops):
