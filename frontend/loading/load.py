@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str]) -> Model:
             raise TorchKilnError(
                 "The model was quantised with torchao, which is not installed here.",
                 code=Code.BAD_MODEL,
-                hint='Install it with pip install "torchkiln[torchao]".',
+                hint='Run pip install ".[torchao]" in the source.',
             ) from error
         name = {"export": "a torch.export archive", "torchscript": "a TorchScript file"}.get(
             kind, "a torch.save file"

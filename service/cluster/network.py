@@ -21,7 +21,7 @@ QUIET = {
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        hint = 'Run pip install "torchkiln[ray]", or pip install ".[ray]" in the source.'
+        hint = 'Run pip install ".[ray]" in the source.'
         raise TorchKilnError("A cluster needs Ray.", code=Code.MISSING_EXTRA, hint=hint)
 
 
