@@ -8,7 +8,6 @@ is over the budget, or if its search takes longer than NNCF's.
 """
 
 import collections
-import contextlib
 import multiprocessing
 import os
 import statistics
@@ -38,6 +37,7 @@ def mean_error(call, model, calls):
 
 def run_nncf(name, threads, replies):
     """Sends None as it starts, then its seconds, then its error on the unseen samples."""
+    os.dup2(2, 1)  # Its log would break the table.
     torch.set_num_threads(threads)
     nncf = sides.import_nncf()
     model, calls = pretrained.load(name, SAMPLES + UNSEEN)
@@ -58,16 +58,15 @@ def run_nncf(name, threads, replies):
 
     replies.send(None)
     started = time.perf_counter()
-    with contextlib.redirect_stdout(sys.stderr):
-        quantised = nncf.quantize_with_accuracy_control(
-            sides.convert_to_openvino(model, calls[0]),
-            sides.nncf_dataset(calibration),
-            nncf.Dataset(validation, arrays),
-            accuracy,
-            max_drop=BUDGETS[name],
-            subset_size=len(calibration),
-            model_type=None if name == "resnet50" else nncf.ModelType.TRANSFORMER,
-        )
+    quantised = nncf.quantize_with_accuracy_control(
+        sides.convert_to_openvino(model, calls[0]),
+        sides.nncf_dataset(calibration),
+        nncf.Dataset(validation, arrays),
+        accuracy,
+        max_drop=BUDGETS[name],
+        subset_size=len(calibration),
+        model_type=None if name == "resnet50" else nncf.ModelType.TRANSFORMER,
+    )
     bind = sides.compile_openvino(quantised, threads, "int8")
     replies.send(time.perf_counter() - started)
     replies.send(mean_error(lambda *args: bind(args)(), model, calls[SAMPLES:]))

@@ -58,7 +58,8 @@ def test_an_artifact_takes_the_best_target(folder):
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-def test_an_older_processor_runs_its_own_target_and_refuses_a_newer_one(folder):
+def test_an_older_processor_runs_its_own_target_and_refuses_a_newer_one(folder, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would force AVX2 on NumPy.
     torchkiln.compile(folder / "model.pt2", target="avx2").save(folder / "avx2.kiln")
     np.save(folder / "x.npy", X)
     script = """
