@@ -32,7 +32,7 @@ def assemble_results(program: LoopProgram) -> None:
         source = copied_buffer(writers[result][0]) if len(writers[result]) == 1 else None
         if source is None or source.role is not Role.TEMPORARY or source.border or source.order:
             continue
-        if len(writers[source]) > 1 or source.pinned:
+        if sum(len(nest.stores) for nest in writers[source]) > 1 or source.pinned:
             source.role, source.number = Role.RESULT, result.number
             replaced[result] = source
     program.results = [replaced.get(result, result) for result in program.results]
