@@ -82,17 +82,16 @@ def test_any_optimisation_can_be_left_out():
         assert set(OPTIMISATIONS) - set(lowered.steps) == set(disabled)
         assert_same(lowered.run(executable, [x]), [module(x)], f"without {disabled}:")
         code[disabled] = executable.ir("llvm")
-    # The others find nothing in so small a model, and fusion makes up for the first.
-    unchanged = [name for name in OPTIMISATIONS if code[name,] == code[()]]
-    assert unchanged == [
-        "assemble-results",
-        "share-borders",
-        "read-parts",
-        "fuse-attention",
-        "update-in-place",
-        "winograd",
-        "split-long-contractions",
-        "unroll-pairs",
+    # The others find nothing in so small a model, and fusion makes up for share-borders.
+    assert [name for name in OPTIMISATIONS if code[name,] != code[()]] == [
+        "find-constants",
+        "fuse-elementwise",
+        "fuse-epilogues",
+        "fold-scales",
+        "pack-operands",
+        "hoist-expressions",
+        "fuse-chunks",
+        "vectorise",
     ]
 
 
