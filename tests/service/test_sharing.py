@@ -270,7 +270,10 @@ def fill_at_v1(database, data, file):
         config.attributes["connection"] = connection
         command.upgrade(config, "1")
         failed = Job(kind="run", name="failed", status="failed").model_dump() | {"problem": problem}
-        connection.execute(tables.jobs.insert(), [*(job.model_dump() for job in jobs), failed])
+        columns = [column["name"] for column in sa.inspect(connection).get_columns("jobs")]
+        rows = [*(job.model_dump() for job in jobs), failed]
+        known = [{name: row[name] for name in columns if name in row} for row in rows]
+        connection.execute(tables.jobs.insert(), known)
         connection.execute(tables.files.insert().values(sha256=file.sha256, size=file.size))
         links = [{"job_id": job.id, "role": "model", "sha256": file.sha256} for job in jobs]
         connection.execute(tables.job_files.insert(), links)

@@ -84,7 +84,7 @@ def test_a_position_past_a_size_of_one_is_an_error(position):
 def test_what_tosa_cannot_take_with_dynamic_sizes_goes_direct():
     axes = {"args_0": [0]}
     routes = lowered(lambda x, y: (x[:, 1:], y.tanh()), randn(4, 3), randn(3), dynamic_shapes=axes).routes
-    assert routes == {"slice_1": "direct", "tanh": "tosa"}
+    assert routes == {"slice_2": "direct", "tanh": "tosa"}
 
 
 def attend_to_each(query, cache):

@@ -67,7 +67,7 @@ static tk_status load_weights(tk_file *file, tk_instance *instance) {
 
 static tk_status load(tk_model *model, const char *weights, int threads) {
     const tk_program *program = model->program;
-    size_t target;
+    size_t target = 0;
     TRY(tk_open_file(&model->file, program, weights));
     TRY(choose_target(program, &target));
     model->instances = calloc(program->versions.count, sizeof *model->instances);
