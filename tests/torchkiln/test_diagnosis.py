@@ -81,6 +81,7 @@ def test_a_wrong_lowering_is_located(make, module):
         (models.transformer, "linear_3", "add_1"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_fusion_is_located_at_the_real_kernel_boundaries(make, root, node):
     with wrong_fusion(root, node):
         diagnosis = diagnose(*make())

@@ -51,6 +51,7 @@ def server(tmp_path):
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.slow
 def test_a_text_file_goes_through_the_tokenizer(saved, command, tmp_path, request, is_remote):
     folder = saved("BertForSequenceClassification")
     transformers.BertTokenizer({word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)

@@ -17,6 +17,8 @@ from tests.service.dashboard.pages import (
     slow_double_click,
 )
 
+pytestmark = pytest.mark.slow
+
 HTML = {"Accept": "text/html"}
 
 

@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 from tests import models
 from tests.service.dashboard.pages import run_of
 
+pytestmark = pytest.mark.slow
+
 
 def figure(page, label):
     return page.locator(".stats > div").filter(has=page.get_by_text(label, exact=True))

@@ -11,6 +11,8 @@ from tests.service.dashboard.pages import button, delete
 from tests.service.dashboard.stored import row, store
 from tests.service.server import Server
 
+pytestmark = pytest.mark.slow
+
 FORMULA = '=HYPERLINK("x","y")'
 
 # Oldest first, each with the regression that it must show.

@@ -4,11 +4,14 @@ import json
 import re
 import subprocess
 
+import pytest
 import torch
 from playwright.sync_api import expect
 
 from tests.service.dashboard.pages import assert_fits_a_phone, button, delete
 from tests.service.serving.clients import described, exported, infer, serve
+
+pytestmark = pytest.mark.slow
 
 
 class Waves(torch.nn.Module):

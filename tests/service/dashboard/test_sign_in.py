@@ -70,6 +70,7 @@ def test_the_key_outlives_the_tab_only_if_asked(page, remember, other_tab):
 
 
 @pytest.mark.parametrize("remember", [False, True])
+@pytest.mark.slow
 def test_signing_out_leaves_no_data_behind_back_or_in_another_tab(page, server, remember):
     run = server.post(b"no model", name="confidential").json()["id"]
     assert server.client.get(f"/v1/runs/{run}").headers["cache-control"] == "no-store"

@@ -20,6 +20,8 @@ from tests.service.server import Server
 from tests.service.serving.clients import as_array, described, exported, put, serve
 from torchkiln._dtypes import DTYPES
 
+pytestmark = pytest.mark.slow
+
 KEY = "a-key-made-for-this-test"
 KEYED = {"authorization": f"Bearer {KEY}"}
 KSERVE_PYTHON = Path(sys.prefix, "kserve/bin/python")
