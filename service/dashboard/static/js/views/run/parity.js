@@ -32,6 +32,7 @@ export function paritySection(run, chosenName) {
     "Parity",
     other && trialsCard(run.parity),
     other && notes([`The verdict comes from the input “${other}”. What follows is about the given input.`]),
+    run.max_error != null && notes(["Marks below show elements outside their own tolerance, which a budget allows."]),
     results.length > 1 && outputsTable(run, results, chosen),
     outputDetail(chosen),
     !other && trialsCard(run.parity),
